@@ -1,0 +1,11 @@
+// Package all lists the adapters.
+package all
+
+import (
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+// Backends returns every kind of storage that Hawser serves.
+func Backends() []backends.Backend {
+	return []backends.Backend{}
+}

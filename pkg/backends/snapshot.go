@@ -1,0 +1,96 @@
+package backends
+
+import (
+	"context"
+	"iter"
+	"time"
+)
+
+// Snapshot is a finished snapshot, ready to restore.
+type Snapshot struct {
+	Handle string
+	// Volume is the handle of its source.
+	Volume string
+	// Group is the handle of the group that it was taken with, if any.
+	Group   string
+	Size    int64
+	Created time.Time
+}
+
+// Snapshotter is a Provisioner that takes snapshots, and whose Create restores and clones.
+type Snapshotter interface {
+	// SnapshotHandle returns the handle that a snapshot of this name has, the same every time.
+	SnapshotHandle(name string) string
+	Snapshot(ctx context.Context, ref Ref) (Snapshot, error)
+	// CreateSnapshot takes the snapshot, or returns the one that has this handle, whatever its source.
+	CreateSnapshot(ctx context.Context, req SnapshotRequest) (Snapshot, error)
+	// DeleteSnapshot leaves the volumes restored from the snapshot whole.
+	DeleteSnapshot(ctx context.Context, ref Ref) error
+}
+
+// SnapshotRequest asks for a snapshot of the volume with the handle Volume.
+type SnapshotRequest struct {
+	Ref
+	Volume  string
+	Writers Writers
+}
+
+// Writers are the users, on this node, of the volumes being copied. Only node-local stores need them.
+type Writers interface {
+	// Pause flushes the volumes, freezes their filesystems, runs work, and thaws them.
+	// A driver that is killed meanwhile thaws them when it starts again. Directory volumes are not frozen.
+	Pause(work func() error) error
+	// Raw reports whether one of the volumes is staged as a writable raw block device, which Pause cannot hold still.
+	Raw() bool
+}
+
+// SnapshotLister is a Snapshotter that can list the snapshots that this cluster took in it, in any order.
+type SnapshotLister interface {
+	Snapshots(ctx context.Context, secrets Secrets) ([]Snapshot, error)
+}
+
+// Group is a set of snapshots taken at one instant.
+type Group struct {
+	Handle    string
+	Snapshots []Snapshot
+	Created   time.Time
+}
+
+// GroupSnapshotter is a Snapshotter that takes one crash-consistent snapshot of several volumes.
+type GroupSnapshotter interface {
+	// GroupHandle returns the handle that a group of this name has, the same every time.
+	GroupHandle(name string) string
+	Group(ctx context.Context, ref Ref) (Group, error)
+	// CreateGroup takes all of the snapshots or none, or returns the group that has this handle, whatever its sources.
+	CreateGroup(ctx context.Context, req GroupRequest) (Group, error)
+	// DeleteGroup deletes the group's snapshots, also those of a group that is half made or half deleted.
+	DeleteGroup(ctx context.Context, ref Ref) error
+}
+
+// GroupRequest asks for a snapshot of each of Volumes, which are sorted and distinct handles.
+type GroupRequest struct {
+	Ref
+	Volumes []string
+	Writers Writers
+}
+
+// Extent is a range of bytes in a volume.
+type Extent struct {
+	Offset int64
+	Length int64
+}
+
+// ChangeTracker is a Snapshotter that can tell which blocks differ between snapshots.
+type ChangeTracker interface {
+	// Changes yields the ranges in which the target differs from Base, discarded ones included, ascending and without overlap.
+	// With no Base it yields the ranges that hold data. An error ends the sequence.
+	Changes(ctx context.Context, req ChangesRequest) iter.Seq2[Extent, error]
+}
+
+// ChangesRequest names two snapshots of one volume, which the driver has looked up. Ref is the later one.
+type ChangesRequest struct {
+	Ref
+	Base string
+	// From lets the adapter skip ranges that end at or before it. The driver drops them in any case.
+	From int64
+}

@@ -1,0 +1,108 @@
+// Package backends is the contract between the driver and its storage adapters.
+//
+// An adapter knows how to reach its storage and nothing of CSI. It implements Store, and whichever of the
+// optional interfaces its storage allows. The driver finds those by type assertion, so an adapter whose
+// abilities depend on its keys returns a different type for each set of abilities.
+//
+// Every method must be safe to repeat, also after the process was killed in the middle of it, and must return
+// once its context ends. The driver runs one changing call at a time on a volume, and calls on different volumes
+// in parallel. Errors are classified with package fault; the driver adds the names of the store and the volume,
+// and removes secrets. Handles come from users: one that the adapter could never have is a fault.NotFound.
+package backends
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/base32"
+	"strings"
+
+	"github.com/hawser-csi/hawser/internal/params"
+)
+
+// Backend is one kind of storage.
+type Backend struct {
+	// Name is the value of a store's `backend` key.
+	Name string
+	// Open reads a store's keys, noting mistakes on them, and touches neither host nor network.
+	// The driver reads `backend` and `secretDir`, and drops the result if there was a mistake.
+	Open func(env Env, keys *params.Set) Store
+	// Static, if set, makes the Store for existing volumes that their attributes describe in full.
+	// It gets those attributes as parameters, and only the request's secrets. The controller never uses it.
+	Static func(env Env) Store
+}
+
+// Env is what a store knows of the server that it runs in.
+type Env struct {
+	Store   string
+	Cluster string // may be empty
+	Node    string
+	// Dir is the store's own place in the state directory. It does not exist until the adapter makes it.
+	Dir string
+}
+
+// Digest turns a request's name into 24 lower-case letters and digits, which differ between clusters.
+func (e Env) Digest(name string) string {
+	sum := sha256.Sum256([]byte(e.Cluster + "\x00" + name))
+	return strings.ToLower(base32.StdEncoding.EncodeToString(sum[:15]))
+}
+
+// Store is one configured place that holds volumes. One that is an io.Closer is closed when the server stops.
+type Store interface {
+	// Traits reads the adapter's StorageClass parameters, noting mistakes on them, and says what such volumes can do.
+	// It does no I/O and accepts an empty set. The driver reads `store`, `fsType`, `mkfsOptions`, `encrypted` and `subPath`.
+	// A class's parameters become its volumes' attributes, so the same keys reach Create, Attach and Connect.
+	Traits(p *params.Set) Traits
+	// Inspect says what this host lacks for the store.
+	Inspect(ctx context.Context) []Finding
+	// Ping checks that the store answers and is the right one.
+	Ping(ctx context.Context, secrets Secrets) error
+	// Connect makes the volume reachable on this node, or finds that it already is.
+	// If it fails on a volume that was not staged, the driver calls Disconnect.
+	Connect(ctx context.Context, req ConnectRequest) (Source, error)
+	// Disconnect undoes any part of Connect, after the driver has unmounted everything.
+	// It is also called for volumes that were never connected or do not exist.
+	Disconnect(ctx context.Context, link Link) error
+}
+
+// Traits are the fixed facts about a class of volumes.
+type Traits struct {
+	// Device means that Connect always yields a block device, which the driver may encrypt, format and grow.
+	Device bool
+	// RawBlock means that Connect yields a block device when asked for one. Device implies it.
+	RawBlock bool
+	// MultiNode means that several nodes can use a volume at once.
+	// The driver itself refuses several writers of a filesystem on a Device.
+	MultiNode bool
+	// NodeLocal means that volumes exist only on the node that made them. It must not depend on parameters.
+	NodeLocal bool
+	// NeedsSecrets means that the store cannot be listed or pinged without credentials. It must not depend on parameters.
+	NeedsSecrets bool
+	// SizeStep is the multiple to which the driver rounds sizes up. Zero means one byte.
+	SizeStep int64
+	// MinSize is the smallest volume, if that is more than one step.
+	MinSize int64
+	// Filesystem is the type to make when none is asked for. Empty means ext4.
+	Filesystem string
+}
+
+// Secrets are a store's credentials: the request's, or else those in its secretDir. Final line breaks are trimmed.
+type Secrets map[string]string
+
+// Finding is something that the host lacks.
+type Finding struct {
+	Problem string
+	Cure    string
+	// Warning means that volumes work all the same.
+	Warning bool
+}
+
+// Access is the way in which a volume is to be used.
+type Access struct {
+	Block bool
+	// ReadOnly means that no user may write. A device should be made read-only where the backend can.
+	ReadOnly bool
+	// MultiNode means that other nodes may use the volume at the same time.
+	MultiNode bool
+	// Filesystem is the type that was asked for, if any: ext4 or xfs.
+	Filesystem string
+}

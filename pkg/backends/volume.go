@@ -1,0 +1,123 @@
+package backends
+
+import (
+	"context"
+
+	"github.com/hawser-csi/hawser/internal/params"
+)
+
+// Ref names a volume, snapshot or group in a store, with the credentials to reach it.
+type Ref struct {
+	// Handle is at most 92 bytes when an adapter makes it, so that the id fits in 128 with any store's name.
+	Handle  string
+	Secrets Secrets
+}
+
+// Volume is a volume as the backend has it.
+type Volume struct {
+	Handle string
+	Size   int64
+	// Origin is what the volume was made from. It is nil if the backend cannot tell.
+	Origin *Origin
+	// Problems are the faults that the backend reports for it.
+	Problems []Problem
+}
+
+// Origin holds the handle of a volume or of a snapshot in the same store. Neither is set for an empty volume.
+type Origin struct {
+	Volume   string
+	Snapshot string
+}
+
+// Provisioner is a Store that makes and deletes volumes.
+type Provisioner interface {
+	// VolumeHandle returns the handle that a volume of this name has, the same every time.
+	VolumeHandle(name string) string
+	// Volume looks a volume up, dynamic or static.
+	Volume(ctx context.Context, ref Ref) (Volume, error)
+	// Create makes the volume, or finishes one that is half made. It returns a finished volume as it is,
+	// and the driver judges whether its size and origin fit the request.
+	// An empty volume on a device must read as zeros in its first and last MiB.
+	Create(ctx context.Context, req CreateRequest) (Volume, error)
+	// Delete removes the volume and leaves its snapshots and clones whole. One in use is a fault.InUse.
+	Delete(ctx context.Context, ref Ref) error
+}
+
+// CreateRequest asks for a volume.
+type CreateRequest struct {
+	Ref
+	// Name is the request's own, for labels. It may be any text.
+	Name string
+	// Size is rounded as Traits asks, and is no less than the origin's.
+	Size int64
+	// Access is the widest of the uses asked for.
+	Access Access
+	// Params are the class's parameters, which Traits has accepted.
+	Params *params.Set
+	Claim  Claim
+	// Origin is set only for a Snapshotter.
+	Origin Origin
+	// Writers are those of Origin.Volume.
+	Writers Writers
+}
+
+// Claim names what a volume is made for. Fields are empty when the caller does not say.
+type Claim struct {
+	Namespace string
+	Name      string
+	// Volume is the name of the PersistentVolume.
+	Volume string
+}
+
+// Lister is a Provisioner that can list the volumes that this cluster made in it, in any order.
+type Lister interface {
+	Volumes(ctx context.Context, secrets Secrets) ([]Volume, error)
+}
+
+// Expander is a Provisioner that grows volumes.
+type Expander interface {
+	// Expand grows the volume to size bytes, or leaves it alone if it has as many, and returns the size it then has.
+	Expand(ctx context.Context, ref Ref, size int64) (int64, error)
+}
+
+// Gauge is a Provisioner that knows its free space.
+type Gauge interface {
+	// Available returns the bytes left for new volumes of a class, whose parameters Traits has accepted.
+	Available(ctx context.Context, p *params.Set, secrets Secrets) (int64, error)
+}
+
+// Modifier is a Provisioner that changes the settings of a live volume.
+type Modifier interface {
+	// Change reads mutable parameters, noting mistakes on them, and returns the function that applies them.
+	// The driver calls that only if there was no mistake; after Create too, if the request has mutable parameters.
+	Change(p *params.Set) func(ctx context.Context, ref Ref) error
+}
+
+// Attacher is a Store that decides on the storage side which nodes may use a volume.
+type Attacher interface {
+	// Attach lets a node use the volume. If another node holds it and they cannot share, it is a fault.InUse that names the holder.
+	// A node that the backend does not know is a fault.NotFound.
+	Attach(ctx context.Context, req AttachRequest) (Attachment, error)
+	// Detach withdraws the node's access, or every node's if node.Name is empty. A node that has not let go is cut off first,
+	// and fenced says that this was needed. It is not an error if the node does not hold the volume.
+	Detach(ctx context.Context, ref Ref, node Node) (fenced bool, err error)
+}
+
+// AttachRequest asks that a node may use a volume.
+type AttachRequest struct {
+	Ref
+	Node   Node
+	Access Access
+	// Params are the volume's attributes, which Traits has accepted.
+	Params *params.Set
+}
+
+// Attachment is what the controller tells the node about an attached volume. Kubernetes stores it, so it must hold no secret.
+type Attachment map[string]string
+
+// Node is a node as the controller knows it. A holder is keyed by Env.Cluster and Name, since tags change as stores are added.
+type Node struct {
+	Name string
+	// Tags holds what each Identifier gave on that node, by key.
+	Tags map[string]string
+}

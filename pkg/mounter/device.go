@@ -1,0 +1,92 @@
+package mounter
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+)
+
+// DeviceID tells a block device from a later one that got the same number.
+type DeviceID struct {
+	Number uint64 `json:"number"`
+	// Sequence is the kernel's diskseq. It is zero for partitions, and before Linux 5.15.
+	Sequence int64 `json:"sequence"`
+}
+
+// IdentifyDevice returns the id of the block device that path leads to.
+func IdentifyDevice(path string) (DeviceID, error) {
+	point, err := inspectAt(unix.AT_FDCWD, path, 0)
+	if err != nil {
+		return DeviceID{}, err
+	}
+	if point.Device == 0 {
+		return DeviceID{}, fault.Precondition.Errorf("%s is not a block device", path)
+	}
+	id := DeviceID{Number: point.Device}
+	id.Sequence = id.attribute("diskseq")
+	return id, nil
+}
+
+// Present reports whether the device still exists and has something behind it.
+func (d DeviceID) Present() bool { return d.Size() > 0 && d.attribute("diskseq") == d.Sequence }
+
+// Size returns the device's size in bytes, or zero if it has gone.
+func (d DeviceID) Size() int64 { return d.attribute("size") * 512 }
+
+// ReadOnly reports whether the device itself refuses writes.
+func (d DeviceID) ReadOnly() bool { return d.attribute("ro") == 1 }
+
+func (d DeviceID) sysfs() string {
+	return fmt.Sprintf("/sys/dev/block/%d:%d", unix.Major(d.Number), unix.Minor(d.Number))
+}
+
+// name returns the kernel's name for the device, such as loop3.
+func (d DeviceID) name() string {
+	link, _ := os.Readlink(d.sysfs())
+	return filepath.Base(link)
+}
+
+func (d DeviceID) attribute(name string) int64 {
+	text, _ := os.ReadFile(d.sysfs() + "/" + name)
+	value, _ := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
+	return value
+}
+
+// claimed reports whether a filesystem, a mapping or a program holds the device exclusively.
+func claimed(path string) bool {
+	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_EXCL|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+	if err == nil {
+		unix.Close(fd)
+	}
+	return errors.Is(err, unix.EBUSY)
+}
+
+// AwaitRelease fails if the filesystem on device outlives its mounts here, as it does when another mount namespace has a copy.
+func AwaitRelease(ctx context.Context, device string) error {
+	for pause := time.Millisecond; claimed(device); pause *= 2 {
+		if pause > busyWait || ctx.Err() != nil {
+			return fault.InUse.Errorf("%s is still mounted somewhere else on this node, perhaps in a container", device)
+		}
+		time.Sleep(pause)
+	}
+	return nil
+}
+
+// Flush writes out what the kernel has cached for a block device.
+func Flush(device string) error {
+	file, err := os.Open(device)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	return file.Sync()
+}

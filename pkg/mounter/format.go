@@ -1,0 +1,111 @@
+package mounter
+
+import (
+	"context"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/hawser-csi/hawser/internal/command"
+	"github.com/hawser-csi/hawser/internal/fault"
+)
+
+// The filesystems that the driver makes.
+const (
+	Ext4 = "ext4"
+	XFS  = "xfs"
+)
+
+const (
+	mkfsLimit = time.Hour
+	fsckLimit = 6 * time.Hour
+	// fsckRepaired is the highest exit status of e2fsck that leaves a sound filesystem.
+	fsckRepaired = 3
+
+	// ext4Features and xfsFeatures keep a new mkfs from making what the oldest supported kernel cannot mount.
+	ext4Features = "none,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,64bit,flex_bg," +
+		"sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum"
+	xfsFeatures = "/usr/share/xfsprogs/mkfs/lts_5.10.conf"
+)
+
+// MinSize returns the smallest device that can hold a filesystem of this type.
+func MinSize(fsType string) int64 {
+	if fsType == XFS {
+		return 300 << 20
+	}
+	return 8 << 20
+}
+
+// MkfsOptions are pairs of a flag and its value, which only tune the new filesystem.
+type MkfsOptions []string
+
+var (
+	mkfsFlags = map[string][]string{
+		Ext4: {"-b", "-E", "-i", "-I", "-J", "-L", "-m", "-N", "-O", "-T"},
+		XFS:  {"-b", "-d", "-i", "-l", "-L", "-m", "-n", "-s"},
+	}
+	mkfsValue = regexp.MustCompile(`^[\w^][\w^=,.-]*$`)
+	// mkfsElsewhere matches the settings that make mkfs write to another place.
+	mkfsElsewhere = regexp.MustCompile(`(^|,)(name|file|logdev|device|offset)\b`)
+)
+
+// ParseMkfsOptions reads options such as "-i 4096 -L data".
+func ParseMkfsOptions(fsType, text string) (MkfsOptions, error) {
+	var options MkfsOptions
+	for words := strings.Fields(text); len(words) > 0; {
+		flag, value := words[0], ""
+		if words = words[1:]; len(flag) > 2 {
+			flag, value = flag[:2], flag[2:]
+		} else if len(words) > 0 {
+			value, words = words[0], words[1:]
+		}
+		if !slices.Contains(mkfsFlags[fsType], flag) || !mkfsValue.MatchString(value) || flag != "-L" && mkfsElsewhere.MatchString(value) {
+			return nil, fmt.Errorf("%q is not accepted: %s takes %s, each with a value that names no file or device",
+				strings.TrimSpace(flag+" "+value), fsType, strings.Join(mkfsFlags[fsType], " "))
+		}
+		options = append(options, flag, value)
+	}
+	return options, nil
+}
+
+// arguments never discards: that would erase the format mark, and a blank device has nothing to give back.
+// Blocks and sectors of 4 KiB let the filesystem move to any device.
+func (o MkfsOptions) arguments(fsType, device string) []string {
+	if fsType == Ext4 {
+		return slices.Concat([]string{"-q", "-F", "-m", "0", "-b", "4096", "-T", "default", "-O", ext4Features, "-E", "nodiscard"}, o, []string{device})
+	}
+	// mkfs.xfs refuses a setting that is given twice.
+	args := []string{"-q", "-f", "-K"}
+	if !slices.Contains(o, "-s") {
+		args = append(args, "-s", "size=4096")
+	}
+	if !slices.Contains(o, "-m") {
+		args = append(args, "-c", "options="+xfsFeatures)
+	}
+	return slices.Concat(args, o, []string{device})
+}
+
+func (d *disk) format(ctx context.Context, fsType string, options MkfsOptions) error {
+	if err := d.mark(); err != nil {
+		return err
+	}
+	mkfs := command.Command{Name: "mkfs." + fsType, Args: options.arguments(fsType, d.path), Limit: mkfsLimit}
+	if _, err := mkfs.Run(ctx); err != nil {
+		return err
+	}
+	return d.dropMark()
+}
+
+// check repairs what is safe to repair on an unmounted ext4. xfs checks itself as it mounts.
+func (d *disk) check(ctx context.Context, extra ...string) error {
+	fsck := command.Command{Name: "e2fsck", Args: append(extra, "-p", d.path), Limit: fsckLimit}
+	switch _, err := fsck.Run(ctx); {
+	case command.ExitCode(err) > fsckRepaired:
+		return fault.Precondition.Errorf("the filesystem needs a repair by hand; take a snapshot, then run e2fsck on it: %w", err)
+	case command.ExitCode(err) < 0:
+		return err
+	}
+	return nil
+}

@@ -1,0 +1,54 @@
+package mounter
+
+import (
+	"errors"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	ioctlFreeze = 0xc0045877 // FIFREEZE
+	ioctlThaw   = 0xc0045878 // FITHAW
+)
+
+// Sync writes out the filesystem mounted at path, so that a freeze has little left to do.
+func Sync(path string) error { return onMount("sync", path, unix.Syncfs) }
+
+// Freeze holds every writer of the filesystem mounted at path. It returns false if someone else, such as a backup hook, already does.
+func Freeze(path string) (bool, error) {
+	err := onMount("freeze", path, func(fd int) error { return unix.IoctlSetInt(fd, ioctlFreeze, 0) })
+	if errors.Is(err, unix.EBUSY) {
+		return false, nil
+	}
+	return err == nil, err
+}
+
+// Thaw lets writers go on. It returns false if the filesystem was not frozen.
+func Thaw(path string) (bool, error) {
+	err := onMount("thaw", path, func(fd int) error { return unix.IoctlSetInt(fd, ioctlThaw, 0) })
+	if errors.Is(err, unix.EINVAL) {
+		return false, nil
+	}
+	return err == nil, err
+}
+
+// onMount refuses a path that is not a mount, where a freeze would stop the node's own filesystem.
+func onMount(op, path string, act func(fd int) error) error {
+	root, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	point, err := inspectAt(int(root.Fd()), "", unix.AT_EMPTY_PATH)
+	if err == nil && !point.Mounted {
+		err = errors.New("nothing is mounted there")
+	}
+	if err == nil {
+		err = act(int(root.Fd()))
+	}
+	if err != nil {
+		return &os.PathError{Op: op, Path: path, Err: err}
+	}
+	return nil
+}

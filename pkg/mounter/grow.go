@@ -1,0 +1,151 @@
+package mounter
+
+import (
+	"context"
+	"encoding/binary"
+	"fmt"
+	"os"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+	"k8s.io/mount-utils"
+	"k8s.io/utils/exec"
+
+	"github.com/hawser-csi/hawser/internal/command"
+	"github.com/hawser-csi/hawser/internal/fault"
+)
+
+// Grow makes the filesystem mounted at path fill device. It starts no program if it already does.
+func Grow(device, path string) error {
+	if short, err := fallsShort(device, path); err != nil || !short {
+		return err
+	}
+	if _, err := mount.NewResizeFs(exec.New()).Resize(device, path); err != nil {
+		return explainGrowth(device, err)
+	}
+	if short, err := fallsShort(device, path); err != nil || !short {
+		return err
+	}
+	return fmt.Errorf("the filesystem on %s is no bigger after it was resized", device)
+}
+
+// explainGrowth tells apart the two causes that resize2fs reports as "Permission denied".
+func explainGrowth(device string, err error) error {
+	d, openErr := openDisk(device)
+	if openErr != nil {
+		return err
+	}
+	defer d.close()
+	switch super, readErr := d.readExt4(); {
+	case readErr != nil || super.Magic != unix.EXT4_SUPER_MAGIC:
+		return err
+	case super.State&ext4HasErrors != 0:
+		return fault.Precondition.Errorf("this ext4 has recorded errors, so the kernel will not grow it; restart its pod, and it is checked and grown: %w", err)
+	case !CanGrowMountedExt4():
+		return fault.Precondition.Errorf("growing a mounted ext4 needs CAP_SYS_RESOURCE, which the driver lacks; it grows when it is next staged: %w", err)
+	}
+	return err
+}
+
+func fallsShort(device, path string) (bool, error) {
+	d, err := openDisk(device)
+	if err != nil {
+		return false, err
+	}
+	defer d.close()
+	root, err := os.Open(path)
+	if err != nil {
+		return false, err
+	}
+	defer root.Close()
+	var fs unix.Statfs_t
+	if err := unix.Fstatfs(int(root.Fd()), &fs); err != nil {
+		return false, &os.PathError{Op: "statfs", Path: path, Err: err}
+	}
+	if fs.Type == unix.XFS_SUPER_MAGIC {
+		return xfsFallsShort(root, d.size)
+	}
+	super, err := d.readExt4()
+	return err == nil && super.fallsShort(d.size), err
+}
+
+// xfsGeometry is struct xfs_fsop_geom_v1.
+type xfsGeometry struct {
+	BlockSize, _, GroupBlocks uint32
+	_                         [5]uint32
+	Blocks                    uint64
+	_                         [72]byte
+}
+
+func xfsFallsShort(root *os.File, deviceSize int64) (bool, error) {
+	const getGeometry, minGroupBlocks = 0x80705864, 64 // XFS_IOC_FSGEOMETRY_V1, XFS_MIN_AG_BLOCKS
+	var geometry xfsGeometry
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, root.Fd(), getGeometry, uintptr(unsafe.Pointer(&geometry))); errno != 0 {
+		return false, &os.PathError{Op: "read the xfs geometry of", Path: root.Name(), Err: errno}
+	}
+	return usableBlocks(uint64(deviceSize)/uint64(geometry.BlockSize), uint64(geometry.GroupBlocks), minGroupBlocks) > geometry.Blocks, nil
+}
+
+// usableBlocks leaves out a last group too small for its own metadata, as both filesystems do.
+func usableBlocks(blocks, groupBlocks, minGroupBlocks uint64) uint64 {
+	if last := blocks % groupBlocks; last < minGroupBlocks {
+		return blocks - last
+	}
+	return blocks
+}
+
+const (
+	ext4SuperOffset = 1024
+	ext4HasErrors   = 0x2
+)
+
+// ext4Super holds the fields of struct ext4_super_block that decide growth.
+type ext4Super struct {
+	_            uint32
+	BlocksLow    uint32
+	_            [3]uint32
+	FirstBlock   uint32
+	LogBlockSize uint32
+	_            uint32
+	GroupBlocks  uint32
+	_            uint32
+	GroupInodes  uint32
+	_            [12]byte
+	Magic, State uint16
+	_            [28]byte
+	InodeSize    uint16
+	_            [116]byte
+	ReservedGDT  uint16
+	_            [128]byte
+	BlocksHigh   uint32
+}
+
+func (d *disk) readExt4() (super ext4Super, err error) {
+	data, err := d.read(ext4SuperOffset, binary.Size(super))
+	if err == nil {
+		_, err = binary.Decode(data, binary.LittleEndian, &super)
+	}
+	return super, err
+}
+
+func (s ext4Super) fallsShort(deviceSize int64) bool {
+	const descriptorBytes, spareBlocks = 64, 56 // two bitmaps, a superblock, and the margin that resize2fs wants
+	blockSize, groupBlocks := uint64(1024)<<s.LogBlockSize, uint64(s.GroupBlocks)
+	blocks := uint64(deviceSize)&^(uint64(os.Getpagesize())-1)/blockSize - uint64(s.FirstBlock)
+	metadata := (uint64(s.GroupInodes)*uint64(s.InodeSize)+blocks/groupBlocks*descriptorBytes)/blockSize + uint64(s.ReservedGDT) + spareBlocks
+	return usableBlocks(blocks, groupBlocks, metadata)+uint64(s.FirstBlock) > uint64(s.BlocksHigh)<<32|uint64(s.BlocksLow)
+}
+
+// growUnmountedExt4 serves a driver that may not grow a mounted ext4. Others leave it to Grow, which is journalled.
+func (d *disk) growUnmountedExt4(ctx context.Context) error {
+	super, err := d.readExt4()
+	if err != nil || CanGrowMountedExt4() || !super.fallsShort(d.size) {
+		return err
+	}
+	if err := d.check(ctx, "-f"); err != nil {
+		return err
+	}
+	_, err = command.Command{Name: "resize2fs", Args: []string{d.path}, Limit: fsckLimit, OutliveDriver: true}.Run(context.WithoutCancel(ctx))
+	return err
+}
+

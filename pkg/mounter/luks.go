@@ -1,0 +1,173 @@
+package mounter
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/hawser-csi/hawser/internal/command"
+	"github.com/hawser-csi/hawser/internal/fault"
+)
+
+// LUKSHeaderBytes is the part of an encrypted device that its header takes.
+const LUKSHeaderBytes = 16 << 20
+
+const (
+	luksSignature = "crypto_LUKS"
+
+	cryptsetupWrongKey = 2
+	cryptsetupBusy     = 5
+)
+
+// Mapping is the device-mapper name under which a LUKS device is open.
+type Mapping string
+
+// Open returns the plaintext device on top of device, and first encrypts that if it is blank.
+func (m Mapping) Open(ctx context.Context, device, passphrase string, readOnly bool) (string, error) {
+	if passphrase == "" {
+		return "", fault.Denied.Errorf(`the volume is encrypted, and neither its node-stage secret nor the store's secretDir has the key "passphrase"`)
+	}
+	d, err := openDisk(device)
+	if err != nil {
+		return "", err
+	}
+	defer d.close()
+	if !m.covers(d) {
+		if err := m.Close(ctx); err != nil { // one left on a device that has gone
+			return "", err
+		}
+		if err := m.unlock(ctx, d, passphrase, readOnly); err != nil {
+			return "", err
+		}
+	}
+	plain := "/dev/" + m.kernelName()
+	if marked, err := d.marked(); err != nil || !marked || readOnly {
+		return plain, err
+	}
+	return plain, blankPlaintext(ctx, plain, d)
+}
+
+func (m Mapping) unlock(ctx context.Context, d *disk, passphrase string, readOnly bool) error {
+	found, err := d.probe(ctx)
+	if err == nil && found.marked && found.signature == luksSignature {
+		found.vacant, err = hasNoKey(ctx, d)
+	}
+	switch {
+	case err != nil:
+		return err
+	case found.vacant && readOnly:
+		return fault.Precondition.Errorf("the volume is not encrypted yet, and read-only use does not do that; use it writable once")
+	case found.vacant:
+		if err := encrypt(ctx, d, passphrase); err != nil {
+			return err
+		}
+	case found.signature != luksSignature:
+		return fault.Precondition.Errorf("the volume holds %s, not LUKS, and was left untouched; data cannot be encrypted in place", found)
+	}
+
+	// With the key in the table and not in a keyring, growing needs no passphrase.
+	args := []string{"open", "--type", "luks", "--disable-keyring", "--key-file", "-", d.path, string(m)}
+	if readOnly {
+		args = append(args, "--readonly")
+	}
+	_, err = cryptsetup(ctx, passphrase, args...)
+	if command.ExitCode(err) == cryptsetupWrongKey {
+		return fault.Denied.Errorf("the passphrase does not open this volume, which was left untouched; restore the secret that it was made with")
+	}
+	return err
+}
+
+// encrypt fixes the cost of Argon2 (above RFC 9106's second choice), since the default of 1 GiB for each unlock would get the pod killed.
+func encrypt(ctx context.Context, d *disk, passphrase string) error {
+	if err := d.mark(); err != nil {
+		return err
+	}
+	_, err := cryptsetup(ctx, passphrase, "luksFormat", "--batch-mode", "--type", "luks2", "--key-file", "-",
+		"--pbkdf", "argon2id", "--pbkdf-memory", "65536", "--pbkdf-force-iterations", "4", d.path)
+	return err
+}
+
+// hasNoKey recognises a luksFormat that was stopped between the header and its first key.
+func hasNoKey(ctx context.Context, d *disk) (bool, error) {
+	out, err := cryptsetup(ctx, "", "luksDump", "--dump-json-metadata", d.path)
+	if err != nil {
+		return false, err
+	}
+	var header struct{ Keyslots map[string]struct{} }
+	if err := json.Unmarshal(out, &header); err != nil {
+		return false, fmt.Errorf("read the LUKS header of %s: %w", d.path, err)
+	}
+	return header.Keyslots != nil && len(header.Keyslots) == 0, nil
+}
+
+// blankPlaintext zeroes the ends of a new mapping, which reads as noise. The two devices end together,
+// so the last write replaces the mark beneath, and that completes the format.
+func blankPlaintext(ctx context.Context, plain string, raw *disk) error {
+	d, err := openDisk(plain)
+	if err != nil {
+		return err
+	}
+	defer d.close()
+	if found, err := signature(ctx, plain); err != nil {
+		return err
+	} else if found != "" { // someone finished the job by hand
+		return raw.dropMark()
+	}
+	afterMark := d.markOffset() + pageBytes
+	for _, span := range [][2]int64{{0, edgeBytes}, {afterMark, d.size}, {d.size - edgeBytes, afterMark}} {
+		if err := d.write(span[0], make([]byte, span[1]-span[0])); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Grow makes the mapping fill the device beneath it.
+func (m Mapping) Grow(ctx context.Context) error {
+	_, err := cryptsetup(ctx, "", "resize", string(m))
+	return err
+}
+
+// Close removes the mapping, if there is one.
+func (m Mapping) Close(ctx context.Context) error {
+	if m.kernelName() == "" {
+		return nil
+	}
+	_, err := cryptsetup(ctx, "", "close", string(m))
+	switch {
+	case m.kernelName() == "":
+		return nil
+	case command.ExitCode(err) == cryptsetupBusy:
+		return fault.InUse.Errorf("the encrypted device is still open: %w", err)
+	case err == nil:
+		return fmt.Errorf("the mapping %s is still there after it was closed", m)
+	}
+	return err
+}
+
+// kernelName returns a name such as dm-3, or nothing if the mapping is not open. It does not depend on udev.
+func (m Mapping) kernelName() string {
+	files, _ := filepath.Glob("/sys/block/dm-*/dm/name")
+	for _, file := range files {
+		if name, _ := os.ReadFile(file); string(name) == string(m)+"\n" {
+			return filepath.Base(filepath.Dir(filepath.Dir(file)))
+		}
+	}
+	return ""
+}
+
+func (m Mapping) covers(d *disk) bool {
+	name := m.kernelName()
+	id, err := IdentifyDevice(d.path)
+	if err == nil {
+		_, err = os.Stat(id.sysfs() + "/holders/" + name)
+	}
+	return name != "" && err == nil
+}
+
+// cryptsetup does not wait for udev, whose answer cannot reach a pod.
+func cryptsetup(ctx context.Context, passphrase string, args ...string) ([]byte, error) {
+	return command.Command{Name: "cryptsetup", Args: args, Stdin: passphrase, Env: []string{"DM_DISABLE_UDEV=1"}}.Run(ctx)
+}

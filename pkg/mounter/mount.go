@@ -1,0 +1,142 @@
+package mounter
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"k8s.io/klog/v2"
+
+	"github.com/hawser-csi/hawser/internal/command"
+	"github.com/hawser-csi/hawser/internal/fault"
+)
+
+// Filesystem says how to mount a block device.
+type Filesystem struct {
+	// Type is the one that the device must hold. If empty, it may hold either, and gets Default when blank.
+	Type     string
+	Default  string
+	Mkfs     MkfsOptions
+	Flags    Flags
+	ReadOnly bool
+}
+
+// MountDevice mounts the filesystem on device at the directory target. Before a writable mount it formats a blank device,
+// or checks the filesystem that it finds. Anything else on the device is an error, and is left as it is.
+func MountDevice(ctx context.Context, device, target string, fs Filesystem) error {
+	d, err := openDisk(device)
+	if err != nil {
+		return err
+	}
+	defer d.close()
+	fsType, err := d.prepare(ctx, fs)
+	if err != nil {
+		return err
+	}
+	id, err := IdentifyDevice(d.path)
+	if err != nil {
+		return err
+	}
+
+	var extra []string
+	if fsType == XFS {
+		extra = append(extra, "nouuid") // a clone has the UUID of its source
+	}
+	err = d.mount(ctx, id, fsType, target, fs.Flags.options(fs.ReadOnly, extra...), fs.ReadOnly)
+	if err != nil && fs.ReadOnly && id.ReadOnly() {
+		// A journal cannot be replayed on a read-only device, which is how a snapshot of a live volume may come.
+		if d.mount(ctx, id, fsType, target, fs.Flags.options(true, append(extra, "norecovery")...), true) == nil {
+			klog.InfoS("Mounted read-only without replaying the journal; its last changes are hidden until a writer mounts it", "device", d.path)
+			return nil
+		}
+	}
+	return err
+}
+
+// prepare returns the type to mount the device as.
+func (d *disk) prepare(ctx context.Context, fs Filesystem) (string, error) {
+	found, err := d.probe(ctx)
+	if err != nil {
+		return "", err
+	}
+	fsType := found.signature
+	if fsType == "ext2" || fsType == "ext3" {
+		fsType = Ext4 // whose driver mounts them as they are
+	}
+	switch inUse := claimed(d.path); {
+	case found.vacant && inUse:
+		return "", fault.InUse.Errorf("%s is held by another program, so it was not formatted", d.path)
+	case found.vacant && fs.ReadOnly:
+		return "", fault.Precondition.Errorf("the volume has no filesystem yet, and read-only use does not make one; mount it writable once")
+	case found.vacant:
+		fsType = cmp.Or(fs.Type, fs.Default, Ext4)
+		return fsType, d.format(ctx, fsType, fs.Mkfs)
+	case fsType == luksSignature:
+		return "", fault.Precondition.Errorf(`the volume is encrypted with LUKS; set encrypted: "true" and give its passphrase`)
+	case fsType != Ext4 && fsType != XFS:
+		return "", fault.Precondition.Errorf("the volume holds %s, not ext4 or xfs, and was left untouched; use it as a raw block volume, or wipe it yourself", found)
+	case fs.Type != "" && fs.Type != fsType:
+		return "", fault.Precondition.Errorf("the volume holds %s, not %s, and was left untouched; set fsType to %s", found, fs.Type, fsType)
+	case fs.ReadOnly || inUse: // in use: pods still hold the filesystem, and this is one more mount of it
+		return fsType, nil
+	}
+	if err := d.dropMark(); err != nil || fsType == XFS {
+		return fsType, err
+	}
+	if err := d.check(ctx); err != nil {
+		return "", err
+	}
+	return fsType, d.growUnmountedExt4(ctx)
+}
+
+func (d *disk) mount(ctx context.Context, id DeviceID, fsType, target, options string, readOnly bool) error {
+	mode := "--rw" // without it, mount settles for read-only on a write-protected device
+	if readOnly {
+		mode = "--read-only"
+	}
+	log := followKernelLog()
+	defer log.close()
+	_, err := command.Command{Name: "mount", Limit: mkfsLimit, Args: []string{
+		"--no-mtab", "--no-canonicalize", "--internal-only", "--types", fsType, "--options", options, mode, "--source", d.path, "--target", target,
+	}}.Run(ctx)
+	if err == nil {
+		return nil
+	}
+	if reason := log.about(id.name(), fsType); reason != "" {
+		return fmt.Errorf("%w; the kernel says: %s", err, reason)
+	}
+	return err
+}
+
+// MountShare mounts a network filesystem at the directory target. It runs the type's own helper and not mount(8),
+// so that when time runs out no child is left to finish the mount later.
+func MountShare(ctx context.Context, fsType, address string, options []string, target string) error {
+	if strings.HasPrefix(address, "-") {
+		return fault.Invalid.Errorf("the address %q starts with a dash", address)
+	}
+	log := followKernelLog()
+	defer log.close()
+	_, err := command.Run(ctx, "mount."+fsType, address, target, "-n", "-o", Flags(options).options(false))
+	if err == nil {
+		return nil
+	}
+	if reason := log.about("", fsType); reason != "" {
+		err = fmt.Errorf("%w; the kernel says: %s", err, reason)
+	}
+	if _, classified := errors.AsType[fault.Kind](err); classified {
+		return err
+	}
+	return shareFault(err.Error()).Errorf("%w", err)
+}
+
+// shareFault goes by the helper's words, since it has one exit status for every failure.
+func shareFault(message string) fault.Kind {
+	for _, refusal := range []string{"access denied", "No such file", "No such device", "not supported", "incorrect mount option", "not permitted"} {
+		if strings.Contains(message, refusal) {
+			return fault.Precondition
+		}
+	}
+	return fault.Unavailable
+}

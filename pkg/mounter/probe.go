@@ -1,0 +1,187 @@
+package mounter
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hawser-csi/hawser/internal/command"
+	"github.com/hawser-csi/hawser/internal/fault"
+)
+
+const (
+	// edgeBytes at each end of a device must be zero for it to be blank.
+	edgeBytes = 1 << 20
+	pageBytes = 4096
+	// superblockEnd is where the primary superblocks of ext4 and xfs, and the LUKS magic, have all ended.
+	superblockEnd = 2048
+	// xfsInProgress is the offset of sb_inprogress, which mkfs.xfs clears last.
+	xfsInProgress = 126
+	blkidNothing  = 2
+)
+
+// formatMark is written into a blank device's last MiB, where mkfs does not write, for as long as its first format lasts.
+// So the device itself, and not one node's memory of it, tells a half-made filesystem from someone's data.
+var formatMark = bytes.Repeat([]byte("hawser v1: first format begun.\n\x00"), pageBytes/32)
+
+// disk is an open block device. While it is open, its name cannot pass to another device.
+type disk struct {
+	file *os.File
+	path string
+	size int64
+}
+
+func openDisk(path string) (*disk, error) {
+	path, err := filepath.EvalSymlinks(path)
+	if err != nil {
+		return nil, err
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	size, err := file.Seek(0, io.SeekEnd)
+	if err == nil && size < 2*edgeBytes {
+		err = fault.Precondition.Errorf("%s has only %d bytes; a volume needs at least 2 MiB", path, size)
+	}
+	if err != nil {
+		file.Close()
+		return nil, err
+	}
+	return &disk{file: file, path: path, size: size}, nil
+}
+
+func (d *disk) close() { d.file.Close() }
+
+func (d *disk) markOffset() int64 { return (d.size - edgeBytes + pageBytes - 1) &^ (pageBytes - 1) }
+
+func (d *disk) read(offset int64, length int) ([]byte, error) {
+	data := make([]byte, length)
+	if _, err := d.file.ReadAt(data, offset); err != nil {
+		return nil, fault.Unavailable.Errorf("the device cannot be read, so it was left untouched: %w", err)
+	}
+	return data, nil
+}
+
+// write returns once data is on the device. It holds the device open for writing no longer than that,
+// since a kernel may refuse to mount one that is.
+func (d *disk) write(offset int64, data []byte) error {
+	file, err := os.OpenFile(d.path, os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	_, err = file.WriteAt(data, offset)
+	return errors.Join(err, file.Sync(), file.Close())
+}
+
+func (d *disk) mark() error   { return d.write(d.markOffset(), formatMark) }
+func (d *disk) unmark() error { return d.write(d.markOffset(), make([]byte, pageBytes)) }
+
+func (d *disk) marked() (bool, error) {
+	page, err := d.read(d.markOffset(), pageBytes)
+	return bytes.Equal(page, formatMark), err
+}
+
+// dropMark removes the mark if it is still there. If it is not, that page is the filesystem's.
+func (d *disk) dropMark() error {
+	if marked, err := d.marked(); err != nil || !marked {
+		return err
+	}
+	return d.unmark()
+}
+
+// contents is what a device holds.
+type contents struct {
+	// signature is blkid's name for it, or empty.
+	signature string
+	// vacant means that the device is blank, or holds only a first format that was cut short.
+	vacant bool
+	marked bool
+}
+
+func (c contents) String() string {
+	if c.signature == "" {
+		return "data with no known signature"
+	}
+	return c.signature
+}
+
+// probe reads the device itself, since blkid cannot tell a blank device from an unreadable one.
+func (d *disk) probe(ctx context.Context) (contents, error) {
+	// Cached pages may date from before another node wrote to the device.
+	if err := unix.IoctlSetInt(int(d.file.Fd()), unix.BLKFLSBUF, 0); err != nil {
+		return contents{}, fmt.Errorf("drop the cache of %s: %w", d.path, err)
+	}
+	head, err := d.read(0, superblockEnd)
+	if err != nil {
+		return contents{}, err
+	}
+	var found contents
+	if found.marked, err = d.marked(); err != nil {
+		return contents{}, err
+	}
+	if found.signature, err = signature(ctx, d.path); err != nil {
+		return contents{}, err
+	}
+	switch {
+	case found.marked && bytes.HasPrefix(head, []byte("XFSB")):
+		found.vacant = head[xfsInProgress] != 0
+	case found.signature != "" || !zeros(head):
+	case found.marked: // mke2fs and cryptsetup write their primary header last
+		found.vacant = true
+	default:
+		found.vacant, err = d.blank()
+	}
+	return found, err
+}
+
+func (d *disk) blank() (bool, error) {
+	for _, offset := range []int64{0, d.size - edgeBytes} {
+		if edge, err := d.read(offset, edgeBytes); err != nil || !zeros(edge) {
+			return false, err
+		}
+	}
+	return true, nil
+}
+
+func zeros(data []byte) bool { return bytes.Count(data, []byte{0}) == len(data) }
+
+// signature asks blkid to read the device, bypassing its cache and udev's database.
+func signature(ctx context.Context, device string) (string, error) {
+	out, err := command.Run(ctx, "blkid", "-p", "-s", "TYPE", "-s", "PTTYPE", "-o", "export", device)
+	if command.ExitCode(err) == blkidNothing {
+		return "", nil
+	} else if err != nil {
+		return "", fmt.Errorf("cannot tell what %s holds, so it was left untouched: %w", device, err)
+	}
+	found := ""
+	for line := range strings.Lines(string(out)) {
+		switch key, value, _ := strings.Cut(strings.TrimSpace(line), "="); key {
+		case "PTTYPE":
+			return "a " + value + " partition table", nil
+		case "TYPE":
+			found = value
+		}
+	}
+	return found, nil
+}
+
+// PrepareRaw readies a device for raw use. Its user's bytes must never pass for a format that was cut short.
+func PrepareRaw(device string) error {
+	if id, err := IdentifyDevice(device); err != nil || id.Size() < 2*edgeBytes {
+		return err
+	}
+	d, err := openDisk(device)
+	if err != nil {
+		return err
+	}
+	defer d.close()
+	return d.dropMark()
+}

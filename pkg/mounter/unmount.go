@@ -1,0 +1,75 @@
+package mounter
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+)
+
+const (
+	// busyWait outlasts a passing reference to a mount, such as a statfs, or a descriptor in a child about to exec.
+	busyWait = time.Second
+	// farewellWait is how long the last mount of a network filesystem may spend talking to its server.
+	farewellWait = 5 * time.Second
+	maxLayers    = 64
+)
+
+// unmountCall is a variable so that a test can make it lie.
+var unmountCall = unix.Unmount
+
+// Unmount removes every mount at path, without touching the path first, and confirms that none is left.
+//
+// With lazy, which is for filesystems whose server may be dead, a mount that is still referenced is detached from the tree,
+// and the kernel finishes with it later. MNT_FORCE is never used: it fails the I/O of every volume on the same export.
+func Unmount(ctx context.Context, path string, lazy bool) error {
+	for range maxLayers {
+		var err error
+		if lazy {
+			err = detachLayer(ctx, path)
+		} else {
+			err = unmountLayer(ctx, path)
+		}
+		if errors.Is(err, unix.EBUSY) {
+			return fault.InUse.Errorf("%s is busy: a process has files open in it, or something is mounted beneath it", path)
+		}
+		point, inspectErr := Inspect(path)
+		switch {
+		case inspectErr != nil:
+			return inspectErr
+		case !point.Mounted:
+			return nil
+		case err != nil:
+			return mountCallError("unmount", path, err)
+		}
+	}
+	return fmt.Errorf("%s is still mounted after %d unmounts", path, maxLayers)
+}
+
+func unmountLayer(ctx context.Context, path string) error {
+	for pause := time.Millisecond; ; pause *= 2 {
+		err := unmountCall(path, unix.UMOUNT_NOFOLLOW)
+		if !errors.Is(err, unix.EBUSY) || pause > busyWait/2 || ctx.Err() != nil {
+			return err
+		}
+		time.Sleep(pause)
+	}
+}
+
+// detachLayer does not wait long for the call to return: the mount leaves the tree before the kernel turns to the server.
+func detachLayer(ctx context.Context, path string) error {
+	done := make(chan error, 1)
+	go func() { done <- unmountCall(path, unix.UMOUNT_NOFOLLOW|unix.MNT_DETACH) }()
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-time.After(farewellWait):
+		return unix.ETIMEDOUT
+	}
+}

@@ -1,0 +1,145 @@
+package machine
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
+)
+
+var (
+	callMounts  = define[mounts]()
+	callMount   = define[mount]()
+	callUnmount = define[unmount]()
+	callThaw    = define[thaw]()
+	callLoops   = define[loops]()
+	callDetach  = define[detach]()
+)
+
+// Mounts lists the mounts at or beneath a path, oldest first.
+func (m *Machine) Mounts(path string) ([]*mountinfo.Info, error) { return callMounts(m, mounts(path)) }
+
+type mounts string
+
+func (path mounts) run() ([]*mountinfo.Info, error) {
+	return mountinfo.GetMounts(mountinfo.PrefixFilter(string(path)))
+}
+
+// Mount is the mount system call.
+func (m *Machine) Mount(source, target, fsType string, flags uintptr, data string) error {
+	_, err := callMount(m, mount{source, target, fsType, data, flags})
+	return err
+}
+
+type mount struct {
+	Source, Target, Type, Data string
+	Flags                      uintptr
+}
+
+func (m mount) run() (done, error) {
+	return true, os.NewSyscallError("mount "+m.Target, unix.Mount(m.Source, m.Target, m.Type, m.Flags, m.Data))
+}
+
+// Unmount removes every mount at or beneath a path, busy or not.
+func (m *Machine) Unmount(path string) error {
+	_, err := callUnmount(m, unmount(path))
+	return err
+}
+
+type unmount string
+
+func (path unmount) run() (done, error) {
+	found, err := mounts(path).run()
+	if err != nil {
+		return false, err
+	}
+	for _, info := range slices.Backward(found) {
+		// Propagation may have taken it already; the list below has the last word.
+		err = errors.Join(err, os.NewSyscallError("umount "+info.Mountpoint, unix.Unmount(info.Mountpoint, unix.MNT_DETACH)))
+	}
+	if left, _ := mounts(path).run(); len(left) == 0 {
+		return true, nil
+	}
+	return false, err
+}
+
+// Thaw thaws the ext4 and xfs filesystems mounted at or beneath a path, and lists those that were frozen.
+func (m *Machine) Thaw(path string) ([]string, error) { return callThaw(m, thaw(path)) }
+
+type thaw string
+
+func (path thaw) run() (frozen []string, _ error) {
+	const fithaw = 0xC0045878
+	found, err := mounts(path).run()
+	for _, info := range found {
+		// A bind mount of part of a filesystem may lead to the machine's own.
+		if info.Root != "/" || info.FSType != "ext4" && info.FSType != "xfs" {
+			continue
+		}
+		// One that is not frozen answers EINVAL.
+		if with(info.Mountpoint, os.O_RDONLY, func(f *os.File) error { return unix.IoctlSetInt(int(f.Fd()), fithaw, 0) }) == nil {
+			frozen = append(frozen, info.Mountpoint)
+		}
+	}
+	return frozen, err
+}
+
+// A Loop is a loop device and the file or device behind it.
+type Loop struct{ Device, Backing string }
+
+// Loops lists the loop devices backed by files beneath dir, and then those stacked on them.
+// Loop devices are machine-wide, so all others are someone else's.
+func (m *Machine) Loops(dir string) ([]Loop, error) { return callLoops(m, loops(dir)) }
+
+type loops string
+
+func (dir loops) run() ([]Loop, error) {
+	var found, others []Loop
+	paths, err := filepath.Glob("/sys/block/loop*")
+	for _, path := range paths {
+		loop := Loop{Device: "/dev/" + filepath.Base(path)}
+		if loop.Backing = backing(loop.Device); strings.HasPrefix(loop.Backing, string(dir)+"/") {
+			found = append(found, loop)
+		} else {
+			others = append(others, loop)
+		}
+	}
+	for i := 0; i < len(found); i++ {
+		for _, loop := range others {
+			if loop.Backing == found[i].Device {
+				found = append(found, loop)
+			}
+		}
+	}
+	return found, err
+}
+
+func backing(device string) string {
+	text, _ := os.ReadFile(filepath.Join("/sys/block", filepath.Base(device), "loop/backing_file"))
+	return strings.TrimSpace(string(text))
+}
+
+// Detach detaches a loop device as soon as nothing uses it, unless it has another backing by now.
+func (m *Machine) Detach(loop Loop) error {
+	_, err := callDetach(m, detach(loop))
+	return err
+}
+
+type detach Loop
+
+func (d detach) run() (done, error) {
+	err := with(d.Device, os.O_RDONLY, func(f *os.File) error {
+		if backing(d.Device) != d.Backing { // While it is open it cannot change hands.
+			return nil
+		}
+		return unix.IoctlSetInt(int(f.Fd()), unix.LOOP_CLR_FD, 0)
+	})
+	if errors.Is(err, unix.ENXIO) {
+		return true, nil
+	}
+	return true, err
+}

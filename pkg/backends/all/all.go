@@ -3,9 +3,12 @@ package all
 
 import (
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/rbd"
 )
 
 // Backends returns every kind of storage that Hawser serves.
 func Backends() []backends.Backend {
-	return []backends.Backend{}
+	return []backends.Backend{
+		rbd.Backend(),
+	}
 }

@@ -1,0 +1,211 @@
+package rbd
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+// One writer rests on two things in the image's header. A lock says which nodes may use it, and a client entry
+// in its metadata says which kernel client may be writing. A node writes its entry and then checks the lock;
+// the controller changes the lock and then reads the entries. However they interleave, one sees the other.
+
+// lockName differs from librbd's own, so that the lock stops neither exclusive-lock nor snapshots nor growth.
+const lockName = "hawser.v1"
+
+// holder names a node in a lock and in a client entry.
+type holder string
+
+func (s *store) holder(node string) holder { return holder(s.env.Cluster + "/" + node) }
+
+func (h holder) String() string {
+	cluster, node, _ := strings.Cut(string(h), "/")
+	if cluster == "" {
+		return "node " + node
+	}
+	return "node " + node + " of cluster " + cluster
+}
+
+type lock struct {
+	Type    string   `json:"type"`
+	Lockers []locker `json:"lockers"`
+}
+
+type locker struct {
+	Client string `json:"name"`
+	Holder holder `json:"cookie"`
+}
+
+func (l lock) heldBy(h holder) bool {
+	return slices.ContainsFunc(l.Lockers, func(l locker) bool { return l.Holder == h })
+}
+
+func header(imageID string) string { return "rbd_header." + imageID }
+
+func (c session) lock(ctx context.Context, imageID string) (lock, error) {
+	return decode[lock](c.rados(ctx, "lock", "info", header(imageID), lockName))
+}
+
+// client is a kernel client that was allowed to write and is not known to have unmapped the image.
+type client struct {
+	address string
+	Holder  holder `json:"holder"`
+}
+
+// clientAddress matches one client. With no nonce, or a nonce of 0, Ceph would blocklist its whole host.
+var clientAddress = regexp.MustCompile(`^[\d[][\da-f.:\]]+/0*[1-9]\d*$`)
+
+func clientEntry(imageID, address string) string { return clientKey + imageID + "." + address }
+
+func (c session) clients(ctx context.Context, name, imageID string) ([]client, error) {
+	meta, err := c.metadata(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	var clients []client
+	for key, value := range meta {
+		if address, ok := strings.CutPrefix(key, clientEntry(imageID, "")); ok {
+			entry, err := decode[client]([]byte(value), nil)
+			if err != nil {
+				return nil, fmt.Errorf("the image's metadata %s: %w", key, err)
+			}
+			entry.address = address
+			clients = append(clients, entry)
+		}
+	}
+	return clients, nil
+}
+
+func (c session) forgetClient(ctx context.Context, name, imageID, address string) error {
+	_, err := c.rbd(ctx, "image-meta", "remove", c.spec(name), clientEntry(imageID, address))
+	return ignore(err, syscall.ENOENT)
+}
+
+func errFormat1(name string) error {
+	return fault.Precondition.Errorf("the image %s has format 1, which cannot record its holder; convert it with `rbd migration`", name)
+}
+
+func (s *store) Attach(ctx context.Context, req backends.AttachRequest) (backends.Attachment, error) {
+	c, me := s.as(s.user, req.Secrets), s.holder(req.Node.Name)
+	img, err := c.volumeInfo(ctx, req.Handle)
+	if err != nil {
+		return nil, err
+	}
+	if img.Format == 1 {
+		return nil, errFormat1(img.Name)
+	}
+	held, err := c.acquire(ctx, img, me, req.Access.MultiNode)
+	if err != nil {
+		return nil, err
+	}
+	clients, err := c.clients(ctx, img.Name, img.ID)
+	if err != nil {
+		return nil, err
+	}
+	for _, other := range clients {
+		if !held.heldBy(other.Holder) {
+			inUse := fault.InUse.Errorf("%s may still be writing; it must be detached first", other.Holder)
+			return nil, errors.Join(inUse, c.release(ctx, img, held, func(h holder) bool { return h == me }))
+		}
+	}
+	return backends.Attachment{}, nil
+}
+
+// acquire takes the lock for me, and returns its state.
+func (c session) acquire(ctx context.Context, img image, me holder, shared bool) (lock, error) {
+	kind := "exclusive"
+	if shared {
+		kind = "shared"
+	}
+	for taken := false; ; taken = true {
+		held, err := c.lock(ctx, img.ID)
+		switch {
+		case err != nil:
+			return held, err
+		case held.heldBy(me) && held.Type == kind:
+			return held, nil
+		case held.heldBy(me):
+			return held, fault.Exists.Errorf("%s has the volume in another access mode", me)
+		case len(held.Lockers) > 0 && (!shared || held.Type != kind):
+			return held, fault.InUse.Errorf("%s holds the volume", held.Lockers[0].Holder)
+		case taken:
+			return held, fault.Busy.Errorf("another node held the volume a moment ago")
+		}
+		_, err = c.rados(ctx, "lock", "get", header(img.ID), lockName, "--lock-type", kind, "--lock-cookie="+string(me))
+		if ignore(err, syscall.EBUSY) != nil {
+			return held, err
+		}
+	}
+}
+
+func (c session) release(ctx context.Context, img image, held lock, chosen func(holder) bool) error {
+	for _, l := range held.Lockers {
+		if !chosen(l.Holder) {
+			continue
+		}
+		_, err := c.rados(ctx, "lock", "break", header(img.ID), lockName, l.Client, "--lock-cookie="+string(l.Holder))
+		if ignore(err, syscall.ENOENT) != nil {
+			return fmt.Errorf("releasing the lock of %s: %w", l.Holder, err)
+		}
+	}
+	return nil
+}
+
+func (s *store) Detach(ctx context.Context, ref backends.Ref, node backends.Node) (fenced bool, err error) {
+	c := s.as(s.user, ref.Secrets)
+	img, err := c.volumeInfo(ctx, ref.Handle)
+	if err != nil || img.Format == 1 {
+		return false, err
+	}
+	chosen := func(h holder) bool { return node.Name == "" || h == s.holder(node.Name) }
+	held, err := c.lock(ctx, img.ID)
+	if err != nil {
+		return false, err
+	}
+	if err := c.release(ctx, img, held, chosen); err != nil {
+		return false, err
+	}
+	clients, err := c.clients(ctx, img.Name, img.ID)
+	if err != nil {
+		return false, err
+	}
+	clients = slices.DeleteFunc(clients, func(cl client) bool { return !chosen(cl.Holder) })
+	return len(clients) > 0, c.fence(ctx, img, clients)
+}
+
+// fence blocklists every client before it changes the metadata, which waits for whoever has librbd's exclusive lock.
+func (c session) fence(ctx context.Context, img image, clients []client) error {
+	for _, cl := range clients {
+		if !clientAddress.MatchString(cl.address) {
+			return fault.Precondition.Errorf("the image's metadata %q names no single client; remove it with `rbd image-meta remove`", clientEntry(img.ID, cl.address))
+		}
+		if _, err := c.ceph(ctx, "osd", "blocklist", "add", cl.address, blocklistSeconds); err != nil {
+			return fmt.Errorf("%s did not unmap the image, and its client %s could not be blocklisted: %w", cl.Holder, cl.address, err)
+		}
+	}
+	for _, cl := range clients {
+		if err := c.forgetClient(ctx, img.Name, img.ID, cl.address); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// checkUnused sees the users that `rbd rm` does not: a frozen node's watch expires, and a read-only mapping has none.
+func (c session) checkUnused(ctx context.Context, img image) error {
+	held, err := c.lock(ctx, img.ID)
+	if err != nil {
+		return err
+	}
+	if len(held.Lockers) > 0 {
+		return fault.InUse.Errorf("%s holds the volume", held.Lockers[0].Holder)
+	}
+	return nil
+}

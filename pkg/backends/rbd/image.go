@@ -1,0 +1,241 @@
+package rbd
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"k8s.io/klog/v2"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+)
+
+// The names of the images and RBD snapshots that the adapter makes.
+const (
+	ourPrefix      = "hawser-"
+	volumePrefix   = ourPrefix + "vol-"
+	snapshotPrefix = ourPrefix + "snap-"
+	// retiredPrefix marks a deleted volume whose image still carries snapshots.
+	retiredPrefix = ourPrefix + "deleted-"
+)
+
+// Keys in an image's metadata go on with the image's id, because clones and copies inherit their source's keys.
+const (
+	recordKey = "hawser.v1.record."
+	clientKey = "hawser.v1.client."
+)
+
+// maxDepth is the longest chain of parents that a volume keeps. The kernel maps 16, and each one slows reads.
+const maxDepth = 8
+
+type image struct {
+	Name     string   `json:"name"`
+	ID       string   `json:"id"`
+	Size     int64    `json:"size"`
+	Format   int      `json:"format"`
+	Features []string `json:"features"`
+	Parent   *parent  `json:"parent"`
+}
+
+type parent struct {
+	Image    string `json:"image"`
+	ID       string `json:"id"`
+	Snapshot string `json:"snapshot"`
+	Trash    bool   `json:"trash"`
+}
+
+// record is written last, so an image of ours that has none is half made.
+type record struct {
+	Volume   string    `json:"volume,omitempty"`
+	Snapshot string    `json:"snapshot,omitempty"`
+	Created  time.Time `json:"created"`
+	// Depth is the length of the image's chain of parents when it was made.
+	Depth int `json:"depth,omitempty"`
+}
+
+// recorded is an image with its record, if it has one.
+type recorded struct {
+	image
+	record *record
+}
+
+// depth errs on the long side for a clone that someone else made.
+func (r recorded) depth() int {
+	switch {
+	case r.Parent == nil:
+		return 0
+	case r.record == nil:
+		return maxDepth
+	default:
+		return r.record.Depth
+	}
+}
+
+// clusterPrefix starts the names of one kind of image that this cluster makes.
+func (s *store) clusterPrefix(kind string) string { return kind + s.env.Digest("")[:6] + "-" }
+
+func (c session) info(ctx context.Context, name string) (image, error) {
+	if err := c.settle(ctx, name); err != nil {
+		return image{}, err
+	}
+	return decode[image](c.rbd(ctx, "info", "--format", "json", c.spec(name)))
+}
+
+func (c session) metadata(ctx context.Context, name string) (map[string]string, error) {
+	return decode[map[string]string](c.rbd(ctx, "image-meta", "list", "--format", "json", c.spec(name)))
+}
+
+func (c session) setMetadata(ctx context.Context, name, key string, value any) error {
+	text, err := json.Marshal(value)
+	if err != nil {
+		return err
+	}
+	_, err = c.rbd(ctx, "image-meta", "set", c.spec(name), key, string(text))
+	return err
+}
+
+func (c session) load(ctx context.Context, name string) (recorded, error) {
+	img, err := c.info(ctx, name)
+	if err != nil || img.Format == 1 {
+		return recorded{image: img}, err
+	}
+	meta, err := c.metadata(ctx, name)
+	if err != nil {
+		return recorded{}, err
+	}
+	rec, err := decode[*record]([]byte(meta[recordKey+img.ID]), nil)
+	return recorded{img, rec}, err
+}
+
+// ensure returns the finished image of this name. If there is none, it clears any remains and calls build.
+func (c session) ensure(ctx context.Context, name string, build func() (record, error)) (recorded, error) {
+	found, err := c.load(ctx, name)
+	if found.record != nil || ignore(err, syscall.ENOENT) != nil {
+		return found, err
+	}
+	if err := c.clear(ctx, found.image, name); err != nil {
+		return recorded{}, err
+	}
+	rec, failure := build()
+	img, err := c.info(ctx, name)
+	if failure == nil && err == nil {
+		return recorded{img, &rec}, c.setMetadata(ctx, name, recordKey+img.ID, rec)
+	}
+	if err == nil {
+		if err := c.clear(ctx, img, name); err != nil {
+			klog.ErrorS(err, "Could not remove a half-made image", "store", c.env.Store, "image", name)
+		}
+	}
+	return recorded{}, cmp.Or(failure, err)
+}
+
+// clear removes whatever there is of an image and of the snapshot that was taken for it. img may be empty.
+func (c session) clear(ctx context.Context, img image, name string) error {
+	if err := c.unbranch(ctx, img); err != nil {
+		return err
+	}
+	return c.discard(ctx, name)
+}
+
+// discard removes an image. One that has clones waits in Ceph's trash, and goes with the last of them.
+// It also finishes a removal that was cut short, which leaves an image that info cannot find.
+func (c session) discard(ctx context.Context, name string) error {
+	err := c.rework(ctx, "rm", name)
+	if errors.Is(err, syscall.EBUSY) {
+		return fault.InUse.Errorf("a client has the image open; `rbd status %s` names it: %w", c.spec(name), err)
+	}
+	return ignore(err, syscall.ENOENT)
+}
+
+// rework runs rm or flatten, which may need longer than any one call has. A retry waits for the same run.
+func (c session) rework(ctx context.Context, verb, name string) error {
+	return c.uninterrupted(ctx, name, func() error {
+		_, err := c.bulk(context.WithoutCancel(ctx), verb, "--no-progress", c.spec(name))
+		return err
+	})
+}
+
+// branch clones source through a snapshot that has the clone's name.
+func (c session) branch(ctx context.Context, source image, name string, options ...string) error {
+	if !slices.Contains(source.Features, "layering") {
+		return fault.Precondition.Errorf("the image %s lacks the feature layering, which snapshots and clones need; `rbd migration` can add it", source.Name)
+	}
+	snapshot := c.spec(source.Name) + "@" + name
+	if _, err := c.rbd(ctx, "snap", "create", "--no-progress", snapshot); ignore(err, syscall.EEXIST) != nil {
+		return err
+	}
+	_, err := c.rbd(ctx, append([]string{"clone", snapshot, c.spec(name)}, options...)...)
+	if err != nil && !errors.Is(err, fault.Unavailable) {
+		_, undo := c.rbd(ctx, "snap", "rm", "--no-progress", snapshot)
+		return errors.Join(err, undo)
+	}
+	return err
+}
+
+// unbranch removes the snapshot that branch took for child, which Ceph keeps out of sight while clones need it.
+// If that was the last snapshot of a retired image, the image goes too.
+func (c session) unbranch(ctx context.Context, child image) error {
+	if child.Parent == nil || child.Parent.Trash {
+		return nil
+	}
+	if child.Parent.Snapshot == child.Name {
+		_, err := c.rbd(ctx, "snap", "rm", "--no-progress", "--pool", c.pool, "--namespace", c.namespace,
+			"--image-id", child.Parent.ID, "--snap", child.Name)
+		if ignore(err, syscall.ENOENT) != nil {
+			return err
+		}
+	}
+	// The parent may have been retired since child was read, so its name there proves nothing.
+	return c.reap(ctx, child.Parent.ID)
+}
+
+// retire frees the name of a deleted volume whose image must stay for its snapshots.
+func (c session) retire(ctx context.Context, img image) error {
+	snapshots, err := decode[[]struct {
+		Name string `json:"name"`
+	}](c.rbd(ctx, "snap", "ls", "--format", "json", c.spec(img.Name)))
+	if err != nil {
+		return err
+	}
+	for _, snapshot := range snapshots {
+		if !strings.HasPrefix(snapshot.Name, ourPrefix) {
+			return fault.Precondition.Errorf("the image has the snapshot %q, which Hawser did not take; remove it with `rbd snap rm`", snapshot.Name)
+		}
+	}
+	// A rename is several writes, and Ceph cannot resume one.
+	rename := rbdCommand("rename", c.spec(img.Name), c.spec(retiredPrefix+img.ID))
+	rename.OutliveDriver = true
+	err = c.uninterrupted(ctx, img.Name, func() error {
+		_, err := c.run(context.WithoutCancel(ctx), rename)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return c.reap(ctx, img.ID) // its last snapshot may have gone meanwhile
+}
+
+// reap removes the retired image with this id, if there is one and it has no snapshot left.
+func (c session) reap(ctx context.Context, id string) error {
+	err := ignore(c.discard(ctx, retiredPrefix+id), syscall.ENOTEMPTY)
+	if errors.Is(err, fault.InUse) {
+		return fault.Busy.Errorf("another call is using the deleted volume's image: %w", err)
+	}
+	return err
+}
+
+func (c session) resize(ctx context.Context, name string, size int64) error {
+	if _, err := c.rbd(ctx, "resize", "--no-progress", "--size", sizeArgument(size), c.spec(name)); err != nil {
+		return fmt.Errorf("growing to %d bytes: %w", size, err)
+	}
+	return nil
+}
+
+func sizeArgument(size int64) string { return strconv.FormatInt(size, 10) + "B" }

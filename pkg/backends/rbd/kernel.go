@@ -1,0 +1,189 @@
+package rbd
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/hawser-csi/hawser/internal/command"
+	"github.com/hawser-csi/hawser/internal/fault"
+)
+
+// The kernel is driven through sysfs, because `rbd map` waits for a udev that a pod may not hear.
+const (
+	bus        = "/sys/bus/rbd"
+	addFile    = bus + "/add_single_major"
+	removeFile = bus + "/remove_single_major"
+)
+
+// busyLimit is how long an unmap waits for udev, which opens a device for a moment after each writer closes it.
+const busyLimit = 10 * time.Second
+
+// mapping is an image that this store has mapped on this node.
+type mapping struct {
+	number   string
+	image    string
+	imageID  string // empty for format 1
+	address  string
+	readOnly bool
+	user     string
+	key      string
+}
+
+func (m *mapping) device() string { return "/dev/rbd" + m.number }
+func (m *mapping) path(attribute string) string {
+	return filepath.Join(bus, "devices", m.number, attribute)
+}
+
+// read returns an attribute, which is empty if the mapping has gone.
+func (m *mapping) read(attribute string) string {
+	value, _ := os.ReadFile(m.path(attribute))
+	return strings.TrimSpace(string(value))
+}
+
+// mappingsOf returns every mapping of an image with this name, whoever made it.
+func mappingsOf(image string) []*mapping {
+	var found []*mapping
+	entries, _ := os.ReadDir(bus + "/devices") // absent until the module is loaded
+	for _, entry := range entries {
+		if m := (&mapping{number: entry.Name(), image: image}); m.read("name") == image {
+			found = append(found, m)
+		}
+	}
+	return found
+}
+
+// twin returns another device that maps the same image, if there is one.
+func (m *mapping) twin() string {
+	identity := func(m *mapping) [4]string {
+		return [...]string{m.read("cluster_fsid"), m.read("pool_id"), m.read("image_id"), m.read("current_snap")}
+	}
+	for _, other := range mappingsOf(m.image) {
+		if other.number != m.number && identity(other) == identity(m) {
+			return other.device()
+		}
+	}
+	return ""
+}
+
+// mark ends a map request. The kernel ignores it and shows it in config_info, so a store knows its own mappings
+// from the host's, and from those of another Ceph cluster with the same names.
+func (s *store) mark() string { return "hawser.v1:" + s.env.Store }
+
+// mapping returns this store's mapping of an image, or nil.
+func (s *store) mapping(ctx context.Context, image string) (*mapping, error) {
+	if err := s.settle(ctx, image); err != nil {
+		return nil, err
+	}
+	for _, m := range mappingsOf(image) {
+		request, err := os.ReadFile(m.path("config_info"))
+		if errors.Is(err, os.ErrPermission) {
+			return nil, fault.Precondition.Errorf("the driver needs CAP_SYS_ADMIN: %w", err)
+		}
+		if fields := strings.Fields(string(request)); len(fields) == 6 && fields[5] == s.mark() {
+			m.imageID, m.address = m.read("image_id"), m.read("client_addr")
+			m.readOptions(fields[1])
+			return m, nil
+		}
+	}
+	return nil, nil //nolint:nilnil // Not being mapped is no failure.
+}
+
+func (m *mapping) readOptions(options string) {
+	for option := range strings.SplitSeq(options, ",") {
+		switch name, value, _ := strings.Cut(option, "="); name {
+		case "name":
+			m.user = value
+		case "secret":
+			m.key = value
+		case "ro":
+			m.readOnly = true
+		}
+	}
+}
+
+func (c session) mapRequest(ctx context.Context, image string, readOnly bool) (string, error) {
+	key, err := c.key()
+	if err != nil {
+		return "", err
+	}
+	monitors, err := c.resolveMonitors(ctx)
+	if err != nil {
+		return "", err
+	}
+	// noshare gives the image a client of its own, so that blocklisting it spares the node's other volumes.
+	options := "name=" + c.user + ",secret=" + key + ",noshare,mount_timeout=" + connectSeconds
+	if c.monitors[0].port == msgr2Port {
+		options += ",ms_mode=prefer-crc"
+	}
+	if c.namespace != "" {
+		options += ",_pool_ns=" + c.namespace
+	}
+	if readOnly {
+		options += ",ro"
+	}
+	return strings.Join([]string{monitors, options, c.pool, image, "-", c.mark()}, " "), nil
+}
+
+func (c session) mapImage(ctx context.Context, image string, readOnly bool) (*mapping, error) {
+	request, err := c.mapRequest(ctx, image, readOnly)
+	if err != nil {
+		return nil, err
+	}
+	if err := loadModule(ctx); err != nil {
+		return nil, err
+	}
+	err = c.uninterrupted(ctx, image, func() error { return writeSysfs(addFile, request) })
+	switch {
+	case errors.Is(err, syscall.ENXIO):
+		return nil, fault.Precondition.Errorf("the image has a feature that this kernel lacks; dmesg names it, and `rbd feature disable` removes it: %w", err)
+	case errors.Is(err, syscall.EROFS):
+		return nil, fault.Precondition.Errorf("the driver needs a writable /sys: %w", err)
+	case err != nil:
+		return nil, c.explain(fmt.Errorf("mapping %s: %w", c.spec(image), err))
+	}
+	m, err := c.mapping(ctx, image)
+	if err == nil && m == nil {
+		err = errors.New("the kernel accepted the image and shows no device for it")
+	}
+	return m, err
+}
+
+func (s *store) unmap(ctx context.Context, m *mapping) error {
+	deadline := time.Now().Add(busyLimit)
+	for {
+		err := s.uninterrupted(ctx, m.image, func() error { return writeSysfs(removeFile, m.number) })
+		if !errors.Is(err, syscall.EBUSY) {
+			return err
+		}
+		if time.Now().After(deadline) || ctx.Err() != nil {
+			return fault.InUse.Errorf("%s is still open", m.device())
+		}
+		time.Sleep(25 * time.Millisecond)
+	}
+}
+
+func writeSysfs(path, text string) error {
+	file, err := os.OpenFile(path, os.O_WRONLY, 0) //nolint:gosec // The paths are the kernel's own.
+	if err != nil {
+		return err
+	}
+	_, err = file.WriteString(text)
+	return errors.Join(err, file.Close())
+}
+
+func loadModule(ctx context.Context) error {
+	if _, err := os.Stat(addFile); err == nil {
+		return nil
+	}
+	_, failure := command.Run(ctx, "modprobe", "rbd", "single_major=Y")
+	if _, err := os.Stat(addFile); err != nil {
+		return fault.Precondition.Errorf("the kernel module rbd is not loaded with single_major=Y: %w", errors.Join(failure, err))
+	}
+	return nil
+}

@@ -1,0 +1,120 @@
+// Package rbd is the adapter for Ceph block devices. Nodes use the kernel's client.
+package rbd
+
+import (
+	"context"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/hawser-csi/hawser/internal/params"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+const mebibyte = 1 << 20
+
+// Backend returns the adapter.
+func Backend() backends.Backend {
+	return backends.Backend{Name: "rbd", Open: open}
+}
+
+type store struct {
+	env       backends.Env
+	monitors  []monitor
+	pool      string
+	namespace string
+	dataPool  string
+	user      string
+	// slots caps the Ceph programs that run at once. Long ones have their own, so that they never hold up a detach.
+	slots, bulkSlots chan struct{}
+	// pending holds, by image name, a channel that closes when the uninterrupted work on it ends.
+	pending sync.Map
+}
+
+func open(env backends.Env, keys *params.Set) backends.Store {
+	keys.Required("monitors", "the Ceph monitors, as host or host:port")
+	return &store{
+		env:       env,
+		monitors:  readMonitors(keys),
+		pool:      readName(keys, "pool", "rbd"),
+		namespace: readName(keys, "namespace", ""),
+		dataPool:  readName(keys, "dataPool", ""),
+		user:      readUser(keys, "user", "admin"),
+		slots:     make(chan struct{}, maxPrograms),
+		bulkSlots: make(chan struct{}, maxPrograms),
+	}
+}
+
+// plainName matches the names that pass unchanged through an image spec, a command line and the kernel's map request.
+var plainName = regexp.MustCompile(`^[^-/@,\pZ\pC][^/@,\pZ\pC]{0,127}$`)
+
+func readName(p *params.Set, key, fallback string) string {
+	name := p.String(key, fallback)
+	if name != "" && !plainName.MatchString(name) {
+		p.Fail(key, "%q must have at most 128 characters, no leading dash, and no space, slash, comma or @", name)
+	}
+	return name
+}
+
+func readUser(p *params.Set, key, fallback string) string {
+	return strings.TrimPrefix(readName(p, key, fallback), "client.")
+}
+
+// class is what a StorageClass says about its volumes.
+type class struct {
+	nodeUser string
+	features []string
+}
+
+// kernelFeatures are the image features that the kernel can map. Each of the last two needs the one before it.
+var kernelFeatures = []string{"layering", "deep-flatten", "exclusive-lock", "object-map", "fast-diff"}
+
+func (s *store) class(p *params.Set) class {
+	p.Same("pool", s.pool)
+	if readUser(p, "adminId", s.user) != s.user {
+		p.Same("adminId", s.user)
+	}
+	for _, m := range readMonitors(p) {
+		if !slices.Contains(s.monitors, m) {
+			p.Fail("monitors", "%s is not one of the store's monitors; leave the key out, or add a store for that cluster", m)
+		}
+	}
+	p.Enum("imageFormat", "2", "2")
+	// An in-tree class may keep these. Credentials come from the request or from secretDir.
+	for _, key := range []string{"adminSecretName", "adminSecretNamespace", "userSecretName", "userSecretNamespace", "keyring"} {
+		p.Has(key)
+	}
+	return class{nodeUser: readUser(p, "userId", s.user), features: readFeatures(p)}
+}
+
+// readFeatures returns those asked for, those that they need, and the two that snapshots and clones need.
+func readFeatures(p *params.Set) []string {
+	count := 2
+	for _, feature := range p.List("imageFeatures") {
+		i := slices.Index(kernelFeatures, strings.ToLower(feature))
+		if i < 0 {
+			p.Fail("imageFeatures", "%q is not one of %s", feature, strings.Join(kernelFeatures, ", "))
+		}
+		count = max(count, i+1)
+	}
+	return kernelFeatures[:count]
+}
+
+func (s *store) Traits(p *params.Set) backends.Traits {
+	s.class(p)
+	return backends.Traits{Device: true, MultiNode: true, NeedsSecrets: true, SizeStep: mebibyte}
+}
+
+func (s *store) Inspect(ctx context.Context) []backends.Finding {
+	findings := backends.NeedPrograms("ceph-common", "rbd", "rados", "ceph")
+	if err := loadModule(ctx); err != nil {
+		findings = append(findings, backends.Finding{Problem: err.Error(), Cure: "modprobe rbd single_major=Y"})
+	}
+	return findings
+}
+
+func (s *store) Ping(ctx context.Context, secrets backends.Secrets) error {
+	_, err := s.as(s.user, secrets).rbd(ctx, "ls", s.spec(""))
+	return err
+}

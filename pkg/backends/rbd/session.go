@@ -1,0 +1,207 @@
+package rbd
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/base64"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"path"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/hawser-csi/hawser/internal/command"
+	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+const (
+	maxPrograms = 6
+	// connectSeconds bounds the search for a monitor, in programs and in the kernel.
+	connectSeconds = "15"
+	// blocklistSeconds is five years. After Ceph's default of an hour, a frozen node could write again.
+	blocklistSeconds = "157680000"
+	// bulkLimit is for the commands that visit every object of an image.
+	bulkLimit = 6 * time.Hour
+)
+
+// session runs Ceph's programs as one user. They read no file of the host's.
+type session struct {
+	*store
+	user    string
+	secrets backends.Secrets
+}
+
+func (s *store) as(user string, secrets backends.Secrets) session {
+	return session{store: s, user: user, secrets: secrets}
+}
+
+// spec returns the full name of an image, or of the store itself if image is empty.
+func (s *store) spec(image string) string {
+	if image == "" {
+		return path.Join(s.pool, s.namespace)
+	}
+	return path.Join(s.pool, s.namespace) + "/" + image
+}
+
+var keyringEntry = regexp.MustCompile(`(?m)^\s*key\s*=\s*(\S+)`)
+
+// key returns the user's cephx key: the entry `key`, or else the only entry. Either may be a keyring of one user.
+func (c session) key() (string, error) {
+	key := cmp.Or(c.secrets["key"], c.secrets["userKey"])
+	if len(c.secrets) == 1 {
+		for _, key = range c.secrets {
+			break
+		}
+	}
+	if entries := keyringEntry.FindAllStringSubmatch(key, -1); len(entries) == 1 {
+		key = entries[0][1]
+	}
+	if key = strings.TrimSpace(key); key == "" {
+		return "", fault.Denied.Errorf("no key for client.%s: name a Secret with the entry `key` in the class or the PV, or give the store a secretDir", c.user)
+	}
+	// A key starts with its type, in two bytes of which the second is zero. One that was encoded twice does not.
+	const cephxKeyBytes = 28
+	raw, err := base64.StdEncoding.DecodeString(key)
+	if err != nil || len(raw) < cephxKeyBytes || raw[1] != 0 {
+		return "", fault.Denied.Errorf("the secret is not a Ceph key: give what `ceph auth get-key client.%s` prints", c.user)
+	}
+	return base64.StdEncoding.EncodeToString(raw), nil
+}
+
+func (c session) run(ctx context.Context, cmd command.Command) ([]byte, error) {
+	key, err := c.key()
+	if err != nil {
+		return nil, err
+	}
+	monitors, err := c.resolveMonitors(ctx)
+	if err != nil {
+		return nil, err
+	}
+	slots := c.slots
+	if cmd.Limit == bulkLimit {
+		slots = c.bulkSlots
+	}
+	select {
+	case slots <- struct{}{}:
+		defer func() { <-slots }()
+	case <-ctx.Done():
+		return nil, fault.Unavailable.Errorf("%d earlier calls still wait for Ceph: %w", maxPrograms, ctx.Err())
+	}
+	cmd.Stdin = key
+	cmd.Args = slices.Concat(cmd.Args, []string{
+		"--conf", "/dev/null", "--keyring", "/dev/null", "--keyfile", "-", "--name", "client." + c.user,
+		"-m", monitors, "--client_mount_timeout", connectSeconds,
+	})
+	out, err := cmd.Run(ctx)
+	if command.ExitCode(err) > 0 {
+		return nil, c.classify(cmd.Name, err)
+	}
+	return out, err
+}
+
+// rbdCommand makes clones that let their parents be deleted first, and gives any client that librbd itself
+// cuts off the same long expiry as those that Detach does.
+func rbdCommand(args ...string) command.Command {
+	return command.Command{Name: "rbd", Args: slices.Concat(args, []string{
+		"--rbd_default_clone_format", "2",
+		"--rbd_move_parent_to_trash_on_remove", "true",
+		"--rbd_move_to_trash_on_remove", "false",
+		"--rbd_blocklist_expire_seconds", blocklistSeconds,
+	})}
+}
+
+func (c session) rbd(ctx context.Context, args ...string) ([]byte, error) {
+	return c.run(ctx, rbdCommand(args...))
+}
+
+// bulk runs an rbd command whose time grows with the image.
+func (c session) bulk(ctx context.Context, args ...string) ([]byte, error) {
+	cmd := rbdCommand(args...)
+	cmd.Limit = bulkLimit
+	return c.run(ctx, cmd)
+}
+
+func (c session) rados(ctx context.Context, args ...string) ([]byte, error) {
+	// Without --no-mon-config, rados hides why it could not connect.
+	args = slices.Concat(args, []string{"--pool", c.pool, "--no-mon-config"})
+	if c.namespace != "" {
+		args = append(args, "--namespace", c.namespace)
+	}
+	return c.run(ctx, command.Command{Name: "rados", Args: args})
+}
+
+func (c session) ceph(ctx context.Context, args ...string) ([]byte, error) {
+	return c.run(ctx, command.Command{Name: "ceph", Args: args})
+}
+
+// decode reads a program's JSON. Some commands print nothing for an empty result.
+func decode[T any](out []byte, err error) (T, error) {
+	var value T
+	if err != nil || len(bytes.TrimSpace(out)) == 0 {
+		return value, err
+	}
+	if err := json.Unmarshal(out, &value); err != nil {
+		return value, fmt.Errorf("reading Ceph's reply: %w", err)
+	}
+	return value, nil
+}
+
+// refusal is a program's failure, with the errno behind it for errors.Is.
+type refusal struct {
+	error
+	errno syscall.Errno
+}
+
+func (r refusal) Unwrap() error { return r.errno }
+
+// printedErrno finds the errno in the words of rados and ceph, which exit with 1 for most failures.
+var printedErrno = regexp.MustCompile(`(?:\(|errno |error -?)(\d+)\b`)
+
+func (c session) classify(program string, err error) error {
+	errno := syscall.Errno(command.ExitCode(err)) //nolint:gosec // The caller has seen that it is positive.
+	if found := printedErrno.FindAllStringSubmatch(err.Error(), -1); program != "rbd" && found != nil {
+		number, _ := strconv.ParseUint(found[len(found)-1][1], 10, 16)
+		errno = syscall.Errno(number)
+	}
+	// The errno for a missing pool or namespace is that for a missing image, which a delete takes as success.
+	if errno == syscall.ENOENT && missingPlace.MatchString(err.Error()) {
+		return fault.Precondition.Errorf("the store's pool or namespace is missing; create it, or mend the store: %v", err) //nolint:errorlint // Hides ENOENT.
+	}
+	return c.explain(refusal{err, errno})
+}
+
+var missingPlace = regexp.MustCompile(`error opening (\w+ )?pool|namespace '.*' does not exist|data pool .* does not exist|couldn't connect`)
+
+// explain gives a kind to an error that wraps an errno from Ceph or from the kernel's client.
+func (c session) explain(err error) error {
+	errno, _ := errors.AsType[syscall.Errno](err)
+	switch errno { //nolint:exhaustive // Other errors have no kind.
+	case syscall.ENOENT:
+		return fault.NotFound.Errorf("%w", err)
+	case syscall.EPERM, syscall.EACCES:
+		return fault.Denied.Errorf("check the key and the caps of client.%s: %w", c.user, err)
+	case syscall.ETIMEDOUT:
+		return fault.Unavailable.Errorf("no answer from the monitors %v: %w", c.monitors, err)
+	case syscall.ENOSPC, syscall.EDQUOT:
+		return fault.NoSpace.Errorf("%w", err)
+	case syscall.EROFS:
+		return fault.InUse.Errorf("a client outside Hawser has mapped the image with the option `exclusive`: %w", err)
+	default:
+		return err
+	}
+}
+
+// ignore returns nil if err wraps errno.
+func ignore(err error, errno syscall.Errno) error {
+	if errors.Is(err, errno) {
+		return nil
+	}
+	return err
+}

@@ -1,0 +1,191 @@
+package rbd
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/params"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+func (s *store) VolumeHandle(name string) string {
+	return s.clusterPrefix(volumePrefix) + s.env.Digest(name)
+}
+
+// checkVolume refuses a handle that cannot be a volume's image.
+func checkVolume(handle string) error {
+	if !plainName.MatchString(handle) || strings.HasPrefix(handle, snapshotPrefix) || strings.HasPrefix(handle, retiredPrefix) {
+		return fault.NotFound.Errorf("%q is not the name of a volume's image; the pool and the namespace belong in the store", handle)
+	}
+	return nil
+}
+
+func (c session) volumeInfo(ctx context.Context, handle string) (image, error) {
+	if err := checkVolume(handle); err != nil {
+		return image{}, err
+	}
+	return c.info(ctx, handle)
+}
+
+func (c session) loadVolume(ctx context.Context, handle string) (recorded, error) {
+	if err := checkVolume(handle); err != nil {
+		return recorded{}, err
+	}
+	return c.load(ctx, handle)
+}
+
+func (r recorded) volume() backends.Volume {
+	volume := backends.Volume{Handle: r.Name, Size: r.Size}
+	if r.record != nil {
+		volume.Origin = &backends.Origin{Volume: r.record.Volume, Snapshot: r.record.Snapshot}
+	}
+	return volume
+}
+
+func (s *store) Volume(ctx context.Context, ref backends.Ref) (backends.Volume, error) {
+	found, err := s.as(s.user, ref.Secrets).loadVolume(ctx, ref.Handle)
+	return found.volume(), err
+}
+
+func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backends.Volume, error) {
+	c := s.as(s.user, req.Secrets)
+	features := s.class(req.Params).features
+	if req.Access.MultiNode && !req.Access.ReadOnly && slices.Contains(features, "exclusive-lock") {
+		return backends.Volume{}, fault.Invalid.Errorf("several nodes cannot write at once with the feature exclusive-lock; set imageFeatures to layering")
+	}
+	options := []string{"--image-feature", strings.Join(features, ",")}
+	if s.dataPool != "" {
+		options = append(options, "--data-pool", s.dataPool)
+	}
+	made, err := c.ensure(ctx, req.Handle, func() (record, error) {
+		depth, err := c.build(ctx, req, options)
+		return record{Volume: req.Origin.Volume, Snapshot: req.Origin.Snapshot, Created: time.Now().UTC(), Depth: depth}, err
+	})
+	if err == nil && made.record.Volume != "" {
+		err = c.unbranch(ctx, made.image)
+	}
+	if err == nil && made.depth() > maxDepth {
+		err = c.rework(ctx, "flatten", made.Name)
+	}
+	return made.volume(), err
+}
+
+// build makes the image at its full size, and returns its depth.
+func (c session) build(ctx context.Context, req backends.CreateRequest, options []string) (depth int, err error) {
+	var source recorded
+	switch {
+	case req.Origin.Volume != "":
+		if source, err = c.loadVolume(ctx, req.Origin.Volume); err == nil {
+			depth, err = source.depth()+1, c.branch(ctx, source.image, req.Handle, options...)
+		}
+	case req.Origin.Snapshot != "":
+		if source, err = c.loadSnapshot(ctx, req.Origin.Snapshot); err == nil {
+			_, err = c.rbd(ctx, append([]string{"clone", c.snapshotSpec(source), c.spec(req.Handle)}, options...)...)
+			depth, err = source.depth(), moved(err)
+		}
+	default:
+		_, err = c.rbd(ctx, append([]string{"create", "--size", sizeArgument(req.Size), c.spec(req.Handle)}, options...)...)
+		return 0, err
+	}
+	if err != nil || req.Size <= source.Size {
+		return depth, err
+	}
+	return depth, c.resize(ctx, req.Handle, req.Size)
+}
+
+func (s *store) Delete(ctx context.Context, ref backends.Ref) error {
+	c := s.as(s.user, ref.Secrets)
+	if err := checkVolume(ref.Handle); err != nil {
+		return err
+	}
+	img, err := c.info(ctx, ref.Handle)
+	if errors.Is(err, fault.NotFound) {
+		return c.discard(ctx, ref.Handle)
+	}
+	if err == nil && img.Format != 1 {
+		err = c.checkUnused(ctx, img)
+	}
+	if err != nil {
+		return err
+	}
+	if img.Parent != nil && img.Parent.Snapshot == img.Name { // a clone whose Create was cut short
+		if err := c.unbranch(ctx, img); err != nil {
+			return err
+		}
+	}
+	if err := c.discard(ctx, img.Name); !errors.Is(err, syscall.ENOTEMPTY) {
+		return err
+	}
+	if err := c.checkUnwatched(ctx, img); err != nil {
+		return err
+	}
+	return c.retire(ctx, img)
+}
+
+// checkUnwatched makes the check that `rbd rm` does not reach on an image with snapshots.
+func (c session) checkUnwatched(ctx context.Context, img image) error {
+	status, err := decode[struct {
+		Watchers []struct {
+			Address string `json:"address"`
+		} `json:"watchers"`
+	}](c.rbd(ctx, "status", "--format", "json", c.spec(img.Name)))
+	if err == nil && len(status.Watchers) > 0 {
+		return fault.InUse.Errorf("the client %s has the image open", status.Watchers[0].Address)
+	}
+	return err
+}
+
+func (s *store) Expand(ctx context.Context, ref backends.Ref, size int64) (int64, error) {
+	c := s.as(s.user, ref.Secrets)
+	img, err := c.volumeInfo(ctx, ref.Handle)
+	if err != nil || img.Size >= size {
+		return img.Size, err
+	}
+	return size, c.resize(ctx, img.Name, size)
+}
+
+func (s *store) Volumes(ctx context.Context, secrets backends.Secrets) ([]backends.Volume, error) {
+	rows, err := decode[[]struct {
+		Image    string `json:"image"`
+		Snapshot string `json:"snapshot"`
+		Size     int64  `json:"size"`
+	}](s.as(s.user, secrets).rbd(ctx, "ls", "--long", "--format", "json", s.spec("")))
+	var volumes []backends.Volume
+	for _, row := range rows {
+		if row.Snapshot == "" && strings.HasPrefix(row.Image, s.clusterPrefix(volumePrefix)) {
+			volumes = append(volumes, backends.Volume{Handle: row.Image, Size: row.Size})
+		}
+	}
+	return volumes, err
+}
+
+func (s *store) Available(ctx context.Context, _ *params.Set, secrets backends.Secrets) (int64, error) {
+	usage, err := decode[struct {
+		Pools []struct {
+			Name  string `json:"name"`
+			Stats struct {
+				Available int64 `json:"max_avail"`
+				Quota     int64 `json:"quota_bytes"`
+				Stored    int64 `json:"stored"`
+			} `json:"stats"`
+		} `json:"pools"`
+	}](s.as(s.user, secrets).ceph(ctx, "df", "detail", "--format", "json"))
+	if err != nil {
+		return 0, err
+	}
+	name := cmp.Or(s.dataPool, s.pool)
+	for _, pool := range usage.Pools {
+		if stats := pool.Stats; pool.Name == name && stats.Quota > 0 {
+			return max(0, min(stats.Available, stats.Quota-stats.Stored)), nil
+		} else if pool.Name == name {
+			return stats.Available, nil
+		}
+	}
+	return 0, fault.Unavailable.Errorf("`ceph df` has no figures for the pool %s; check that it exists and that a manager runs", name)
+}

@@ -148,4 +148,3 @@ func (d *disk) growUnmountedExt4(ctx context.Context) error {
 	_, err = command.Command{Name: "resize2fs", Args: []string{d.path}, Limit: fsckLimit, OutliveDriver: true}.Run(context.WithoutCancel(ctx))
 	return err
 }
-

@@ -1,0 +1,96 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"path/filepath"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/pkg/mounter"
+)
+
+// Unstage unmounts and disconnects a volume, if it is staged at path.
+func (n *Node) Unstage(ctx context.Context, id, path string, storage Storage) error {
+	record, known, err := n.Record(id)
+	switch {
+	case err != nil:
+		return err
+	case known && record.Staging != path:
+		return nil
+	case !known:
+		if record, known = n.recover(id, path); !known {
+			return nil
+		}
+		if storage.Adapter == nil {
+			return unrecorded(path)
+		}
+	}
+	return n.release(ctx, record, storage)
+}
+
+// recover makes up the record of a volume that is mounted at path although its own was lost.
+func (n *Node) recover(id, path string) (Record, bool) {
+	mount, claimed := n.mountAt(path)
+	if claimed && mount.Volume != id {
+		return Record{}, false
+	}
+	record := Record{ID: id, Staging: path, Use: use{Encrypted: true}} // closing a mapping that is not there does nothing
+	record.Use.Block = !mounted(path) && mounted(filepath.Join(path, "device"))
+	return record, claimed || mounted(record.mountPoint())
+}
+
+func unrecorded(path string) error {
+	return fault.NotFound.Errorf("this node has no record of it, and left the mount at %s alone; unmount that by hand if it is the volume", path)
+}
+
+// release undoes any part of a stage, from the top down.
+func (n *Node) release(ctx context.Context, record Record, storage Storage) error {
+	ctx, cancel := context.WithTimeout(ctx, adapterLimit)
+	defer cancel()
+	volume, _ := n.connected(record)
+	if err := n.clearDeadTargets(ctx, record.ID, ""); err != nil {
+		return err
+	}
+	if other, claimed := n.mountAt(record.Staging); !claimed || other.Volume == record.ID {
+		if err := n.unmountStaging(ctx, volume); err != nil {
+			return err
+		}
+	}
+	if record.Use.Encrypted {
+		if err := record.mapping().Close(ctx); err != nil {
+			return err
+		}
+	}
+	if err := storage.Adapter.Disconnect(ctx, n.link(&record, storage)); err != nil && !errors.Is(err, fault.NotFound) {
+		return err
+	}
+	return n.dropRecord(record.ID)
+}
+
+func (n *Node) unmountStaging(ctx context.Context, volume staged) error {
+	if err := n.unmount(ctx, volume.mountPoint(), volume.connection); err != nil {
+		return err
+	}
+	if volume.Use.Block {
+		if err := mounter.RemovePoint(volume.mountPoint()); err != nil {
+			return err
+		}
+	} else if volume.onDevice() && volume.Device.Present() {
+		if err := mounter.AwaitRelease(ctx, volume.Device.Path); err != nil {
+			return err
+		}
+	}
+	return n.dropMount(volume.Staging)
+}
+
+// unmount detaches lazily only where waiting could mean waiting for a dead server. A device must be free before it is disconnected.
+func (n *Node) unmount(ctx context.Context, path string, c connection) error {
+	err := mounter.Unmount(ctx, path, c.Share)
+	if errors.Is(err, fault.InUse) && !c.onDevice() && n.probes.Running(path) {
+		err = mounter.Unmount(ctx, path, true)
+	}
+	if err == nil {
+		n.probes.Forget(path)
+	}
+	return err
+}

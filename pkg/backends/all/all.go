@@ -3,12 +3,14 @@ package all
 
 import (
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/iscsi"
 	"github.com/hawser-csi/hawser/pkg/backends/rbd"
 )
 
 // Backends returns every kind of storage that Hawser serves.
 func Backends() []backends.Backend {
 	return []backends.Backend{
+		iscsi.Backend(),
 		rbd.Backend(),
 	}
 }

@@ -1,0 +1,251 @@
+package iscsi
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"k8s.io/klog/v2"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+// diskLimit is how long the kernel gets to make a block device of a LUN that it has found.
+const diskLimit = 30 * time.Second
+
+// initiator is the node's half of a store.
+type initiator struct {
+	env backends.Env
+
+	mu sync.Mutex
+	// turns keeps one volume from logging out of a target while another is between its login and its scan.
+	turns map[string]turn
+}
+
+func newInitiator(env backends.Env) *initiator {
+	return &initiator{env: env, turns: map[string]turn{}}
+}
+
+func (i *initiator) turn(iqn string) turn {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	if i.turns[iqn] == nil {
+		i.turns[iqn] = newTurn()
+	}
+	return i.turns[iqn]
+}
+
+// connection is a volume's note.
+type connection struct {
+	IQN   string `json:"iqn"`
+	LUN   int    `json:"lun"`
+	Paths []path `json:"paths"`
+	// Map is the dm UUID of the multipath device, if there is one.
+	Map string `json:"map,omitempty"`
+}
+
+func (i *initiator) plan(l lun) connection {
+	c := connection{IQN: l.iqn, LUN: l.number}
+	for _, p := range l.portals {
+		identity := strings.Join([]string{i.env.Dir, l.iqn, p.String(), l.iface, l.initiatorName}, "\n")
+		c.Paths = append(c.Paths, path{Portal: p, Session: "hawser-" + i.env.Digest(identity)})
+	}
+	return c
+}
+
+func (c connection) disk(p path) (disk, bool) {
+	if s, ok := findSession(p.Session); ok {
+		return s.disk(c.LUN)
+	}
+	return "", false
+}
+
+func (c connection) disks() []disk {
+	var disks []disk
+	for _, p := range c.Paths {
+		if d, ok := c.disk(p); ok {
+			disks = append(disks, d)
+		}
+	}
+	return disks
+}
+
+func (i *initiator) connect(ctx context.Context, req backends.ConnectRequest, l lun) (backends.Source, error) {
+	creds, err := l.credentials(req.Secrets)
+	if err != nil {
+		return backends.Source{}, err
+	}
+	h, err := findHost()
+	if err != nil {
+		return backends.Source{}, err
+	}
+	if len(l.portals) > 1 {
+		if err := needMultipathd(ctx); err != nil {
+			return backends.Source{}, err
+		}
+	}
+	c, err := i.record(ctx, req, i.plan(l))
+	if err != nil {
+		return backends.Source{}, err
+	}
+	var disks []disk
+	if err := i.turn(c.IQN).do(ctx, func() (err error) {
+		if disks, err = i.reach(ctx, h, c, l.target, creds); err != nil {
+			return err
+		}
+		return i.claim(c, l, req.Handle, disks)
+	}); err != nil {
+		return backends.Source{}, fmt.Errorf("LUN %d of %s: %w", c.LUN, c.IQN, err)
+	}
+	device, err := c.device(ctx, disks)
+	if err != nil {
+		return backends.Source{}, err
+	}
+	if uuid := device.uuid(); uuid != c.Map {
+		c.Map = uuid
+		err = req.Note.Save(c)
+	}
+	return backends.Source{Device: device.node()}, err
+}
+
+// record saves the plan, and returns the connection to make. A volume that is connected keeps its portals until it is unstaged.
+func (i *initiator) record(ctx context.Context, req backends.ConnectRequest, plan connection) (connection, error) {
+	var saved connection
+	if err := req.Note.Load(&saved); err != nil {
+		return connection{}, err
+	}
+	if saved.IQN == plan.IQN && saved.LUN == plan.LUN && (slices.Equal(saved.Paths, plan.Paths) || len(saved.disks()) > 0) {
+		return saved, nil
+	}
+	if err := i.disconnect(ctx, saved, req.Handle); err != nil {
+		return connection{}, err
+	}
+	return plan, req.Note.Save(plan)
+}
+
+// reach returns the LUN's disks on the paths that work. One is enough; Examine reports the others.
+func (i *initiator) reach(ctx context.Context, h host, c connection, t target, creds credentials) ([]disk, error) {
+	if err := i.dropStale(ctx, c); err != nil {
+		return nil, err
+	}
+	disks, failures := make([]disk, len(c.Paths)), make([]error, len(c.Paths))
+	var group sync.WaitGroup
+	for n, p := range c.Paths {
+		group.Go(func() {
+			err := h.login(ctx, p, t, creds)
+			if err == nil {
+				disks[n], err = c.scan(ctx, p)
+			}
+			if err != nil {
+				failures[n] = fmt.Errorf("portal %s: %w", p.Portal, err)
+			}
+		})
+	}
+	group.Wait()
+	removal, failure := h.removeRecords(ctx, c.Paths), errors.Join(failures...)
+	if disks = slices.DeleteFunc(disks, func(d disk) bool { return d == "" }); len(disks) == 0 {
+		return nil, failure
+	}
+	if failure != nil {
+		klog.InfoS("Going on without some paths", "target", c.IQN, "lun", c.LUN, "reason", failure)
+	}
+	return disks, removal
+}
+
+// dropStale removes claims that have no disk, and disks that have no claim. Such a disk was left by somebody's scan of
+// the whole target, and udev and multipathd know it by what the LUN held then.
+func (i *initiator) dropStale(ctx context.Context, c connection) error {
+	disks := c.disks()
+	if len(disks) == 0 {
+		var failures []error
+		for _, p := range c.Paths {
+			failures = append(failures, i.claims(p, c.LUN).clear())
+		}
+		return errors.Join(failures...)
+	}
+	if slices.ContainsFunc(c.Paths, func(p path) bool { return len(i.claims(p, c.LUN).claimants()) > 0 }) {
+		return nil
+	}
+	return retry(ctx, busyLimit, func() error { return c.removeDevices(ctx) })
+}
+
+// scan returns the LUN's disk on a path that has logged in, with its identity fresh from the target.
+func (c connection) scan(ctx context.Context, p path) (disk, error) {
+	s, ok := findSession(p.Session)
+	if !ok {
+		return "", fault.Unavailable.Errorf("the session has ended")
+	}
+	d, known := s.disk(c.LUN)
+	var err error
+	if known {
+		err = d.rescan(ctx)
+	} else {
+		err = s.scan(ctx, c.LUN)
+		d, known = s.disk(c.LUN)
+	}
+	switch {
+	case err != nil:
+		return "", err
+	case !s.loggedIn() || (known && !d.running()):
+		return "", fault.Unavailable.Errorf("the path is down")
+	case !known || !d.isDisk():
+		return "", fault.NotFound.Errorf("the target shows this initiator no disk at that LUN")
+	}
+	if err := retry(ctx, diskLimit, func() error {
+		if _, ok := d.block(); !ok {
+			return fault.Busy.Errorf("the SCSI device %s has no block device; is sd_mod loaded?", d.address())
+		}
+		return nil
+	}); err != nil {
+		return "", err
+	}
+	return d, nil
+}
+
+// claim checks that the disks are the volume, and notes that it uses them.
+func (i *initiator) claim(c connection, l lun, handle string, disks []disk) error {
+	wwid := disks[0].wwid()
+	for _, d := range disks {
+		switch {
+		case d.wwid() != wwid:
+			return fault.Precondition.Errorf("the portals show different disks, %q and %q; list only portals of one target", wwid, d.wwid())
+		case l.wwid != "" && !strings.EqualFold(wwid, l.wwid):
+			return fault.Precondition.Errorf("the disk's WWID is %q, not %q; check the LUN's mapping on the target", wwid, l.wwid)
+		case l.serial != "" && d.serial() != l.serial:
+			return fault.Precondition.Errorf("the disk's serial is %q, not %q; detach the volume and attach it again", d.serial(), l.serial)
+		}
+	}
+	if slices.ContainsFunc(c.Paths, func(p path) bool { return i.claims(p, c.LUN).contradict(wwid) }) {
+		return fault.Precondition.Errorf("the target now shows another disk, %q, than the one staged from this LUN; unstage that one first", wwid)
+	}
+	for _, p := range c.Paths {
+		if err := i.claims(p, c.LUN).add(i.env.Digest(handle), wwid); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// device returns the multipath device, or the disk of a target with one portal unless the host maps that too.
+func (c connection) device(ctx context.Context, disks []disk) (device block, err error) {
+	if len(c.Paths) == 1 {
+		_ = retry(ctx, noticeLimit, func() error {
+			_, err := noticed(ctx, disks[0])
+			return err
+		})
+	}
+	err = retry(ctx, mapLimit, func() (err error) {
+		if _, mapped := mapOf(disks[0]); !mapped && len(c.Paths) == 1 {
+			device, _ = disks[0].block()
+		} else if device, err = assemble(ctx, disks); err != nil {
+			return err
+		}
+		return interruptible(ctx, device.ready)
+	})
+	return device, err
+}

@@ -1,0 +1,187 @@
+package iscsi
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"net/http"
+	"strings"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/rest"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+const rpcPath = "/targetrpc"
+
+// targetd's error codes.
+const (
+	codeNameInUse     = -50
+	codeNoVolume      = -103
+	codeNoPool        = -110
+	codeNoExport      = -151
+	codeDisabled      = -153
+	codeCommandFailed = -303 // also "still exported"
+	codeNoMethod      = -32601
+)
+
+// api calls targetd's JSON-RPC methods on one pool with one request's credentials.
+type api struct {
+	client  *rest.Client
+	pool    string
+	secrets backends.Secrets
+}
+
+// arguments are a call's parameters. targetd refuses one too many or too few, and each method has names of its own.
+type arguments map[string]any
+
+type rpcError struct {
+	Code    int    `json:"code"`
+	Message string `json:"message"`
+}
+
+func (e rpcError) kind() fault.Kind {
+	switch {
+	case e.Code == codeNoVolume, e.Code == codeNoExport:
+		return fault.NotFound
+	case e.Code == codeNameInUse:
+		return fault.Exists
+	case e.Code == codeNoPool, e.Code == codeDisabled, e.Code == codeNoMethod:
+		return fault.Precondition
+	case e.Code == codeCommandFailed && strings.Contains(e.Message, "while exported"), strings.Contains(e.Message, "dependent clones"):
+		return fault.InUse
+	case strings.Contains(e.Message, "nsufficient free space"), strings.Contains(e.Message, "out of space"):
+		return fault.NoSpace // LVM's words and ZFS's, which have no code
+	default:
+		return fault.Unavailable // a tool failed on the server, perhaps after changing something
+	}
+}
+
+// call returns the method's result, which is null for a change.
+func (a api) call(ctx context.Context, method string, args arguments) (json.RawMessage, error) {
+	user, password := cmp.Or(a.secrets["username"], "admin"), a.secrets["password"]
+	if password == "" || strings.Contains(user+password, ":") {
+		return nil, fault.Denied.Errorf("the secret needs targetd's password, and its username unless that is admin; neither may hold a colon")
+	}
+	reply, err := a.client.Do(ctx, rest.Request{
+		Method:        http.MethodPost,
+		Path:          rpcPath,
+		Authorization: rest.Basic(user, password),
+		Body:          arguments{"jsonrpc": "2.0", "id": 1, "method": method, "params": args},
+		Secrets:       a.secrets,
+	})
+	if err != nil {
+		return nil, err
+	}
+	if reply.Status != http.StatusOK {
+		return nil, reply.Unexpected()
+	}
+	var body struct {
+		Result json.RawMessage `json:"result"`
+		Error  *rpcError       `json:"error"`
+	}
+	switch err := reply.Decode(&body); {
+	case err != nil:
+		return nil, err
+	case body.Error != nil:
+		return nil, reply.Errorf(body.Error.kind(), "targetd %s: %s (code %d)", method, body.Error.Message, body.Error.Code)
+	case body.Result == nil:
+		return nil, fault.Unavailable.Errorf("targetd %s: the reply has no result; is %s targetd?", method, a.client.URL)
+	}
+	return body.Result, nil
+}
+
+func (a api) change(ctx context.Context, method string, args arguments) error {
+	_, err := a.call(ctx, method, args)
+	return err
+}
+
+// list refuses a null result, which would pass for proof that a volume is gone.
+func list[T any](ctx context.Context, a api, method string, args arguments) ([]T, error) {
+	result, err := a.call(ctx, method, args)
+	if err != nil {
+		return nil, err
+	}
+	var items []T
+	if json.Unmarshal(result, &items) != nil || items == nil {
+		return nil, fault.Unavailable.Errorf("targetd %s: the result is not the list that was expected", method)
+	}
+	return items, nil
+}
+
+type poolInfo struct {
+	Name string `json:"name"`
+	Type string `json:"type"`
+	Free int64  `json:"free_size"`
+}
+
+func (a api) poolInfo(ctx context.Context) (poolInfo, error) {
+	pools, err := list[poolInfo](ctx, a, "pool_list", arguments{})
+	if err != nil {
+		return poolInfo{}, err
+	}
+	var names []string
+	for _, pool := range pools {
+		if pool.Type == "block" {
+			if pool.Name == a.pool {
+				return pool, nil
+			}
+			names = append(names, pool.Name)
+		}
+	}
+	return poolInfo{}, fault.Precondition.Errorf("targetd has no block pool %q; it has %q", a.pool, names)
+}
+
+type volumeInfo struct {
+	Name string `json:"name"`
+	Size int64  `json:"size"`
+	// UUID is also the LUN's serial number.
+	UUID string `json:"uuid"`
+}
+
+func (a api) volumes(ctx context.Context) ([]volumeInfo, error) {
+	volumes, err := list[volumeInfo](ctx, a, "vol_list", arguments{"pool": a.pool})
+	if err == nil && len(volumes) == 0 {
+		// targetd checks only the volume group's name, and shows a misspelt thin pool as an empty one.
+		_, err = a.poolInfo(ctx)
+	}
+	return volumes, err
+}
+
+// find returns the volume whose name fits, for want of a call that gets one.
+func (a api) find(ctx context.Context, fits func(name string) bool) (volumeInfo, error) {
+	volumes, err := a.volumes(ctx)
+	if err != nil {
+		return volumeInfo{}, err
+	}
+	for _, v := range volumes {
+		if fits(v.Name) {
+			return v, nil
+		}
+	}
+	return volumeInfo{}, fault.NotFound.Errorf("it is not in the pool %s", a.pool)
+}
+
+// volume never finds a snapshot, which to targetd is a writable volume like any other.
+func (a api) volume(ctx context.Context, name string) (volumeInfo, error) {
+	return a.find(ctx, func(other string) bool { return other == name && !strings.HasPrefix(name, snapshotPrefix) })
+}
+
+func (a api) copy(ctx context.Context, from, to string) error {
+	return a.change(ctx, "vol_copy", arguments{"pool": a.pool, "vol_orig": from, "vol_new": to})
+}
+
+func (a api) destroy(ctx context.Context, name string) error {
+	return a.change(ctx, "vol_destroy", arguments{"pool": a.pool, "name": name})
+}
+
+// grow returns the volume as it is afterwards. targetd refuses a size that is not larger.
+func (a api) grow(ctx context.Context, v volumeInfo, size int64) (volumeInfo, error) {
+	if v.Size >= size {
+		return v, nil
+	}
+	if err := a.change(ctx, "vol_resize", arguments{"pool": a.pool, "name": v.Name, "size": size}); err != nil {
+		return volumeInfo{}, err
+	}
+	return a.volume(ctx, v.Name)
+}

@@ -1,0 +1,180 @@
+package iscsi
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+)
+
+const (
+	sectorSize = 512
+	// diskType is the SCSI type of a disk. Targets also show controllers, and placeholders for a missing LUN 0.
+	diskType = "0"
+	// vpdHeader is the length of what comes before the text of a page of vital product data.
+	vpdHeader = 4
+)
+
+// attribute returns the text of a file in sysfs, or nothing if its device has gone.
+func attribute(elements ...string) string {
+	text, _ := os.ReadFile(filepath.Join(elements...))
+	return strings.TrimSpace(string(text))
+}
+
+// trigger writes to a file in sysfs that makes the kernel send commands to the target.
+func trigger(ctx context.Context, file, value string) error {
+	return interruptible(ctx, func() error { return os.WriteFile(file, []byte(value), 0) })
+}
+
+// children returns the entries that match a pattern within a directory of sysfs.
+func children(dir, pattern string) []string {
+	found, _ := filepath.Glob(filepath.Join(dir, pattern))
+	return found
+}
+
+func exists(file string) bool {
+	_, err := os.Lstat(file)
+	return err == nil
+}
+
+// session is an iSCSI session's directory.
+type session string
+
+func findSession(name string) (session, bool) {
+	for _, dir := range children("/sys/class/iscsi_session", "session*") {
+		if attribute(dir, "ifacename") == name {
+			return session(dir), true
+		}
+	}
+	return "", false
+}
+
+func (s session) id() string     { return strings.TrimPrefix(filepath.Base(string(s)), "session") }
+func (s session) loggedIn() bool { return attribute(string(s), "state") == "LOGGED_IN" }
+
+func (s session) hasDisks() bool {
+	return slices.ContainsFunc(children(string(s), "device/target*/*:*"), func(dir string) bool { return disk(dir).isDisk() })
+}
+
+// disk returns the SCSI device that the kernel has for a LUN.
+func (s session) disk(number int) (disk, bool) {
+	found := children(string(s), "device/target*/*:"+strconv.Itoa(number))
+	if len(found) == 0 {
+		return "", false
+	}
+	return disk(found[0]), true
+}
+
+// scan looks for one LUN on this session alone; an adapter card has many sessions on one SCSI host.
+func (s session) scan(ctx context.Context, number int) error {
+	device, err := filepath.EvalSymlinks(filepath.Join(string(s), "device"))
+	if err != nil {
+		return err
+	}
+	file := filepath.Join("/sys/class/scsi_host", filepath.Base(filepath.Dir(device)), "scan")
+	return trigger(ctx, file, fmt.Sprintf("0 %s %d", attribute(string(s), "target_id"), number))
+}
+
+// disk is a SCSI device's directory: one LUN through one session.
+type disk string
+
+// address is the disk's host:channel:target:LUN.
+func (d disk) address() string { return filepath.Base(string(d)) }
+func (d disk) isDisk() bool    { return attribute(string(d), "type") == diskType }
+func (d disk) running() bool   { return attribute(string(d), "state") == "running" }
+func (d disk) wwid() string    { return attribute(string(d), "wwid") }
+
+func (d disk) serial() string {
+	page, _ := os.ReadFile(filepath.Join(string(d), "vpd_pg80"))
+	return strings.Trim(string(page[min(vpdHeader, len(page)):]), "\x00 ")
+}
+
+// rescan makes the kernel ask again for the disk's size and identity, which it otherwise keeps for good.
+func (d disk) rescan(ctx context.Context) error {
+	return trigger(ctx, filepath.Join(string(d), "rescan"), "1")
+}
+
+// block returns the disk's block device, which appears a moment after it.
+func (d disk) block() (block, bool) {
+	found := children(string(d), "block/*")
+	if len(found) == 0 {
+		return "", false
+	}
+	return block(filepath.Base(found[0])), true
+}
+
+// remove flushes and deletes the disk. One that is mounted or held by another device is a fault.Busy.
+func (d disk) remove(ctx context.Context) error {
+	if b, ok := d.block(); ok {
+		if holders := b.holders(); len(holders) > 0 {
+			return fault.Busy.Errorf("%s is held by %s", b.node(), holders[0].node())
+		}
+		if d.running() {
+			if err := interruptible(ctx, b.flushIfUnused); err != nil {
+				return err
+			}
+		}
+	}
+	err := trigger(ctx, filepath.Join(string(d), "delete"), "1")
+	if !exists(string(d)) {
+		return nil
+	}
+	return errors.Join(err, fault.Busy.Errorf("the SCSI device %s is still being deleted", d.address()))
+}
+
+// block is the kernel's name for a block device.
+type block string
+
+func (b block) dir() string  { return "/sys/block/" + string(b) }
+func (b block) node() string { return "/dev/" + string(b) }
+
+func (b block) size() int64 {
+	sectors, _ := strconv.ParseInt(attribute(b.dir(), "size"), 10, 64)
+	return sectors * sectorSize
+}
+
+func (b block) holders() []block {
+	var holders []block
+	for _, dir := range children(b.dir(), "holders/*") {
+		holders = append(holders, block(filepath.Base(dir)))
+	}
+	return holders
+}
+
+// ready is a fault.Busy until the device's node can be opened and is this device.
+func (b block) ready() error {
+	fd, err := unix.Open(b.node(), unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return fault.Busy.Errorf("%s does not open; a pod needs the host's /dev: %w", b.node(), err)
+	}
+	var stat unix.Stat_t
+	if err := errors.Join(unix.Fstat(fd, &stat), unix.Close(fd)); err != nil {
+		return err
+	}
+	if fmt.Sprintf("%d:%d", unix.Major(stat.Rdev), unix.Minor(stat.Rdev)) != attribute(b.dir(), "dev") || b.size() == 0 {
+		return fault.Busy.Errorf("%s is not ready", b.node())
+	}
+	return nil
+}
+
+// flushIfUnused reports only a user: the disk of a LUN that has been withdrawn can be neither opened nor flushed.
+func (b block) flushIfUnused() error {
+	device, err := os.OpenFile(b.node(), os.O_RDONLY|unix.O_EXCL, fs.ModePerm)
+	if errors.Is(err, unix.EBUSY) {
+		return fault.Busy.Errorf("%s is mounted or in use", b.node())
+	}
+	if err == nil {
+		_ = device.Sync()
+		_ = device.Close()
+	}
+	return nil
+}

@@ -1,0 +1,171 @@
+package iscsi
+
+import (
+	"context"
+	"errors"
+	"strings"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/params"
+	"github.com/hawser-csi/hawser/internal/rest"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+const (
+	// targetd keeps no labels, so names carry the kind, the version of their format and the cluster.
+	volumePrefix     = "hawser-v1-"
+	snapshotPrefix   = "hawser-s1-"
+	clusterTagLength = 6
+
+	// extentSize is LVM's default, and a multiple of any ZFS volume's block.
+	extentSize = 4 << 20
+)
+
+// targetdStore is a target whose LUNs are volumes in one of targetd's pools. A volume's handle is its name there.
+type targetdStore struct {
+	lunStore
+	client *rest.Client
+	pool   string
+	// exporting keeps two volumes from choosing the same LUN number.
+	exporting turn
+}
+
+func openTargetd(luns lunStore, keys *params.Set) targetdStore {
+	s := targetdStore{
+		lunStore:  luns,
+		client:    rest.New(keys, "targetd.url", ""),
+		pool:      keys.Required("targetd.pool", "a thin pool such as vg0/thin, or a ZFS dataset such as tank/volumes"),
+		exporting: newTurn(),
+	}
+	s.client.URL = strings.TrimSuffix(s.client.URL, rpcPath)
+	if s.pool != "" && !strings.Contains(s.pool, "/") {
+		keys.Fail("targetd.pool", "%q is not a thin pool such as vg0/thin, or a ZFS dataset such as tank/volumes; "+
+			"a new volume in a plain volume group would show the data of deleted ones", s.pool)
+	}
+	if s.target.initiatorName != "" {
+		keys.Fail("initiatorName", "cannot be used with targetd, which tells nodes apart by their own names; leave it out")
+	}
+	return s
+}
+
+func (s targetdStore) api(secrets backends.Secrets) api { return api{s.client, s.pool, secrets} }
+
+func (s targetdStore) Close() error { return s.client.Close() }
+
+func (s targetdStore) Traits(p *params.Set) backends.Traits {
+	p.Same("iqn", s.target.iqn)
+	p.Same("pool", s.pool)
+	traits := lunTraits()
+	traits.NeedsSecrets, traits.SizeStep = true, extentSize
+	return traits
+}
+
+// Ping leaves the portals alone, since targetd closes them while nothing is exported.
+func (s targetdStore) Ping(ctx context.Context, secrets backends.Secrets) error {
+	_, err := s.api(secrets).poolInfo(ctx)
+	return err
+}
+
+func (s targetdStore) Available(ctx context.Context, _ *params.Set, secrets backends.Secrets) (int64, error) {
+	pool, err := s.api(secrets).poolInfo(ctx)
+	return pool.Free, err
+}
+
+// clusterTag tells this cluster's volumes and snapshots from those of others in the pool.
+func (s targetdStore) clusterTag() string { return s.env.Digest("")[:clusterTagLength] }
+
+func (s targetdStore) VolumeHandle(name string) string {
+	return volumePrefix + s.clusterTag() + s.env.Digest(name)
+}
+
+func (v volumeInfo) asVolume() backends.Volume { return backends.Volume{Handle: v.Name, Size: v.Size} }
+
+func (s targetdStore) Volume(ctx context.Context, ref backends.Ref) (backends.Volume, error) {
+	v, err := s.api(ref.Secrets).volume(ctx, ref.Handle)
+	return v.asVolume(), err
+}
+
+func (s targetdStore) Volumes(ctx context.Context, secrets backends.Secrets) ([]backends.Volume, error) {
+	all, err := s.api(secrets).volumes(ctx)
+	var ours []backends.Volume
+	for _, v := range all {
+		if strings.HasPrefix(v.Name, volumePrefix+s.clusterTag()) {
+			ours = append(ours, v.asVolume())
+		}
+	}
+	return ours, err
+}
+
+func (s targetdStore) Create(ctx context.Context, req backends.CreateRequest) (backends.Volume, error) {
+	a := s.api(req.Secrets)
+	v, err := a.volume(ctx, req.Handle)
+	missing := errors.Is(err, fault.NotFound)
+	switch {
+	case err != nil && !missing:
+	case req.Origin != (backends.Origin{}):
+		v, err = a.finishCopy(ctx, v, req)
+	case missing:
+		v, err = a.create(ctx, req)
+	}
+	return v.asVolume(), err
+}
+
+func (a api) create(ctx context.Context, req backends.CreateRequest) (volumeInfo, error) {
+	err := a.change(ctx, "vol_create", arguments{"pool": a.pool, "name": req.Handle, "size": req.Size})
+	if err != nil && !errors.Is(err, fault.Exists) {
+		return volumeInfo{}, err
+	}
+	v, err := a.volume(ctx, req.Handle)
+	if errors.Is(err, fault.NotFound) {
+		return v, fault.Precondition.Errorf("the thin pool %s refused the volume, and targetd made a thick one beside it that it cannot manage; "+
+			"mend the pool, and remove %s with lvremove", a.pool, req.Handle)
+	}
+	return v, err
+}
+
+// finishCopy copies the origin unless v is that copy already, and then grows it.
+func (a api) finishCopy(ctx context.Context, v volumeInfo, req backends.CreateRequest) (volumeInfo, error) {
+	if v.Size >= req.Size {
+		return v, nil
+	}
+	origin, err := a.find(ctx, func(name string) bool {
+		snapshot, ok := parseSnapshot(name)
+		return name == req.Origin.Volume || (ok && snapshot.Handle == req.Origin.Snapshot)
+	})
+	if err != nil {
+		return volumeInfo{}, err
+	}
+	if v.Name == "" {
+		if err := a.copy(ctx, origin.Name, req.Handle); err != nil && !errors.Is(err, fault.Exists) {
+			return volumeInfo{}, err
+		}
+		if v, err = a.volume(ctx, req.Handle); err != nil {
+			return volumeInfo{}, err
+		}
+	}
+	if v.Size > origin.Size {
+		return v, nil // finished, for another request
+	}
+	return a.grow(ctx, v, req.Size)
+}
+
+func (s targetdStore) Expand(ctx context.Context, ref backends.Ref, size int64) (int64, error) {
+	a := s.api(ref.Secrets)
+	v, err := a.volume(ctx, ref.Handle)
+	if err == nil {
+		v, err = a.grow(ctx, v, size)
+	}
+	return v.Size, err
+}
+
+// Delete relies on targetd to refuse a volume that is exported.
+func (s targetdStore) Delete(ctx context.Context, ref backends.Ref) error {
+	a := s.api(ref.Secrets)
+	if _, err := a.volume(ctx, ref.Handle); err != nil {
+		return err
+	}
+	if !strings.HasPrefix(ref.Handle, volumePrefix) {
+		return fault.Precondition.Errorf("it was not made by Hawser; give its PersistentVolume the reclaim policy Retain, and delete it on the server")
+	}
+	return a.destroy(ctx, ref.Handle)
+}

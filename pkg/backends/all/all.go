@@ -4,6 +4,7 @@ package all
 import (
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/iscsi"
+	"github.com/hawser-csi/hawser/pkg/backends/local"
 	"github.com/hawser-csi/hawser/pkg/backends/rbd"
 )
 
@@ -12,5 +13,6 @@ func Backends() []backends.Backend {
 	return []backends.Backend{
 		iscsi.Backend(),
 		rbd.Backend(),
+		local.Backend(),
 	}
 }

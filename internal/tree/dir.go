@@ -1,0 +1,225 @@
+// Package tree reads, copies and removes directory trees whose contents cannot be trusted.
+// Every name is resolved beneath an open directory, through no symlink and across no mount.
+package tree
+
+import (
+	"context"
+	"errors"
+	"io"
+	"os"
+	"path"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+)
+
+// Dir is an open directory. Its methods take relative, slash-separated names.
+type Dir struct{ file *os.File }
+
+// OpenDir opens a directory that an operator named, so the path itself may hold symlinks.
+func OpenDir(dir string) (Dir, error) {
+	file, err := os.OpenFile(dir, os.O_RDONLY|unix.O_DIRECTORY, 0)
+	return Dir{file}, err
+}
+
+// Close releases the directory.
+func (d Dir) Close() error { return d.file.Close() }
+
+// Fd returns the directory's descriptor.
+func (d Dir) Fd() int { return int(d.file.Fd()) }
+
+// Open opens name with the flags of open(2). A file that it creates is private.
+func (d Dir) Open(name string, flags int) (*os.File, error) {
+	how := unix.OpenHow{
+		Flags:   uint64(flags | unix.O_CLOEXEC),
+		Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS | unix.RESOLVE_NO_XDEV,
+	}
+	if flags&os.O_CREATE != 0 {
+		how.Mode = 0o600
+	}
+	fd, err := unix.Openat2(d.Fd(), name, &how)
+	if err != nil {
+		return nil, failed("open", name, err)
+	}
+	return os.NewFile(uintptr(fd), name), nil
+}
+
+// Sub opens the directory name.
+func (d Dir) Sub(name string) (Dir, error) {
+	file, err := d.Open(name, os.O_RDONLY|unix.O_DIRECTORY|unix.O_NOATIME)
+	return Dir{file}, err
+}
+
+// at runs a system call on the last element of name, which the call must not follow.
+func (d Dir) at(op, name string, call func(parent int, base string) error) error {
+	dir, base := path.Split(name)
+	if base == ".." {
+		return failed(op, name, unix.EXDEV)
+	}
+	if dir == "" {
+		return failed(op, name, call(d.Fd(), base))
+	}
+	parent, err := d.Open(dir, unix.O_PATH|unix.O_DIRECTORY)
+	if err != nil {
+		return err
+	}
+	defer parent.Close()
+	return failed(op, name, call(int(parent.Fd()), base))
+}
+
+func failed(op, name string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return &os.PathError{Op: op, Path: name, Err: err}
+}
+
+// Lstat describes name itself.
+func (d Dir) Lstat(name string) (stat unix.Stat_t, err error) {
+	err = d.at("stat", name, func(parent int, base string) error {
+		return unix.Fstatat(parent, base, &stat, unix.AT_SYMLINK_NOFOLLOW)
+	})
+	return stat, err
+}
+
+// Exists reports whether anything has this name.
+func (d Dir) Exists(name string) (bool, error) {
+	_, err := d.Lstat(name)
+	return err == nil, IgnoreMissing(err)
+}
+
+// IgnoreMissing returns err unless it says that a file does not exist.
+func IgnoreMissing(err error) error {
+	if errors.Is(err, os.ErrNotExist) {
+		return nil
+	}
+	return err
+}
+
+// Names lists the directory name, in no order.
+func (d Dir) Names(name string) ([]string, error) {
+	dir, err := d.Sub(name)
+	if err != nil {
+		return nil, err
+	}
+	defer dir.Close()
+	return dir.file.Readdirnames(0)
+}
+
+// MkdirAll makes the directory name and any missing parents.
+func (d Dir) MkdirAll(name string, mode uint32) error {
+	if parent := path.Dir(name); parent != "." && parent != "/" {
+		if err := d.MkdirAll(parent, mode); err != nil {
+			return err
+		}
+	}
+	err := d.at("mkdir", name, func(parent int, base string) error { return unix.Mkdirat(parent, base, mode) })
+	if errors.Is(err, os.ErrExist) {
+		return nil
+	}
+	return err
+}
+
+// Rename is rename(2).
+func (d Dir) Rename(from, to string) error {
+	return d.at("move", from, func(fromParent int, fromBase string) error {
+		return d.at("to", to, func(toParent int, toBase string) error {
+			return unix.Renameat(fromParent, fromBase, toParent, toBase)
+		})
+	})
+}
+
+// Sync makes the file or directory name durable.
+func (d Dir) Sync(name string) error {
+	file, err := d.Open(name, os.O_RDONLY)
+	if err != nil {
+		return err
+	}
+	return errors.Join(file.Sync(), file.Close())
+}
+
+// ReadFile returns at most limit bytes of the file name.
+func (d Dir) ReadFile(name string, limit int64) ([]byte, error) {
+	file, err := d.Open(name, os.O_RDONLY|unix.O_NONBLOCK)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	return io.ReadAll(io.LimitReader(file, limit))
+}
+
+// draftSuffix ends the name of a file that WriteFile has not finished.
+const draftSuffix = "~"
+
+// WriteFile replaces the file name atomically and durably. A file must have one writer at a time.
+func (d Dir) WriteFile(name string, data []byte) error {
+	draft, err := d.Open(name+draftSuffix, os.O_WRONLY|os.O_CREATE|os.O_TRUNC)
+	if err != nil {
+		return err
+	}
+	_, err = draft.Write(data)
+	if err := errors.Join(err, draft.Sync(), draft.Close()); err != nil {
+		return err
+	}
+	if err := d.Rename(name+draftSuffix, name); err != nil {
+		return err
+	}
+	return d.Sync(path.Dir(name))
+}
+
+// RemoveFile durably removes what WriteFile wrote or began to write.
+func (d Dir) RemoveFile(name string) error {
+	if err := IgnoreMissing(d.unlink(name+draftSuffix, 0)); err != nil {
+		return err
+	}
+	if err := d.unlink(name, 0); err != nil {
+		return IgnoreMissing(err)
+	}
+	return d.Sync(path.Dir(name))
+}
+
+// Rmdir removes the directory name if it is empty.
+func (d Dir) Rmdir(name string) error { return d.unlink(name, unix.AT_REMOVEDIR) }
+
+func (d Dir) unlink(name string, flags int) error {
+	return d.at("remove", name, func(parent int, base string) error { return unix.Unlinkat(parent, base, flags) })
+}
+
+// RemoveAll removes name and everything in it, if it exists. It stops with an error at a mount.
+func (d Dir) RemoveAll(ctx context.Context, name string) error {
+	if err := d.unlink(name, 0); !errors.Is(err, unix.EISDIR) {
+		return IgnoreMissing(err)
+	}
+	if err := d.each(ctx, name, func(dir Dir, child string) error { return dir.RemoveAll(ctx, child) }); err != nil {
+		return err
+	}
+	return IgnoreMissing(d.Rmdir(name))
+}
+
+// each visits the entries of the directory name.
+func (d Dir) each(ctx context.Context, name string, visit func(dir Dir, child string) error) error {
+	dir, err := d.Sub(name)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	children, err := dir.file.Readdirnames(0)
+	if err != nil {
+		return err
+	}
+	for _, child := range children {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		if err := visit(dir, child); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// procPath names an open descriptor, for the calls that take only paths.
+func procPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
+
+// Path returns where the directory is now, with no symlink in it.
+func (d Dir) Path() (string, error) { return os.Readlink(procPath(d.Fd())) }

@@ -1,0 +1,106 @@
+package tree
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// BlockSize is the grain at which files are compared.
+	BlockSize = 4 << 10
+	chunkSize = 256 << 10
+)
+
+// copySparse leaves out blocks of zeros as well as holes, since NFS before 4.2 shows no holes.
+func copySparse(ctx context.Context, source, target *os.File, size int64) error {
+	err := Diff(ctx, nil, source, 0, size, func(offset int64, data []byte) error {
+		_, err := target.WriteAt(data, offset)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return target.Truncate(size)
+}
+
+// NextData returns the first range of file that is not a hole between from and end. It starts at end if there is none.
+// A nil file is all hole.
+func NextData(file *os.File, from, end int64) (start, stop int64, err error) {
+	if file == nil {
+		return end, end, nil
+	}
+	if start, err = file.Seek(from, unix.SEEK_DATA); err == nil {
+		stop, err = file.Seek(start, unix.SEEK_HOLE)
+	}
+	if errors.Is(err, unix.ENXIO) {
+		return end, end, nil
+	}
+	return min(start, end), min(stop, end), err
+}
+
+// Diff visits, in order, the runs of blocks between from and end in which target differs from base, with target's bytes.
+// A file reads as zeros past its end, and so does a nil base. Ranges that are holes in both are not read.
+func Diff(ctx context.Context, base, target *os.File, from, end int64, visit func(offset int64, data []byte) error) error {
+	from -= from % BlockSize
+	size := max(0, min(chunkSize, end-from))
+	old, current := make([]byte, size), make([]byte, size)
+	for from < end {
+		start, stop, err := nextDataInEither(base, target, from, end)
+		if err != nil || start == end {
+			return err
+		}
+		for from = start - start%BlockSize; from < stop; from += size {
+			n := min(size, end-from)
+			if err := errors.Join(ctx.Err(), readPadded(base, old[:n], from), readPadded(target, current[:n], from)); err != nil {
+				return err
+			}
+			if err := diffChunk(old[:n], current[:n], from, visit); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func nextDataInEither(a, b *os.File, from, end int64) (start, stop int64, err error) {
+	aStart, aStop, aErr := NextData(a, from, end)
+	bStart, bStop, bErr := NextData(b, from, end)
+	if aStart < bStart {
+		return aStart, aStop, errors.Join(aErr, bErr)
+	}
+	return bStart, bStop, errors.Join(aErr, bErr)
+}
+
+// readPadded leaves buffer alone if there is no file.
+func readPadded(file *os.File, buffer []byte, offset int64) error {
+	if file == nil {
+		return nil
+	}
+	n, err := file.ReadAt(buffer, offset)
+	clear(buffer[n:])
+	if errors.Is(err, io.EOF) {
+		return nil
+	}
+	return err
+}
+
+func diffChunk(old, current []byte, offset int64, visit func(int64, []byte) error) error {
+	next := func(i int) int { return min(i+BlockSize, len(current)) }
+	for i := 0; i < len(current); i = next(i) {
+		start := i
+		for !bytes.Equal(old[i:next(i)], current[i:next(i)]) {
+			i = next(i)
+		}
+		if i > start {
+			if err := visit(offset+int64(start), current[start:i]); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,104 @@
+package local
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/pathstore"
+	"github.com/hawser-csi/hawser/internal/tree"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+// maxNodeName keeps the handle of a group's snapshot within the contract's limit.
+const maxNodeName = 46
+
+var (
+	nodeInHandle = regexp.MustCompile(`^[a-z]+-[a-z2-7]{24}(-[0-9a-f]{8}-([a-z0-9.-]*))$`)
+	notInHandle  = regexp.MustCompile(`[^a-z0-9.-]`)
+)
+
+// nodeSuffix ends the handles made on a node: a hash that tells it from others, and the start of its name for people.
+func nodeSuffix(node string) string {
+	sum := sha256.Sum256([]byte(node))
+	name := notInHandle.ReplaceAllString(strings.ToLower(node), "-")
+	return "-" + hex.EncodeToString(sum[:4]) + "-" + name[:min(len(name), maxNodeName)]
+}
+
+// disk is the pathstore.Host for a directory of this node.
+type disk struct {
+	env  backends.Env
+	path string
+}
+
+// Enter opens the directory anew each time, so that it neither misses an unmount nor prevents one.
+func (d disk) Enter(_ context.Context, _ string, work func(tree.Dir) error) error {
+	if err := os.MkdirAll(d.path, 0o700); err != nil {
+		return fault.Precondition.Errorf("the store's directory cannot be made: %w", err)
+	}
+	top, err := tree.OpenDir(d.path)
+	if err != nil {
+		return fault.Precondition.Errorf("the store's directory cannot be opened: %w", err)
+	}
+	defer top.Close()
+	return work(top)
+}
+
+func (d disk) Absent(handle string) error {
+	if node, foreign := d.maker(handle); foreign && !d.wasHere(handle) {
+		return fault.Elsewhere.Errorf("%s is on the node %s, not on %s; the pod must run there", handle, node, d.env.Node)
+	}
+	return fault.NotFound.Errorf("%s holds no %q", d.path, handle)
+}
+
+// maker returns the node that a handle names, if that is not this one.
+func (d disk) maker(handle string) (node string, foreign bool) {
+	match := nodeInHandle.FindStringSubmatch(handle)
+	if match == nil || match[1] == nodeSuffix(d.env.Node) {
+		return "", false
+	}
+	if len(match[2]) == maxNodeName {
+		return match[2] + "…", true
+	}
+	return match[2], true
+}
+
+// leaving notes that something made under the node's former name is about to be deleted.
+// A repeated delete would otherwise look for it on a node that is no more.
+func (d disk) leaving(handle string) error {
+	if _, foreign := d.maker(handle); !foreign {
+		return nil
+	}
+	return os.MkdirAll(d.tombstone(handle), 0o700)
+}
+
+func (d disk) wasHere(handle string) bool {
+	_, err := os.Stat(d.tombstone(handle))
+	return err == nil
+}
+
+func (d disk) tombstone(handle string) string { return filepath.Join(d.env.Dir, "deleted", handle) }
+
+func (d disk) Release(top tree.Dir, e pathstore.Entry) error {
+	var users []string
+	var err error
+	switch e.Layout {
+	case pathstore.Image:
+		users, err = loopsOf(filepath.Join(d.path, e.Path))
+	case pathstore.Directory:
+		users, err = mountsOf(top, e.Path)
+	}
+	if err != nil {
+		return fmt.Errorf("find the volume's users: %w", err)
+	}
+	if len(users) > 0 {
+		return fault.InUse.Errorf("the volume is in use at %s; unstage it first", strings.Join(users, ", "))
+	}
+	return d.leaving(e.Handle)
+}

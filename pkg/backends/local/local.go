@@ -1,0 +1,104 @@
+// Package local serves volumes from the node's own disks: image files, directories and existing block devices.
+package local
+
+import (
+	"context"
+	"os"
+	"path/filepath"
+
+	"github.com/hawser-csi/hawser/internal/params"
+	"github.com/hawser-csi/hawser/internal/pathstore"
+	"github.com/hawser-csi/hawser/internal/quota"
+	"github.com/hawser-csi/hawser/internal/tree"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+const imageStep = 1 << 20
+
+// Backend returns the adapter for local disk.
+func Backend() backends.Backend {
+	return backends.Backend{Name: "local", Open: open, Static: func(backends.Env) backends.Store { return static{} }}
+}
+
+func open(env backends.Env, keys *params.Set) backends.Store {
+	return openPath(env, keys)
+}
+
+// store keeps volumes under a directory of this node.
+type store struct {
+	*pathstore.Store
+	pathstore.Groups
+	disk disk
+}
+
+var _ interface {
+	backends.Store
+	backends.Provisioner
+	backends.Lister
+	backends.Expander
+	backends.Gauge
+	backends.Snapshotter
+	backends.SnapshotLister
+	backends.GroupSnapshotter
+	backends.ChangeTracker
+	backends.Rescanner
+	backends.Examiner
+} = store{}
+
+func openPath(env backends.Env, keys *params.Set) store {
+	d := disk{env: env, path: absolutePath(keys, "the directory that holds the volumes")}
+	shared := &pathstore.Store{Env: env, Host: d, Where: d.path, Suffix: nodeSuffix(env.Node), Sizing: pathstore.FitsUnpromised}
+	if keys.Bool("overcommit", true) {
+		shared.Sizing = pathstore.FitsFree
+	}
+	return store{shared, pathstore.Groups{Of: shared}, d}
+}
+
+func absolutePath(p *params.Set, wanted string) string {
+	path := p.Required("path", wanted)
+	if path != "" && !filepath.IsAbs(path) {
+		p.Fail("path", "%q is not an absolute path", path)
+	}
+	return filepath.Clean(path)
+}
+
+func readClass(p *params.Set) pathstore.Class {
+	return pathstore.Class{
+		Layout: pathstore.Layout(p.Enum("layout", string(pathstore.Image), string(pathstore.Image), string(pathstore.Directory))),
+		Fuzzy:  p.Bool("allowFuzzyCopy", false),
+	}
+}
+
+func (store) Traits(p *params.Set) backends.Traits {
+	if readClass(p).Layout == pathstore.Directory {
+		return backends.Traits{NodeLocal: true}
+	}
+	return backends.Traits{NodeLocal: true, Device: true, RawBlock: true, SizeStep: imageStep}
+}
+
+func (s store) Create(ctx context.Context, req backends.CreateRequest) (backends.Volume, error) {
+	volume, _, err := s.Make(ctx, req, readClass(req.Params))
+	return volume, err
+}
+
+func (s store) Inspect(ctx context.Context) []backends.Finding {
+	var findings []backends.Finding
+	if _, err := os.Stat("/dev/loop-control"); err != nil {
+		findings = append(findings, backends.Finding{
+			Problem: "there are no loop devices, which image volumes need",
+			Cure:    "modprobe loop; in a container, mount the host's /dev",
+		})
+	}
+	// Ping reports a directory that cannot be entered.
+	_ = s.disk.Enter(ctx, "", func(top tree.Dir) error {
+		if !quota.Enforced(top.Fd()) {
+			findings = append(findings, backends.Finding{
+				Problem: s.disk.path + " has no project quotas, so the size of directory volumes is not enforced",
+				Cure:    "use image volumes, or keep the store on xfs or ext4 mounted with prjquota",
+				Warning: true,
+			})
+		}
+		return nil
+	})
+	return findings
+}

@@ -1,0 +1,74 @@
+package local
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
+
+	"github.com/hawser-csi/hawser/internal/loop"
+	"github.com/hawser-csi/hawser/internal/tree"
+)
+
+// loopsOf returns the loop devices that an image backs, whoever attached them.
+func loopsOf(image string) ([]string, error) {
+	if !isOpen(image) {
+		return nil, nil
+	}
+	devices, err := loop.Find(image)
+	return devices, tree.IgnoreMissing(err)
+}
+
+// isOpen reports whether anything, a loop device included, may have the file at path open.
+// The kernel grants a write lease only to a file's sole opener, at a cost that does not grow with the node.
+func isOpen(path string) bool {
+	file, err := os.OpenFile(path, os.O_RDONLY|unix.O_NOFOLLOW|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return true
+	}
+	defer file.Close()
+	if _, err := unix.FcntlInt(file.Fd(), unix.F_SETLEASE, unix.F_WRLCK); err != nil {
+		return true
+	}
+	// Closing would not end the lease while a child that is being started holds a copy of the descriptor.
+	_, err = unix.FcntlInt(file.Fd(), unix.F_SETLEASE, unix.F_UNLCK)
+	return err != nil
+}
+
+// mountsOf returns the mounts that show the directory name, or a part of it, and those made inside it.
+func mountsOf(top tree.Dir, name string) ([]string, error) {
+	var stat unix.Statx_t
+	if err := unix.Statx(top.Fd(), "", unix.AT_EMPTY_PATH, unix.STATX_MNT_ID, &stat); err != nil {
+		return nil, err
+	}
+	topPath, err := top.Path()
+	if err != nil {
+		return nil, err
+	}
+	mounts, err := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) {
+		return uint64(m.ID) != stat.Mnt_id && !strings.Contains(m.Root, name) && !strings.Contains(m.Mountpoint, name), false
+	})
+	if err != nil {
+		return nil, err
+	}
+	i := slices.IndexFunc(mounts, func(m *mountinfo.Info) bool { return uint64(m.ID) == stat.Mnt_id })
+	if i < 0 {
+		return nil, errors.New("the store's mount is not in the mount table")
+	}
+	home, dir := mounts[i], filepath.Join(topPath, name)
+	// A bind mount names its source from the root of the filesystem, wherever that is mounted.
+	source := filepath.Join(home.Root, strings.TrimPrefix(dir, home.Mountpoint))
+	var users []string
+	for _, m := range mounts {
+		if m.Major == home.Major && m.Minor == home.Minor && within(m.Root, source) || within(m.Mountpoint, dir) {
+			users = append(users, m.Mountpoint)
+		}
+	}
+	return users, nil
+}
+
+func within(path, dir string) bool { return strings.HasPrefix(path+"/", dir+"/") }

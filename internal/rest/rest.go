@@ -33,9 +33,9 @@ const (
 type Client struct {
 	// URL has no final slash. It may be changed before the first call.
 	URL string
-	// CommonName, if set, is accepted as the common name of a server whose certificate does not name its host.
-	// The certificate must still be signed by a trusted CA.
-	CommonName string
+	// Alias, if set, is a second name that the server's certificate may bear in place of the URL's host,
+	// be it only as its common name. The certificate must still be signed by a trusted CA.
+	Alias string
 
 	insecure   bool
 	mu         sync.Mutex

@@ -73,7 +73,7 @@ func (c *Client) tlsConfig(host string, m material) (*tls.Config, error) {
 		}
 		config.Certificates = []tls.Certificate{pair}
 	}
-	if c.CommonName != "" && !c.insecure {
+	if c.Alias != "" && !c.insecure {
 		config.InsecureSkipVerify = true // VerifyConnection takes the place of the standard check
 		config.VerifyConnection = func(state tls.ConnectionState) error {
 			if err := c.verify(host, config.RootCAs, state.PeerCertificates); err != nil {
@@ -90,7 +90,7 @@ func (c *Client) verify(host string, roots *x509.CertPool, chain []*x509.Certifi
 	for _, cert := range chain[1:] {
 		options.Intermediates.AddCert(cert)
 	}
-	if chain[0].Subject.CommonName != c.CommonName {
+	if chain[0].Subject.CommonName != c.Alias && chain[0].VerifyHostname(c.Alias) != nil {
 		options.DNSName = host
 	}
 	_, err := chain[0].Verify(options)

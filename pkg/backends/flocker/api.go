@@ -1,0 +1,140 @@
+package flocker
+
+import (
+	"context"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/rest"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+const (
+	datasetsPath = "/configuration/datasets"
+	leasesPath   = "/configuration/leases"
+)
+
+// kinds classifies the statuses that come with Flocker's own error body.
+var kinds = map[int]fault.Kind{
+	http.StatusBadRequest:       fault.Invalid,
+	http.StatusNotFound:         fault.NotFound,
+	http.StatusMethodNotAllowed: fault.NotFound, // the dataset has been deleted
+	http.StatusConflict:         fault.Exists,
+}
+
+// dataset is an entry of the configuration. A deleted one stays there for ever.
+type dataset struct {
+	ID       string            `json:"dataset_id,omitzero"`
+	Primary  string            `json:"primary"`
+	Size     int64             `json:"maximum_size,omitzero"`
+	Metadata map[string]string `json:"metadata,omitzero"`
+	Deleted  bool              `json:"deleted,omitzero"`
+}
+
+// state is what the agents see of a dataset. It has no primary or path while it is mounted nowhere.
+type state struct {
+	ID            string `json:"dataset_id"`
+	Primary, Path string
+}
+
+type lease struct {
+	Dataset string `json:"dataset_id"`
+	Node    string `json:"node_uuid"`
+	// Expires is nil for never.
+	Expires *float64 `json:"expires"`
+}
+
+type node struct{ UUID, Host string }
+
+// api is the control service as one request's certificate reaches it.
+type api struct {
+	client  *rest.Client
+	secrets backends.Secrets
+}
+
+func (a api) call(ctx context.Context, method, path string, body, result any) error {
+	if a.secrets["tls.crt"] == "" {
+		return fault.Denied.Errorf("the control service needs a secret with the keys ca.crt, tls.crt and tls.key; set the store's secretDir")
+	}
+	reply, err := a.client.Do(ctx, rest.Request{Method: method, Path: "/v1" + path, Body: body, Secrets: a.secrets})
+	switch {
+	case err != nil:
+		return err
+	case reply.Status != http.StatusOK && reply.Status != http.StatusCreated:
+		return refusal(reply)
+	case result != nil:
+		return reply.Decode(result)
+	}
+	return nil
+}
+
+func refusal(reply rest.Reply) error {
+	var body struct {
+		Description string
+		Errors      []string
+	}
+	if kinds[reply.Status] == "" || reply.Decode(&body) != nil || body.Description == "" {
+		return reply.Unexpected()
+	}
+	return reply.Errorf(kinds[reply.Status], "Flocker answered: %s", strings.Join(append([]string{body.Description}, body.Errors...), " "))
+}
+
+// list fetches a whole collection, which is the only way to read one of its items.
+func list[T any](ctx context.Context, a api, path string) (items []T, err error) {
+	err = a.call(ctx, http.MethodGet, path, nil, &items)
+	return items, err
+}
+
+// first returns the first item of a collection that is wanted, or else a zero one.
+func first[T any](ctx context.Context, a api, path string, wanted func(T) bool) (item T, err error) {
+	items, err := list[T](ctx, a, path)
+	if i := slices.IndexFunc(items, wanted); i >= 0 {
+		item = items[i]
+	}
+	return item, err
+}
+
+func (a api) state(ctx context.Context, d dataset) (state, error) {
+	return first(ctx, a, "/state/datasets", func(s state) bool { return s.ID == d.ID })
+}
+
+func (a api) lease(ctx context.Context, d dataset) (lease, error) {
+	return first(ctx, a, leasesPath, func(l lease) bool { return l.Dataset == d.ID })
+}
+
+func (a api) nodes(ctx context.Context) ([]node, error) { return list[node](ctx, a, "/state/nodes") }
+
+func (a api) move(ctx context.Context, d dataset, primary string) error {
+	return a.call(ctx, http.MethodPost, datasetsPath+"/"+d.ID, dataset{Primary: primary}, nil)
+}
+
+func (a api) find(ctx context.Context, handle string) (dataset, error) {
+	all, err := list[dataset](ctx, a, datasetsPath)
+	if err != nil {
+		return dataset{}, err
+	}
+	return match(all, handle)
+}
+
+// match picks the live dataset that a handle names, by its UUID or else by its name, which Flocker does not keep unique.
+func match(all []dataset, handle string) (dataset, error) {
+	var named []dataset
+	for _, d := range all {
+		switch {
+		case d.Deleted:
+		case strings.EqualFold(d.ID, handle):
+			return d, nil
+		case handle != "" && d.Metadata[nameKey] == handle:
+			named = append(named, d)
+		}
+	}
+	switch len(named) {
+	case 0:
+		return dataset{}, fault.NotFound.Errorf("Flocker has no dataset with the UUID or name %q", handle)
+	case 1:
+		return named[0], nil
+	}
+	return dataset{}, fault.Precondition.Errorf("%d datasets are named %q, among them %s and %s; use a UUID as the handle", len(named), handle, named[0].ID, named[1].ID)
+}

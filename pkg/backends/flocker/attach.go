@@ -1,0 +1,161 @@
+package flocker
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"net/url"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"k8s.io/klog/v2"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/poll"
+	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/mounter"
+)
+
+const (
+	// uuidTag is the node id's tag for Flocker's UUID of the node.
+	uuidTag = "flk"
+	// pathKey is the attachment's key for where the agent has mounted the dataset.
+	pathKey = "path"
+)
+
+// Attach takes the lease first, which keeps any other node from pulling the dataset away, and then moves it.
+func (s *store) Attach(ctx context.Context, req backends.AttachRequest) (backends.Attachment, error) {
+	a, target := api{s.client, req.Secrets}, req.Node.Tags[uuidTag]
+	d, err := a.find(ctx, req.Handle)
+	if err != nil {
+		return nil, err
+	}
+	if err := a.checkNode(ctx, req.Node); err != nil {
+		return nil, err
+	}
+	if err := a.acquire(ctx, d, target); err != nil {
+		return nil, err
+	}
+	if d.Primary != target {
+		if err := a.move(ctx, d, target); err != nil {
+			a.undoLease(ctx, d, err)
+			return nil, err
+		}
+	}
+	var seen state
+	err = poll.Until(ctx, agentWait, "the dataset "+d.ID+" to be mounted on "+req.Node.Name+agentAdvice, func() (bool, error) {
+		seen, err = a.state(ctx, d)
+		return seen.Primary == target && seen.Path != "", err
+	})
+	return backends.Attachment{pathKey: seen.Path}, err
+}
+
+// checkNode is needed because Flocker takes any UUID as a primary, and the dataset then never appears.
+func (a api) checkNode(ctx context.Context, target backends.Node) error {
+	uuid := target.Tags[uuidTag]
+	if uuid == "" {
+		return fault.NotFound.Errorf("the node %s was unknown to Flocker when it registered; start flocker-dataset-agent there, and restart its node plugin", target.Name)
+	}
+	nodes, err := a.nodes(ctx)
+	if err == nil && !slices.ContainsFunc(nodes, func(n node) bool { return n.UUID == uuid }) {
+		return fault.NotFound.Errorf("Flocker has not heard from the node %s (%s); check flocker-dataset-agent there", target.Name, uuid)
+	}
+	return err
+}
+
+func (a api) acquire(ctx context.Context, d dataset, target string) error {
+	err := a.call(ctx, http.MethodPost, leasesPath, lease{Dataset: d.ID, Node: target}, nil)
+	if !errors.Is(err, fault.Exists) {
+		return err
+	}
+	held, err := a.lease(ctx, d)
+	if err != nil {
+		return err
+	}
+	return a.inUse(ctx, held)
+}
+
+// undoLease gives a lease back if the move was refused. If the move may be under way, the lease stays for the retry or the detach.
+func (a api) undoLease(ctx context.Context, d dataset, cause error) {
+	if errors.Is(cause, fault.Unavailable) {
+		return
+	}
+	if err := a.release(ctx, d); err != nil {
+		klog.ErrorS(err, "Could not release the lease of a dataset that failed to move", "dataset", d.ID)
+	}
+}
+
+func (a api) release(ctx context.Context, d dataset) error {
+	if err := a.call(ctx, http.MethodDelete, leasesPath+"/"+d.ID, nil, nil); !errors.Is(err, fault.NotFound) {
+		return err
+	}
+	return nil
+}
+
+func (a api) inUse(ctx context.Context, held lease) error {
+	holder := held.Node
+	if n, _ := first(ctx, a, "/state/nodes", func(n node) bool { return n.UUID == held.Node }); n.Host != "" {
+		holder += " at " + n.Host
+	}
+	return fault.InUse.Errorf("the dataset is leased to the Flocker node %s, and must be detached there first", holder)
+}
+
+// Detach checks who holds the lease, since Flocker lets anyone release it. The dataset stays mounted until it is moved.
+func (s *store) Detach(ctx context.Context, ref backends.Ref, node backends.Node) (fenced bool, err error) {
+	a := api{s.client, ref.Secrets}
+	d, err := a.find(ctx, ref.Handle)
+	if err != nil {
+		return false, err
+	}
+	held, err := a.lease(ctx, d)
+	if err != nil || held.Node == "" || (node.Name != "" && held.Node != node.Tags[uuidTag]) {
+		return false, err
+	}
+	return false, a.release(ctx, d)
+}
+
+func (s *store) era() (string, error) {
+	text, err := os.ReadFile(s.eraFile)
+	if err != nil {
+		return "", fault.Precondition.Errorf("Flocker knows a node by its boot id, which cannot be read: %w", err)
+	}
+	return strings.TrimSpace(string(text)), nil
+}
+
+func (s *store) Inspect(context.Context) []backends.Finding {
+	if _, err := s.era(); err != nil {
+		return []backends.Finding{{Problem: err.Error(), Cure: "mount /proc, or correct the store's eraFile"}}
+	}
+	return nil
+}
+
+func (s *store) Identify(ctx context.Context, secrets backends.Secrets) (key, value string, err error) {
+	era, err := s.era()
+	if err != nil {
+		return "", "", err
+	}
+	var this node
+	err = api{s.client, secrets}.call(ctx, http.MethodGet, "/state/nodes/by_era/"+url.PathEscape(era), nil, &this)
+	if errors.Is(err, fault.NotFound) {
+		err = fault.Precondition.Errorf("flocker-dataset-agent has not reported from this node since it booted")
+	}
+	return uuidTag, this.UUID, err
+}
+
+// Connect confirms the agent's mount, since a bare directory would take the writes onto the node's own disk.
+func (s *store) Connect(_ context.Context, req backends.ConnectRequest) (backends.Source, error) {
+	path := filepath.Clean(req.Attachment[pathKey])
+	if !filepath.IsAbs(path) || path == "/" {
+		return backends.Source{}, fault.Precondition.Errorf("the dataset has not been attached to this node; the CSIDriver must have attachRequired: true")
+	}
+	point, err := mounter.Inspect(path)
+	if err == nil && !point.Mounted {
+		err = fault.Precondition.Errorf("the dataset's path %s is not a mount; check flocker-dataset-agent, and that the host's mounts under %s reach the driver", path, filepath.Dir(path))
+	}
+	return backends.Source{Directory: path}, err
+}
+
+// Disconnect has nothing to undo: the mount is the agent's.
+func (s *store) Disconnect(context.Context, backends.Link) error { return nil }

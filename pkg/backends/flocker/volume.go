@@ -1,0 +1,152 @@
+package flocker
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"net/http"
+	"slices"
+	"time"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/poll"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+// Keys of a dataset's metadata.
+const (
+	nameKey    = "name"
+	profileKey = "clusterhq:flocker:profile"
+	formatKey  = "hawser.io/format"
+	// ownerKey stands for the cluster and the store.
+	ownerKey = "hawser.io/owner"
+)
+
+const (
+	metadataFormat = "1"
+	// agentWait is how long an agent gets to mount a dataset. Running out of time is the only sign of its failure.
+	agentWait   = 2 * time.Minute
+	agentAdvice = "; Flocker reports no agent's errors, so see the log of flocker-dataset-agent"
+)
+
+func (s *store) VolumeHandle(name string) string { return "hawser-" + s.env.Digest(name) }
+
+func (s *store) owner() string { return s.env.Digest("store " + s.env.Store) }
+
+func (s *store) Volume(ctx context.Context, ref backends.Ref) (backends.Volume, error) {
+	a := api{s.client, ref.Secrets}
+	d, err := a.find(ctx, ref.Handle)
+	if err != nil {
+		return backends.Volume{}, err
+	}
+	seen, err := a.state(ctx, d)
+	return d.describe(ref.Handle, seen), err
+}
+
+func (s *store) Volumes(ctx context.Context, secrets backends.Secrets) ([]backends.Volume, error) {
+	a := api{s.client, secrets}
+	all, err := list[dataset](ctx, a, datasetsPath)
+	if err != nil {
+		return nil, err
+	}
+	states, err := list[state](ctx, a, "/state/datasets")
+	seen := make(map[string]state, len(states))
+	for _, entry := range states {
+		seen[entry.ID] = entry
+	}
+	var ours []backends.Volume
+	owner := s.owner()
+	for _, d := range all {
+		if !d.Deleted && d.Metadata[ownerKey] == owner {
+			ours = append(ours, d.describe(d.Metadata[nameKey], seen[d.ID]))
+		}
+	}
+	return ours, err
+}
+
+func (d dataset) describe(handle string, seen state) backends.Volume {
+	described := backends.Volume{Handle: handle, Size: d.Size, Origin: &backends.Origin{}}
+	if seen.Path == "" {
+		described.Problems = []backends.Problem{{
+			Severity: backends.Inaccessible, Reason: "DatasetNotMounted", Message: "no Flocker agent reports the dataset as mounted",
+		}}
+	}
+	return described
+}
+
+func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backends.Volume, error) {
+	if fs := req.Access.Filesystem; fs != "" && fs != "ext4" {
+		return backends.Volume{}, fault.Unsupported.Errorf("Flocker formats every dataset as ext4, and cannot make %s", fs)
+	}
+	a := api{s.client, req.Secrets}
+	d, err := s.configure(ctx, a, req)
+	if err != nil {
+		return backends.Volume{}, err
+	}
+	var seen state
+	err = poll.Until(ctx, agentWait, "the node "+d.Primary+" to make the dataset "+d.ID+agentAdvice, func() (bool, error) {
+		seen, err = a.state(ctx, d)
+		return seen.ID != "", err
+	})
+	return d.describe(req.Handle, seen), err
+}
+
+// configure makes sure that the configuration has the dataset.
+func (s *store) configure(ctx context.Context, a api, req backends.CreateRequest) (dataset, error) {
+	all, err := list[dataset](ctx, a, datasetsPath)
+	if err != nil {
+		return dataset{}, err
+	}
+	if d, err := match(all, req.Handle); !errors.Is(err, fault.NotFound) {
+		return d, err
+	}
+	nodes, err := a.nodes(ctx)
+	if err != nil {
+		return dataset{}, err
+	}
+	if len(nodes) == 0 {
+		return dataset{}, fault.Unavailable.Errorf("no Flocker node has reported to the control service")
+	}
+	d := dataset{ID: freeID(all, req.Handle), Primary: nodes[rand.IntN(len(nodes))].UUID, Size: req.Size, Metadata: map[string]string{
+		nameKey: req.Handle, formatKey: metadataFormat, ownerKey: s.owner(),
+		"pvc": req.Claim.Name, "namespace": req.Claim.Namespace, profileKey: readProfile(req.Params),
+	}}
+	maps.DeleteFunc(d.Metadata, func(_, value string) bool { return value == "" })
+	if err = a.call(ctx, http.MethodPost, datasetsPath, d, nil); errors.Is(err, fault.Exists) {
+		return a.find(ctx, req.Handle) // an earlier try arrived late
+	}
+	return d, err
+}
+
+// freeID returns the first unused one in a fixed series of UUIDs for the handle. Two tries at one create pick the same,
+// so Flocker refuses the second, and yet a name can be used again after its dataset is deleted. Flocker takes version 4 only.
+func freeID(all []dataset, handle string) string {
+	for generation := 0; ; generation++ {
+		b := sha256.Sum256(fmt.Appendf(nil, "%s %d", handle, generation))
+		b[6], b[8] = b[6]&0x0f|0x40, b[8]&0x3f|0x80
+		id := fmt.Sprintf("%x-%x-%x-%x-%x", b[:4], b[4:6], b[6:8], b[8:10], b[10:16])
+		if !slices.ContainsFunc(all, func(d dataset) bool { return d.ID == id }) {
+			return id
+		}
+	}
+}
+
+// Delete looks for a lease, since Flocker would agree to delete a leased dataset, and do it on release.
+func (s *store) Delete(ctx context.Context, ref backends.Ref) error {
+	a := api{s.client, ref.Secrets}
+	d, err := a.find(ctx, ref.Handle)
+	if err != nil {
+		return err
+	}
+	held, err := a.lease(ctx, d)
+	if err != nil {
+		return err
+	}
+	if held.Node != "" {
+		return a.inUse(ctx, held)
+	}
+	return a.call(ctx, http.MethodDelete, datasetsPath+"/"+d.ID, nil, nil)
+}

@@ -1,0 +1,196 @@
+package portworx
+
+import (
+	"cmp"
+	"context"
+	"math"
+	"strconv"
+	"strings"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/params"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+const (
+	maxReplicas     = 3
+	autoAggregation = math.MaxUint32
+	noFilesystem    = "none"
+	// unchanged is the value of a throttle that was not given.
+	unchanged = -1
+)
+
+// class holds the StorageClass parameters, with the in-tree plugin's defaults, which the SDK does not apply.
+type class struct {
+	spec       spec
+	filesystem string
+	labels     map[string]string
+}
+
+func readClass(p *params.Set) class {
+	t := readTuning(p)
+	profile := p.Enum("io_profile", "auto", "auto", "auto_journal", "cms", "db", "db_remote", "journal", "none", "random", "sequential", "sync_shared")
+	return class{
+		filesystem: p.Enum("fs", "", "ext4", "xfs", noFilesystem),
+		labels:     readLabels(p),
+		spec: spec{
+			Replicas:         cmp.Or(t.replicas, 1),
+			Priority:         cmp.Or(t.priority, "LOW"),
+			Throttle:         t.throttle.over(nil),
+			BlockSize:        readBlockSize(p),
+			IOProfile:        "IO_PROFILE_" + strings.ToUpper(profile),
+			Aggregation:      readAggregation(p),
+			SnapshotInterval: p.Int("snap_interval", 0, 0, math.MaxInt32),
+			SnapshotSchedule: p.String("snap_schedule", ""),
+			Ephemeral:        p.Bool("ephemeral", false),
+			Shared:           p.Bool("shared", false),
+			SharedV4:         p.Bool("sharedv4", false),
+			Sticky:           p.Bool("sticky", false),
+			Journal:          p.Bool("journal", false),
+			NoDiscard:        p.Bool("nodiscard", false),
+			Encrypted:        p.Bool("secure", false) || p.Has("secret_key"),
+			KeyName:          p.String("secret_key", ""),
+			ReplicaSet:       replicaSet{readNodes(p)},
+			Group:            group{p.String("group", "")},
+		},
+	}
+}
+
+// specFor completes the class's spec for one volume.
+func (c class) specFor(size int64, access backends.Access) (spec, error) {
+	s := c.spec
+	s.Size = size
+	s.SharedV4 = s.SharedV4 || (access.MultiNode && !s.Shared)
+	s.Format = "FS_TYPE_" + strings.ToUpper(cmp.Or(c.filesystem, access.Filesystem, "ext4"))
+	switch {
+	case access.Block && s.shared():
+		return spec{}, errSharedBlock
+	case access.Block:
+		s.Format = "FS_TYPE_NONE"
+	case c.filesystem == noFilesystem:
+		return spec{}, fault.Invalid.Errorf("the parameter fs is none, which needs volumeMode: Block")
+	case c.filesystem != "" && access.Filesystem != "" && c.filesystem != access.Filesystem:
+		return spec{}, fault.Invalid.Errorf("the parameter fs is %s but the fsType is %s; keep one", c.filesystem, access.Filesystem)
+	}
+	return s, nil
+}
+
+var errSharedBlock = fault.Unsupported.Errorf("Portworx shares only filesystems between nodes; a raw block volume must be ReadWriteOnce and not shared")
+
+// readBlockSize takes a number too small to be bytes for KiB, as the in-tree plugin's manual wrote it.
+func readBlockSize(p *params.Set) int64 {
+	text := p.String("block_size", "")
+	if text == "" {
+		return 0
+	}
+	digits, unit, inKiB := strings.Cut(strings.ToLower(text), "k")
+	size, err := strconv.ParseInt(strings.TrimSpace(digits), 10, 32)
+	if inKiB || size < 512 {
+		size <<= 10
+	}
+	if err != nil || size <= 0 || size&(size-1) != 0 || !strings.Contains("ib", unit) {
+		p.Fail("block_size", "%q is not a power of two such as 4096 or 32k", text)
+	}
+	return size
+}
+
+func readAggregation(p *params.Set) int64 {
+	if strings.EqualFold(p.String("aggregation_level", ""), "auto") {
+		return autoAggregation
+	}
+	return max(1, p.Int("aggregation_level", 1, 0, 3))
+}
+
+// readNodes takes semicolons too, which Portworx's own lists use.
+func readNodes(p *params.Set) (nodes []string) {
+	for _, item := range p.List("nodes") {
+		nodes = append(nodes, strings.Fields(strings.ReplaceAll(item, ";", " "))...)
+	}
+	return nodes
+}
+
+func readLabels(p *params.Set) map[string]string {
+	labels := map[string]string{}
+	for _, item := range p.List("labels") {
+		key, value, paired := strings.Cut(item, "=")
+		if key = strings.TrimSpace(key); !paired || key == "" || strings.HasPrefix(key, "hawser.io/") {
+			p.Fail("labels", "%q is not key=value, with a key outside hawser.io/", item)
+		}
+		labels[key] = strings.TrimSpace(value)
+	}
+	return labels
+}
+
+// tuning holds the parameters that can change on a live volume. Those not given are zero, or unchanged in the throttle.
+type tuning struct {
+	replicas int64
+	priority string
+	throttle throttle
+}
+
+func readTuning(p *params.Set) tuning {
+	priority, alias := readPriority(p, "io_priority"), readPriority(p, "priority_io")
+	if priority != "" && alias != "" && priority != alias {
+		p.Fail("priority_io", "differs from io_priority, which means the same; keep one")
+	}
+	limit := func(key string) int64 { return p.Int(key, unchanged, 0, math.MaxUint32) }
+	return tuning{
+		replicas: p.Int("repl", 0, 1, maxReplicas),
+		priority: cmp.Or(priority, alias),
+		throttle: throttle{limit("io_throttle_rd_iops"), limit("io_throttle_wr_iops"), limit("io_throttle_rd_bw"), limit("io_throttle_wr_bw")},
+	}
+}
+
+func readPriority(p *params.Set, key string) string {
+	value := p.Enum(key, "", "low", "medium", "high", "1", "2", "3")
+	return cmp.Or(map[string]string{"1": "LOW", "2": "MEDIUM", "3": "HIGH"}[value], strings.ToUpper(value))
+}
+
+// over returns the whole throttle that results from applying t to current, or nil if that changes nothing.
+func (t throttle) over(current *throttle) *throttle {
+	old := *cmp.Or(current, &throttle{})
+	pick := func(wanted, old int64) int64 {
+		if wanted == unchanged {
+			return old
+		}
+		return wanted
+	}
+	merged := throttle{pick(t.ReadIOPS, old.ReadIOPS), pick(t.WriteIOPS, old.WriteIOPS), pick(t.ReadMB, old.ReadMB), pick(t.WriteMB, old.WriteMB)}
+	if merged == old {
+		return nil
+	}
+	return &merged
+}
+
+func (s *store) Change(p *params.Set) func(context.Context, backends.Ref) error {
+	t := readTuning(p)
+	return func(ctx context.Context, ref backends.Ref) error {
+		a := api{s.cluster, ref.Secrets}
+		v, err := a.findVolume(ctx, ref.Handle)
+		if err != nil {
+			return err
+		}
+		for _, step := range t.steps(v.Spec) {
+			if err := a.update(ctx, v, step, nil); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+}
+
+// steps returns the updates that lead from current to t. Portworx adds or drops one replica at a time.
+func (t tuning) steps(current spec) (steps []spec) {
+	first := spec{Throttle: t.throttle.over(current.Throttle)}
+	if t.priority != current.Priority {
+		first.Priority = t.priority
+	}
+	if first.Throttle != nil || first.Priority != "" {
+		steps = append(steps, first)
+	}
+	for replicas := current.Replicas; t.replicas != 0 && replicas != t.replicas; {
+		replicas += int64(cmp.Compare(t.replicas, replicas))
+		steps = append(steps, spec{Replicas: replicas})
+	}
+	return steps
+}

@@ -1,0 +1,188 @@
+package portworx
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"net/http"
+	"slices"
+	"strconv"
+
+	"k8s.io/klog/v2"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/params"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+func (s *store) Volume(ctx context.Context, ref backends.Ref) (backends.Volume, error) {
+	v, err := api{s.cluster, ref.Secrets}.findVolume(ctx, ref.Handle)
+	return v.describe(ref.Handle), err
+}
+
+func (s *store) Volumes(ctx context.Context, secrets backends.Secrets) ([]backends.Volume, error) {
+	owned, err := s.owned(ctx, secrets)
+	var volumes []backends.Volume
+	for _, v := range owned {
+		if volumeName.MatchString(v.Locator.Name) { // scheduled snapshots inherit their source's labels
+			volumes = append(volumes, v.describe(v.Locator.Name))
+		}
+	}
+	return volumes, err
+}
+
+// owned lists the store's volumes and snapshots, one of each name.
+func (s *store) owned(ctx context.Context, secrets backends.Secrets) ([]volume, error) {
+	owned, err := api{s.cluster, secrets}.search(ctx, filter{Labels: map[string]string{ownerLabel: s.owner()}})
+	slices.SortFunc(owned, func(a, b volume) int {
+		return cmp.Or(cmp.Compare(a.Locator.Name, b.Locator.Name), a.Ctime.Compare(b.Ctime))
+	})
+	return slices.CompactFunc(owned, func(a, b volume) bool { return a.Locator.Name == b.Locator.Name }), err
+}
+
+func (v volume) describe(handle string) backends.Volume {
+	described := backends.Volume{Handle: handle, Size: v.Spec.Size, Problems: v.problems()}
+	switch source := v.Locator.Labels[sourceLabel]; {
+	case snapshotName.MatchString(source):
+		described.Origin = &backends.Origin{Snapshot: source}
+	case v.Locator.Labels[formatLabel] == labelFormat:
+		described.Origin = &backends.Origin{Volume: source}
+	}
+	return described
+}
+
+func (v volume) problems() []backends.Problem {
+	switch v.Status {
+	case "VOLUME_STATUS_DEGRADED":
+		return []backends.Problem{{Severity: backends.Degraded, Reason: "ReplicaDown", Message: cmp.Or(v.Error, "a replica is down or catching up")}}
+	case "VOLUME_STATUS_DOWN", "VOLUME_STATUS_NOT_PRESENT":
+		return []backends.Problem{{Severity: backends.Inaccessible, Reason: "VolumeDown", Message: cmp.Or(v.Error, "no replica is up to date and reachable")}}
+	}
+	return nil
+}
+
+// Create looks the name up first, since the SDK's own repeat of a create takes seconds, or minutes if the volume is attached.
+func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backends.Volume, error) {
+	a, c := api{s.cluster, req.Secrets}, readClass(req.Params)
+	wanted, err := c.specFor(req.Size, req.Access)
+	if err != nil {
+		return backends.Volume{}, err
+	}
+	if _, err = a.find(ctx, req.Handle); errors.Is(err, fault.NotFound) {
+		err = a.begin(ctx, req, wanted, s.volumeLabels(req, c.labels))
+	}
+	if err != nil {
+		return backends.Volume{}, err
+	}
+	v, err := a.awaitReady(ctx, req.Handle)
+	if err != nil || v.Locator.Labels[unfinishedLabel] != "true" || v.Locator.Labels[sourceLabel] != sourceHandle(req.Origin) {
+		return v.describe(req.Handle), err
+	}
+	if err := a.finishClone(ctx, v, wanted); err != nil {
+		return backends.Volume{}, err
+	}
+	return s.Volume(ctx, req.Ref)
+}
+
+func sourceHandle(origin backends.Origin) string { return cmp.Or(origin.Snapshot, origin.Volume) }
+
+func (s *store) labels(source string) map[string]string {
+	return map[string]string{formatLabel: labelFormat, ownerLabel: s.owner(), sourceLabel: source}
+}
+
+func (s *store) volumeLabels(req backends.CreateRequest, fromClass map[string]string) map[string]string {
+	labels := s.labels(sourceHandle(req.Origin))
+	labels["pvc"], labels["namespace"] = req.Claim.Name, req.Claim.Namespace
+	labels[unfinishedLabel] = strconv.FormatBool(req.Origin != backends.Origin{})
+	maps.DeleteFunc(labels, func(_, value string) bool { return value == "" })
+	maps.Copy(fromClass, labels)
+	return fromClass
+}
+
+func (a api) begin(ctx context.Context, req backends.CreateRequest, wanted spec, labels map[string]string) error {
+	if req.Origin == (backends.Origin{}) {
+		return a.call(ctx, http.MethodPost, "/v1/volumes", struct {
+			Name   string            `json:"name"`
+			Labels map[string]string `json:"labels"`
+			Spec   spec              `json:"spec"`
+		}{req.Handle, labels, wanted}, nil)
+	}
+	find := a.findVolume
+	if req.Origin.Snapshot != "" {
+		find = a.findSnapshot
+	}
+	source, err := find(ctx, sourceHandle(req.Origin))
+	if err != nil {
+		return err
+	}
+	if !source.Spec.formatted() && !req.Access.Block {
+		return fault.Invalid.Errorf("the source is a raw block volume, so its copy needs volumeMode: Block")
+	}
+	return a.call(ctx, http.MethodPost, "/v1/volumes/clone", struct {
+		Name   string            `json:"name"`
+		Parent string            `json:"parent_id"`
+		Labels map[string]string `json:"additional_labels"`
+	}{req.Handle, source.ID, labels}, nil)
+}
+
+// finishClone gives a clone, which starts with its source's spec, its own size and sharing. It removes a clone that Portworx refuses to change.
+func (a api) finishClone(ctx context.Context, v volume, wanted spec) error {
+	changes := spec{SharedV4: wanted.shared() && !v.Spec.shared()}
+	if wanted.Size > v.Spec.Size {
+		changes.Size = wanted.Size
+	}
+	err := a.update(ctx, v, changes, map[string]string{unfinishedLabel: "false"})
+	if err != nil && !errors.Is(err, fault.Unavailable) {
+		if err := a.remove(ctx, v); err != nil {
+			klog.ErrorS(err, "Could not remove an unfinished clone", "volume", v.Locator.Name)
+		}
+	}
+	return err
+}
+
+func (s *store) Delete(ctx context.Context, ref backends.Ref) error {
+	a := api{s.cluster, ref.Secrets}
+	v, err := a.findVolume(ctx, ref.Handle)
+	if err != nil {
+		return err
+	}
+	return a.remove(ctx, v)
+}
+
+// Expand compares sizes itself, since the SDK would shrink a volume if asked.
+func (s *store) Expand(ctx context.Context, ref backends.Ref, size int64) (int64, error) {
+	a := api{s.cluster, ref.Secrets}
+	v, err := a.findVolume(ctx, ref.Handle)
+	if err != nil || v.Spec.Size >= size {
+		return v.Spec.Size, err
+	}
+	if err := a.update(ctx, v, spec{Size: size}, nil); err != nil {
+		return 0, err
+	}
+	if v, err = a.find(ctx, v.ID); err == nil && v.Spec.Size < size {
+		err = fault.Unavailable.Errorf("Portworx agreed to grow the volume, which still has %d bytes", v.Spec.Size)
+	}
+	return v.Spec.Size, err
+}
+
+func (s *store) Available(ctx context.Context, p *params.Set, secrets backends.Secrets) (int64, error) {
+	var reply struct{ Nodes []node }
+	if err := (api{s.cluster, secrets}).call(ctx, http.MethodGet, "/v1/nodes/filters", nil, &reply); err != nil {
+		return 0, err
+	}
+	var free, storageNodes int64
+	for _, n := range reply.Nodes {
+		if n.Status != statusOK || len(n.Pools) == 0 {
+			continue
+		}
+		storageNodes++
+		for _, pool := range n.Pools {
+			free += max(0, pool.TotalSize-pool.Used)
+		}
+	}
+	if replicas := readClass(p).spec.Replicas; storageNodes >= replicas {
+		return free / replicas, nil
+	}
+	return 0, nil
+}

@@ -1,0 +1,207 @@
+package scaleio
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net/url"
+	"strings"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+)
+
+// object is a system, protection domain or storage pool.
+type object struct {
+	ID, Name           string
+	ZeroPaddingEnabled bool
+}
+
+type volume struct {
+	ID, Name         string
+	SizeInKb         int64
+	VolumeType       string
+	AncestorVolumeID string
+	CreationTime     int64
+	MappedSdcInfo    []mapping
+}
+
+type mapping struct {
+	SdcID, SdcIP, SdcName string
+	AccessMode            string
+}
+
+// host is the array's record of an SDC.
+type host struct {
+	ID, SdcGUID        string
+	MdmConnectionState string
+}
+
+func (v volume) size() int64 { return v.SizeInKb * kib }
+
+func (m mapping) String() string {
+	return fmt.Sprintf("SDC %s at %s", cmp.Or(m.SdcName, m.SdcID), m.SdcIP)
+}
+
+func (h host) disconnected() bool { return h.MdmConnectionState == "Disconnected" }
+
+func instance(kind, id string) string { return "/api/instances/" + kind + "::" + url.PathEscape(id) }
+
+// pick finds what a store key names.
+func pick(objects []object, key, wanted string) (object, error) {
+	var names []string
+	for _, o := range objects {
+		if o.Name == wanted || o.ID == wanted {
+			return o, nil
+		}
+		names = append(names, cmp.Or(o.Name, o.ID))
+	}
+	return object{}, fault.Precondition.Errorf("the store's %s is %q, but the gateway has only [%s]", key, wanted, strings.Join(names, ", "))
+}
+
+func (a api) findPool(ctx context.Context, domainName, poolName string) (object, error) {
+	current, err := a.session(ctx)
+	if err != nil {
+		return object{}, err
+	}
+	var domains, pools []object
+	if err := a.get(ctx, instance("System", current.systemID)+"/relationships/ProtectionDomain", &domains); err != nil {
+		return object{}, err
+	}
+	domain, err := pick(domains, "protectionDomain", domainName)
+	if err != nil {
+		return object{}, err
+	}
+	if err := a.get(ctx, instance("ProtectionDomain", domain.ID)+"/relationships/StoragePool", &pools); err != nil {
+		return object{}, err
+	}
+	return pick(pools, "storagePool", poolName)
+}
+
+// findVolume and findSnapshot keep the two apart, which to the array are the same thing.
+func (a api) findVolume(ctx context.Context, name string) (volume, error) {
+	if !anyName.MatchString(name) || snapshotName.MatchString(name) {
+		return volume{}, fault.NotFound.Errorf("%q cannot be the name of a volume", name)
+	}
+	return a.findByName(ctx, name)
+}
+
+func (a api) findSnapshot(ctx context.Context, name string) (volume, error) {
+	if !snapshotName.MatchString(name) {
+		return volume{}, fault.NotFound.Errorf("%q is not the name of a snapshot that Hawser took", name)
+	}
+	return a.findByName(ctx, name)
+}
+
+func (a api) findByName(ctx context.Context, name string) (volume, error) {
+	var id string
+	err := a.post(ctx, "/api/types/Volume/instances/action/queryIdByKey", struct {
+		Name string `json:"name"`
+	}{name}, &id)
+	if unknownName(err) {
+		return volume{}, fault.NotFound.Errorf("the array has nothing named %q", name)
+	}
+	if err != nil {
+		return volume{}, err
+	}
+	return a.findByID(ctx, id)
+}
+
+func (a api) findByID(ctx context.Context, id string) (v volume, err error) {
+	err = a.get(ctx, instance("Volume", id), &v)
+	return v, err
+}
+
+// volumes lists the whole system, snapshots included: a clone lives in its source's pool, which need not be the store's.
+func (a api) volumes(ctx context.Context) (all []volume, err error) {
+	err = a.get(ctx, "/api/types/Volume/instances", &all)
+	return all, err
+}
+
+func (a api) hosts(ctx context.Context) (all []host, err error) {
+	err = a.get(ctx, "/api/types/Sdc/instances", &all)
+	return all, err
+}
+
+// act posts an action on a volume. Requests carry numbers and truth values as strings.
+func (a api) act(ctx context.Context, v volume, action string, body any) error {
+	return a.post(ctx, instance("Volume", v.ID)+"/action/"+action, body, nil)
+}
+
+func (a api) createVolume(ctx context.Context, name, poolID, mode string, size int64) error {
+	return a.post(ctx, "/api/types/Volume/instances", struct {
+		Name string `json:"name"`
+		Pool string `json:"storagePoolId"`
+		Size int64  `json:"volumeSizeInKb,string"`
+		Mode string `json:"volumeType"`
+	}{name, poolID, size / kib, mode}, nil)
+}
+
+func (a api) setSize(ctx context.Context, v volume, size int64) error {
+	return a.act(ctx, v, "setVolumeSize", struct {
+		Size int64 `json:"sizeInGB,string"`
+	}{size / gib})
+}
+
+// removeVolume leaves the volume's snapshots and clones, which every other mode would destroy.
+func (a api) removeVolume(ctx context.Context, v volume) error {
+	return a.act(ctx, v, "removeVolume", struct {
+		Mode string `json:"removeMode"`
+	}{"ONLY_ME"})
+}
+
+const (
+	readOnly  = "ReadOnly"
+	readWrite = "ReadWrite"
+)
+
+// accessMode returns the array's word for an access, or nothing if the array is too old to have one.
+func (s *session) accessMode(writable bool) string {
+	switch {
+	case !s.accessModes:
+		return ""
+	case writable:
+		return readWrite
+	}
+	return readOnly
+}
+
+type snapshotDef struct {
+	VolumeID string `json:"volumeId"`
+	Name     string `json:"snapshotName"`
+}
+
+// snapshotVolumes copies all of the volumes at one instant, or none. A writable snapshot is the array's only kind of clone.
+func (a api) snapshotVolumes(ctx context.Context, writable bool, defs ...snapshotDef) error {
+	current, err := a.session(ctx)
+	if err != nil {
+		return err
+	}
+	return a.post(ctx, instance("System", current.systemID)+"/action/snapshotVolumes", struct {
+		Defs   []snapshotDef `json:"snapshotDefs"`
+		Access string        `json:"accessModeLimit,omitempty"`
+	}{defs, current.accessMode(writable)}, nil)
+}
+
+func (a api) addMapping(ctx context.Context, v volume, sdcID, accessMode string, multiple bool) error {
+	return except(a.act(ctx, v, "addMappedSdc", struct {
+		SdcID    string `json:"sdcId"`
+		Multiple string `json:"allowMultipleMappings"`
+		Access   string `json:"accessMode,omitempty"`
+	}{sdcID, strings.ToUpper(fmt.Sprint(multiple)), accessMode}), codeAlreadyMapped)
+}
+
+func (a api) removeMapping(ctx context.Context, v volume, sdcID string) error {
+	return except(a.act(ctx, v, "removeMappedSdc", struct {
+		SdcID string `json:"sdcId"`
+	}{sdcID}), codeNotMapped, codeNoSuchMapping)
+}
+
+func (a api) setLimits(ctx context.Context, v volume, sdcID string, l limits) error {
+	if l == (limits{}) {
+		return nil
+	}
+	return a.act(ctx, v, "setMappedSdcLimits", struct {
+		SdcID string `json:"sdcId"`
+		limits
+	}{sdcID, l})
+}

@@ -1,0 +1,101 @@
+package scaleio
+
+import (
+	"cmp"
+	"errors"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/rest"
+)
+
+// code is one of the array's return codes.
+type code int
+
+const (
+	codeNotFound      code = 3
+	codeAlreadyMapped code = 81
+	codeNotMapped     code = 84
+	codeNameInUse     code = 99
+	codeRemoving      code = 212
+	codeNoSuchMapping code = 4039
+)
+
+// kinds classifies the codes. Plain "not found" is left out, since it does not say what is missing.
+var kinds = map[fault.Kind][]code{
+	fault.Unavailable:  {0, 1, 2, 4, 6, 68, 69},                              // the gateway's own failure, or no word from the array
+	fault.NotFound:     {78, 79, 80, 88},                                     // volume or SDC
+	fault.InUse:        {104, 297, 315},                                      // mapped
+	fault.Busy:         {164, codeRemoving, codeNameInUse},                   // a name is in use when an earlier try won the race
+	fault.Precondition: {142, 171, 322},                                      // no such domain or pool; SDC not approved
+	fault.Denied:       {168, 247},                                           // the account's role
+	fault.OutOfRange:   {133, 190, 225},                                      // size
+	fault.NoSpace:      {87, 96, 97, 132, 181, 182, 191, 286, 294, 300, 337}, // capacity, or a limit on objects
+}
+
+// refusal is the array's answer to a call that it did not carry out.
+type refusal struct {
+	error
+	code    code
+	message string
+}
+
+func (r refusal) Unwrap() error { return r.error }
+
+// decode reads a success into result, unless that is nil. The array refuses with HTTP 500, also when something is not found.
+func decode(reply rest.Reply, result any) error {
+	if reply.Status == http.StatusOK {
+		if result == nil {
+			return nil
+		}
+		return reply.Decode(result)
+	}
+	var body struct {
+		Message   string
+		ErrorCode code
+		Details   []struct {
+			Error, ErrorMessage string
+			RC                  code
+		}
+	}
+	own := reply.Status == http.StatusInternalServerError || reply.Status == http.StatusBadRequest
+	if !own || reply.Decode(&body) != nil || body.Message == "" {
+		return reply.Unexpected()
+	}
+	r := refusal{code: body.ErrorCode, message: body.Message}
+	if len(body.Details) > 0 {
+		cause := body.Details[0]
+		r.code, r.message = cmp.Or(cause.RC, r.code), cmp.Or(cause.ErrorMessage, cause.Error, r.message)
+	}
+	r.error = reply.Errorf(r.kind(reply.Status), "the array answered: %s (code %d)", r.message, r.code)
+	return r
+}
+
+func (r refusal) kind(status int) fault.Kind {
+	if r.code == 0 && status == http.StatusBadRequest {
+		return fault.Invalid
+	}
+	for kind, codes := range kinds {
+		if slices.Contains(codes, r.code) {
+			return kind
+		}
+	}
+	return ""
+}
+
+// except returns err, unless it is a refusal with one of the codes.
+func except(err error, codes ...code) error {
+	if r, ok := errors.AsType[refusal](err); ok && slices.Contains(codes, r.code) {
+		return nil
+	}
+	return err
+}
+
+// unknownName recognises the ways in which gateways of different ages answer the look-up of a name that no volume has.
+func unknownName(err error) bool {
+	r, ok := errors.AsType[refusal](err)
+	return ok && (r.code == codeNotFound || errors.Is(err, fault.NotFound) ||
+		strings.HasPrefix(r.message, "Volume not found") || strings.HasPrefix(r.message, "Could not find the volume"))
+}

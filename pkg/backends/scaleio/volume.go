@@ -1,0 +1,210 @@
+package scaleio
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/params"
+	"github.com/hawser-csi/hawser/internal/poll"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+const removalWait = time.Minute
+
+func (s *store) Volume(ctx context.Context, ref backends.Ref) (backends.Volume, error) {
+	a := s.gateway.as(ref.Secrets)
+	v, err := a.findVolume(ctx, ref.Handle)
+	if err != nil {
+		return backends.Volume{}, err
+	}
+	parent, err := a.parentName(ctx, v)
+	if err != nil {
+		return backends.Volume{}, err
+	}
+	var hosts []host
+	if len(v.MappedSdcInfo) > 0 {
+		hosts, err = a.hosts(ctx)
+	}
+	return v.describe(parent, hosts), err
+}
+
+func (s *store) Volumes(ctx context.Context, secrets backends.Secrets) ([]backends.Volume, error) {
+	a := s.gateway.as(secrets)
+	all, err := a.volumes(ctx)
+	if err != nil {
+		return nil, err
+	}
+	hosts, err := a.hosts(ctx)
+	if err != nil {
+		return nil, err
+	}
+	var ours []backends.Volume
+	names, prefix := namesByID(all), "hv"+s.owner()+"-"
+	for _, v := range all {
+		if strings.HasPrefix(v.Name, prefix) {
+			ours = append(ours, v.describe(names[v.AncestorVolumeID], hosts))
+		}
+	}
+	return ours, nil
+}
+
+func namesByID(volumes []volume) map[string]string {
+	names := make(map[string]string, len(volumes))
+	for _, v := range volumes {
+		names[v.ID] = v.Name
+	}
+	return names
+}
+
+// parentName returns the name of what v was copied from, if that still exists.
+func (a api) parentName(ctx context.Context, v volume) (string, error) {
+	if v.AncestorVolumeID == "" {
+		return "", nil
+	}
+	parent, err := a.findByID(ctx, v.AncestorVolumeID)
+	if errors.Is(err, fault.NotFound) {
+		return "", nil
+	}
+	return parent.Name, except(err, codeRemoving)
+}
+
+func (v volume) describe(parent string, hosts []host) backends.Volume {
+	described := backends.Volume{Handle: v.Name, Size: v.size()}
+	switch {
+	case snapshotName.MatchString(parent):
+		described.Origin = &backends.Origin{Snapshot: parent}
+	case parent != "", v.VolumeType != "Snapshot":
+		described.Origin = &backends.Origin{Volume: parent}
+	}
+	cutOff := slices.DeleteFunc(slices.Clone(v.MappedSdcInfo), func(m mapping) bool { return !hostByID(hosts, m.SdcID).disconnected() })
+	if len(cutOff) > 0 {
+		described.Problems = []backends.Problem{{
+			Severity: backends.Degraded, Reason: "SDCDisconnected", Message: "the array has lost touch with " + holders(cutOff),
+		}}
+	}
+	return described
+}
+
+func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backends.Volume, error) {
+	create := s.createCopy
+	if req.Origin == (backends.Origin{}) {
+		create = s.createEmpty
+	}
+	if err := create(ctx, s.gateway.as(req.Secrets), req); err != nil {
+		return backends.Volume{}, err
+	}
+	return s.Volume(ctx, req.Ref)
+}
+
+func (s *store) createEmpty(ctx context.Context, a api, req backends.CreateRequest) error {
+	if _, err := a.findVolume(ctx, req.Handle); !errors.Is(err, fault.NotFound) {
+		return err
+	}
+	pool, err := a.findPool(ctx, s.domain, s.pool)
+	if err != nil {
+		return err
+	}
+	mode := s.readClass(req.Params).mode
+	switch {
+	case pool.ZeroPaddingEnabled:
+	case !s.allowUnpadded:
+		return fault.Precondition.Errorf("the pool %q has no zero padding, so new volumes there can show old data; use a padded pool, or set the store's allowUnpaddedPool", s.pool)
+	case mode == thick && !req.Access.Block:
+		return fault.Precondition.Errorf("a thick volume in the pool %q, which has no zero padding, starts full of old data and would never be formatted; use storageMode %s", s.pool, thin)
+	}
+	return except(a.createVolume(ctx, req.Handle, pool.ID, mode, req.Size), codeNameInUse)
+}
+
+// createCopy takes two steps, since a copy starts at its source's size. One that still has that size is taken to be half made.
+func (s *store) createCopy(ctx context.Context, a api, req backends.CreateRequest) error {
+	source, err := a.findOrigin(ctx, req.Origin)
+	if err != nil {
+		return err
+	}
+	if err := except(a.snapshotVolumes(ctx, true, snapshotDef{source.ID, req.Handle}), codeNameInUse); err != nil {
+		return err
+	}
+	v, err := a.findVolume(ctx, req.Handle)
+	if err != nil || v.AncestorVolumeID != source.ID || v.size() > source.size() || v.size() >= req.Size {
+		return err
+	}
+	err = a.setSize(ctx, v, req.Size)
+	if final := errors.Is(err, fault.NoSpace) || errors.Is(err, fault.OutOfRange); final && len(v.MappedSdcInfo) == 0 {
+		logUndo(a.removeVolume(ctx, v), v)
+	}
+	return err
+}
+
+func (a api) findOrigin(ctx context.Context, origin backends.Origin) (volume, error) {
+	if origin.Snapshot != "" {
+		return a.findSnapshot(ctx, origin.Snapshot)
+	}
+	return a.findVolume(ctx, origin.Volume)
+}
+
+func (s *store) Delete(ctx context.Context, ref backends.Ref) error {
+	a := s.gateway.as(ref.Secrets)
+	v, err := a.findVolume(ctx, ref.Handle)
+	if err != nil {
+		return err
+	}
+	if len(v.MappedSdcInfo) == 0 {
+		if err := s.forgetLimits(v); err != nil {
+			return err
+		}
+	}
+	return a.remove(ctx, v)
+}
+
+// remove returns once the volume or snapshot is gone, which may be some time after the array has agreed.
+func (a api) remove(ctx context.Context, v volume) error {
+	if len(v.MappedSdcInfo) > 0 {
+		return fault.InUse.Errorf("%s is mapped to %s", v.Name, holders(v.MappedSdcInfo))
+	}
+	if err := except(a.removeVolume(ctx, v), codeRemoving); err != nil && !errors.Is(err, fault.NotFound) {
+		return err
+	}
+	return poll.Until(ctx, removalWait, "the array to finish removing "+v.Name, func() (bool, error) {
+		_, err := a.findByID(ctx, v.ID)
+		if errors.Is(err, fault.NotFound) {
+			return true, nil
+		}
+		return false, except(err, codeRemoving)
+	})
+}
+
+func (s *store) Expand(ctx context.Context, ref backends.Ref, size int64) (int64, error) {
+	a := s.gateway.as(ref.Secrets)
+	v, err := a.findVolume(ctx, ref.Handle)
+	if err != nil || v.size() >= size {
+		return v.size(), err
+	}
+	if err := a.setSize(ctx, v, size); err != nil {
+		return 0, err
+	}
+	v, err = a.findByID(ctx, v.ID)
+	return v.size(), err
+}
+
+func (s *store) Available(ctx context.Context, p *params.Set, secrets backends.Secrets) (int64, error) {
+	a := s.gateway.as(secrets)
+	pool, err := a.findPool(ctx, s.domain, s.pool)
+	if err != nil {
+		return 0, err
+	}
+	var free struct {
+		Thick int64  `json:"capacityAvailableForVolumeAllocationInKb"`
+		Thin  *int64 `json:"volumeAllocationLimitInKb"`
+	}
+	if err := a.get(ctx, instance("StoragePool", pool.ID)+"/relationships/Statistics", &free); err != nil {
+		return 0, err
+	}
+	if s.readClass(p).mode == thin && free.Thin != nil {
+		return *free.Thin * kib, nil
+	}
+	return free.Thick * kib, nil
+}

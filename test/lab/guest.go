@@ -149,7 +149,8 @@ func (g *Guest) qemuArgs(disk string) []string {
 		-netdev tap,id=net,ifname=tap%[2]d,script=no,downscript=no
 		-device virtio-net-pci,netdev=net,mac=52:54:00:00:00:0%[2]d,romfile=`, disk, g.number))
 	// With no_timer_check the kernel does not take a starved emulator for a broken timer.
-	return append(args, "-append", fmt.Sprint("console=ttyS0 quiet panic=-1 no_timer_check mitigations=off cryptomgr.notests net.ifnames=0 node=", g.number))
+	// With norandmaps a program has the same addresses at each start, so QEMU reuses its translations.
+	return append(args, "-append", fmt.Sprint("console=ttyS0 quiet panic=-1 no_timer_check norandmaps mitigations=off cryptomgr.notests net.ifnames=0 node=", g.number))
 }
 
 func (g *Guest) awaitAgent(qemu *machine.Process) error {

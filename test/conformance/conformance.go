@@ -1,0 +1,163 @@
+// Package conformance holds what every backend must do, beyond what csi-sanity asks.
+// A backend joins by calling Run and Storm with a constructor.
+package conformance
+
+import (
+	"slices"
+	"testing"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+
+	"github.com/hawser-csi/hawser/test/harness"
+)
+
+// Features are what a backend claims to do. Each adds checks.
+type Features uint
+
+// The features.
+const (
+	RawBlock Features = 1 << iota
+	// OwnFilesystem means that the driver formats a device for each volume.
+	OwnFilesystem
+	// Snapshots include restores and clones.
+	Snapshots
+	Growth
+	// GuardsDelete means that a volume in use is not deleted.
+	GuardsDelete
+	// OneWriter means that the storage refuses a second node. It needs a Setup with two.
+	OneWriter
+	// MultiNode means that nodes can share a volume. It needs a Setup with two.
+	MultiNode
+	Groups
+	ChangedBlocks
+)
+
+// A Backend is one adapter, with one class of volumes.
+type Backend struct {
+	// New is called for each check, and may call t.Parallel if checks share nothing.
+	New      func(t *testing.T) harness.Setup
+	Features Features
+	// TrackedBlock is the unit in which changed blocks are reported.
+	TrackedBlock int64
+	// Only, if given, names the checks to run on a variant of a backend that has passed them all.
+	Only []string
+}
+
+func (b Backend) has(features Features) bool { return b.Features&features == features }
+
+type check struct {
+	name  string
+	needs Features
+	run   func(*testing.T, rig)
+}
+
+var checks = []check{
+	{"Advertises", 0, advertisesItsFeatures},
+	{"Files", 0, keepsData},
+	{"Block", RawBlock, onBlock(keepsData)},
+	{"ReadOnly", 0, readOnlyBesideWriter},
+	{"BlockReadOnly", RawBlock, onBlock(readOnlyBesideWriter)},
+	{"ReaderOnlyMode", 0, readerOnlyMode},
+	{"BlockReaderOnlyMode", RawBlock, onBlock(readerOnlyMode)},
+	{"SubPath", 0, subPathStaysInside},
+	{"OnePod", 0, onePodAcrossRestart},
+	{"Repeats", 0, everyCallRepeats},
+	{"BlockRepeats", RawBlock, onBlock(everyCallRepeats)},
+	{"Killed", 0, survivesKills},
+	{"BlockKilled", RawBlock, onBlock(survivesKills)},
+	{"Reboot", 0, survivesReboot},
+	{"Growth", Growth, grows},
+	{"BlockGrowth", Growth | RawBlock, onBlock(grows)},
+	{"Copies", Snapshots, copiesHoldTheirInstant},
+	{"BlockCopies", Snapshots | RawBlock, onBlock(copiesHoldTheirInstant)},
+	{"CopiesOutliveSources", Snapshots, copiesOutliveSources},
+	{"DeleteInAnyOrder", Snapshots, deletesInAnyOrder},
+	{"DeleteInUse", GuardsDelete, refusesDeleteInUse},
+	{"SecondNode", OneWriter, refusesSecondNode},
+	{"ReadWriteMany", MultiNode, nodesShareWrites},
+	{"ReadOnlyMany", MultiNode, nodesShareReads},
+	{"Secrets", 0, keepsSecrets},
+	{"Health", 0, reportsFaults},
+	{"Groups", Groups, groupsAreOneInstant},
+	{"ChangedBlocks", ChangedBlocks | RawBlock, onBlock(deltaRebuildsSnapshot)},
+	{"HawserCheck", 0, passesHawserCheck},
+}
+
+// Run runs each check that applies to the backend, on a driver of its own. The harness adds to
+// every one a search for leaked mounts, devices, processes, volumes and secrets.
+func Run(t *testing.T, backend Backend) {
+	for _, name := range backend.Only {
+		if !slices.ContainsFunc(checks, func(c check) bool { return c.name == name && backend.has(c.needs) }) {
+			t.Fatalf("no check named %q applies to this backend", name)
+		}
+	}
+	for _, c := range checks {
+		if backend.has(c.needs) && (backend.Only == nil || slices.Contains(backend.Only, c.name)) {
+			t.Run(c.name, func(t *testing.T) { c.run(t, rig{Backend: backend, setup: backend.New(t)}) })
+		}
+	}
+}
+
+// A rig is what one check works with.
+type rig struct {
+	Backend
+	setup harness.Setup
+	// claim is the kind of volume to check.
+	claim harness.Claim
+}
+
+func onBlock(run func(*testing.T, rig)) func(*testing.T, rig) {
+	return func(t *testing.T, r rig) {
+		r.claim.Block = true
+		run(t, r)
+	}
+}
+
+// start starts the driver with its first node alone, which spares a guest.
+func (r rig) start(t *testing.T) *harness.Driver {
+	t.Helper()
+	r.setup.Nodes = r.setup.Nodes[:min(1, len(r.setup.Nodes))]
+	return harness.Start(t, r.setup)
+}
+
+func (r rig) startTwoNodes(t *testing.T) (d *harness.Driver, first, second *harness.Server) {
+	t.Helper()
+	if len(r.setup.Nodes) < 2 {
+		t.Fatal("this check needs a Setup with two nodes")
+	}
+	d = harness.Start(t, r.setup)
+	return d, d.Nodes[0], d.Nodes[1]
+}
+
+// mount makes a volume, mounts it on the first node and writes the label's pattern to it.
+func (r rig) mount(t *testing.T, d *harness.Driver, label string) *harness.Target {
+	t.Helper()
+	target := d.Volume(t, r.claim).Mount(t, d.Node)
+	target.Write(t, label)
+	return target
+}
+
+// advertisesItsFeatures keeps a backend from being spared the checks of something that it offers.
+func advertisesItsFeatures(t *testing.T, r rig) {
+	d := r.start(t)
+	for rpc, feature := range map[csi.ControllerServiceCapability_RPC_Type]Features{
+		csi.ControllerServiceCapability_RPC_CREATE_DELETE_SNAPSHOT: Snapshots,
+		csi.ControllerServiceCapability_RPC_CLONE_VOLUME:           Snapshots,
+		csi.ControllerServiceCapability_RPC_EXPAND_VOLUME:          Growth,
+	} {
+		if got := d.Can(t, rpc); got != r.has(feature) {
+			t.Errorf("%v: advertised is %v, but claimed is %v", rpc, got, !got)
+		}
+	}
+	reply, err := d.Controller.GetPluginCapabilities(t.Context(), &csi.GetPluginCapabilitiesRequest{})
+	harness.Must(t, err)
+	for service, feature := range map[csi.PluginCapability_Service_Type]Features{
+		csi.PluginCapability_Service_GROUP_CONTROLLER_SERVICE:  Groups,
+		csi.PluginCapability_Service_SNAPSHOT_METADATA_SERVICE: ChangedBlocks,
+	} {
+		// Not the converse: a store may have these for one class of volumes and not for another.
+		if r.has(feature) && !slices.ContainsFunc(reply.GetCapabilities(), func(c *csi.PluginCapability) bool { return c.GetService().GetType() == service }) {
+			t.Errorf("%v is claimed but not advertised", service)
+		}
+	}
+}

@@ -1,0 +1,148 @@
+package conformance
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"sync/atomic"
+	"testing"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/hawser-csi/hawser/test/harness"
+)
+
+func snapshot(t *testing.T, v *harness.Volume) string {
+	t.Helper()
+	taken, err := v.Snapshot(t.Context(), "")
+	harness.Must(t, err)
+	return taken.GetSnapshotId()
+}
+
+func (r rig) restore(t *testing.T, d *harness.Driver, snapshotID string) *harness.Volume {
+	t.Helper()
+	r.claim.FromSnapshot = snapshotID
+	return d.Volume(t, r.claim)
+}
+
+func (r rig) clone(t *testing.T, d *harness.Driver, source *harness.Volume) *harness.Volume {
+	t.Helper()
+	r.claim.FromVolume = source.ID
+	return d.Volume(t, r.claim)
+}
+
+// copiesHoldTheirInstant copies a mounted volume, and mounts the copies beside it.
+func copiesHoldTheirInstant(t *testing.T, r rig) {
+	d := r.start(t)
+	source := r.mount(t, d, "at the snapshot")
+	id := snapshot(t, source.Volume)
+	source.Write(t, "at the clone")
+	cloned := r.clone(t, d, source.Volume)
+	source.Write(t, "latest")
+
+	r.claim.Size = 2 * d.Setup.Size
+	restored := r.restore(t, d, id).Mount(t, d.Node)
+	restored.Want(t, "at the snapshot")
+	r.wantSize(t, restored, r.claim.Size)
+	restored.Write(t, "restored and changed")
+
+	clone := cloned.Mount(t, d.Node)
+	clone.Want(t, "at the clone")
+	clone.Write(t, "cloned and changed")
+	source.Want(t, "latest")
+	restored.Want(t, "restored and changed")
+}
+
+func copiesOutliveSources(t *testing.T, r rig) {
+	d := r.start(t)
+	source := r.mount(t, d, "first")
+	source.Unmount(t)
+	id := snapshot(t, source.Volume)
+	harness.Must(t, source.Volume.Delete(t.Context()))
+	restored := r.restore(t, d, id)
+	harness.Must(t, d.DeleteSnapshot(t.Context(), id))
+	clone := r.clone(t, d, restored)
+	harness.Must(t, restored.Delete(t.Context()))
+	clone.Mount(t, d.Node).Want(t, "first")
+}
+
+// deletesInAnyOrder has the orders that copiesOutliveSources and every test's clearing up do not.
+func deletesInAnyOrder(t *testing.T, r rig) {
+	d := r.start(t)
+	const source, snap, restored = 0, 1, 2
+	for _, order := range [][3]int{{source, restored, snap}, {snap, source, restored}, {snap, restored, source}, {restored, source, snap}} {
+		v := d.Volume(t, r.claim)
+		id := snapshot(t, v)
+		deletes := [3]func(context.Context) error{
+			source:   v.Delete,
+			snap:     func(ctx context.Context) error { return d.DeleteSnapshot(ctx, id) },
+			restored: r.restore(t, d, id).Delete,
+		}
+		for _, next := range order {
+			harness.Must(t, deletes[next](t.Context()))
+		}
+	}
+}
+
+// groupsAreOneInstant takes group snapshots while a writer puts each number on one volume and then on the other.
+func groupsAreOneInstant(t *testing.T, r rig) {
+	const rounds = 3
+	d := r.start(t)
+	first, second := r.mount(t, d, ""), r.mount(t, d, "")
+	var written atomic.Uint64
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
+	writer, ctx := errgroup.WithContext(ctx)
+	writer.Go(func() error { return alternate(ctx, &written, first, second) })
+
+	var groups []*csi.VolumeGroupSnapshot
+	for range rounds {
+		seen := written.Load()
+		harness.Eventually(t, func() error {
+			if written.Load() <= seen+1 && ctx.Err() == nil {
+				return errors.New("the writer is stalled")
+			}
+			return nil
+		})
+		group, err := d.SnapshotGroup(t.Context(), "", first.Volume.ID, second.Volume.ID)
+		harness.Must(t, err)
+		groups = append(groups, group)
+	}
+	stop()
+	harness.Must(t, writer.Wait())
+
+	var previous uint64
+	for _, group := range groups {
+		numbers := r.readNumbers(t, d, group)
+		a, b := numbers[first.Volume.ID], numbers[second.Volume.ID]
+		if b > a || a > b+1 || b <= previous {
+			t.Errorf("a group has record %d on the first volume and %d on the second; the group before had %d", a, b, previous)
+		}
+		previous = b
+	}
+}
+
+func alternate(ctx context.Context, written *atomic.Uint64, targets ...*harness.Target) error {
+	for ; ctx.Err() == nil; written.Add(1) {
+		for _, target := range targets {
+			if err := target.Node.Machine.WriteAt(target.DataPath(), 0, binary.BigEndian.AppendUint64(nil, written.Load()+1)); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// readNumbers restores a group, and returns the number in each copy by the id of its source.
+func (r rig) readNumbers(t *testing.T, d *harness.Driver, group *csi.VolumeGroupSnapshot) map[string]uint64 {
+	t.Helper()
+	numbers := map[string]uint64{}
+	for _, member := range group.GetSnapshots() {
+		target := r.restore(t, d, member.GetSnapshotId()).Mount(t, d.Node)
+		record, err := d.Node.Machine.ReadAt(target.DataPath(), 0, 8)
+		harness.Must(t, err)
+		numbers[member.GetSourceVolumeId()] = binary.BigEndian.Uint64(record)
+	}
+	return numbers
+}

@@ -1,0 +1,148 @@
+package conformance
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"flag"
+	"math/rand/v2"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/hawser-csi/hawser/test/harness"
+)
+
+var (
+	seed  = flag.Uint64("storm.seed", 1, "seed of the storm, and of the changed-block check")
+	kills = flag.Int("storm.kills", 0, "how many times the storm kills the driver, in place of the test's own few")
+)
+
+// Weather says what befalls a backend in a storm.
+type Weather struct {
+	// Kills is how many times a server is killed, unless -storm.kills says.
+	Kills int
+	// Users is how many volumes are in use at once: 4 unless given.
+	Users int
+	// PowerCuts adds power cuts of the node, and Outages are such as a restart of the storage server.
+	// Each happens once in every twenty kills, and at least once.
+	PowerCuts bool
+	Outages   []func(testing.TB)
+}
+
+// Storm has users take volumes through random lives while the driver is killed at random instants.
+// It fails if a synced write is lost, a call does not succeed when retried, a read-only target takes
+// a write, or anything is left at the end. The seed fixes each user's choices, though not the timing.
+func Storm(t *testing.T, backend Backend, weather Weather) {
+	s := &storm{rig: rig{Backend: backend, setup: backend.New(t)}, t: t, progress: make(chan struct{})}
+	s.driver = s.start(t)
+	s.power, s.cutPower = context.WithCancel(t.Context())
+
+	ctx, abort := context.WithCancel(t.Context())
+	users, ctx := errgroup.WithContext(ctx)
+	defer func() {
+		abort()
+		s.cutPower()
+		_ = users.Wait()
+	}()
+	for i := range uint64(cmp.Or(weather.Users, 4)) { //nolint:gosec // A small count.
+		u := &user{storm: s, random: rand.New(rand.NewPCG(*seed, i+1))}
+		users.Go(func() error { return u.run(ctx) })
+	}
+	killed := s.rage(ctx, weather)
+	s.over.Store(true)
+	if err := users.Wait(); err != nil {
+		t.Fatalf("seed %d, after %d kills: %v", *seed, killed, err)
+	}
+	t.Logf("seed %d: %d kills; %d volumes, %d calls, %d synced writes and %d blocks verified",
+		*seed, killed, s.volumes.Load(), s.calls.Load(), s.writes.Load(), s.verified.Load())
+}
+
+type storm struct {
+	rig
+	t      *testing.T
+	driver *harness.Driver
+	// progress tells whoever listens that a call has succeeded.
+	progress chan struct{}
+	over     atomic.Bool
+
+	// node is held for writing while the node boots. power ends when its power is cut.
+	node     sync.RWMutex
+	power    context.Context //nolint:containedctx // It is the lifetime of one boot.
+	cutPower context.CancelFunc
+
+	volumes, calls, writes, verified atomic.Int64
+}
+
+// rage brings on the weather, and returns how many kills it has made.
+func (s *storm) rage(ctx context.Context, weather Weather) (killed int) {
+	random := rand.New(rand.NewPCG(*seed, 0))
+	total, servers, outages := cmp.Or(*kills, weather.Kills), s.driver.Servers(), weather.Outages
+	if weather.PowerCuts {
+		outages = append([]func(testing.TB){s.reboot}, outages...)
+	}
+	for period := min(20, total); killed < total && s.lull(ctx, random); killed++ {
+		servers[random.IntN(len(servers))].Restart(s.t)
+		for i, outage := range outages {
+			if killed%period == (i+1)*period/(len(outages)+1) && s.lull(ctx, random) {
+				outage(s.t)
+			}
+		}
+	}
+	return killed
+}
+
+// lull lets a few calls succeed, and then a part of a call's time pass. So a slow backend
+// makes progress, and the next fault lands anywhere within its calls.
+func (s *storm) lull(ctx context.Context, random *rand.Rand) bool {
+	start, calls := time.Now(), 2+random.IntN(12)
+	for range calls {
+		select {
+		case <-s.progress:
+		case <-ctx.Done():
+			return false
+		}
+	}
+	time.Sleep(time.Duration(random.Float64() * 2 * float64(time.Since(start)) / float64(calls)))
+	return true
+}
+
+func (s *storm) reboot(t testing.TB) {
+	s.cutPower()
+	s.driver.Node.CutPower(t)
+	s.node.Lock()
+	defer s.node.Unlock()
+	s.driver.Node.RestorePower(t)
+	s.power, s.cutPower = context.WithCancel(t.Context())
+}
+
+// boot waits for the node to have power, and returns a context that ends when it loses it.
+func (s *storm) boot(ctx context.Context) (context.Context, error) {
+	for ; ctx.Err() == nil; time.Sleep(20 * time.Millisecond) {
+		s.node.RLock()
+		power := s.power
+		s.node.RUnlock()
+		if power.Err() == nil {
+			return power, nil
+		}
+	}
+	return nil, ctx.Err()
+}
+
+var errPowerCut = errors.New("the node lost power")
+
+// onNode acts within one boot of the node, so that nothing is written where a mount used to be.
+func (s *storm) onNode(power context.Context, act func() error) (err error) {
+	s.node.RLock()
+	defer s.node.RUnlock()
+	if power.Err() == nil {
+		err = act()
+	}
+	if power.Err() != nil {
+		return errPowerCut
+	}
+	return err
+}

@@ -1,13 +1,14 @@
 package rbd
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"fmt"
+	"os"
 	"slices"
-	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 
 	"github.com/hawser-csi/hawser/internal/fault"
@@ -17,23 +18,26 @@ import (
 // signOffLimit bounds what Disconnect spends on telling a Ceph that may be down.
 const signOffLimit = 20 * time.Second
 
+const fencedMessage = "this node was cut off from the volume; stop its pods here, so that it is unstaged"
+
+// note names the client that Connect has handed to the driver, if any.
+type note struct {
+	Client string `json:"client"`
+}
+
 func (s *store) Connect(ctx context.Context, req backends.ConnectRequest) (backends.Source, error) {
 	if err := checkVolume(req.Handle); err != nil {
 		return backends.Source{}, err
 	}
 	c := s.as(s.class(req.Params).nodeUser, req.Secrets)
+	var handed note
 	m, err := s.mapping(ctx, req.Handle)
-	if err == nil && m != nil {
-		m, err = c.adopt(ctx, m, req.Access.ReadOnly)
-	}
-	if err == nil && m == nil {
-		m, err = c.mapImage(ctx, req.Handle, req.Access.ReadOnly)
-		if err == nil && !m.readOnly {
-			err = c.signOn(ctx, m)
-		}
-	}
-	if err == nil && !m.readOnly {
-		err = c.checkSoleMapping(ctx, m)
+	switch err = cmp.Or(err, req.Note.Load(&handed)); {
+	case err != nil:
+	case m != nil && m.address == handed.Client:
+		err = c.checkNotFenced(ctx, m)
+	default:
+		m, err = c.connect(ctx, m, req)
 	}
 	if err != nil {
 		return backends.Source{}, err
@@ -41,26 +45,37 @@ func (s *store) Connect(ctx context.Context, req backends.ConnectRequest) (backe
 	return backends.Source{Device: m.device()}, nil
 }
 
-// adopt returns the mapping if it is fit for use. Otherwise it unmaps it: one with no client entry was either
-// blocklisted or never used, and only a new client is sure to work.
-func (c session) adopt(ctx context.Context, m *mapping, readOnly bool) (*mapping, error) {
-	if m.readOnly != readOnly {
-		return nil, c.disconnect(ctx, m)
+// connect replaces what an interrupted call has left, since that client may have been blocklisted meanwhile.
+func (c session) connect(ctx context.Context, left *mapping, req backends.ConnectRequest) (*mapping, error) {
+	if left != nil {
+		if err := c.disconnect(ctx, left); err != nil {
+			return nil, err
+		}
 	}
-	if readOnly {
-		return m, nil
-	}
-	clients, err := c.clients(ctx, m.image, m.imageID)
+	m, err := c.mapImage(ctx, req.Handle, req.Access.ReadOnly)
 	if err != nil {
 		return nil, err
 	}
-	if slices.ContainsFunc(clients, func(cl client) bool { return cl.address == m.address }) {
-		return m, nil
+	if !m.readOnly {
+		if err = c.signOn(ctx, m); err == nil {
+			err = c.checkMayWrite(ctx, m)
+		}
 	}
-	if err := c.unmap(ctx, m); err != nil {
-		return nil, fmt.Errorf("this node was cut off from the volume, which must be unstaged before it is used here again: %w", err)
+	if err != nil {
+		return nil, errors.Join(err, c.disconnect(ctx, m))
 	}
-	return nil, nil //nolint:nilnil // There is no mapping now.
+	return m, req.Note.Save(note{Client: m.address})
+}
+
+func (c session) checkNotFenced(ctx context.Context, m *mapping) error {
+	if m.readOnly {
+		return nil
+	}
+	clients, err := c.clients(ctx, m.image, m.imageID)
+	if err == nil && !slices.ContainsFunc(clients, func(cl client) bool { return cl.address == m.address }) {
+		return fault.Precondition.Errorf("%s", fencedMessage)
+	}
+	return err
 }
 
 // signOn records the mapping's client, so that Detach can cut it off long after its watch has expired.
@@ -71,8 +86,8 @@ func (c session) signOn(ctx context.Context, m *mapping) error {
 	return c.setMetadata(ctx, m.image, clientEntry(m.imageID, m.address), client{Holder: c.holder(c.env.Node)})
 }
 
-// checkSoleMapping must come after signOn. It refuses a node that does not hold the lock, or has mapped the image by other means.
-func (c session) checkSoleMapping(ctx context.Context, m *mapping) error {
+// checkMayWrite must come after signOn. It refuses a node that does not hold the lock, or has mapped the image by other means.
+func (c session) checkMayWrite(ctx context.Context, m *mapping) error {
 	if twin := m.twin(); twin != "" {
 		return fault.InUse.Errorf("this node also has the image mapped as %s; unmap that first", twin)
 	}
@@ -118,9 +133,34 @@ func (s *store) Rescan(ctx context.Context, link backends.Link, _ int64) error {
 	if m == nil {
 		return fault.Precondition.Errorf("the image is not mapped on this node")
 	}
-	err = s.uninterrupted(ctx, m.image, func() error { return writeSysfs(m.path("refresh"), "1") })
-	if errors.Is(err, syscall.ESHUTDOWN) {
-		return fault.Precondition.Errorf("this node was cut off from the volume: %w", err)
+	return s.uninterrupted(ctx, m.image, func() error { return writeSysfs(m.path("refresh"), "1") })
+}
+
+// Examine reads the device, because the kernel shows in no other way that its client is blocklisted.
+func (s *store) Examine(ctx context.Context, link backends.Link) []backends.Problem {
+	m, err := s.mapping(ctx, link.Handle)
+	if err != nil || m == nil {
+		return nil
 	}
-	return err
+	if err := readUncached(m.device()); errors.Is(err, unix.EIO) {
+		return []backends.Problem{{
+			Severity: backends.Inaccessible, Reason: "ClientRefused",
+			Message: "Ceph refuses the client " + m.address + "; if `ceph osd blocklist ls` shows it, " + fencedMessage,
+		}}
+	}
+	return nil
+}
+
+func readUncached(device string) error {
+	file, err := os.OpenFile(device, os.O_RDONLY|unix.O_DIRECT, 0)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	page, err := unix.Mmap(-1, 0, os.Getpagesize(), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
+	if err != nil {
+		return err
+	}
+	_, err = file.Read(page)
+	return errors.Join(err, unix.Munmap(page))
 }

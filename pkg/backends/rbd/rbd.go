@@ -32,6 +32,19 @@ type store struct {
 	pending sync.Map
 }
 
+var _ interface {
+	backends.Provisioner
+	backends.Lister
+	backends.Expander
+	backends.Gauge
+	backends.Attacher
+	backends.Snapshotter
+	backends.SnapshotLister
+	backends.ChangeTracker
+	backends.Rescanner
+	backends.Examiner
+} = (*store)(nil)
+
 func open(env backends.Env, keys *params.Set) backends.Store {
 	keys.Required("monitors", "the Ceph monitors, as host or host:port")
 	return &store{

@@ -74,6 +74,12 @@ type Examiner interface {
 	Examine(ctx context.Context, link Link) []Problem
 }
 
+// Recoverer is a Store that a killed driver can leave holding back its users' I/O.
+type Recoverer interface {
+	// Recover lets that I/O go on. The driver calls it as it starts on a node, before it thaws filesystems.
+	Recover(ctx context.Context) error
+}
+
 // Problem is something wrong with a volume.
 type Problem struct {
 	Severity Severity `json:"severity"`

@@ -5,9 +5,9 @@ import (
 	"encoding/json"
 	"fmt"
 	"os"
-	"path/filepath"
 
 	"github.com/hawser-csi/hawser/internal/command"
+	"github.com/hawser-csi/hawser/internal/devmapper"
 	"github.com/hawser-csi/hawser/internal/fault"
 )
 
@@ -42,7 +42,7 @@ func (m Mapping) Open(ctx context.Context, device, passphrase string, readOnly b
 			return "", err
 		}
 	}
-	plain := "/dev/" + m.kernelName()
+	plain := m.device().Path()
 	if marked, err := d.marked(); err != nil || !marked || readOnly {
 		return plain, err
 	}
@@ -132,12 +132,12 @@ func (m Mapping) Grow(ctx context.Context) error {
 
 // Close removes the mapping, if there is one.
 func (m Mapping) Close(ctx context.Context) error {
-	if m.kernelName() == "" {
+	if m.device() == "" {
 		return nil
 	}
 	_, err := cryptsetup(ctx, "", "close", string(m))
 	switch {
-	case m.kernelName() == "":
+	case m.device() == "":
 		return nil
 	case command.ExitCode(err) == cryptsetupBusy:
 		return fault.InUse.Errorf("the encrypted device is still open: %w", err)
@@ -147,19 +147,11 @@ func (m Mapping) Close(ctx context.Context) error {
 	return err
 }
 
-// kernelName returns a name such as dm-3, or nothing if the mapping is not open. It does not depend on udev.
-func (m Mapping) kernelName() string {
-	files, _ := filepath.Glob("/sys/block/dm-*/dm/name")
-	for _, file := range files {
-		if name, _ := os.ReadFile(file); string(name) == string(m)+"\n" {
-			return filepath.Base(filepath.Dir(filepath.Dir(file)))
-		}
-	}
-	return ""
-}
+// device is empty if the mapping is not open.
+func (m Mapping) device() devmapper.Device { return devmapper.Named(string(m)) }
 
 func (m Mapping) covers(d *disk) bool {
-	name := m.kernelName()
+	name := string(m.device())
 	id, err := IdentifyDevice(d.path)
 	if err == nil {
 		_, err = os.Stat(id.sysfs() + "/holders/" + name)
@@ -167,7 +159,6 @@ func (m Mapping) covers(d *disk) bool {
 	return name != "" && err == nil
 }
 
-// cryptsetup does not wait for udev, whose answer cannot reach a pod.
 func cryptsetup(ctx context.Context, passphrase string, args ...string) ([]byte, error) {
-	return command.Command{Name: "cryptsetup", Args: args, Stdin: passphrase, Env: []string{"DM_DISABLE_UDEV=1"}}.Run(ctx)
+	return command.Command{Name: "cryptsetup", Args: args, Stdin: passphrase, Env: []string{devmapper.NoUdev}}.Run(ctx)
 }

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/hawser-csi/hawser/internal/lvm"
 	"github.com/hawser-csi/hawser/internal/params"
 	"github.com/hawser-csi/hawser/internal/pathstore"
 	"github.com/hawser-csi/hawser/internal/quota"
@@ -21,6 +22,10 @@ func Backend() backends.Backend {
 }
 
 func open(env backends.Env, keys *params.Set) backends.Store {
+	if keys.Has("volumeGroup") || keys.Has("thinPool") {
+		d := disk{env: env, path: "the thin pool"}
+		return lvm.Open(env, keys, lvm.Home{Suffix: nodeSuffix(env.Node), Absent: d.Absent, Leaving: d.leaving})
+	}
 	return openPath(env, keys)
 }
 

@@ -91,7 +91,7 @@ func (s *store) mapping(ctx context.Context, image string) (*mapping, error) {
 			return m, nil
 		}
 	}
-	return nil, nil //nolint:nilnil // Not being mapped is no failure.
+	return nil, nil
 }
 
 func (m *mapping) readOptions(options string) {
@@ -169,7 +169,7 @@ func (s *store) unmap(ctx context.Context, m *mapping) error {
 }
 
 func writeSysfs(path, text string) error {
-	file, err := os.OpenFile(path, os.O_WRONLY, 0) //nolint:gosec // The paths are the kernel's own.
+	file, err := os.OpenFile(path, os.O_WRONLY, 0)
 	if err != nil {
 		return err
 	}

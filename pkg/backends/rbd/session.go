@@ -165,7 +165,7 @@ func (r refusal) Unwrap() error { return r.errno }
 var printedErrno = regexp.MustCompile(`(?:\(|errno |error -?)(\d+)\b`)
 
 func (c session) classify(program string, err error) error {
-	errno := syscall.Errno(command.ExitCode(err)) //nolint:gosec // The caller has seen that it is positive.
+	errno := syscall.Errno(command.ExitCode(err))
 	if found := printedErrno.FindAllStringSubmatch(err.Error(), -1); program != "rbd" && found != nil {
 		number, _ := strconv.ParseUint(found[len(found)-1][1], 10, 16)
 		errno = syscall.Errno(number)
@@ -182,7 +182,7 @@ var missingPlace = regexp.MustCompile(`error opening (\w+ )?pool|namespace '.*' 
 // explain gives a kind to an error that wraps an errno from Ceph or from the kernel's client.
 func (c session) explain(err error) error {
 	errno, _ := errors.AsType[syscall.Errno](err)
-	switch errno { //nolint:exhaustive // Other errors have no kind.
+	switch errno {
 	case syscall.ENOENT:
 		return fault.NotFound.Errorf("%w", err)
 	case syscall.EPERM, syscall.EACCES:

@@ -1,0 +1,216 @@
+package targetdsim
+
+import (
+	"crypto/rand"
+	"encoding/hex"
+	"errors"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/hawser-csi/hawser/test/harness"
+)
+
+const (
+	poolSize   = 64 * harness.GiB
+	extentSize = 4 * harness.MiB
+)
+
+type volume struct {
+	Name string `json:"name"`
+	Size int64  `json:"size"`
+	UUID string `json:"uuid"`
+	// slot is its LUN in the portal group, which exports map to numbers of their own.
+	slot int
+}
+
+type export struct {
+	Initiator string `json:"initiator_wwn"`
+	LUN       int    `json:"lun"`
+	Name      string `json:"vol_name"`
+	UUID      string `json:"vol_uuid"`
+	Pool      string `json:"pool"`
+}
+
+type pool struct {
+	Name string `json:"name"`
+	Size int64  `json:"size"`
+	Free int64  `json:"free_size"`
+	Type string `json:"type"`
+}
+
+func (s *Server) listPools(struct{}) ([]pool, error) {
+	free := int64(poolSize)
+	for _, v := range s.volumes {
+		free -= v.Size
+	}
+	return []pool{{Pool, poolSize, max(free, 0), "block"}}, nil
+}
+
+// listVolumes checks only the volume group, and finds nothing in a thin pool that does not exist.
+func (s *Server) listVolumes(p struct{ Pool string }) ([]*volume, error) {
+	group, _, _ := strings.Cut(p.Pool, "/")
+	if !strings.HasPrefix(Pool, group+"/") {
+		return nil, refuse(-110, "Invalid pool (%s)", p.Pool)
+	}
+	volumes := []*volume{}
+	if p.Pool == Pool {
+		volumes = slices.AppendSeq(volumes, maps.Values(s.volumes))
+	}
+	return volumes, nil
+}
+
+func (s *Server) find(pool, name string) (*volume, error) {
+	if _, err := s.listVolumes(struct{ Pool string }{pool}); err != nil {
+		return nil, err
+	}
+	if v := s.volumes[name]; v != nil && pool == Pool {
+		return v, nil
+	}
+	return nil, refuse(-103, "Volume %s not found in pool %s", name, pool)
+}
+
+type sized struct {
+	Pool, Name string
+	Size       int64
+}
+
+func roundUp(size int64) int64 { return (size + extentSize - 1) / extentSize * extentSize }
+
+func (s *Server) create(p sized) error {
+	if p.Pool != Pool {
+		return refuse(-110, "Invalid pool (%s)", p.Pool)
+	}
+	return s.add(p.Name, roundUp(p.Size), s.target.setSize)
+}
+
+func (s *Server) add(name string, size int64, fill func(*volume) error) error {
+	if s.volumes[name] != nil {
+		return refuse(-50, "Volume with that name exists")
+	}
+	s.made++
+	v := &volume{Name: name, Size: size, UUID: newUUID(), slot: s.made}
+	if err := fill(v); err != nil {
+		return err
+	}
+	s.volumes[name] = v
+	return nil
+}
+
+// newUUID begins with hexadecimal digits, of which LIO makes the WWID, and has the length of LVM's.
+func newUUID() string { return hex.EncodeToString([]byte(rand.Text()))[:25] + "-" + rand.Text()[:12] }
+
+// Seed makes a volume as an administrator would, behind the driver's back.
+func (s *Server) Seed(name string, size int64) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.create(sized{Pool, name, size})
+}
+
+func (s *Server) copy(p struct {
+	Pool string
+	From string `json:"vol_orig"`
+	To   string `json:"vol_new"`
+},
+) error {
+	from, err := s.find(p.Pool, p.From)
+	if err != nil {
+		return err
+	}
+	return s.add(p.To, from.Size, func(to *volume) error { return s.target.copy(from, to) })
+}
+
+func (s *Server) resize(p sized) error {
+	v, err := s.find(p.Pool, p.Name)
+	if err != nil {
+		return err
+	}
+	if p.Size <= v.Size {
+		return refuse(-32602, "Size %d need a larger than size in original volume %s in pool %s", p.Size, p.Name, p.Pool)
+	}
+	v.Size = roundUp(p.Size)
+	return s.target.setSize(v)
+}
+
+func (s *Server) destroy(p struct{ Pool, Name string }) error {
+	v, err := s.find(p.Pool, p.Name)
+	if err != nil {
+		return err
+	}
+	if s.exported(v.Name) {
+		return refuse(-303, "Volume '%s' cannot be removed while exported", v.Name)
+	}
+	delete(s.volumes, v.Name)
+	return s.target.guest.Remove(v.file())
+}
+
+func (s *Server) exported(name string) bool {
+	return slices.ContainsFunc(s.exports, func(e export) bool { return e.Name == name })
+}
+
+func (s *Server) listExports(struct{}) ([]export, error) {
+	return append([]export{}, s.exports...), nil
+}
+
+func (s *Server) createExport(p struct {
+	Pool, Vol string
+	Initiator string `json:"initiator_wwn"`
+	LUN       int
+},
+) error {
+	v, err := s.find(p.Pool, p.Vol)
+	if err != nil {
+		return refuse(-1, "LVMError: Failed to find logical volume")
+	}
+	e := export{p.Initiator, p.LUN, v.Name, v.UUID, Pool}
+	if slices.Contains(s.exports, e) {
+		return nil
+	}
+	if slices.ContainsFunc(s.exports, func(other export) bool { return other.Initiator == e.Initiator && other.LUN == e.LUN }) {
+		return errors.New("this MappedLUN already exists in configFS")
+	}
+	s.exports = append(s.exports, e)
+	return errors.Join(s.target.export(v, e), s.target.listen())
+}
+
+func (s *Server) destroyExport(p struct {
+	Pool, Vol string
+	Initiator string `json:"initiator_wwn"`
+},
+) error {
+	i := slices.IndexFunc(s.exports, func(e export) bool { return e.Pool == p.Pool && e.Name == p.Vol && e.Initiator == p.Initiator })
+	if i < 0 {
+		return refuse(-151, "Volume '%s' not found in %s exports", p.Vol, p.Initiator)
+	}
+	return s.unexport(s.exports[i])
+}
+
+// unexport also removes whatever that leaves unused: the disk, the initiator with its login, and the whole target.
+func (s *Server) unexport(e export) error {
+	s.exports = slices.DeleteFunc(s.exports, func(other export) bool { return other == e })
+	err := s.target.unmap(e)
+	if !s.exported(e.Name) {
+		err = errors.Join(err, s.target.removeDisk(s.volumes[e.Name]))
+	}
+	if !slices.ContainsFunc(s.exports, func(other export) bool { return other.Initiator == e.Initiator }) {
+		delete(s.logins, e.Initiator)
+		err = errors.Join(err, s.target.guest.Remove(aclDir(e.Initiator)))
+	}
+	if len(s.exports) == 0 && len(s.logins) == 0 {
+		err = errors.Join(err, s.target.removeTarget())
+	}
+	return err
+}
+
+type login struct {
+	Initiator      string `json:"initiator_wwn"`
+	User           string `json:"in_user"`
+	Password       string `json:"in_pass"`
+	TargetUser     string `json:"out_user"`
+	TargetPassword string `json:"out_pass"`
+}
+
+func (s *Server) setAuth(p login) error {
+	s.logins[p.Initiator] = p
+	return s.target.setLogin(p.Initiator, p)
+}

@@ -51,7 +51,7 @@ func (r rig) wantSize(t *testing.T, target *harness.Target, capacity int64) int6
 	} else {
 		var stat unix.Statfs_t
 		stat, err = target.Node.Machine.Statfs(target.Path)
-		size = int64(stat.Blocks) * stat.Bsize //nolint:gosec // No filesystem is that large.
+		size = int64(stat.Blocks) * stat.Bsize
 	}
 	harness.Must(t, err)
 	if usage.GetTotal() != size {

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc/status"
 
 	"github.com/hawser-csi/hawser/test/harness"
 )
@@ -48,7 +49,7 @@ func Storm(t *testing.T, backend Backend, weather Weather) {
 		s.cutPower()
 		_ = users.Wait()
 	}()
-	for i := range uint64(cmp.Or(weather.Users, 4)) { //nolint:gosec // A small count.
+	for i := range uint64(cmp.Or(weather.Users, 4)) {
 		u := &user{storm: s, random: rand.New(rand.NewPCG(*seed, i+1))}
 		users.Go(func() error { return u.run(ctx) })
 	}
@@ -71,10 +72,18 @@ type storm struct {
 
 	// node is held for writing while the node boots. power ends when its power is cut.
 	node     sync.RWMutex
-	power    context.Context //nolint:containedctx // It is the lifetime of one boot.
+	power    context.Context
 	cutPower context.CancelFunc
 
 	volumes, calls, writes, verified atomic.Int64
+	refusals                         sync.Map
+}
+
+// noteRefusal logs the first error of each kind that is not a mere sign of a kill.
+func (s *storm) noteRefusal(call string, err error) {
+	if _, seen := s.refusals.LoadOrStore(call+status.Code(err).String(), true); !seen {
+		s.t.Logf("retrying %s after: %v", call, err)
+	}
 }
 
 // rage brings on the weather, and returns how many kills it has made.

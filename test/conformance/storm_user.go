@@ -65,7 +65,7 @@ func steps(ctx context.Context, actions ...action) error {
 func (u *user) call(ctx context.Context, name string, rpc action) error {
 	ctx = harness.RetryIf(ctx, func(err error) bool {
 		if !harness.Transient(err) && ctx.Err() == nil {
-			u.t.Logf("retrying %s: %v", name, err)
+			u.noteRefusal(name, err)
 		}
 		return true
 	})
@@ -257,8 +257,10 @@ func (u *user) snapshotWhileWriting(power context.Context) error {
 	if u.has(Snapshots) && !u.volume.Block { // Nothing can hold a raw device's writer still.
 		model[busySlot] = ""
 		writer.Go(func() (err error) {
-			for ; err == nil && !taken.Load(); time.Sleep(5 * time.Millisecond) {
+			// The writer rests in the end, since a directory cannot be frozen and is copied only when still.
+			for left := 30; left > 0 && err == nil && !taken.Load(); left-- {
 				err = u.write(power, busySlot)
+				time.Sleep(5 * time.Millisecond)
 			}
 			return err
 		})

@@ -112,7 +112,6 @@ type discard struct {
 
 func (d discard) run() (done, error) {
 	return true, with(d.Path, os.O_WRONLY, func(f *os.File) error {
-		//nolint:gosec // The ioctl takes a pointer to two integers.
 		if _, _, errno := unix.Syscall(unix.SYS_IOCTL, f.Fd(), unix.BLKDISCARD, uintptr(unsafe.Pointer(&d.Range))); errno != 0 {
 			return errno
 		}

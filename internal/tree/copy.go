@@ -16,14 +16,15 @@ import (
 const xattrMax = 64 << 10
 
 // Copy copies the file or tree from to the name to, keeping owners, modes, times, links, extended attributes and holes.
-// The target may be an empty directory, and must be out of others' reach. Entries that vanish meanwhile are left out.
-// Nothing is synced.
+// The target may be an empty directory, and must be out of others' reach. Nothing is synced.
+// Entries that vanish meanwhile are left out, but from itself must last.
 func (d Dir) Copy(ctx context.Context, from, to string) error {
-	if _, err := d.Lstat(from); err != nil {
+	c := copier{top: d, linked: map[inode]string{}, xattr: make([]byte, xattrMax)}
+	if err := c.copy(ctx, d, from, to); err != nil {
 		return err
 	}
-	c := copier{top: d, linked: map[inode]string{}, xattr: make([]byte, xattrMax)}
-	return c.copy(ctx, d, from, to)
+	_, err := d.Lstat(from)
+	return err
 }
 
 type inode struct{ device, number uint64 }
@@ -68,9 +69,7 @@ func (c *copier) copyContents(ctx context.Context, entry *os.File, stat *unix.St
 		if err != nil && !errors.Is(err, os.ErrExist) {
 			return err
 		}
-		return IgnoreMissing(Dir{entry}.each(ctx, ".", func(dir Dir, child string) error {
-			return c.copy(ctx, dir, child, path.Join(to, child))
-		}))
+		return Dir{entry}.each(ctx, ".", func(dir Dir, child string) error { return c.copy(ctx, dir, child, path.Join(to, child)) })
 	case unix.S_IFREG:
 		return c.copyFile(ctx, entry, stat.Size, to)
 	case unix.S_IFLNK:
@@ -176,5 +175,5 @@ func (d Dir) Stamp(ctx context.Context, name string) (uint64, error) {
 		stamp += part
 		return err
 	})
-	return stamp, IgnoreMissing(err)
+	return stamp, err
 }

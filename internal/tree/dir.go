@@ -196,16 +196,16 @@ func (d Dir) RemoveAll(ctx context.Context, name string) error {
 	return IgnoreMissing(d.Rmdir(name))
 }
 
-// each visits the entries of the directory name.
+// each visits the entries of the directory name, which has none if it has just been removed.
 func (d Dir) each(ctx context.Context, name string, visit func(dir Dir, child string) error) error {
 	dir, err := d.Sub(name)
 	if err != nil {
-		return err
+		return IgnoreMissing(err)
 	}
 	defer dir.Close()
 	children, err := dir.file.Readdirnames(0)
 	if err != nil {
-		return err
+		return IgnoreMissing(err)
 	}
 	for _, child := range children {
 		if err := ctx.Err(); err != nil {

@@ -21,6 +21,8 @@ type Volume struct {
 	Origin *Origin
 	// Problems are the faults that the backend reports for it.
 	Problems []Problem
+	// Attributes, which only Create returns, replace the class's parameters of the same keys in the volume's attributes.
+	Attributes map[string]string
 }
 
 // Origin holds the handle of a volume or of a snapshot in the same store. Neither is set for an empty volume.

@@ -6,6 +6,7 @@ import (
 	"github.com/hawser-csi/hawser/pkg/backends/flocker"
 	"github.com/hawser-csi/hawser/pkg/backends/iscsi"
 	"github.com/hawser-csi/hawser/pkg/backends/local"
+	"github.com/hawser-csi/hawser/pkg/backends/nfs"
 	"github.com/hawser-csi/hawser/pkg/backends/portworx"
 	"github.com/hawser-csi/hawser/pkg/backends/rbd"
 	"github.com/hawser-csi/hawser/pkg/backends/scaleio"
@@ -20,5 +21,6 @@ func Backends() []backends.Backend {
 		portworx.Backend(),
 		flocker.Backend(),
 		local.Backend(),
+		nfs.Backend(),
 	}
 }

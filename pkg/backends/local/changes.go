@@ -47,7 +47,9 @@ func (s store) findChanges(ctx context.Context, req backends.ChangesRequest, fou
 		return err
 	}
 	defer base.Close()
-	return tree.Diff(ctx, base, target, req.From, size, func(offset int64, data []byte) error { return found(offset, int64(len(data))) })
+	return tree.Unshared(base, target, req.From, size, func(start, stop int64) error {
+		return tree.Diff(ctx, base, target, start, stop, func(offset int64, data []byte) error { return found(offset, int64(len(data))) })
+	})
 }
 
 func findData(image *os.File, from, size int64, found func(offset, length int64) error) error {

@@ -1,0 +1,88 @@
+package tree
+
+import (
+	"math"
+	"os"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// From linux/fiemap.h.
+const (
+	ioctlFiemap  = 0xc020660b
+	extentLast   = 0x1
+	extentShared = 0x2000
+)
+
+type extent struct {
+	logical, physical, length int64
+	_                         [2]uint64
+	flags                     uint32
+	_                         [3]uint32
+}
+
+func (e extent) end() int64 { return e.logical + e.length }
+
+// extents reads a file's extents in order, a batch at a time.
+type extents struct {
+	file  *os.File
+	batch []extent
+	done  bool
+}
+
+// after returns the first extent that ends past offset. A filesystem that cannot say has none.
+func (x *extents) after(offset int64) (extent, bool) {
+	for {
+		for ; len(x.batch) > 0; x.batch = x.batch[1:] {
+			if x.batch[0].end() > offset {
+				return x.batch[0], true
+			}
+		}
+		if x.done {
+			return extent{}, false
+		}
+		var request struct {
+			start, length       int64
+			_, mapped, count, _ uint32
+			extents             [256]extent
+		}
+		request.start, request.length, request.count = offset, math.MaxInt64-offset, uint32(len(request.extents))
+		_, _, errno := unix.Syscall(unix.SYS_IOCTL, x.file.Fd(), ioctlFiemap, uintptr(unsafe.Pointer(&request)))
+		if x.done = errno != 0 || request.mapped < request.count; errno == 0 {
+			x.batch = request.extents[:request.mapped]
+		}
+	}
+}
+
+// Unshared visits, in order, the ranges between from and end in which two synced files of one filesystem may differ.
+// The rest are whole blocks that they share through reflinks.
+func Unshared(a, b *os.File, from, end int64, visit func(start, stop int64) error) error {
+	inA, inB := extents{file: a}, extents{file: b}
+	from -= from % BlockSize
+	for at := from; at < end; {
+		x, moreA := inA.after(at)
+		y, moreB := inB.after(at)
+		if !moreA || !moreB {
+			break
+		}
+		start, stop := max(at, x.logical, y.logical), min(end, x.end(), y.end())
+		at = stop
+		start, stop = (start+BlockSize-1)/BlockSize*BlockSize, stop/BlockSize*BlockSize
+		// Any other flag, such as that for compression, makes the address unfit to compare.
+		plain := x.flags&^extentLast == extentShared && y.flags&^extentLast == extentShared
+		if start >= stop || !plain || x.physical-x.logical != y.physical-y.logical {
+			continue
+		}
+		if from < start {
+			if err := visit(from, start); err != nil {
+				return err
+			}
+		}
+		from = stop
+	}
+	if from >= end {
+		return nil
+	}
+	return visit(from, end)
+}

@@ -1,0 +1,150 @@
+package nfs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime/debug"
+	"slices"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/pathstore"
+	"github.com/hawser-csi/hawser/internal/tree"
+	"github.com/hawser-csi/hawser/pkg/mounter"
+)
+
+// maxWorkers bounds the threads that a dead server can hold.
+const maxWorkers = 16
+
+// controllerOptions suit a client that takes no locks, and must see at once what other clients did.
+var controllerOptions = []string{"retry=0", "nolock", "actimeo=0", "timeo=50", "nosuid", "nodev", "noexec"}
+
+// controller is the pathstore.Host for an export.
+//
+// Its mount is a hard one, so a call to a dead server cannot be broken off. Work therefore runs in a few workers
+// that callers can walk away from, and that finish when the server is back.
+type controller struct {
+	where   string
+	mount   func(context.Context) (tree.Dir, error)
+	workers chan struct{}
+	// changing holds the handles that workers are changing.
+	changing sync.Map
+
+	mu      sync.Mutex
+	mounted *tree.Dir
+}
+
+func newController(e export, stateDir string) *controller {
+	return &controller{
+		where: e.address(""),
+		mount: func(ctx context.Context) (tree.Dir, error) {
+			return mountUnseen(ctx, e, filepath.Join(stateDir, "export"))
+		},
+		workers: make(chan struct{}, maxWorkers),
+	}
+}
+
+// mountUnseen mounts the export, opens it and takes it out of the mount table.
+// It then ends with this process, and nobody who clears out the state directory can reach it.
+func mountUnseen(ctx context.Context, e export, point string) (tree.Dir, error) {
+	// A driver that was killed here left a mount, which may be dead.
+	if err := mounter.Unmount(ctx, point, true); err != nil {
+		return tree.Dir{}, err
+	}
+	if err := os.MkdirAll(point, 0o700); err != nil {
+		return tree.Dir{}, err
+	}
+	var top tree.Dir
+	err := mounter.MountShare(ctx, "nfs", e.address(""), slices.Concat(controllerOptions, e.options), point)
+	if err == nil {
+		top, err = tree.OpenDir(point)
+	}
+	return top, errors.Join(err, mounter.Unmount(context.WithoutCancel(ctx), point, true))
+}
+
+func (c *controller) Enter(ctx context.Context, changing string, work func(tree.Dir) error) error {
+	select {
+	case c.workers <- struct{}{}:
+	case <-ctx.Done():
+		return c.silent(ctx)
+	}
+	if changing != "" {
+		if _, busy := c.changing.LoadOrStore(changing, true); busy {
+			<-c.workers
+			return fault.Busy.Errorf("an earlier call is still waiting for %s", c.where)
+		}
+	}
+	done := make(chan error, 1)
+	go func() {
+		err := c.run(ctx, work)
+		c.changing.Delete(changing)
+		<-c.workers
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+		return c.silent(ctx)
+	}
+}
+
+func (c *controller) silent(ctx context.Context) error {
+	return fault.Unavailable.Errorf("%s did not answer in time: %w", c.where, ctx.Err())
+}
+
+func (c *controller) run(ctx context.Context, work func(tree.Dir) error) (err error) {
+	defer func() { // the driver's own recovery does not reach this goroutine
+		if cause := recover(); cause != nil {
+			err = fmt.Errorf("panic: %v\n%s", cause, debug.Stack())
+		}
+	}()
+	top, err := c.open(ctx)
+	if err == nil {
+		defer top.Close()
+		err = work(top)
+	}
+	if errors.Is(err, unix.ESTALE) {
+		c.forget()
+		return fault.Unavailable.Errorf("%s changed under the controller, which will mount it again: %w", c.where, err)
+	}
+	return err
+}
+
+// open gives a worker a descriptor of its own, so that forget cannot pull it away.
+func (c *controller) open(ctx context.Context) (tree.Dir, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err := ctx.Err(); err != nil { // its caller has gone, and should not find the work done much later
+		return tree.Dir{}, err
+	}
+	if c.mounted == nil {
+		top, err := c.mount(ctx)
+		if err != nil {
+			return tree.Dir{}, err
+		}
+		c.mounted = &top
+	}
+	return c.mounted.Sub(".")
+}
+
+func (c *controller) forget() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.mounted != nil {
+		_ = c.mounted.Close()
+		c.mounted = nil
+	}
+}
+
+func (c *controller) Absent(handle string) error {
+	return fault.NotFound.Errorf("%s holds no %q", c.where, handle)
+}
+
+// Release has no objection, since a server does not tell one client of the others.
+func (*controller) Release(tree.Dir, pathstore.Entry) error { return nil }

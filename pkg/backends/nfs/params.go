@@ -1,0 +1,122 @@
+package nfs
+
+import (
+	"fmt"
+	"net/netip"
+	"path"
+	"regexp"
+	"strconv"
+	"strings"
+	"unicode"
+
+	"github.com/hawser-csi/hawser/internal/params"
+	"github.com/hawser-csi/hawser/internal/pathstore"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+const subDirKey = "subDir"
+
+// export is a directory that a server offers.
+type export struct {
+	server, path string
+	options      []string
+}
+
+func (e export) address(dir string) string { return e.server + ":" + path.Join(e.path, dir) }
+
+func readExport(p *params.Set) export {
+	p.Required("server", "the NFS server's name or address")
+	p.Required("path", "the exported directory, such as /export/k8s")
+	return export{server: readServer(p), path: readPath(p, "path")}
+}
+
+var hostName = regexp.MustCompile(`^[a-z0-9_][a-z0-9_.-]{0,252}$`)
+
+// readServer returns the server as mount.nfs wants it, with an IPv6 address in brackets.
+func readServer(p *params.Set) string {
+	server := p.String("server", "")
+	if ip, err := netip.ParseAddr(strings.TrimSuffix(strings.TrimPrefix(server, "["), "]")); err == nil && ip.Is6() && ip.Zone() == "" {
+		return "[" + ip.String() + "]"
+	}
+	if server != "" && !hostName.MatchString(strings.ToLower(server)) {
+		p.Fail("server", "%q is not a host name or IP address; a port goes in the mount options, as port=N", server)
+	}
+	return strings.ToLower(server)
+}
+
+func readPath(p *params.Set, key string) string {
+	dir := p.String(key, "")
+	if dir == "" {
+		return ""
+	}
+	if !path.IsAbs(dir) || strings.ContainsFunc(dir, unicode.IsControl) {
+		p.Fail(key, "%q is not an absolute path", dir)
+	}
+	return path.Clean(dir)
+}
+
+// readClass leaves the subDir template in Path.
+func (s store) readClass(p *params.Set) pathstore.Class {
+	for _, location := range []struct{ key, given, stores string }{
+		{"server", readServer(p), s.export.server}, {"path", readPath(p, "path"), s.export.path}, {"share", readPath(p, "share"), s.export.path},
+	} {
+		if location.given != location.stores {
+			p.Same(location.key, location.stores)
+		}
+	}
+	return pathstore.Class{
+		Layout:   pathstore.Directory,
+		Path:     readSubDir(p),
+		Mode:     readMode(p, "mountPermissions"),
+		OnDelete: pathstore.Disposal(p.Enum("onDelete", string(pathstore.Delete), string(pathstore.Delete), string(pathstore.Retain), string(pathstore.Archive))),
+		Fuzzy:    p.Bool("allowFuzzyCopy", false),
+	}
+}
+
+func readMode(p *params.Set, key string) uint32 {
+	text := p.String(key, "0")
+	mode, err := strconv.ParseUint(strings.TrimPrefix(text, "0o"), 8, 12)
+	if err != nil {
+		p.Fail(key, "%q is not an octal mode, such as 0775", text)
+		return 0
+	}
+	return uint32(mode)
+}
+
+func readSubDir(p *params.Set) string {
+	given := p.String(subDirKey, "")
+	template := strings.Trim(given, "/")
+	if given != "" && template == "" {
+		p.Fail(subDirKey, "%q is the export itself; name a directory in it", given)
+	}
+	if _, err := expand(template, backends.Claim{Namespace: "namespace", Name: "name", Volume: "volume"}); err != nil {
+		p.Fail(subDirKey, "%v", err)
+	}
+	return template
+}
+
+var variable = regexp.MustCompile(`\$(\{[^{}]*\})?`)
+
+// expand fills in a subDir template, and checks the result. An empty template stays empty.
+func expand(template string, claim backends.Claim) (dir string, err error) {
+	values := map[string]string{"${pvc.namespace}": claim.Namespace, "${pvc.name}": claim.Name, "${pv.name}": claim.Volume}
+	dir = variable.ReplaceAllStringFunc(template, func(name string) string {
+		value, known := values[strings.Replace(name, ".metadata.", ".", 1)] // as csi-driver-nfs spells them
+		switch {
+		case !known:
+			err = fmt.Errorf("%q is not one of ${pvc.namespace}, ${pvc.name}, ${pv.name}", name)
+		case value == "":
+			err = fmt.Errorf("%s is unknown; run the provisioner with --extra-create-metadata", name)
+		case strings.ContainsAny(value, "/$") || value != strings.TrimSpace(value):
+			err = fmt.Errorf("%s is %q, which is not a plain name", name, value)
+		}
+		return value
+	})
+	if err != nil || template == "" {
+		return "", err
+	}
+	if dir != strings.TrimSpace(dir) { // it would come back from the volume's attributes as another name
+		return "", fmt.Errorf("%q starts or ends with a space", dir)
+	}
+	return dir, pathstore.CheckPath(dir)
+}

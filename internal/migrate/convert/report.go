@@ -1,0 +1,91 @@
+package convert
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"text/tabwriter"
+
+	"sigs.k8s.io/yaml"
+)
+
+// Values returns the Helm values that the installation lacks. Their stores also suit the driver's config file.
+func (p *Plan) Values() ([]byte, error) {
+	static := p.static
+	static.LocalPaths = p.installed.localPaths(static.LocalPaths)
+	return yaml.Marshal(struct {
+		Stores map[string]*Store `json:"stores"`
+		Static Static            `json:"static,omitzero"`
+	}{p.stores, static})
+}
+
+// Report says what converts, what changes on the way, and what is left for the user to do. It ends with the Values.
+func (p *Plan) Report() (string, error) {
+	var report strings.Builder
+	section := func(title string, lines []string) {
+		if len(lines) > 0 {
+			fmt.Fprintf(&report, "\n%s:\n  %s\n", title, strings.Join(lines, "\n  "))
+		}
+	}
+	var notes, failures, leftAlone []string
+	for _, o := range p.outcomes() {
+		if o.Err != nil {
+			failures = append(failures, o.Name+": "+o.Err.Error())
+			continue
+		}
+		for _, note := range o.notes {
+			notes = append(notes, o.Name+": "+note)
+		}
+	}
+	for _, kind := range slices.Sorted(maps.Keys(p.leftAlone)) {
+		leftAlone = append(leftAlone, fmt.Sprint(p.leftAlone[kind], " ", kind))
+	}
+	report.WriteString(p.table())
+	section("Cannot be converted", failures)
+	section("Notes", notes)
+	section("Inline volumes, each of which needs a PV and a PVC in its place", p.inline)
+	section("Left alone", leftAlone)
+	section("Before you install the stores", p.advice())
+	if len(p.stores) == 0 && !p.static.NFS && !p.static.ISCSI && len(p.static.LocalPaths) == 0 {
+		return report.String(), nil
+	}
+	values, err := p.Values()
+	return report.String() + "\n# Helm values to add to the release; --values-file writes them to a file.\n" + string(values), err
+}
+
+func (p *Plan) table() string {
+	outcomes := p.outcomes()
+	if len(outcomes) == 0 {
+		return "There are no in-tree volumes or classes to convert.\n"
+	}
+	var text strings.Builder
+	table := tabwriter.NewWriter(&text, 0, 0, 3, ' ', 0)
+	_, _ = fmt.Fprintln(table, "OBJECT\tPLUGIN\tRESULT\tPOINTS AT")
+	for _, o := range outcomes {
+		result := "converts\t" + o.target
+		if o.Err != nil {
+			result = "refused\t-"
+		}
+		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\n", o.Name, o.plugin, result)
+	}
+	_ = table.Flush() // a strings.Builder cannot fail
+	return text.String()
+}
+
+func (p *Plan) advice() []string {
+	var lines []string
+	for _, name := range slices.Sorted(maps.Keys(p.stores)) {
+		store := p.stores[name]
+		for _, advice := range store.advice {
+			lines = append(lines, name+": "+advice)
+		}
+		if store.secret != "" {
+			lines = append(lines, fmt.Sprintf("%s: create the Secret %q in the release's namespace, with %s", name, name, store.secret))
+		}
+		if store.InsecureSkipVerify {
+			lines = append(lines, name+": insecureSkipVerify is on, which is what sslEnabled: false meant; turn it off if you can")
+		}
+	}
+	return lines
+}

@@ -1,0 +1,201 @@
+package convert
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+const (
+	provisionedBy           = "pv.kubernetes.io/provisioned-by"
+	migratedTo              = "pv.kubernetes.io/migrated-to"
+	deletionSecretName      = "volume.kubernetes.io/provisioner-deletion-secret-name"
+	deletionSecretNamespace = "volume.kubernetes.io/provisioner-deletion-secret-namespace"
+
+	maxHandle = 128
+)
+
+// volume is the conversion of one PersistentVolume, under way.
+type volume struct {
+	Outcome
+	plan *Plan
+	pv   *corev1.PersistentVolume
+}
+
+// source is what an in-tree volume source comes to.
+type source struct {
+	// store is nil for storage that its attributes describe in full.
+	store *Store
+	// name is the volume's name in its store.
+	name       string
+	attributes map[string]string
+	fsType     string
+	readOnly   bool
+	secrets    secrets
+	sharing    sharing
+}
+
+// secrets are the Secrets for the controller's calls and for the node's. Either may be nil.
+type secrets struct{ controller, node *corev1.SecretReference }
+
+func (p *Plan) addVolume(old *corev1.PersistentVolume) {
+	v := &volume{Outcome: Outcome{Name: VolumeName(old.Name)}, plan: p, pv: CleanVolume(old)}
+	var read func() (source, error)
+	switch s := old.Spec; {
+	case s.RBD != nil:
+		v.plugin, read = "rbd", v.rbd
+	case s.ScaleIO != nil:
+		v.plugin, read = "scaleIO", v.scaleIO
+	case s.PortworxVolume != nil:
+		v.plugin, read = "portworxVolume", v.portworx
+	case s.Flocker != nil:
+		v.plugin, read = "flocker", v.flocker
+	case s.ISCSI != nil:
+		v.plugin, read = "iscsi", v.iscsi
+	case s.NFS != nil:
+		v.plugin, read = "nfs", v.nfs
+	case s.Local != nil:
+		v.plugin, read = "local", v.local
+	case s.PersistentVolumeSource == corev1.PersistentVolumeSource{}:
+		v.plugin, read = "none", func() (source, error) { return source{}, errors.New("its spec names no storage") }
+	default:
+		p.leftAlone["PersistentVolume of another plugin or driver"]++
+		return
+	}
+	if v.Err = v.convert(read); v.Err != nil {
+		v.pv = nil
+	}
+	p.Volumes = append(p.Volumes, Conversion[corev1.PersistentVolume]{Old: old, New: v.pv, Outcome: v.Outcome})
+}
+
+func (v *volume) convert(read func() (source, error)) error {
+	src, err := read()
+	if err != nil {
+		return err
+	}
+	csi := &corev1.CSIPersistentVolumeSource{
+		Driver:             NetworkDriver,
+		ReadOnly:           src.readOnly,
+		VolumeAttributes:   src.attributes,
+		NodeStageSecretRef: src.secrets.node,
+	}
+	if mode := v.pv.Spec.VolumeMode; mode == nil || *mode != corev1.PersistentVolumeBlock {
+		if csi.FSType, err = filesystem(src.fsType); err != nil {
+			return err
+		}
+	}
+	if src.store == nil {
+		v.pointAtStatic(csi)
+	} else if err := v.pointAtStore(csi, src); err != nil {
+		return err
+	}
+	v.pv.Spec.PersistentVolumeSource = corev1.PersistentVolumeSource{CSI: csi}
+	delete(v.pv.Annotations, migratedTo)
+	delete(v.pv.Annotations, corev1.LastAppliedConfigAnnotation)
+	v.moveMountOptions()
+	v.fitAccessModes(src)
+	if v.pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimRecycle {
+		v.pv.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimRetain
+		v.notef("reclaim policy Recycle becomes Retain, since Kubernetes recycles no CSI volume")
+	}
+	return nil
+}
+
+// pointAtStore gives the volume an id in a store, and all that the sidecars need to attach, grow and delete it.
+func (v *volume) pointAtStore(csi *corev1.CSIPersistentVolumeSource, src source) error {
+	csi.VolumeHandle = "v1:" + v.plan.storeName(src.store) + ":" + src.name
+	if len(csi.VolumeHandle) > maxHandle {
+		return fmt.Errorf("its id %q would pass CSI's limit of %d bytes; give the volume a shorter name on the backend", csi.VolumeHandle, maxHandle)
+	}
+	v.plan.useStore(src.store, &v.Outcome)
+	v.target = csi.VolumeHandle
+	csi.ControllerPublishSecretRef = src.secrets.controller
+	csi.ControllerExpandSecretRef = src.secrets.controller
+	if metav1.HasAnnotation(v.pv.ObjectMeta, provisionedBy) {
+		v.pv.Annotations[provisionedBy] = NetworkDriver
+	}
+	// With these the provisioner can delete the volume even after its class has gone.
+	if secret := src.secrets.controller; secret != nil {
+		metav1.SetMetaDataAnnotation(&v.pv.ObjectMeta, deletionSecretName, secret.Name)
+		metav1.SetMetaDataAnnotation(&v.pv.ObjectMeta, deletionSecretNamespace, secret.Namespace)
+	}
+	return nil
+}
+
+// moveMountOptions heeds the annotation that in-tree plugins preferred to spec.mountOptions, and that CSI ignores.
+func (v *volume) moveMountOptions() {
+	options, annotated := v.pv.Annotations[corev1.MountOptionAnnotation]
+	if !annotated {
+		return
+	}
+	if overridden := v.pv.Spec.MountOptions; len(overridden) > 0 {
+		v.notef("the mount options %q replace %q, which their annotation overrode", options, strings.Join(overridden, ","))
+	}
+	v.pv.Spec.MountOptions = splitList(options)
+	delete(v.pv.Annotations, corev1.MountOptionAnnotation)
+}
+
+// secret completes a reference. In-tree plugins looked in the pod's namespace by default; CSI needs it spelt out.
+func (v *volume) secret(ref *corev1.SecretReference) *corev1.SecretReference {
+	if ref == nil || ref.Name == "" {
+		return nil
+	}
+	namespace := cmp.Or(ref.Namespace, v.claimName().Namespace)
+	if namespace == "" {
+		namespace = metav1.NamespaceDefault
+		v.notef("the Secret %q has no namespace and the volume no claim, so it must be in the namespace %q", ref.Name, namespace)
+	}
+	return &corev1.SecretReference{Name: ref.Name, Namespace: namespace}
+}
+
+// claimName is empty for a volume that is neither bound nor asked for by name.
+func (v *volume) claimName() types.NamespacedName {
+	if ref := v.pv.Spec.ClaimRef; ref != nil {
+		return types.NamespacedName{Namespace: ref.Namespace, Name: ref.Name}
+	}
+	return v.plan.claimants[v.pv.Name]
+}
+
+// classParameters are empty if the volume's class is not known.
+func (v *volume) classParameters() map[string]string {
+	if class := v.plan.classes[cmp.Or(v.pv.Annotations[corev1.BetaStorageClassAnnotation], v.pv.Spec.StorageClassName)]; class != nil {
+		return class.Parameters
+	}
+	return nil
+}
+
+// filesystem checks a filesystem type. None means whichever the volume has.
+func filesystem(fsType string) (string, error) {
+	fsType = strings.ToLower(strings.TrimSpace(fsType))
+	if !slices.Contains([]string{"", "ext4", "xfs"}, fsType) {
+		return "", fmt.Errorf("its filesystem is %q, and Hawser mounts only ext4 and xfs", fsType)
+	}
+	return fsType, nil
+}
+
+// required checks a field that says where the data is. The driver trims its keys, so spaces would lead it elsewhere.
+func required(field, value string) error {
+	switch strings.TrimSpace(value) {
+	case "":
+		return fmt.Errorf("%s is missing", field)
+	case value:
+		return nil
+	}
+	return fmt.Errorf("%s %q starts or ends with a space", field, value)
+}
+
+func splitList(list string) []string {
+	var items []string
+	for item := range strings.SplitSeq(list, ",") {
+		if item = strings.TrimSpace(item); item != "" {
+			items = append(items, item)
+		}
+	}
+	return items
+}

@@ -94,3 +94,12 @@ func (n *Node) unmount(ctx context.Context, path string, c connection) error {
 	}
 	return err
 }
+
+// CheckUnused fails if the kernel shows the volume mounted on this node.
+func (n *Node) CheckUnused(id string) error {
+	record, known, err := n.Record(id)
+	if known && n.inUse(record) {
+		return fault.InUse.Errorf("it is still staged at %s; unstage it first", record.Staging)
+	}
+	return err
+}

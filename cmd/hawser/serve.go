@@ -1,0 +1,83 @@
+package main
+
+import (
+	"errors"
+	"flag"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"k8s.io/klog/v2"
+
+	"github.com/hawser-csi/hawser/internal/config"
+	"github.com/hawser-csi/hawser/internal/node"
+	"github.com/hawser-csi/hawser/internal/version"
+	"github.com/hawser-csi/hawser/pkg/backends/all"
+	"github.com/hawser-csi/hawser/pkg/driver"
+	"github.com/hawser-csi/hawser/pkg/mounter"
+)
+
+func serveCommand() *cobra.Command {
+	var (
+		options    = driver.Options{Backends: all.Backends(), Version: version.String()}
+		endpoints  driver.Endpoints
+		configFile string
+	)
+	cmd := &cobra.Command{
+		Use:   "serve",
+		Short: "Serve CSI on a socket",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if options.StateDir, err = filepath.Abs(options.StateDir); err != nil {
+				return err
+			}
+			if options.Mode != driver.ModeController {
+				if !mounter.CanMount() {
+					return errors.New("serve needs root to mount volumes and attach loop devices: run it with sudo, or in a privileged pod")
+				}
+				node.ThawAll(options.StateDir) // first, so that no mistake below keeps a pod frozen
+			}
+			if options.Config, err = loadConfig(configFile, options.StateDir); err != nil {
+				return err
+			}
+			d, err := driver.New(options)
+			if err != nil {
+				return err
+			}
+			return d.Serve(cmd.Context(), endpoints)
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&endpoints.CSI, "endpoint", "unix:///run/hawser/csi.sock", "socket to serve CSI on")
+	flags.StringVar(&options.NodeName, "node-id", hostname(), "this node's name in Kubernetes")
+	flags.StringVar(&options.StateDir, "state-dir", defaultStateDir, "directory for this node's records")
+	flags.StringVar(&configFile, "config", "", "file that names the stores (default: one store, \"local\", under the state directory)")
+	flags.StringVar((*string)(&options.Mode), "mode", string(driver.ModeAll), "services to run: all, controller or node")
+	flags.StringVar(&options.Name, "driver-name", driver.DefaultName, "name that StorageClasses know the driver by")
+	flags.StringVar(&endpoints.KubeletDir, "kubelet-dir", "", "kubelet's directory, to register in (default: do not register)")
+	flags.StringVar(&endpoints.HTTP, "http-endpoint", "", "HOST:PORT for /healthz and /metrics (default: open no port)")
+	addVerbosity(cmd)
+	return cmd
+}
+
+func addVerbosity(cmd *cobra.Command) {
+	var logging flag.FlagSet
+	klog.InitFlags(&logging)
+	verbosity := logging.Lookup("v")
+	verbosity.Usage = "log level: 0 failures, 2 every change, 4 every call and program, 5 requests without their secrets"
+	cmd.Flags().AddGoFlag(verbosity)
+}
+
+func loadConfig(file, stateDir string) (config.Config, error) {
+	if file == "" {
+		return config.Default(stateDir), nil
+	}
+	return config.Load(file)
+}
+
+// hostname is in lower case, as kubelet makes it.
+func hostname() string {
+	name, _ := os.Hostname()
+	return strings.ToLower(name)
+}

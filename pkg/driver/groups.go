@@ -1,0 +1,118 @@
+package driver
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+const takeGroups = "take group snapshots"
+
+func (d groupServer) CreateVolumeGroupSnapshot(ctx context.Context, req *csi.CreateVolumeGroupSnapshotRequest) (*csi.CreateVolumeGroupSnapshotResponse, error) {
+	sources := slices.Compact(slices.Sorted(slices.Values(req.GetSourceVolumeIds())))
+	if err := require(given("name", req.GetName()), field{"source volume ids", len(sources) > 0}); err != nil {
+		return nil, err
+	}
+	s, first, err := d.refer(ctx, volumeID, sources[0], req.GetSecrets())
+	if err != nil {
+		return nil, err
+	}
+	grouper, err := ability[backends.GroupSnapshotter](s, takeGroups)
+	if err := cmp.Or(err, s.checkSnapshotClass(req.GetParameters())); err != nil {
+		return nil, err
+	}
+	request := backends.GroupRequest{Ref: backends.Ref{Handle: grouper.GroupHandle(req.GetName()), Secrets: first.Secrets}}
+	for _, id := range sources {
+		handle, err := s.handleIn(volumeID, id)
+		if err != nil {
+			return nil, recast(err, fault.Invalid, fault.Precondition)
+		}
+		request.Volumes = append(request.Volumes, handle)
+	}
+	if err := d.locks.lock(ctx, groupID.encode(s.name, request.Handle)); err != nil {
+		return nil, err
+	}
+	if request.Writers, err = d.holdSources(ctx, s, request.Volumes...); err != nil {
+		return nil, err
+	}
+	group, err := grouper.CreateGroup(ctx, request)
+	if err != nil {
+		return nil, outcomeUnknown(err)
+	}
+	described := d.describeGroup(s, group)
+	if !sameMembers(described, (*csi.Snapshot).GetSourceVolumeId, sources) {
+		return nil, fault.Exists.Errorf("it already exists, of other volumes")
+	}
+	return &csi.CreateVolumeGroupSnapshotResponse{GroupSnapshot: described}, nil
+}
+
+func (d groupServer) GetVolumeGroupSnapshot(ctx context.Context, req *csi.GetVolumeGroupSnapshotRequest) (*csi.GetVolumeGroupSnapshotResponse, error) {
+	if err := require(given("group snapshot id", req.GetGroupSnapshotId())); err != nil {
+		return nil, err
+	}
+	s, ref, err := d.refer(ctx, groupID, req.GetGroupSnapshotId(), req.GetSecrets())
+	if err != nil {
+		return nil, err
+	}
+	group, err := d.lookUpGroup(ctx, s, ref)
+	if err == nil && len(req.GetSnapshotIds()) > 0 && !sameMembers(group, (*csi.Snapshot).GetSnapshotId, req.GetSnapshotIds()) {
+		err = fault.Invalid.Errorf("the snapshot ids given are not the group's")
+	}
+	return &csi.GetVolumeGroupSnapshotResponse{GroupSnapshot: group}, recast(err, fault.Elsewhere, fault.NotFound)
+}
+
+func (d groupServer) DeleteVolumeGroupSnapshot(ctx context.Context, req *csi.DeleteVolumeGroupSnapshotRequest) (*csi.DeleteVolumeGroupSnapshotResponse, error) {
+	s, ref, err := d.claim(ctx, groupID, req.GetGroupSnapshotId(), req.GetSecrets())
+	if err != nil {
+		return &csi.DeleteVolumeGroupSnapshotResponse{}, goneIsDone(err)
+	}
+	group, err := d.lookUpGroup(ctx, s, ref)
+	if goneIsDone(err) != nil {
+		return nil, err
+	}
+	// A half-deleted group has fewer members than the request names, but never others.
+	for _, member := range group.GetSnapshots() {
+		if named := req.GetSnapshotIds(); len(named) > 0 && !slices.Contains(named, member.GetSnapshotId()) {
+			return nil, fault.Invalid.Errorf("the snapshot ids given are not the group's")
+		}
+		if err := d.locks.lock(ctx, member.GetSnapshotId()); err != nil {
+			return nil, err
+		}
+	}
+	return &csi.DeleteVolumeGroupSnapshotResponse{}, goneIsDone(s.adapter.(backends.GroupSnapshotter).DeleteGroup(ctx, ref))
+}
+
+func (d *Driver) lookUpGroup(ctx context.Context, s *store, ref backends.Ref) (*csi.VolumeGroupSnapshot, error) {
+	grouper, err := ability[backends.GroupSnapshotter](s, takeGroups)
+	if err != nil {
+		return nil, err
+	}
+	group, err := grouper.Group(ctx, ref)
+	if err != nil {
+		return nil, err
+	}
+	return d.describeGroup(s, group), nil
+}
+
+func (d *Driver) describeGroup(s *store, group backends.Group) *csi.VolumeGroupSnapshot {
+	described := &csi.VolumeGroupSnapshot{GroupSnapshotId: groupID.encode(s.name, group.Handle), CreationTime: timestamppb.New(group.Created), ReadyToUse: true}
+	for _, snapshot := range group.Snapshots {
+		described.Snapshots = append(described.Snapshots, d.describeSnapshot(s, snapshot))
+	}
+	return described
+}
+
+func sameMembers(group *csi.VolumeGroupSnapshot, idOf func(*csi.Snapshot) string, want []string) bool {
+	var have []string
+	for _, snapshot := range group.GetSnapshots() {
+		have = append(have, idOf(snapshot))
+	}
+	slices.Sort(have)
+	return slices.Equal(have, slices.Sorted(slices.Values(want)))
+}

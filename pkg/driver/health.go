@@ -1,0 +1,205 @@
+package driver
+
+import (
+	"context"
+	"errors"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/node"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+// healthLimit is how long a store or a mount may take to answer before that is itself the finding.
+const healthLimit = 5 * time.Second
+
+var severities = map[backends.Severity]csi.VolumeHealthErrorType{
+	backends.Degraded:     csi.VolumeHealthErrorType_DEGRADED,
+	backends.Inaccessible: csi.VolumeHealthErrorType_INACCESSIBLE,
+	backends.DataLoss:     csi.VolumeHealthErrorType_DATA_LOSS,
+}
+
+// briefly leaves time to report a silence before the caller gives up.
+func briefly(ctx context.Context) (context.Context, context.CancelFunc) {
+	limit := healthLimit
+	if deadline, ok := ctx.Deadline(); ok {
+		limit = min(limit, time.Until(deadline)*3/4)
+	}
+	return context.WithTimeout(ctx, limit)
+}
+
+func describeHealth(ctx context.Context, id string, problems []backends.Problem) *csi.VolumeHealth {
+	health := &csi.VolumeHealth{VolumeId: id}
+	for _, problem := range problems {
+		health.HealthStatuses = append(health.HealthStatuses, &csi.VolumeHealth_VolumeHealthEntry{
+			Status: severities[problem.Severity], Reason: problem.Reason, Message: callOf(ctx).secrets.redact(problem.Message),
+		})
+	}
+	return health
+}
+
+func unreachable(ctx context.Context, s *store, err error) backends.Problem {
+	return backends.Problem{Severity: backends.Inaccessible, Reason: "StoreUnreachable", Message: callOf(ctx).secrets.redact(s.named(err).Error())}
+}
+
+// ping spends at most one probe on a store, however many callers give up on it.
+func (d *Driver) ping(ctx context.Context, s *store, requestSecrets map[string]string) error {
+	secrets, err := s.secrets(ctx, requestSecrets)
+	if err != nil {
+		return err
+	}
+	answer, err := d.pings.Do(ctx, s.name, func() error {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 4*healthLimit)
+		defer cancel()
+		if err := s.adapter.Ping(ctx, secrets); err != nil {
+			return errors.New(callOf(ctx).secrets.redact(err.Error())) // other calls share the answer
+		}
+		return nil
+	})
+	if err != nil {
+		return errors.New("it did not answer in time")
+	}
+	return answer
+}
+
+func (d controllerServer) ControllerGetVolumeHealth(ctx context.Context, req *csi.ControllerGetVolumeHealthRequest) (*csi.ControllerGetVolumeHealthResponse, error) {
+	if err := require(given("volume id", req.GetVolumeId())); err != nil {
+		return nil, err
+	}
+	s, ref, err := d.refer(ctx, volumeID, req.GetVolumeId(), req.GetSecrets())
+	if err != nil {
+		return nil, err
+	}
+	briefCtx, cancel := briefly(ctx)
+	defer cancel()
+	volume, err := s.lookUp(briefCtx, ref)
+	if kindOf(err) == fault.NotFound {
+		return nil, err
+	} else if err != nil {
+		volume.Problems = []backends.Problem{unreachable(ctx, s, err)}
+	}
+	return &csi.ControllerGetVolumeHealthResponse{VolumeHealth: describeHealth(ctx, req.GetVolumeId(), volume.Problems)}, nil
+}
+
+func (d controllerServer) ControllerListVolumeHealth(ctx context.Context, req *csi.ControllerListVolumeHealthRequest) (*csi.ControllerListVolumeHealthResponse, error) {
+	entries, err := gather(ctx, d.stores, req.GetSecrets(), func(s *store, secrets backends.Secrets) (entries []*csi.VolumeHealth, err error) {
+		volumes, err := s.volumes(ctx, secrets)
+		for _, volume := range volumes {
+			if len(volume.Problems) > 0 {
+				entries = append(entries, describeHealth(ctx, volumeID.encode(s.name, volume.Handle), volume.Problems))
+			}
+		}
+		return entries, err
+	})
+	if err != nil {
+		return nil, err
+	}
+	entries, next, err := page(entries, (*csi.VolumeHealth).GetVolumeId, req)
+	return &csi.ControllerListVolumeHealthResponse{Entries: entries, NextToken: next}, err
+}
+
+func (d nodeServer) NodeGetVolumeHealth(ctx context.Context, req *csi.NodeGetVolumeHealthRequest) (*csi.NodeGetVolumeHealthResponse, error) {
+	if err := require(given("volume id", req.GetVolumeId())); err != nil {
+		return nil, err
+	}
+	_, storage, err := d.storage(ctx, req.GetVolumeId())
+	if err != nil {
+		return nil, err
+	}
+	record, known, err := d.node.Record(req.GetVolumeId())
+	if err != nil {
+		return nil, err
+	} else if !known {
+		return nil, fault.NotFound.Errorf("it is not staged on this node")
+	}
+	briefCtx, cancel := briefly(ctx)
+	defer cancel()
+	return &csi.NodeGetVolumeHealthResponse{VolumeHealth: describeHealth(ctx, record.ID, d.node.Examine(briefCtx, record, storage).Problems)}, nil
+}
+
+func (d nodeServer) NodeGetStorageHealth(ctx context.Context, req *csi.NodeGetStorageHealthRequest) (*csi.NodeGetStorageHealthResponse, error) {
+	secrets := req.GetSecrets()
+	if len(d.stores) > 1 { // they could be for any of them
+		secrets = nil
+	}
+	var failures []error
+	for s, err := range d.pingAll(ctx, secrets, func(s *store) bool { return selfSufficient(s) || len(secrets) > 0 }) {
+		failures = append(failures, s.named(err))
+	}
+	response := &csi.NodeGetStorageHealthResponse{}
+	if err := errors.Join(failures...); err != nil { // in one entry, since a reason may not repeat
+		response.BackendHealth = []*csi.NodeGetStorageHealthResponse_StorageBackendHealth{{
+			Status: csi.StorageHealthErrorType_STORAGE_UNREACHABLE, Reason: "StoreUnreachable", Message: callOf(ctx).secrets.redact(err.Error()),
+		}}
+	}
+	return response, nil
+}
+
+// pingAll returns the answer of each store that is wanted.
+func (d *Driver) pingAll(ctx context.Context, secrets map[string]string, wanted func(*store) bool) map[*store]error {
+	ctx, cancel := briefly(ctx)
+	defer cancel()
+	stores := slices.DeleteFunc(slices.Clone(d.stores), func(s *store) bool { return !wanted(s) })
+	errs := make([]error, len(stores))
+	eachAtOnce(stores, func(i int, s *store) { errs[i] = d.ping(ctx, s, secrets) })
+	answers := map[*store]error{}
+	for i, s := range stores {
+		answers[s] = errs[i]
+	}
+	return answers
+}
+
+// examineAll reports on every volume of this node, within healthLimit.
+func (d *Driver) examineAll(ctx context.Context) []node.Report {
+	ctx, cancel := briefly(ctx)
+	defer cancel()
+	records, damaged := d.node.Records()
+	reports := make([]node.Report, len(records))
+	eachAtOnce(records, func(i int, record node.Record) {
+		_, storage, err := d.storage(ctx, record.ID)
+		reports[i] = d.node.Examine(ctx, record, storage)
+		reports[i].Store = (&store{name: record.Store, backend: record.Backend}).label()
+		if err != nil {
+			reports[i].Add(backends.Problem{Severity: backends.Degraded, Reason: "StoreNotConfigured", Message: err.Error()})
+		}
+	})
+	for _, err := range damaged {
+		reports = append(reports, node.Report{Targets: []node.Target{}, Problems: []backends.Problem{{Severity: backends.Degraded, Reason: "RecordDamaged", Message: err.Error()}}})
+	}
+	return reports
+}
+
+// Survey reports on the volumes that a server with this state directory has staged. It changes nothing, and needs no running server.
+func Survey(ctx context.Context, stateDir string, kinds []backends.Backend) ([]node.Report, error) {
+	last, err := loadProfile(stateDir)
+	if errors.Is(err, os.ErrNotExist) {
+		last.Node, err = "unknown", nil
+	}
+	if err != nil {
+		return nil, err
+	}
+	d, err := New(Options{Config: last.Config, Backends: kinds, Name: DefaultName, Mode: ModeNode, NodeName: last.Node, StateDir: stateDir})
+	if err != nil {
+		return nil, err
+	}
+	if d.node, err = node.Load(stateDir); err != nil {
+		return nil, err
+	}
+	ctx = context.WithValue(ctx, callKey{}, &call{})
+	reports := d.examineAll(ctx)
+	inUse := func(s *store) bool {
+		return selfSufficient(s) && slices.ContainsFunc(reports, func(r node.Report) bool { return r.Store == s.name })
+	}
+	for s, err := range d.pingAll(ctx, nil, inUse) {
+		for i := range reports {
+			if err != nil && reports[i].Store == s.name {
+				reports[i].Add(unreachable(ctx, s, err))
+			}
+		}
+	}
+	return reports, d.closeStores()
+}

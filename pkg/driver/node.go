@@ -1,0 +1,188 @@
+package driver
+
+import (
+	"cmp"
+	"context"
+	"path/filepath"
+	"strings"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/node"
+	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/mounter"
+)
+
+// cleanPath checks a path that the driver is to mount on.
+func cleanPath(name, path string) (string, error) {
+	if err := require(given(name, path)); err != nil {
+		return "", err
+	}
+	if !filepath.IsAbs(path) || filepath.Clean(path) == "/" || strings.ContainsRune(path, 0) {
+		return "", fault.Invalid.Errorf("the %s %q is not an absolute path below the root", name, path)
+	}
+	return filepath.Clean(path), nil
+}
+
+// claimPath checks and locks a volume and the path that the call mounts or unmounts.
+func (d *Driver) claimPath(ctx context.Context, id, name, path string) (string, error) {
+	path, err := cleanPath(name, path)
+	if err := cmp.Or(require(given("volume id", id)), err); err != nil {
+		return "", err
+	}
+	return path, d.locks.lock(ctx, id, path)
+}
+
+// storage finds a volume's adapter from its id and this node's record alone. It has none for a volume that is unknown.
+func (d *Driver) storage(ctx context.Context, id string) (*store, node.Storage, error) {
+	record, known, _ := d.node.Record(id) // the node reports a damaged record where it matters
+	if s := d.statics[record.Backend]; known && record.Store == "" && s != nil {
+		callOf(ctx).concerns(s)
+		return s, s.storage(ctx, record.Handle), nil
+	}
+	s, handle, err := d.find(ctx, volumeID, id)
+	if err != nil {
+		return nil, node.Storage{}, err
+	}
+	return s, s.storage(ctx, handle), nil
+}
+
+func (s *store) storage(ctx context.Context, handle string) node.Storage {
+	return node.Storage{Adapter: s.adapter, Handle: handle, Secrets: func() (backends.Secrets, error) { return s.secrets(ctx, nil) }}
+}
+
+func (d nodeServer) NodeStageVolume(ctx context.Context, req *csi.NodeStageVolumeRequest) (*csi.NodeStageVolumeResponse, error) {
+	if err := require(field{"volume capability", req.GetVolumeCapability() != nil}); err != nil {
+		return nil, err
+	}
+	path, err := d.claimPath(ctx, req.GetVolumeId(), "staging path", req.GetStagingTargetPath())
+	if err != nil {
+		return nil, err
+	}
+	c, handle, err := d.volumeClass(ctx, req.GetVolumeId(), req.GetVolumeContext())
+	if err != nil {
+		return nil, err
+	}
+	a, err := c.access(ctx, req.GetVolumeCapability())
+	if err != nil {
+		return nil, recast(err, fault.Unsupported, fault.Precondition)
+	}
+	secrets, err := c.store.secrets(ctx, req.GetSecrets())
+	if err != nil {
+		return nil, err
+	}
+	err = d.node.Stage(ctx, node.StageRequest{
+		ID: req.GetVolumeId(), Store: c.store.name, Backend: c.store.backend, Path: path,
+		Storage: c.store.storage(ctx, handle), Filesystem: a.filesystem, Encrypted: c.encrypted,
+		Connect: backends.ConnectRequest{
+			Ref: backends.Ref{Handle: handle, Secrets: secrets}, Access: a.Access, Params: c.params,
+			Attachment: req.GetPublishContext(), MountFlags: a.filesystem.Flags,
+		},
+	})
+	return &csi.NodeStageVolumeResponse{}, recast(err, fault.Elsewhere, fault.NotFound)
+}
+
+func (d nodeServer) NodeUnstageVolume(ctx context.Context, req *csi.NodeUnstageVolumeRequest) (*csi.NodeUnstageVolumeResponse, error) {
+	path, err := d.claimPath(ctx, req.GetVolumeId(), "staging path", req.GetStagingTargetPath())
+	if err != nil {
+		return nil, err
+	}
+	_, storage, err := d.storage(ctx, req.GetVolumeId())
+	if goneIsDone(err) != nil {
+		return nil, err
+	}
+	return &csi.NodeUnstageVolumeResponse{}, d.node.Unstage(ctx, req.GetVolumeId(), path, storage)
+}
+
+func (d nodeServer) NodePublishVolume(ctx context.Context, req *csi.NodePublishVolumeRequest) (*csi.NodePublishVolumeResponse, error) {
+	if err := require(field{"volume capability", req.GetVolumeCapability() != nil}); err != nil {
+		return nil, err
+	}
+	target, err := d.claimPath(ctx, req.GetVolumeId(), "target path", req.GetTargetPath())
+	if err != nil {
+		return nil, err
+	}
+	a, subPath, err := d.publication(ctx, req)
+	if err != nil {
+		return nil, recast(err, fault.Unsupported, fault.Precondition)
+	}
+	staging, err := cleanPath("staging path", req.GetStagingTargetPath())
+	if err != nil {
+		return nil, fault.Precondition.Errorf("%w", err)
+	}
+	return &csi.NodePublishVolumeResponse{}, d.node.Publish(ctx, node.PublishRequest{
+		ID: req.GetVolumeId(), Staging: staging, Target: target, SubPath: subPath, Flags: a.filesystem.Flags,
+		Block: a.Block, ReadOnly: a.ReadOnly || req.GetReadonly(), Exclusive: a.exclusive,
+	})
+}
+
+// publication checks all of the attributes again, since a misspelt subPath would publish the whole volume.
+func (d *Driver) publication(ctx context.Context, req *csi.NodePublishVolumeRequest) (access, mounter.SubPath, error) {
+	attributes := req.GetVolumeContext()
+	c, _, err := d.volumeClass(ctx, req.GetVolumeId(), attributes)
+	if err != nil {
+		return access{}, "", err
+	}
+	a, err := c.access(ctx, req.GetVolumeCapability())
+	if err != nil {
+		return a, "", err
+	}
+	subPath, err := expandSubPath(c.subPath, attributes)
+	return a, subPath, err
+}
+
+func (d nodeServer) NodeUnpublishVolume(ctx context.Context, req *csi.NodeUnpublishVolumeRequest) (*csi.NodeUnpublishVolumeResponse, error) {
+	target, err := d.claimPath(ctx, req.GetVolumeId(), "target path", req.GetTargetPath())
+	if err != nil {
+		return nil, err
+	}
+	_, _, err = d.storage(ctx, req.GetVolumeId()) // a pod may end although its store has left the config
+	return &csi.NodeUnpublishVolumeResponse{}, d.node.Unpublish(ctx, req.GetVolumeId(), target, err == nil)
+}
+
+func (d nodeServer) NodeGetVolumeStats(ctx context.Context, req *csi.NodeGetVolumeStatsRequest) (*csi.NodeGetVolumeStatsResponse, error) {
+	if err := require(given("volume id", req.GetVolumeId()), given("volume path", req.GetVolumePath())); err != nil {
+		return nil, err
+	}
+	if _, _, err := d.storage(ctx, req.GetVolumeId()); err != nil {
+		return nil, err
+	}
+	usage, raw, err := d.node.Usage(ctx, req.GetVolumeId(), filepath.Clean(req.GetVolumePath()))
+	response := &csi.NodeGetVolumeStatsResponse{Usage: []*csi.VolumeUsage{describeAmount(csi.VolumeUsage_BYTES, usage.Bytes)}}
+	if !raw {
+		response.Usage = append(response.Usage, describeAmount(csi.VolumeUsage_INODES, usage.Inodes))
+	}
+	return response, err
+}
+
+func describeAmount(unit csi.VolumeUsage_Unit, amount mounter.Amount) *csi.VolumeUsage {
+	return &csi.VolumeUsage{Unit: unit, Total: amount.Total, Used: amount.Used, Available: amount.Available}
+}
+
+func (d nodeServer) NodeExpandVolume(ctx context.Context, req *csi.NodeExpandVolumeRequest) (*csi.NodeExpandVolumeResponse, error) {
+	id, capacity := req.GetVolumeId(), req.GetCapacityRange()
+	if err := cmp.Or(require(given("volume id", id), given("volume path", req.GetVolumePath())), d.locks.lock(ctx, id)); err != nil {
+		return nil, err
+	}
+	s, storage, err := d.storage(ctx, id)
+	if err != nil {
+		return nil, err
+	}
+	if _, _, err := d.node.Usage(ctx, id, filepath.Clean(req.GetVolumePath())); err != nil {
+		return nil, err
+	}
+	size, err := sizeFor(capacity, s.traits.SizeStep, 0, 0)
+	if err != nil {
+		return nil, err
+	}
+	if isLocal(s) { // no controller can reach it
+		if size, err = s.expand(ctx, backends.Ref{Handle: storage.Handle}, size, capacity); err != nil {
+			return nil, err
+		}
+	} else {
+		size = capacity.GetRequiredBytes()
+	}
+	size, err = d.node.Grow(ctx, id, size, storage)
+	return &csi.NodeExpandVolumeResponse{CapacityBytes: size}, err
+}

@@ -1,0 +1,137 @@
+package driver
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"github.com/google/renameio/v2"
+	"k8s.io/klog/v2"
+
+	"github.com/hawser-csi/hawser/internal/config"
+	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+// identifyLimit keeps one dead store from holding up the node's registration.
+const identifyLimit = 10 * time.Second
+
+// profile is what a node's server last ran with. It lets `hawser volumes` reach the stores,
+// and the node keep its id while a store is down.
+type profile struct {
+	Version int               `json:"version"`
+	Node    string            `json:"node"`
+	Config  config.Config     `json:"config"`
+	Tags    map[string]string `json:"tags,omitempty"`
+}
+
+const profileVersion = 1
+
+func profileFile(stateDir string) string { return filepath.Join(stateDir, "node.json") }
+
+func loadProfile(stateDir string) (p profile, err error) {
+	data, err := os.ReadFile(profileFile(stateDir))
+	if err == nil {
+		err = json.Unmarshal(data, &p)
+	}
+	return p, err
+}
+
+// saveProfile only logs a failure, since a full state directory must not stop volumes from being unmounted.
+func (d *Driver) saveProfile(tags map[string]string) {
+	data, err := json.Marshal(profile{Version: profileVersion, Node: d.options.NodeName, Config: d.options.Config, Tags: tags})
+	if old, _ := os.ReadFile(profileFile(d.options.StateDir)); err == nil && !slices.Equal(old, data) {
+		err = renameio.WriteFile(profileFile(d.options.StateDir), data, 0o600, renameio.WithTempDir(d.options.StateDir))
+	}
+	if err != nil {
+		klog.ErrorS(err, "Could not write to the state directory")
+	}
+}
+
+func (d *Driver) lastTags() map[string]string {
+	last, _ := loadProfile(d.options.StateDir)
+	if last.Node != d.options.NodeName {
+		return nil
+	}
+	return last.Tags
+}
+
+func (d nodeServer) NodeGetInfo(ctx context.Context, _ *csi.NodeGetInfoRequest) (*csi.NodeGetInfoResponse, error) {
+	tags, err := d.identify(ctx)
+	if err != nil {
+		klog.FromContext(ctx).Error(err, "A store cannot identify this node, so its volumes may not attach here; mend that and restart the driver")
+		fresh := tags
+		tags = map[string]string{}
+		maps.Copy(tags, d.lastTags())
+		maps.Copy(tags, fresh)
+	}
+	id, err := encodeNodeID(backends.Node{Name: d.options.NodeName, Tags: tags})
+	if err != nil {
+		return nil, fault.Precondition.Errorf("%w", err)
+	}
+	d.saveProfile(tags)
+	response := &csi.NodeGetInfoResponse{NodeId: id}
+	if d.someStore(isLocal) {
+		response.AccessibleTopology = d.here()
+	}
+	return response, nil
+}
+
+func (d *Driver) identify(ctx context.Context) (map[string]string, error) {
+	ctx, cancel := context.WithTimeout(ctx, identifyLimit)
+	defer cancel()
+	var (
+		mu   sync.Mutex
+		tags = map[string]string{}
+		errs []error
+	)
+	eachAtOnce(d.stores, func(_ int, s *store) {
+		identifier, ok := s.adapter.(backends.Identifier)
+		if !ok {
+			return
+		}
+		var key, value string
+		secrets, err := s.secrets(ctx, nil)
+		if err == nil {
+			key, value, err = identifier.Identify(ctx, secrets)
+		}
+		mu.Lock()
+		defer mu.Unlock()
+		if errs = append(errs, s.named(err)); err == nil {
+			tags[key] = value
+		}
+	})
+	return tags, errors.Join(errs...)
+}
+
+func (d *Driver) here() *csi.Topology {
+	return &csi.Topology{Segments: map[string]string{topologyKey: topologyValue(d.options.NodeName)}}
+}
+
+// includesHere reports whether a topology covers this node. One that does not mention nodes does.
+func (d *Driver) includesHere(topology *csi.Topology) bool {
+	node, named := topology.GetSegments()[topologyKey]
+	return !named || node == topologyValue(d.options.NodeName)
+}
+
+// topologyOf says where the store's volumes can be used. Nothing means everywhere.
+func (d *Driver) topologyOf(s *store) []*csi.Topology {
+	if !isLocal(s) {
+		return nil
+	}
+	return []*csi.Topology{d.here()}
+}
+
+func (d *Driver) checkPlacement(s *store, requirement *csi.TopologyRequirement) error {
+	if requisite := requirement.GetRequisite(); isLocal(s) && len(requisite) > 0 && !slices.ContainsFunc(requisite, d.includesHere) {
+		return fault.NoSpace.Errorf("this server keeps local data on the node %s, which the request does not allow", d.options.NodeName)
+	}
+	return nil
+}

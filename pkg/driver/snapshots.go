@@ -1,0 +1,107 @@
+package driver
+
+import (
+	"cmp"
+	"context"
+	"strings"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/params"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+const takeSnapshots = "take snapshots"
+
+func (d controllerServer) CreateSnapshot(ctx context.Context, req *csi.CreateSnapshotRequest) (*csi.CreateSnapshotResponse, error) {
+	if err := require(given("name", req.GetName()), given("source volume id", req.GetSourceVolumeId())); err != nil {
+		return nil, err
+	}
+	s, source, err := d.refer(ctx, volumeID, req.GetSourceVolumeId(), req.GetSecrets())
+	if err != nil {
+		return nil, err
+	}
+	snapshotter, err := ability[backends.Snapshotter](s, takeSnapshots)
+	if err != nil {
+		return nil, err
+	}
+	if err := cmp.Or(s.checkSnapshotClass(req.GetParameters()), d.checkPlacement(s, req.GetAccessibilityRequirements())); err != nil {
+		return nil, err
+	}
+	request := backends.SnapshotRequest{Ref: backends.Ref{Handle: snapshotter.SnapshotHandle(req.GetName()), Secrets: source.Secrets}, Volume: source.Handle}
+	if err := d.locks.lock(ctx, snapshotID.encode(s.name, request.Handle)); err != nil {
+		return nil, err
+	}
+	if request.Writers, err = d.holdSources(ctx, s, source.Handle); err != nil {
+		return nil, err
+	}
+	snapshot, err := snapshotter.CreateSnapshot(ctx, request)
+	if err != nil {
+		return nil, outcomeUnknown(err)
+	}
+	if snapshot.Volume != source.Handle {
+		return nil, fault.Exists.Errorf("the snapshot %q already exists, of another volume", req.GetName())
+	}
+	return &csi.CreateSnapshotResponse{Snapshot: d.describeSnapshot(s, snapshot)}, nil
+}
+
+// checkSnapshotClass accepts only a store that is the source's: snapshots have no settings.
+func (s *store) checkSnapshotClass(parameters map[string]string) error {
+	p := params.New(parameters)
+	if name := p.String("store", s.name); !strings.EqualFold(name, s.name) {
+		p.Fail("store", "%q is not the source's store; leave it out", name)
+	}
+	return p.Err()
+}
+
+func (d controllerServer) DeleteSnapshot(ctx context.Context, req *csi.DeleteSnapshotRequest) (*csi.DeleteSnapshotResponse, error) {
+	s, ref, err := d.claim(ctx, snapshotID, req.GetSnapshotId(), req.GetSecrets())
+	if err != nil {
+		return &csi.DeleteSnapshotResponse{}, goneIsDone(err)
+	}
+	snapshotter, err := ability[backends.Snapshotter](s, takeSnapshots)
+	if err != nil {
+		return nil, err
+	}
+	if has[backends.GroupSnapshotter](s) {
+		if snapshot, err := snapshotter.Snapshot(ctx, ref); err == nil && snapshot.Group != "" {
+			return nil, fault.Invalid.Errorf("it is part of the group %s; delete the group", groupID.encode(s.name, snapshot.Group))
+		}
+	}
+	return &csi.DeleteSnapshotResponse{}, goneIsDone(snapshotter.DeleteSnapshot(ctx, ref))
+}
+
+func (d controllerServer) GetSnapshot(ctx context.Context, req *csi.GetSnapshotRequest) (*csi.GetSnapshotResponse, error) {
+	s, _, snapshot, err := d.lookUpSnapshot(ctx, req.GetSnapshotId(), req.GetSecrets())
+	if err != nil {
+		return nil, err
+	}
+	return &csi.GetSnapshotResponse{Snapshot: d.describeSnapshot(s, snapshot)}, nil
+}
+
+func (d *Driver) lookUpSnapshot(ctx context.Context, id string, secrets map[string]string) (s *store, ref backends.Ref, snapshot backends.Snapshot, err error) {
+	if err := require(given("snapshot id", id)); err != nil {
+		return nil, ref, snapshot, err
+	}
+	if s, ref, err = d.refer(ctx, snapshotID, id, secrets); err != nil {
+		return nil, ref, snapshot, err
+	}
+	snapshotter, err := ability[backends.Snapshotter](s, takeSnapshots)
+	if err == nil {
+		snapshot, err = snapshotter.Snapshot(ctx, ref)
+	}
+	return s, ref, snapshot, recast(err, fault.Elsewhere, fault.NotFound)
+}
+
+func (d *Driver) describeSnapshot(s *store, snapshot backends.Snapshot) *csi.Snapshot {
+	described := &csi.Snapshot{
+		SnapshotId: snapshotID.encode(s.name, snapshot.Handle), SourceVolumeId: volumeID.encode(s.name, snapshot.Volume),
+		SizeBytes: snapshot.Size, CreationTime: timestamppb.New(snapshot.Created), ReadyToUse: true, AccessibleTopology: d.topologyOf(s),
+	}
+	if snapshot.Group != "" {
+		described.GroupSnapshotId = groupID.encode(s.name, snapshot.Group)
+	}
+	return described
+}

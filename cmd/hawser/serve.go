@@ -32,17 +32,12 @@ func serveCommand() *cobra.Command {
 			if options.StateDir, err = filepath.Abs(options.StateDir); err != nil {
 				return err
 			}
-			if options.Mode != driver.ModeController {
-				if !mounter.CanMount() {
-					return errors.New("serve needs root to mount volumes and attach loop devices: run it with sudo, or in a privileged pod")
-				}
-				node.ThawAll(options.StateDir) // first, so that no mistake below keeps a pod frozen
+			if options.Mode != driver.ModeController && !mounter.CanMount() {
+				return errors.New("serve needs root to mount volumes and attach loop devices: run it with sudo, or in a privileged pod")
 			}
-			if options.Config, err = loadConfig(configFile, options.StateDir); err != nil {
-				return err
-			}
-			d, err := driver.New(options)
+			d, err := newDriver(options, configFile)
 			if err != nil {
+				node.ThawAll(options.StateDir) // a mistake in the config must not keep a pod frozen
 				return err
 			}
 			return d.Serve(cmd.Context(), endpoints)
@@ -69,11 +64,13 @@ func addVerbosity(cmd *cobra.Command) {
 	cmd.Flags().AddGoFlag(verbosity)
 }
 
-func loadConfig(file, stateDir string) (config.Config, error) {
-	if file == "" {
-		return config.Default(stateDir), nil
+func newDriver(options driver.Options, configFile string) (d *driver.Driver, err error) {
+	if configFile == "" {
+		options.Config = config.Default(options.StateDir)
+	} else if options.Config, err = config.Load(configFile); err != nil {
+		return nil, err
 	}
-	return config.Load(file)
+	return driver.New(options)
 }
 
 // hostname is in lower case, as kubelet makes it.

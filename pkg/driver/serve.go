@@ -18,6 +18,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/hawser-csi/hawser/internal/node"
+	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/mounter"
 )
 
@@ -45,17 +46,18 @@ func (d *Driver) Serve(ctx context.Context, endpoints Endpoints) error {
 	if err != nil {
 		return err
 	}
+	listener, err := listenUnix(socket)
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+	d.resumeWriters()
 	register := endpoints.KubeletDir != "" && d.options.Mode != ModeController
 	if register {
 		if err := mounter.CheckPropagation(endpoints.KubeletDir); err != nil {
 			return fmt.Errorf("--kubelet-dir: %w; give kubelet's own directory (kubeletDir in the chart), mounted with mountPropagation: Bidirectional", err)
 		}
 	}
-	listener, err := listenUnix(socket)
-	if err != nil {
-		return err
-	}
-	defer listener.Close()
 	if err := d.loadNode(); err != nil {
 		return err
 	}
@@ -76,6 +78,21 @@ func (d *Driver) Serve(ctx context.Context, endpoints Endpoints) error {
 		return err
 	}
 	return nil
+}
+
+// resumeWriters ends the pauses of snapshots that were cut short. Devices come first, since a thaw writes to its device.
+func (d *Driver) resumeWriters() {
+	if d.options.Mode == ModeController {
+		return
+	}
+	for _, s := range d.stores {
+		if recoverer, ok := s.adapter.(backends.Recoverer); ok {
+			if err := recoverer.Recover(context.Background()); err != nil {
+				klog.ErrorS(s.named(err), "A volume may still be paused")
+			}
+		}
+	}
+	node.ThawAll(d.options.StateDir)
 }
 
 func (d *Driver) loadNode() (err error) {
@@ -126,9 +143,7 @@ func (d *Driver) drain(server *grpc.Server) {
 	case <-time.After(stopLimit):
 		server.Stop()
 	}
-	if d.options.Mode != ModeController {
-		node.ThawAll(d.options.StateDir)
-	}
+	d.resumeWriters()
 	if err := d.closeStores(); err != nil {
 		klog.ErrorS(err, "A store did not close")
 	}

@@ -1,0 +1,34 @@
+# sudo drops the usual place of Go from the PATH.
+export PATH := $(PATH):/usr/local/go/bin:/usr/sbin:/sbin
+
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
+HOST_PACKAGES := util-linux mount e2fsprogs xfsprogs
+
+.PHONY: build run test lint bench lab test-lab
+
+build:
+	CGO_ENABLED=0 go build -trimpath -ldflags '-s -w -X github.com/hawser-csi/hawser/internal/version.release=$(VERSION)' -o bin/ $(or $(PROGRAMS),./cmd/...)
+
+run:
+	@scripts/need-packages "Running the driver" $(HOST_PACKAGES)
+	@$(MAKE) --no-print-directory build PROGRAMS=./cmd/hawser
+	bin/hawser serve $(SERVEFLAGS)
+
+test:
+	@scripts/need-packages "make test" $(HOST_PACKAGES)
+	go test $(TESTFLAGS) ./...
+
+lint:
+	test -z "$$(gofmt -l . | tee /dev/stderr)"
+	go vet -tags lab,cluster ./...
+	golangci-lint run
+
+bench:
+	@scripts/need-packages "make bench" $(HOST_PACKAGES) fio
+	go test ./test/bench -run '^$$' -bench . -benchtime 1x -timeout 30m
+
+lab:
+	test/lab/scripts/build.sh
+
+test-lab: lab
+	go test -tags lab -p 2 -timeout 25m $(TESTFLAGS) ./test/lab/...

@@ -107,8 +107,8 @@ func TestImageInUseIsNotDeleted(t *testing.T) {
 
 func TestDirectoryInUseIsNotDeleted(t *testing.T) {
 	// The store is reached through a symlink and a bind mount, as in a container.
-	real, view := filepath.Join(harness.Dir(t), "real"), filepath.Join(harness.Dir(t), "view")
-	harness.Shell(t, machine.Local, `mkdir "$1" "$2"; mount --bind "$1" "$2"; ln -s "$2" "$2.link"`, real, view)
+	actual, view := filepath.Join(harness.Dir(t), "real"), filepath.Join(harness.Dir(t), "view")
+	harness.Shell(t, machine.Local, `mkdir "$1" "$2"; mount --bind "$1" "$2"; ln -s "$2" "$2.link"`, actual, view)
 	t.Cleanup(func() { must(t, machine.Local.Unmount(view)) })
 	f := openAt(t, "node1", map[string]string{"path": view + ".link/disk"})
 	req := f.request("directory", mib)
@@ -116,7 +116,7 @@ func TestDirectoryInUseIsNotDeleted(t *testing.T) {
 	must(t, os.Mkdir(f.file(volume)+"/sub", 0o755))
 	write(t, f.file(volume)+"/sub/data", 0, "kept")
 
-	for _, used := range []string{f.file(volume), f.file(volume) + "/sub", filepath.Join(real, "disk", volume)} {
+	for _, used := range []string{f.file(volume), f.file(volume) + "/sub", filepath.Join(actual, "disk", volume)} {
 		unbind := bind(t, used)
 		wantFault(t, f.Delete(t.Context(), ref(volume)), fault.InUse)
 		unbind()

@@ -1,0 +1,208 @@
+// Package flockersim simulates Flocker's control service, and the dataset agent of each node.
+package flockersim
+
+import (
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hawser-csi/hawser/test/sim"
+)
+
+// Options are all optional.
+type Options struct {
+	// Dir is where to keep the cluster's files.
+	Dir string
+}
+
+// A Cluster is a running simulator.
+type Cluster struct {
+	*sim.Server
+	URL string
+	// Authority is the cluster's CA.
+	Authority *sim.Authority
+
+	t        testing.TB
+	user     sim.Pair
+	disks    *sim.Pool
+	nodes    []*node
+	datasets []*dataset
+	leases   map[string]string
+}
+
+type node struct{ uuid, era, name, host, dir string }
+
+type dataset struct {
+	id, primary string
+	size        int64
+	metadata    map[string]string
+	deleted     bool
+
+	// What the agents have done so far.
+	disk      *sim.Disk
+	device    *sim.Device
+	mountedOn *node
+}
+
+// Start runs a cluster until the test ends. It needs root.
+func Start(t testing.TB, o Options) *Cluster {
+	t.Helper()
+	c := &Cluster{t: t, disks: sim.NewPool(t, o.Dir), Authority: sim.NewAuthority(t), leases: map[string]string{}}
+	t.Cleanup(func() {
+		for _, d := range c.datasets {
+			if d.mountedOn != nil {
+				sim.Must(t, d.unmount())
+			}
+		}
+	})
+	c.Server = sim.NewServer(t)
+	c.Authority.Version1 = true
+	c.user = c.Authority.Issue("user-kubernetes")
+	config := c.Authority.Serve("control-service", "control-service", "127.0.0.1")
+	config.MaxVersion, config.ClientAuth = tls.VersionTLS12, tls.RequireAndVerifyClientCert
+	config.VerifyConnection = func(state tls.ConnectionState) error {
+		if !strings.HasPrefix(state.PeerCertificates[0].Subject.CommonName, "user-") {
+			return errors.New("not a user's certificate")
+		}
+		return nil
+	}
+	c.URL = c.Listen("", config, c.routes())
+	return c
+}
+
+// Secrets returns a user's certificate and the cluster's CA.
+func (c *Cluster) Secrets() map[string]string {
+	return map[string]string{"ca.crt": c.Authority.PEM, "tls.crt": c.user.Cert, "tls.key": c.user.Key}
+}
+
+func uuid(kind, n int) string { return fmt.Sprintf("f10c4e%02x-0000-4000-8000-%012x", kind, n) }
+
+// AddNode starts an agent on a node, and returns the node's store keys.
+func (c *Cluster) AddNode(name string) map[string]string {
+	c.t.Helper()
+	c.Lock()
+	defer c.Unlock()
+	i := len(c.nodes) + 1
+	n := &node{uuid: uuid(1, i), era: uuid(2, i), name: name, host: fmt.Sprint("192.0.2.", i), dir: filepath.Join(c.disks.Dir, name)}
+	sim.Must(c.t, os.Mkdir(n.dir, 0o700))
+	sim.Must(c.t, os.WriteFile(n.dir+".boot_id", []byte(n.era+"\n"), 0o600))
+	c.nodes = append(c.nodes, n)
+	c.converge()
+	return map[string]string{"backend": "flocker", "endpoint": c.URL, "eraFile": n.dir + ".boot_id"}
+}
+
+// Seed makes a dataset that holds the files, on the first node, and returns its UUID. The name need not be unique.
+func (c *Cluster) Seed(name string, size int64, files map[string]string) string {
+	c.t.Helper()
+	c.Lock()
+	defer c.Unlock()
+	disk, err := c.disks.NewDisk(size)
+	sim.Must(c.t, err)
+	sim.Must(c.t, disk.Format("ext4", files))
+	d := &dataset{id: uuid(3, len(c.datasets)), primary: uuid(1, 1), size: size, metadata: map[string]string{"name": name}, disk: disk}
+	c.datasets = append(c.datasets, d)
+	c.converge()
+	return d.id
+}
+
+// Volumes returns the names of the datasets that still exist, and a line for each lease, in order.
+func (c *Cluster) Volumes() (names []string) {
+	c.Lock()
+	defer c.Unlock()
+	for _, d := range c.datasets {
+		if !d.deleted || d.disk != nil {
+			names = append(names, d.metadata["name"])
+		}
+	}
+	for id := range c.leases {
+		names = append(names, "lease of "+id)
+	}
+	slices.Sort(names)
+	return names
+}
+
+// A Dataset is what a test can ask about one.
+type Dataset struct {
+	Size     int64
+	Metadata map[string]string
+	// Path and Node are where it is mounted, and Holder is the node that has its lease.
+	Path, Node, Holder string
+}
+
+// Dataset describes the live dataset with this name.
+func (c *Cluster) Dataset(name string) (shown Dataset) {
+	c.Lock()
+	defer c.Unlock()
+	for _, d := range c.datasets {
+		if d.deleted || d.metadata["name"] != name {
+			continue
+		}
+		shown = Dataset{Size: d.size, Metadata: d.metadata}
+		if d.mountedOn != nil {
+			shown.Path, shown.Node = d.path(), d.mountedOn.name
+		}
+		if holder := c.node(c.leases[d.id]); holder != nil {
+			shown.Holder = holder.name
+		}
+	}
+	return shown
+}
+
+func (c *Cluster) node(uuid string) *node {
+	if i := slices.IndexFunc(c.nodes, func(n *node) bool { return n.uuid == uuid }); i >= 0 {
+		return c.nodes[i]
+	}
+	return nil
+}
+
+// converge is the agents' work: it brings each dataset one step nearer to the configuration, and returns later for the next.
+func (c *Cluster) converge() {
+	for _, d := range c.datasets {
+		switch primary := c.node(d.primary); {
+		case d.mountedOn != nil:
+			if (d.deleted || d.mountedOn != primary) && c.leases[d.id] != d.mountedOn.uuid && c.Check(d.unmount()) {
+				c.Later(c.converge)
+			}
+		case d.deleted && d.disk != nil:
+			c.Check(d.disk.Remove())
+			d.disk = nil
+		case !d.deleted && primary != nil:
+			c.Check(c.mount(d, primary))
+		}
+	}
+}
+
+func (d *dataset) path() string { return filepath.Join(d.mountedOn.dir, d.id) }
+
+func (c *Cluster) mount(d *dataset, n *node) (err error) {
+	if d.disk == nil {
+		if d.disk, err = c.disks.NewDisk(d.size); err != nil {
+			return err
+		}
+		if err := d.disk.Format("ext4", nil); err != nil {
+			return err
+		}
+	}
+	if d.device, err = d.disk.Attach(false); err != nil {
+		return err
+	}
+	d.mountedOn = n
+	return errors.Join(os.MkdirAll(d.path(), 0o755), unix.Mount(d.device.Path, d.path(), "ext4", 0, ""), os.Chmod(d.path(), 0o777))
+}
+
+// unmount leaves the bare directory, as the agent does. Whoever still has a bind of the dataset loses the device under it.
+func (d *dataset) unmount() error {
+	err := unix.Unmount(d.path(), unix.MNT_DETACH)
+	if errors.Is(err, unix.EINVAL) { // a test took the mount away
+		err = nil
+	}
+	d.mountedOn = nil
+	return errors.Join(err, d.device.Cut())
+}

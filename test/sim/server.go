@@ -1,0 +1,221 @@
+// Package sim holds what the simulators of vendors' systems share: an HTTP server with faults, disks, and certificates.
+//
+// A simulator shares no type with the adapter that calls it, and is stricter than the real server:
+// a request with an unknown field or a wrong JSON type fails the test.
+package sim
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/tls"
+	"encoding/json"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+)
+
+// Condition is how a server treats every request.
+type Condition int
+
+// A server that is Down hangs up, and one that is Stalled never answers.
+const (
+	Up Condition = iota
+	Down
+	Stalled
+)
+
+// A Server carries the faults that every simulator has. Its lock guards the simulator's state too, and is held in handlers.
+type Server struct {
+	sync.Mutex
+	t testing.TB
+
+	condition Condition
+	losing    bool
+	lost      map[string]bool
+	delay     time.Duration
+	calls     []string
+	stopped   bool
+}
+
+// NewServer returns a server that does not listen yet. Cleanups registered before this call run after its last handler.
+func NewServer(t testing.TB) *Server {
+	s := &Server{t: t, lost: map[string]bool{}}
+	t.Cleanup(func() { s.Locked(func() { s.stopped = true }) })
+	return s
+}
+
+// Listen serves a handler until the test ends, on loopback unless an address is given, and returns its URL.
+func (s *Server) Listen(address string, config *tls.Config, handler http.Handler) string {
+	s.t.Helper()
+	listener, err := net.Listen("tcp", cmp.Or(address, "127.0.0.1:0"))
+	Must(s.t, err)
+	scheme := "http://"
+	if config != nil {
+		scheme, listener = "https://", tls.NewListener(listener, config)
+	}
+	server := &http.Server{Handler: s.withFaults(handler), ErrorLog: log.New(io.Discard, "", 0)}
+	go func() { _ = server.Serve(listener) }()
+	s.t.Cleanup(func() { _ = server.Close() })
+	return scheme + listener.Addr().String()
+}
+
+func (s *Server) withFaults(handler http.Handler) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		body, err := io.ReadAll(r.Body)
+		if err != nil {
+			panic(http.ErrAbortHandler)
+		}
+		r.Body = io.NopCloser(bytes.NewReader(body))
+		reply, condition := s.serve(handler, r, r.Method+" "+r.URL.Path+" "+string(body))
+		if condition == Stalled {
+			<-r.Context().Done()
+		}
+		if condition != Up {
+			panic(http.ErrAbortHandler)
+		}
+		w.Header().Set("Content-Type", reply.Header().Get("Content-Type"))
+		w.WriteHeader(reply.Code)
+		_, _ = reply.Body.WriteTo(w)
+	}
+}
+
+func (s *Server) serve(handler http.Handler, r *http.Request, call string) (*httptest.ResponseRecorder, Condition) {
+	s.Lock()
+	defer s.Unlock()
+	if s.stopped || s.condition != Up {
+		return nil, max(s.condition, Down)
+	}
+	reply := httptest.NewRecorder()
+	handler.ServeHTTP(reply, r)
+	s.calls = append(s.calls, call)
+	if s.losing && r.Method != http.MethodGet && reply.Code < http.StatusMultipleChoices && !s.lost[call] {
+		s.lost[call] = true
+		return nil, Down
+	}
+	return reply, Up
+}
+
+// Locked runs f with the simulator's state to itself.
+func (s *Server) Locked(f func()) {
+	s.Lock()
+	defer s.Unlock()
+	f()
+}
+
+// After runs f, with the lock, once the time has passed, unless the test has ended.
+func (s *Server) After(wait time.Duration, f func()) {
+	time.AfterFunc(wait, func() {
+		s.Locked(func() {
+			if !s.stopped {
+				f()
+			}
+		})
+	})
+}
+
+// Later runs f as the system's background work, which is what DelayDevices delays. The caller holds the lock.
+func (s *Server) Later(f func()) { s.After(s.delay, f) }
+
+// SetCondition takes the server down, stalls it, or brings it back.
+func (s *Server) SetCondition(c Condition) { s.Locked(func() { s.condition = c }) }
+
+// DelayDevices makes each device or mount appear this long after the call that asks for it has been answered.
+func (s *Server) DelayDevices(delay time.Duration) { s.Locked(func() { s.delay = delay }) }
+
+// LoseReplies makes the server hang up, in place of answering, the first time that each distinct change succeeds.
+func (s *Server) LoseReplies(on bool) { s.Locked(func() { s.losing = on }) }
+
+// Lost returns how many replies were lost to calls whose method, path or body holds the text.
+func (s *Server) Lost(text string) (n int) {
+	s.Lock()
+	defer s.Unlock()
+	for call := range s.lost {
+		if strings.Contains(call, text) {
+			n++
+		}
+	}
+	return n
+}
+
+// Calls returns how many calls were served whose method, path or body holds the text.
+func (s *Server) Calls(text string) (n int) {
+	s.Lock()
+	defer s.Unlock()
+	for _, call := range s.calls {
+		if strings.Contains(call, text) {
+			n++
+		}
+	}
+	return n
+}
+
+// Check fails the test if the simulator's own work failed, and reports whether it succeeded.
+func (s *Server) Check(err error) bool {
+	if err != nil {
+		s.t.Errorf("simulator: %v", err)
+	}
+	return err == nil
+}
+
+// Must ends the test if there is an error.
+func Must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// An Answer is a status and a body, which is sent as JSON.
+type Answer struct {
+	Status int
+	Body   any
+}
+
+// OK is the answer 200.
+func OK(body any) Answer { return Answer{http.StatusOK, body} }
+
+// Send writes the answer.
+func (a Answer) Send(w http.ResponseWriter) {
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(a.Status)
+	_ = json.NewEncoder(w).Encode(a.Body)
+}
+
+// Object is a JSON object in a reply.
+type Object map[string]any
+
+// None is the body of a request that has none.
+type None struct{}
+
+// Handle returns a handler that reads the request's body strictly. A malformed one fails the test, and gets a 400.
+func Handle[Body any](s *Server, handle func(*http.Request, Body) Answer) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		var body Body
+		if err := decode(r, &body); err != nil {
+			s.Check(fmt.Errorf("%s %s: %w", r.Method, r.URL.Path, err))
+			http.Error(w, err.Error(), http.StatusBadRequest)
+			return
+		}
+		handle(r, body).Send(w)
+	}
+}
+
+func decode(r *http.Request, into any) error {
+	text, _ := io.ReadAll(r.Body)
+	if _, none := into.(*None); none && len(text) == 0 {
+		return nil
+	}
+	if kind := r.Header.Get("Content-Type"); !strings.HasPrefix(kind, "application/json") {
+		return fmt.Errorf("the content type is %q", kind)
+	}
+	decoder := json.NewDecoder(bytes.NewReader(text))
+	decoder.DisallowUnknownFields()
+	return decoder.Decode(into)
+}

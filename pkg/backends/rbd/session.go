@@ -8,7 +8,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"path"
 	"regexp"
 	"slices"
 	"strconv"
@@ -44,10 +43,7 @@ func (s *store) as(user string, secrets backends.Secrets) session {
 
 // spec returns the full name of an image, or of the store itself if image is empty.
 func (s *store) spec(image string) string {
-	if image == "" {
-		return path.Join(s.pool, s.namespace)
-	}
-	return path.Join(s.pool, s.namespace) + "/" + image
+	return strings.Join(slices.DeleteFunc([]string{s.pool, s.namespace, image}, func(part string) bool { return part == "" }), "/")
 }
 
 var keyringEntry = regexp.MustCompile(`(?m)^\s*key\s*=\s*(\S+)`)

@@ -1,0 +1,142 @@
+package rbd
+
+import (
+	"encoding/base64"
+	"errors"
+	"maps"
+	"slices"
+	"strings"
+	"testing"
+
+	"pgregory.net/rapid"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/params"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+const testKey = "AQBvaBFZAAAAABAA9VHgwCg3rWn8fMaX8KL01A=="
+
+func openStore(extra map[string]string) (*store, error) {
+	values := map[string]string{"monitors": "192.0.2.1, [2001:DB8::1]"}
+	maps.Copy(values, extra)
+	keys := params.New(values)
+	s, _ := open(backends.Env{Store: "ceph"}, keys).(*store)
+	return s, keys.Err()
+}
+
+func TestMonitorForms(t *testing.T) {
+	for text, want := range map[string]string{
+		"192.0.2.1": "192.0.2.1:6789", "Mon.example:3300": "mon.example:3300",
+		"::1": "[::1]:6789", "[::1]": "[::1]:6789", "[0::1]:1": "[::1]:1",
+		"a b": "", "a:0": "", "a:65536": "", ":1": "", "-x": "", "v2:192.0.2.1:3300": "", "fe80::1%eth0": "",
+	} {
+		if m, ok := parseMonitor(text); ok != (want != "") || ok && m.String() != want {
+			t.Errorf("%q: got %v, accepted %v; want %q", text, m, ok, want)
+		}
+	}
+}
+
+func TestStoreKeyMistakes(t *testing.T) {
+	for key, value := range map[string]string{"monitors": "a:3300,b", "pool": "a/b", "namespace": "a,ro", "user": "a b", "dataPool": "-a"} {
+		if _, err := openStore(map[string]string{key: value}); err == nil || !strings.Contains(err.Error(), key) {
+			t.Errorf("%s: %s: got error %v", key, value, err)
+		}
+	}
+}
+
+func TestClassParameters(t *testing.T) {
+	s, _ := openStore(nil)
+	inTree := params.New(map[string]string{
+		"monitors": "192.0.2.1:6789", "adminID": "admin", "adminSecretName": "a", "adminSecretNamespace": "b", "pool": "rbd",
+		"userId": "kube", "userSecretName": "c", "imageFormat": "2", "imageFeatures": "Layering, object-map",
+	})
+	got := s.class(inTree)
+	if inTree.Err() != nil || got.nodeUser != "kube" || strings.Join(got.features, " ") != "layering deep-flatten exclusive-lock object-map" {
+		t.Errorf("got %+v, error %v", got, inTree.Err())
+	}
+	for key, value := range map[string]string{"monitors": "192.0.2.2", "pool": "other", "adminId": "other", "imageFormat": "1", "imageFeatures": "journaling"} {
+		p := params.New(map[string]string{key: value})
+		if s.Traits(p); p.Err() == nil || !strings.Contains(p.Err().Error(), key) {
+			t.Errorf("%s: %s: got error %v", key, value, p.Err())
+		}
+	}
+}
+
+func TestKeyForms(t *testing.T) {
+	for _, secrets := range []backends.Secrets{
+		{"key": testKey, "passphrase": "x"}, {"userKey": testKey, "userID": "x"}, {"anything": " " + testKey + "\r"},
+		{"keyring": "[client.a]\r\n\tkey = " + testKey + "\r\n\tcaps mon = \"profile rbd\""},
+	} {
+		if got, err := (session{secrets: secrets}).key(); got != testKey {
+			t.Errorf("%q: got %q, error %v", secrets, got, err)
+		}
+	}
+	for _, secrets := range []backends.Secrets{
+		nil, {"a": testKey, "b": testKey}, {"key": testKey + ",ro"}, {"key": base64.StdEncoding.EncodeToString([]byte(testKey))},
+	} {
+		if _, err := (session{secrets: secrets}).key(); !errors.Is(err, fault.Denied) || strings.Contains(err.Error(), testKey) {
+			t.Errorf("%q: got error %v", secrets, err)
+		}
+	}
+}
+
+func TestAcceptedNamesStayWholeInMapRequest(t *testing.T) {
+	name := rapid.OneOf(rapid.String(), rapid.StringMatching(`[a-c,= \t./@-]{1,4}`)).Filter(func(s string) bool { return s != "" && s == strings.TrimSpace(s) })
+	rapid.Check(t, func(t *rapid.T) {
+		text := name.Draw(t, "name")
+		s, err := openStore(map[string]string{"pool": text, "namespace": text, "user": text})
+		if err != nil || checkVolume(text) != nil {
+			return
+		}
+		request, err := s.as(s.user, backends.Secrets{"key": testKey}).mapRequest(t.Context(), text, false)
+		fields := strings.Fields(request)
+		if err != nil || len(fields) != 6 || fields[2] != text || fields[3] != text || strings.Count(fields[1], ",") != 4 {
+			t.Fatalf("got %q, error %v", request, err)
+		}
+		var m mapping
+		if m.readOptions(fields[1]); m != (mapping{user: s.user, key: testKey}) {
+			t.Fatalf("read back %+v", m)
+		}
+		if parts := strings.Split(s.spec(text), "/"); !slices.Equal(parts, []string{text, text, text}) {
+			t.Fatalf("the spec has the parts %q", parts)
+		}
+	})
+}
+
+func TestOnlySingleClientsAreBlocklisted(t *testing.T) {
+	for address, want := range map[string]bool{
+		"192.0.2.11:0/601737685": true, "[2001:0db8:0000:0000:0000:0000:0000:0011]:0/7": true,
+		"192.0.2.11": false, "192.0.2.11:0/0": false, "--help": false,
+	} {
+		if clientAddress.MatchString(address) != want {
+			t.Errorf("%q: want %v", address, want)
+		}
+	}
+}
+
+func TestMergeKeepsExactlyTheChangedBytes(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		var changes []change
+		var want, got [100]bool
+		for range rapid.IntRange(0, 10).Draw(t, "count") {
+			ch := change{Offset: rapid.Int64Range(0, 80).Draw(t, "offset"), Length: rapid.Int64Range(0, 20).Draw(t, "length")}
+			changes = append(changes, ch)
+			for i := range ch.Length {
+				want[ch.Offset+i] = true
+			}
+		}
+		end := int64(-1)
+		for _, extent := range merge(changes) {
+			if extent.Offset <= end || extent.Length == 0 {
+				t.Fatalf("%v is empty, or touches the range before", extent)
+			}
+			for end = extent.Offset; end < extent.Offset+extent.Length; end++ {
+				got[end] = true
+			}
+		}
+		if got != want {
+			t.Fatal("the ranges cover other bytes than the changes")
+		}
+	})
+}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/command"
 	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/poll"
 )
 
 // The kernel is driven through sysfs, because `rbd map` waits for a udev that a pod may not hear.
@@ -155,17 +156,15 @@ func (c session) mapImage(ctx context.Context, image string, readOnly bool) (*ma
 }
 
 func (s *store) unmap(ctx context.Context, m *mapping) error {
-	deadline := time.Now().Add(busyLimit)
-	for {
-		err := s.uninterrupted(ctx, m.image, func() error { return writeSysfs(removeFile, m.number) })
-		if !errors.Is(err, syscall.EBUSY) {
-			return err
-		}
-		if time.Now().After(deadline) || ctx.Err() != nil {
-			return fault.InUse.Errorf("%s is still open", m.device())
-		}
-		time.Sleep(25 * time.Millisecond)
+	var outcome error
+	_ = poll.Until(ctx, busyLimit, m.device(), func() (bool, error) {
+		outcome = s.uninterrupted(ctx, m.image, func() error { return writeSysfs(removeFile, m.number) })
+		return !errors.Is(outcome, syscall.EBUSY), nil
+	})
+	if errors.Is(outcome, syscall.EBUSY) {
+		return fault.InUse.Errorf("%s is still open", m.device())
 	}
+	return outcome
 }
 
 func writeSysfs(path, text string) error {

@@ -24,11 +24,12 @@ const (
 	// fsckRepaired is the highest exit status of e2fsck that leaves a sound filesystem.
 	fsckRepaired = 3
 
-	// ext4Features and xfsFeatures keep a new mkfs from making what the oldest supported kernel cannot mount.
+	// ext4Features and xfsSettings keep a new mkfs from making what the oldest supported kernel cannot mount.
 	ext4Features = "none,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,64bit,flex_bg," +
 		"sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum"
-	xfsFeatures = "/usr/share/xfsprogs/mkfs/lts_5.10.conf"
 )
+
+var xfsSettings = [][2]string{{"-s", "size=4096"}, {"-m", "bigtime=1"}, {"-m", "rmapbt=0"}, {"-i", "nrext64=0"}}
 
 // MinSize returns the smallest device that can hold a filesystem of this type.
 func MinSize(fsType string) int64 {
@@ -76,13 +77,13 @@ func (o MkfsOptions) arguments(fsType, device string) []string {
 	if fsType == Ext4 {
 		return slices.Concat([]string{"-q", "-F", "-m", "0", "-b", "4096", "-T", "default", "-O", ext4Features, "-E", "nodiscard"}, o, []string{device})
 	}
-	// mkfs.xfs refuses a setting that is given twice.
-	args := []string{"-q", "-f", "-K"}
-	if !slices.Contains(o, "-s") {
-		args = append(args, "-s", "size=4096")
-	}
-	if !slices.Contains(o, "-m") {
-		args = append(args, "-c", "options="+xfsFeatures)
+	args, given := []string{"-q", "-f", "-K"}, strings.Join(o, " ")
+	for _, setting := range xfsSettings {
+		// mkfs.xfs refuses a setting that is given twice.
+		name, _, _ := strings.Cut(setting[1], "=")
+		if !regexp.MustCompile(setting[0] + ` (\S*,)?` + name + `\b`).MatchString(given) {
+			args = append(args, setting[:]...)
+		}
 	}
 	return slices.Concat(args, o, []string{device})
 }

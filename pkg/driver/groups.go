@@ -45,7 +45,7 @@ func (d groupServer) CreateVolumeGroupSnapshot(ctx context.Context, req *csi.Cre
 	if err != nil {
 		return nil, outcomeUnknown(err)
 	}
-	described := d.describeGroup(s, group)
+	described := s.describeGroup(group)
 	if !sameMembers(described, (*csi.Snapshot).GetSourceVolumeId, sources) {
 		return nil, fault.Exists.Errorf("it already exists, of other volumes")
 	}
@@ -97,13 +97,13 @@ func (d *Driver) lookUpGroup(ctx context.Context, s *store, ref backends.Ref) (*
 	if err != nil {
 		return nil, err
 	}
-	return d.describeGroup(s, group), nil
+	return s.describeGroup(group), nil
 }
 
-func (d *Driver) describeGroup(s *store, group backends.Group) *csi.VolumeGroupSnapshot {
+func (s *store) describeGroup(group backends.Group) *csi.VolumeGroupSnapshot {
 	described := &csi.VolumeGroupSnapshot{GroupSnapshotId: groupID.encode(s.name, group.Handle), CreationTime: timestamppb.New(group.Created), ReadyToUse: true}
 	for _, snapshot := range group.Snapshots {
-		described.Snapshots = append(described.Snapshots, d.describeSnapshot(s, snapshot))
+		described.Snapshots = append(described.Snapshots, s.describeSnapshot(snapshot))
 	}
 	return described
 }

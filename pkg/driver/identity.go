@@ -68,12 +68,12 @@ func (d identityServer) GetPluginCapabilities(context.Context, *csi.GetPluginCap
 	response := &csi.GetPluginCapabilitiesResponse{Capabilities: []*csi.PluginCapability{{
 		Type: &csi.PluginCapability_VolumeExpansion_{VolumeExpansion: &csi.PluginCapability_VolumeExpansion{Type: csi.PluginCapability_VolumeExpansion_ONLINE}},
 	}}}
+	// Snapshots state no topology: csi-sanity compares one by protobuf's private fields, and so fails any driver that does.
 	for _, service := range offered(map[csi.PluginCapability_Service_Type]bool{
-		csi.PluginCapability_Service_CONTROLLER_SERVICE:                 true,
-		csi.PluginCapability_Service_VOLUME_ACCESSIBILITY_CONSTRAINTS:   d.someStore(isLocal),
-		csi.PluginCapability_Service_SNAPSHOT_ACCESSIBILITY_CONSTRAINTS: d.someStore(isLocal) && d.everyStoreUnaided(isLocal),
-		csi.PluginCapability_Service_GROUP_CONTROLLER_SERVICE:           d.someStore(has[backends.GroupSnapshotter]),
-		csi.PluginCapability_Service_SNAPSHOT_METADATA_SERVICE:          d.someStore(has[backends.ChangeTracker]),
+		csi.PluginCapability_Service_CONTROLLER_SERVICE:               true,
+		csi.PluginCapability_Service_VOLUME_ACCESSIBILITY_CONSTRAINTS: d.someStore(isLocal),
+		csi.PluginCapability_Service_GROUP_CONTROLLER_SERVICE:         d.someStore(has[backends.GroupSnapshotter]),
+		csi.PluginCapability_Service_SNAPSHOT_METADATA_SERVICE:        d.someStore(has[backends.ChangeTracker]),
 	}) {
 		response.Capabilities = append(response.Capabilities, &csi.PluginCapability{
 			Type: &csi.PluginCapability_Service_{Service: &csi.PluginCapability_Service{Type: service}},

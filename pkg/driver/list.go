@@ -99,7 +99,7 @@ func (d *Driver) candidateSnapshots(ctx context.Context, req *csi.ListSnapshotsR
 		if err != nil {
 			return nil, err
 		}
-		return []*csi.Snapshot{d.describeSnapshot(s, snapshot)}, nil
+		return []*csi.Snapshot{s.describeSnapshot(snapshot)}, nil
 	}
 	stores := d.stores
 	if req.GetSourceVolumeId() != "" {
@@ -116,7 +116,7 @@ func (d *Driver) candidateSnapshots(ctx context.Context, req *csi.ListSnapshotsR
 		}
 		snapshots, err := lister.Snapshots(ctx, secrets)
 		for _, snapshot := range snapshots {
-			described = append(described, d.describeSnapshot(s, snapshot))
+			described = append(described, s.describeSnapshot(snapshot))
 		}
 		return described, recast(err, fault.NotFound, fault.Precondition)
 	})

@@ -1,7 +1,6 @@
 package driver
 
 import (
-	"cmp"
 	"context"
 	"strings"
 
@@ -27,7 +26,7 @@ func (d controllerServer) CreateSnapshot(ctx context.Context, req *csi.CreateSna
 	if err != nil {
 		return nil, err
 	}
-	if err := cmp.Or(s.checkSnapshotClass(req.GetParameters()), d.checkPlacement(s, req.GetAccessibilityRequirements())); err != nil {
+	if err := s.checkSnapshotClass(req.GetParameters()); err != nil {
 		return nil, err
 	}
 	request := backends.SnapshotRequest{Ref: backends.Ref{Handle: snapshotter.SnapshotHandle(req.GetName()), Secrets: source.Secrets}, Volume: source.Handle}
@@ -44,7 +43,7 @@ func (d controllerServer) CreateSnapshot(ctx context.Context, req *csi.CreateSna
 	if snapshot.Volume != source.Handle {
 		return nil, fault.Exists.Errorf("the snapshot %q already exists, of another volume", req.GetName())
 	}
-	return &csi.CreateSnapshotResponse{Snapshot: d.describeSnapshot(s, snapshot)}, nil
+	return &csi.CreateSnapshotResponse{Snapshot: s.describeSnapshot(snapshot)}, nil
 }
 
 // checkSnapshotClass accepts only a store that is the source's: snapshots have no settings.
@@ -78,7 +77,7 @@ func (d controllerServer) GetSnapshot(ctx context.Context, req *csi.GetSnapshotR
 	if err != nil {
 		return nil, err
 	}
-	return &csi.GetSnapshotResponse{Snapshot: d.describeSnapshot(s, snapshot)}, nil
+	return &csi.GetSnapshotResponse{Snapshot: s.describeSnapshot(snapshot)}, nil
 }
 
 func (d *Driver) lookUpSnapshot(ctx context.Context, id string, secrets map[string]string) (s *store, ref backends.Ref, snapshot backends.Snapshot, err error) {
@@ -95,10 +94,10 @@ func (d *Driver) lookUpSnapshot(ctx context.Context, id string, secrets map[stri
 	return s, ref, snapshot, recast(err, fault.Elsewhere, fault.NotFound)
 }
 
-func (d *Driver) describeSnapshot(s *store, snapshot backends.Snapshot) *csi.Snapshot {
+func (s *store) describeSnapshot(snapshot backends.Snapshot) *csi.Snapshot {
 	described := &csi.Snapshot{
 		SnapshotId: snapshotID.encode(s.name, snapshot.Handle), SourceVolumeId: volumeID.encode(s.name, snapshot.Volume),
-		SizeBytes: snapshot.Size, CreationTime: timestamppb.New(snapshot.Created), ReadyToUse: true, AccessibleTopology: d.topologyOf(s),
+		SizeBytes: snapshot.Size, CreationTime: timestamppb.New(snapshot.Created), ReadyToUse: true,
 	}
 	if snapshot.Group != "" {
 		described.GroupSnapshotId = groupID.encode(s.name, snapshot.Group)

@@ -1,0 +1,43 @@
+package sanity
+
+import (
+	"os/exec"
+	"path/filepath"
+	"testing"
+
+	"github.com/hawser-csi/hawser/test/harness"
+)
+
+func TestMain(m *testing.M) { harness.Main(m) }
+
+// defaultStorePasses is every spec but those of attachment and live changes, which local disk lacks.
+const defaultStorePasses = 83
+
+func TestDefaultStore(t *testing.T) {
+	for access, block := range map[string]bool{"mount": false, "block": true} {
+		t.Run(access, func(t *testing.T) {
+			t.Parallel()
+			Run(t, harness.Start(t, harness.Setup{}), Options{Block: block, MinPassed: defaultStorePasses})
+		})
+	}
+}
+
+func TestDirectoryLayout(t *testing.T) {
+	t.Parallel()
+	d := harness.Start(t, harness.Setup{Parameters: map[string]string{"layout": "directory"}})
+	Run(t, d, Options{MinPassed: defaultStorePasses})
+}
+
+// The stock binary runs as a newcomer would run it: with its own 10 GiB volumes, and no config.
+func TestStockBinary(t *testing.T) {
+	t.Parallel()
+	program := filepath.Join(harness.Dir(t), "csi-sanity")
+	harness.Must(t, harness.Build("github.com/kubernetes-csi/csi-test/v5/cmd/csi-sanity", program))
+	for _, access := range []string{"mount", "block"} {
+		t.Run(access, func(t *testing.T) {
+			server := harness.Start(t, harness.Setup{}).Node
+			judge(t, exec.Command(program, "--ginkgo.no-color", "--csi.endpoint", "unix://"+server.Socket, "--csi.testvolumeaccesstype", access,
+				"--csi.mountdir", filepath.Join(server.Dir, "targets"), "--csi.stagingdir", filepath.Join(server.Dir, "staging")), defaultStorePasses)
+		})
+	}
+}

@@ -4,6 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -117,16 +120,36 @@ func refusesSecondNode(t *testing.T, r rig) {
 	d, first, second := r.startTwoNodes(t)
 	target := r.mount(t, d, "first")
 	v := target.Volume
-	harness.WantCode(t, v.Attach(t.Context(), second), codes.FailedPrecondition, first.Name)
-	// The node that was refused is then detached, which must not disturb the holder.
-	harness.Must(t, v.Detach(t.Context(), second))
+	wantRefused(t, v, first, second)
 	d.Controller.Restart(t)
-	harness.WantCode(t, v.Attach(t.Context(), second), codes.FailedPrecondition, first.Name)
+	wantRefused(t, v, first, second)
 	target.Write(t, "still held")
 
 	target.Unmount(t)
 	v.Mount(t, second).Want(t, "still held")
 }
+
+// wantRefused tries a volume on another node, and then withdraws that node, which must not disturb the holder.
+func wantRefused(t *testing.T, v *harness.Volume, holder, other *harness.Server) {
+	t.Helper()
+	err := v.Attach(t.Context(), other)
+	if err == nil { // A backend may attach on the node.
+		err = v.Stage(t.Context(), other)
+	}
+	harness.WantCode(t, err, codes.FailedPrecondition)
+	// Some backends know a node only by an identity in its id.
+	names := []string{holder.Name}
+	for _, tag := range tagValue.FindAllStringSubmatch(holder.NodeID, -1) {
+		names = append(names, tag[1])
+	}
+	if !slices.ContainsFunc(names, func(name string) bool { return strings.Contains(err.Error(), name) }) {
+		t.Errorf("%v: does not name the holder as one of %q", err, names)
+	}
+	harness.Must(t, v.Unstage(t.Context(), other))
+	harness.Must(t, v.Detach(t.Context(), other))
+}
+
+var tagValue = regexp.MustCompile(`=([^,]+)`)
 
 func nodesShareWrites(t *testing.T, r rig) {
 	d, _, second := r.startTwoNodes(t)

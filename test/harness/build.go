@@ -45,8 +45,8 @@ func Build(pkg, output string) error {
 	return build(pkg, output, "")
 }
 
-// BuildStatic builds a program of the module for use in guests.
-func BuildStatic(pkg, output string) error { return build(pkg, output, "CGO_ENABLED=0") }
+// BuildStatic builds a program of the module for use in guests, as `make build` does.
+func BuildStatic(pkg, output string) error { return build(pkg, output, "CGO_ENABLED=0", "-trimpath") }
 
 // build keeps a copy in the user's cache, because go links again unless its output is up to date.
 func build(pkg, output, env string, flags ...string) error {

@@ -62,3 +62,12 @@ func TestKillEndsChildrenInOtherProcessGroups(t *testing.T) {
 		t.Errorf("the child %q is still running", line)
 	}
 }
+
+func TestSecretsFreezesAndLeftoversAreReported(t *testing.T) {
+	w := &witness{TB: t}
+	// What the driver rightly shows stands in for a secret.
+	d := Start(w, Setup{Hidden: []string{"v1:local:"}, Leftovers: func() ([]string, error) { return []string{"an image"}, nil }})
+	target := d.Volume(w, Claim{}).Mount(w, d.Node)
+	Shell(t, machine.Local, `fsfreeze -f "$1"`, target.Path)
+	w.end("a secret is in the log of node1", "a secret is in "+d.Node.StateDir, "left frozen", "an image")
+}

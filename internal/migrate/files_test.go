@@ -99,6 +99,14 @@ func TestNamesChooseObjects(t *testing.T) {
 	}
 }
 
+func TestTheInputIsNeverOverwritten(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "old.yaml")
+	must(t, os.WriteFile(path, []byte(oldVolume), 0o600))
+	if _, _, err := execute(t, Command{Files: []string{path}, ValuesFile: path}); err == nil || read(t, path) != oldVolume {
+		t.Errorf("got the error %v and the file:\n%s", err, read(t, path))
+	}
+}
+
 func TestAFailedWriteIsAnError(t *testing.T) {
 	reader, writer := io.Pipe()
 	must(t, reader.Close())

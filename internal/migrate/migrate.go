@@ -81,6 +81,9 @@ func (c *Command) readFiles() (*manifest.Objects, error) {
 			}
 			continue
 		}
+		if sameFile(path, c.ValuesFile) {
+			return nil, fmt.Errorf("--values-file would overwrite the input %s; give it another name", path)
+		}
 		file, err := os.Open(path)
 		if err != nil {
 			return nil, err
@@ -90,6 +93,12 @@ func (c *Command) readFiles() (*manifest.Objects, error) {
 		}
 	}
 	return objects, nil
+}
+
+func sameFile(a, b string) bool {
+	first, firstErr := os.Stat(a)
+	second, secondErr := os.Stat(b)
+	return firstErr == nil && secondErr == nil && os.SameFile(first, second)
 }
 
 func (c *Command) connect() (*swap.Cluster, error) {

@@ -55,7 +55,7 @@ func (c *class) convert(read func() (source, error)) error {
 	if err != nil {
 		return err
 	}
-	fsType, err := filesystem(src.fsType)
+	fsType, err := c.filesystem(src.fsType)
 	if err != nil {
 		return err
 	}

@@ -63,7 +63,12 @@ func (v *volume) local() (source, error) {
 	}
 	src := source{attributes: map[string]string{"backend": "local", "path": s.Path}, sharing: oneNode}
 	if s.FSType != nil {
-		src.fsType = *s.FSType
+		var err error
+		if src.fsType, err = v.filesystem(*s.FSType); err != nil && strings.HasPrefix(s.Path, "/dev/") {
+			return src, err
+		} else if err != nil {
+			v.notef("fsType %q is dropped: a directory needs none, and on a device Hawser mounts only ext4 and xfs", *s.FSType)
+		}
 	}
 	return src, absolute("local.path", s.Path)
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
@@ -86,7 +85,7 @@ func (v *volume) convert(read func() (source, error)) error {
 		NodeStageSecretRef: src.secrets.node,
 	}
 	if mode := v.pv.Spec.VolumeMode; mode == nil || *mode != corev1.PersistentVolumeBlock {
-		if csi.FSType, err = filesystem(src.fsType); err != nil {
+		if csi.FSType, err = v.filesystem(src.fsType); err != nil {
 			return err
 		}
 	}
@@ -171,12 +170,15 @@ func (v *volume) classParameters() map[string]string {
 }
 
 // filesystem checks a filesystem type. None means whichever the volume has.
-func filesystem(fsType string) (string, error) {
-	fsType = strings.ToLower(strings.TrimSpace(fsType))
-	if !slices.Contains([]string{"", "ext4", "xfs"}, fsType) {
-		return "", fmt.Errorf("its filesystem is %q, and Hawser mounts only ext4 and xfs", fsType)
+func (o *Outcome) filesystem(fsType string) (string, error) {
+	switch fsType = strings.ToLower(strings.TrimSpace(fsType)); fsType {
+	case "", "ext4", "xfs":
+		return fsType, nil
+	case "ext2", "ext3":
+		o.notef("fsType %s becomes ext4, which mounts it as it is", fsType)
+		return "ext4", nil
 	}
-	return fsType, nil
+	return "", fmt.Errorf("its filesystem is %q, and Hawser mounts only ext4 and xfs", fsType)
 }
 
 // required checks a field that says where the data is. The driver trims its keys, so spaces would lead it elsewhere.

@@ -69,6 +69,8 @@ type storm struct {
 	// progress tells whoever listens that a call has succeeded.
 	progress chan struct{}
 	over     atomic.Bool
+	// edges counts the starts and ends of outages, so it is odd during one.
+	edges atomic.Int64
 
 	// node is held for writing while the node boots. power ends when its power is cut.
 	node     sync.RWMutex
@@ -77,6 +79,17 @@ type storm struct {
 
 	volumes, calls, writes, verified atomic.Int64
 	refusals                         sync.Map
+}
+
+// persist makes a call, and gives it its full time again if an outage took a part.
+func (s *storm) persist(ctx context.Context, rpc action) error {
+	for {
+		before := s.edges.Load()
+		if err := rpc(ctx); err == nil || ctx.Err() != nil || before%2 == 0 && s.edges.Load() == before {
+			return err
+		}
+		time.Sleep(100 * time.Millisecond)
+	}
 }
 
 // noteRefusal logs the first error of each kind that is not a mere sign of a kill.
@@ -97,7 +110,9 @@ func (s *storm) rage(ctx context.Context, weather Weather) (killed int) {
 		servers[random.IntN(len(servers))].Restart(s.t)
 		for i, outage := range outages {
 			if killed%period == (i+1)*period/(len(outages)+1) && s.lull(ctx, random) {
+				s.edges.Add(1)
 				outage(s.t)
+				s.edges.Add(1)
 			}
 		}
 	}

@@ -70,7 +70,7 @@ func (u *user) call(ctx context.Context, name string, rpc action) error {
 		return true
 	})
 	for again := true; again; again = u.chance(15) {
-		if err := rpc(ctx); err != nil {
+		if err := u.persist(ctx, rpc); err != nil {
 			return fmt.Errorf("%s is stuck: %w", name, err)
 		}
 		u.calls.Add(1)

@@ -38,10 +38,6 @@ func (i *initiator) release(ctx context.Context, h host, c connection, claimant 
 	for _, p := range c.Paths {
 		h.finishLogin(ctx, p)
 	}
-	if err := h.removeRecords(ctx, c.Paths); err != nil {
-		return err
-	}
-
 	own := c
 	own.Paths = slices.DeleteFunc(slices.Clone(c.Paths), func(p path) bool {
 		return i.claims(p, c.LUN).heldBesides(claimant) && len(c.disks()) > 0
@@ -60,7 +56,7 @@ func (i *initiator) release(ctx context.Context, h host, c connection, claimant 
 	for _, p := range c.Paths {
 		failures = append(failures, h.logout(ctx, p), i.claims(p, c.LUN).remove(claimant))
 	}
-	return errors.Join(failures...)
+	return errors.Join(append(failures, h.removeRecords(ctx, c.Paths))...)
 }
 
 // removeDevices removes the map and then the disks. A map that is in use keeps its disks.

@@ -32,7 +32,9 @@ const (
 
 // Exit statuses of iscsiadm.
 const (
+	exitNoInterface   = 3 // "out of memory", by its name
 	exitSessionExists = 15
+	exitLoginFatal    = 19
 	exitNoDaemon      = 20
 	exitNotFound      = 21
 	exitAuthFailed    = 24

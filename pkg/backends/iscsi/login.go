@@ -46,6 +46,12 @@ func (p path) interfaceFile(database string) string {
 
 func (p path) recordName() string { return p.Session + "," + strconv.Itoa(defaultPort) }
 
+// declare makes the file without which iscsiadm refuses to name the session, also for the host's logout at shutdown.
+// It gives no transport: the host's own discoveries would bind their targets to a complete interface.
+func (p path) declare(database string) error {
+	return record{"iface.iscsi_ifacename": p.Session}.write(p.interfaceFile(database))
+}
+
 // login makes sure that the path has a working session.
 func (h host) login(ctx context.Context, p path, t target, creds credentials) error {
 	h.finishLogin(ctx, p)
@@ -70,7 +76,8 @@ func (h host) login(ctx context.Context, p path, t target, creds credentials) er
 	}
 	err = fault.Precondition.Errorf("the host has neither /var/lib/iscsi nor /etc/iscsi; install open-iscsi")
 	for _, database := range h.databases() {
-		if err = h.loginFrom(ctx, database, p, t, creds, settings); command.ExitCode(err) != exitNotFound {
+		err = h.loginFrom(ctx, database, p, t, creds, settings)
+		if status := command.ExitCode(err); status != exitNoInterface && status != exitNotFound {
 			break // otherwise iscsiadm does not read this database
 		}
 	}
@@ -98,7 +105,7 @@ func (h host) loginFrom(ctx context.Context, database string, p path, t target, 
 		"node.session.initial_login_retry_max": "0", // the caller retries
 	})
 	creds.session.applyTo(node, sessionAuth)
-	if err := node.write(p.nodeFile(database)); err != nil {
+	if err := errors.Join(p.declare(database), node.write(p.nodeFile(database))); err != nil {
 		return err
 	}
 	return h.requestLogin(ctx, p)
@@ -139,10 +146,12 @@ func explain(err error) error {
 		return fault.Unavailable.Errorf("the session ended as soon as it began")
 	case exitAuthFailed:
 		return fault.Denied.Errorf("the target refused the login; check the CHAP secret, and that the target admits this initiator: %w", err)
+	case exitLoginFatal:
+		return fault.Precondition.Errorf("the login cannot succeed; check the target's name and, for mutual CHAP, password_in: %w", err)
 	case exitNoDaemon:
 		return fault.Precondition.Errorf("iscsid does not answer; start it on the host, and give the pod hostNetwork: %w", err)
 	default:
-		return fault.Unavailable.Errorf("no login; check the address, the target's name and the network: %w", err)
+		return fault.Unavailable.Errorf("no login; check the address and the network: %w", err)
 	}
 }
 
@@ -163,19 +172,25 @@ func (h host) finishLogin(ctx context.Context, p path) {
 	})
 }
 
-// removeRecords removes what logins wrote, unless one may still be under way.
+// removeRecords removes what logins wrote, unless one may still be under way. An interface stays for as long as its session.
 func (h host) removeRecords(ctx context.Context, paths []path) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	var failures []error
-	for _, database := range h.databases() {
-		for _, p := range paths {
-			for _, file := range []string{p.discoveryFile(database), p.interfaceFile(database), p.nodeFile(database), p.nodeDir(database)} {
-				if exists(file) {
-					failures = append(failures, os.Remove(file))
-				}
+	var files []string
+	for _, p := range paths {
+		_, inUse := findSession(p.Session)
+		for _, database := range h.databases() {
+			files = append(files, p.discoveryFile(database), p.nodeFile(database), p.nodeDir(database))
+			if !inUse {
+				files = append(files, p.interfaceFile(database))
 			}
+		}
+	}
+	var failures []error
+	for _, file := range files {
+		if exists(file) {
+			failures = append(failures, os.Remove(file))
 		}
 	}
 	return errors.Join(failures...)
@@ -186,6 +201,9 @@ func (h host) logout(ctx context.Context, p path) error {
 	s, ok := findSession(p.Session)
 	if !ok || s.hasDisks() {
 		return nil
+	}
+	for _, database := range h.databases() {
+		_ = p.declare(database) // in case it was tidied away; a database that is read-only is not the one in use
 	}
 	_, err := h.iscsiadm(ctx, "--mode", "session", "--sid", s.id(), "--logout")
 	switch {

@@ -6,28 +6,16 @@ import (
 	"time"
 
 	"github.com/hawser-csi/hawser/internal/fault"
-)
-
-const (
-	firstPause   = 2 * time.Millisecond
-	longestPause = 500 * time.Millisecond
+	"github.com/hawser-csi/hawser/internal/poll"
 )
 
 // retry repeats a step for as long as it is a fault.Busy and there is time, and returns its last result.
-func retry(ctx context.Context, limit time.Duration, step func() error) error {
-	ctx, cancel := context.WithTimeout(ctx, limit)
-	defer cancel()
-	for pause := firstPause; ; pause = min(pause*3/2, longestPause) {
-		err := step()
-		if !errors.Is(err, fault.Busy) {
-			return err
-		}
-		select {
-		case <-ctx.Done():
-			return err
-		case <-time.After(pause):
-		}
-	}
+func retry(ctx context.Context, limit time.Duration, step func() error) (err error) {
+	_ = poll.Until(ctx, limit, "", func() (bool, error) {
+		err = step()
+		return !errors.Is(err, fault.Busy), nil
+	})
+	return err
 }
 
 // interruptible stops waiting for a system call that a dead portal blocks. The session's recovery timeout ends the call itself.

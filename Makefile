@@ -2,6 +2,8 @@
 export PATH := $(PATH):/usr/local/go/bin:/usr/sbin:/sbin
 
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
+# Property tests try the same cases on every run. RAPID_SEED=0 picks new ones.
+export RAPID_SEED ?= 1
 HOST_PACKAGES := util-linux mount e2fsprogs xfsprogs
 
 .PHONY: build run test lint bench lab test-lab
@@ -15,7 +17,7 @@ run:
 	bin/hawser serve $(SERVEFLAGS)
 
 test:
-	@scripts/need-packages "make test" $(HOST_PACKAGES)
+	@scripts/need-packages "make test" $(HOST_PACKAGES) strace
 	go test $(TESTFLAGS) ./...
 
 lint:

@@ -75,6 +75,8 @@ type connection struct {
 	// Disk is the adapter's device. Device is the one in use: the same, or the plaintext on top of it.
 	Disk   blockDevice `json:"disk,omitzero"`
 	Device blockDevice `json:"device,omitzero"`
+	// Borrowed means that the filesystem was already mounted for someone else, and so will outlive this mount.
+	Borrowed bool `json:"borrowed,omitempty"`
 }
 
 type blockDevice struct {

@@ -164,6 +164,9 @@ func (n *Node) stageDevice(ctx context.Context, previous staged, path string, re
 		}
 	}
 	if !previous.Use.Block {
+		if made.Borrowed = previous.Borrowed; previous.Device != made.Device {
+			made.Borrowed = !mounted(previous.Staging) && mounter.Claimed(made.Device.Path)
+		}
 		return made, n.mountFilesystem(ctx, previous, made.Device, req.Filesystem)
 	}
 	if !previous.Use.ReadOnly && !previous.Use.MultiNode {

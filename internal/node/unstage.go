@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"path/filepath"
+	"slices"
 
 	"github.com/hawser-csi/hawser/internal/fault"
 	"github.com/hawser-csi/hawser/pkg/mounter"
@@ -75,12 +76,21 @@ func (n *Node) unmountStaging(ctx context.Context, volume staged) error {
 		if err := mounter.RemovePoint(volume.mountPoint()); err != nil {
 			return err
 		}
-	} else if volume.onDevice() && volume.Device.Present() {
-		if err := mounter.AwaitRelease(ctx, volume.Device.Path); err != nil {
+	} else if volume.onDevice() && volume.Device.Present() && !volume.Borrowed {
+		if err := mounter.AwaitRelease(ctx, volume.Device.Path); err != nil && !n.lent(volume) {
 			return err
 		}
 	}
 	return n.dropMount(volume.Staging)
+}
+
+// lent reports whether another volume is staged from the same device, as two static volumes can be.
+func (n *Node) lent(volume staged) bool {
+	records, _ := n.Records()
+	return slices.ContainsFunc(records, func(record Record) bool {
+		other, _ := n.connected(record)
+		return other.ID != volume.ID && other.Device == volume.Device
+	})
 }
 
 // unmount detaches lazily only where waiting could mean waiting for a dead server. A device must be free before it is disconnected.

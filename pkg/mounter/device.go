@@ -61,8 +61,8 @@ func (d DeviceID) attribute(name string) int64 {
 	return value
 }
 
-// claimed reports whether a filesystem, a mapping or a program holds the device exclusively.
-func claimed(path string) bool {
+// Claimed reports whether a filesystem, a mapping or a program holds the device exclusively.
+func Claimed(path string) bool {
 	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_EXCL|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
 	if err == nil {
 		unix.Close(fd)
@@ -72,7 +72,7 @@ func claimed(path string) bool {
 
 // AwaitRelease fails if the filesystem on device outlives its mounts here, as it does when another mount namespace has a copy.
 func AwaitRelease(ctx context.Context, device string) error {
-	for pause := time.Millisecond; claimed(device); pause *= 2 {
+	for pause := time.Millisecond; Claimed(device); pause *= 2 {
 		if pause > busyWait || ctx.Err() != nil {
 			return fault.InUse.Errorf("%s is still mounted somewhere else on this node, perhaps in a container", device)
 		}

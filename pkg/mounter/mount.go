@@ -65,7 +65,7 @@ func (d *disk) prepare(ctx context.Context, fs Filesystem) (string, error) {
 	if fsType == "ext2" || fsType == "ext3" {
 		fsType = Ext4 // whose driver mounts them as they are
 	}
-	switch inUse := claimed(d.path); {
+	switch inUse := Claimed(d.path); {
 	case found.vacant && inUse:
 		return "", fault.InUse.Errorf("%s is held by another program, so it was not formatted", d.path)
 	case found.vacant && fs.ReadOnly:

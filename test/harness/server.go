@@ -197,18 +197,26 @@ func (s *Server) Restart(t testing.TB) {
 // Stop sends SIGTERM. The test fails unless the server exits with 0 and leaves no process.
 func (s *Server) Stop(t testing.TB) {
 	t.Helper()
-	process := s.forget()
-	if process == nil {
-		return
+	if process := s.Process(); process != nil {
+		if err := process.Signal(syscall.SIGTERM); err != nil {
+			t.Errorf("stopping %s: %v", s.Name, err)
+		}
+		s.AwaitExit(t, "exit status 0")
 	}
+}
+
+// AwaitExit fails the test unless a server that was sent a signal ends with this status and leaves no process.
+func (s *Server) AwaitExit(t testing.TB, want string) {
+	t.Helper()
+	process := s.forget()
 	var status string
-	err := errors.Join(process.Signal(syscall.SIGTERM), poll(patience, func() (err error) {
+	err := poll(patience, func() (err error) {
 		if status, err = process.Status(); status == "" && err == nil {
 			return errors.New("it is still running")
 		}
 		return nil
-	}))
-	if err != nil || status != "exit status 0" {
+	})
+	if err != nil || status != want {
 		t.Errorf("stopping %s: status %q, error %v", s.Name, status, err)
 	}
 	if left, err := process.Kill(); len(left) > 0 || err != nil {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
 	"time"
 
@@ -36,6 +37,8 @@ type Status struct {
 	DirectIO bool
 	// Dev and Inode identify the backing file.
 	Dev, Inode uint64
+	// FailedFile is the backing file's base name, and all that the kernel tells, when the filesystem that holds it has failed.
+	FailedFile string
 }
 
 // picking keeps this process's calls from racing for the same free device.
@@ -92,7 +95,7 @@ func attachToFree(control *os.File, config *unix.LoopConfig, reserve func(string
 // Stat returns the status of device. It is fault.NotFound if nothing is attached.
 func Stat(device string) (status Status, err error) {
 	err = with(device, os.O_RDONLY, func(fd int) error {
-		status, err = stat(fd)
+		status, err = stat(device, fd)
 		return err
 	})
 	if unattached(err) {
@@ -101,8 +104,11 @@ func Stat(device string) (status Status, err error) {
 	return status, err
 }
 
-func stat(fd int) (Status, error) {
+func stat(device string, fd int) (Status, error) {
 	info, err := unix.IoctlLoopGetStatus64(fd)
+	if errors.Is(err, unix.EIO) || errors.Is(err, unix.ESTALE) {
+		return Status{FailedFile: backingName(device)}, nil
+	}
 	if err != nil {
 		return Status{}, err
 	}
@@ -128,12 +134,10 @@ func Find(path string) ([]string, error) {
 	var devices []string
 	for _, disk := range disks {
 		// Names narrow the search without opening devices, which would delay their detaching.
-		// Only the base name counts, since the directory depends on the mount namespace.
-		backing, err := os.ReadFile("/sys/block/" + disk.Name() + "/loop/backing_file")
-		if err != nil || filepath.Base(string(backing)) != filepath.Base(path)+"\n" {
+		device := "/dev/" + disk.Name()
+		if backingName(device) != filepath.Base(path) {
 			continue
 		}
-		device := "/dev/" + disk.Name()
 		switch status, err := Stat(device); {
 		case errors.Is(err, fault.NotFound):
 		case err != nil:
@@ -143,6 +147,12 @@ func Find(path string) ([]string, error) {
 		}
 	}
 	return devices, nil
+}
+
+// backingName gives only the base name, since the directory depends on the mount namespace.
+func backingName(device string) string {
+	path, _ := os.ReadFile("/sys/block/" + filepath.Base(device) + "/loop/backing_file")
+	return filepath.Base(strings.TrimSuffix(string(path), "\n"))
 }
 
 // Refresh makes device take the present size of what backs it.
@@ -159,7 +169,7 @@ func Detach(ctx context.Context, device string, ours func(Status) bool) error {
 		gone := false
 		// One descriptor for the check and the detach: while it is open, the device cannot change owner.
 		err := with(device, os.O_RDONLY, func(fd int) error {
-			status, err := stat(fd)
+			status, err := stat(device, fd)
 			if gone = err == nil && !ours(status); gone || err != nil {
 				return err
 			}

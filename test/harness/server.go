@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"sync"
 	"syscall"
@@ -14,6 +15,7 @@ import (
 	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
+	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials/insecure"
@@ -240,4 +242,16 @@ func (s *Server) showLog(t testing.TB) {
 	const shown = 60
 	lines := strings.Split(s.Log(), "\n")
 	t.Logf("end of the log of %s:\n%s", s.Name, strings.Join(lines[max(0, len(lines)-shown):], "\n"))
+}
+
+// PID returns the process id of a server on this machine, by asking its socket who is listening.
+func (s *Server) PID(t testing.TB) string {
+	t.Helper()
+	socket, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	Must(t, err)
+	defer unix.Close(socket)
+	Must(t, unix.Connect(socket, &unix.SockaddrUnix{Name: s.Socket}))
+	peer, err := unix.GetsockoptUcred(socket, unix.SOL_SOCKET, unix.SO_PEERCRED)
+	Must(t, err)
+	return strconv.Itoa(int(peer.Pid))
 }

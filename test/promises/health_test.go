@@ -215,3 +215,17 @@ func TestMountOfADeadServerIsRemoved(t *testing.T) {
 		t.Errorf("the target gives %v", err)
 	}
 }
+
+func TestVolumeOnAFailedDiskCanBeUnstaged(t *testing.T) {
+	r := start(t)
+	hostDisk := r.Volume(t, harness.Claim{FsType: "xfs", Size: forXFS}).Mount(t, r.Node)
+	r.Node.Config = "stores: {local: {backend: local, path: " + r.Node.StateDir + "/local}, failing: {backend: local, path: " + hostDisk.Path + "}}"
+	r.Node.Restart(t)
+	request := r.Static("", nil, harness.Claim{Name: "doomed", Size: small, Parameters: map[string]string{"store": "failing"}}).CreateRequest()
+	created, err := r.Node.CreateVolume(r.once, request) // not through the harness, which would expect to delete it
+	harness.Must(t, err)
+	target := r.Static(created.GetVolume().GetVolumeId(), nil, harness.Claim{}).Mount(t, r.Node)
+	r.shell(`xfs_io -x -c shutdown "$1"`, hostDisk.Path)
+	target.Unmount(t)
+	hostDisk.Unmount(t) // which a loop device left on it would prevent
+}

@@ -11,11 +11,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"testing"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/hawser-csi/hawser/internal/loop"
 	"github.com/hawser-csi/hawser/test/harness"
@@ -84,7 +81,7 @@ func (r rig) diskAt(file string, size int64, claim harness.Claim, script string)
 	r.t.Cleanup(func() {
 		ctx := context.Background()
 		harness.Must(r.t, errors.Join(d.Target(r.Node, harness.Pod{}).Unpublish(ctx), d.Unstage(ctx, r.Node)))
-		harness.Must(r.t, loop.Detach(ctx, device, func(s loop.Status) bool { return s.Label == filepath.Base(file) }))
+		harness.Must(r.t, loop.Detach(ctx, device, func(s loop.Status) bool { return s.Label+s.FailedFile == filepath.Base(file) }))
 	})
 	r.shell(script+"\nsync $1", device)
 	return d
@@ -109,26 +106,15 @@ func (r rig) wantMounts(path string, want int) {
 
 // trace runs strace on the server until stop, which returns what it saw.
 func (r rig) trace(args ...string) (stop func() string) {
-	strace := exec.Command("strace", append(args, "-f", "-o", r.path("trace"), "-p", r.serverPID())...)
+	strace := exec.Command("strace", append(args, "-f", "-o", r.path("trace"), "-p", r.Node.PID(r.t))...)
 	stderr, err := strace.StderrPipe()
 	harness.Must(r.t, errors.Join(err, strace.Start()))
 	if line, _ := bufio.NewReader(stderr).ReadString('\n'); !strings.Contains(line, "attached") {
 		r.t.Fatal(line)
 	}
 	return func() string {
-		_ = strace.Process.Signal(os.Interrupt) // it may have ended with the server
+		_ = strace.Process.Kill() // it may have ended with the server
 		_ = strace.Wait()
 		return r.shell(`cat "$1"`, r.path("trace"))
 	}
-}
-
-// serverPID asks the socket who is listening.
-func (r rig) serverPID() string {
-	socket, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	harness.Must(r.t, err)
-	defer unix.Close(socket)
-	harness.Must(r.t, unix.Connect(socket, &unix.SockaddrUnix{Name: r.Node.Socket}))
-	peer, err := unix.GetsockoptUcred(socket, unix.SOL_SOCKET, unix.SO_PEERCRED)
-	harness.Must(r.t, err)
-	return strconv.Itoa(int(peer.Pid))
 }

@@ -194,7 +194,7 @@ func TestPodCallsStartNoProcessAndReadNoMountTable(t *testing.T) {
 func TestSecretsInFlagsAndContextsGoNoFurther(t *testing.T) {
 	r := start(t)
 	v := r.Volume(t, harness.Claim{MountFlags: []string{"x-token=" + canary}, Secrets: map[string]string{"key": canary}})
-	v.Context["csi.storage.k8s.io/serviceAccount.tokens"] = canary
+	v.Context = map[string]string{"csi.storage.k8s.io/serviceAccount.tokens": canary}
 	restore := r.stub("mount", `echo "$@" >&2; exit 32`)
 	harness.WantCode(t, v.Stage(r.once, r.Node), codes.Internal, "x-token=***")
 	restore()

@@ -48,7 +48,7 @@ func (r rig) tmpfs(name string, propagation uintptr) string {
 
 func TestNoPortIsOpenUnlessAskedFor(t *testing.T) {
 	r := start(t)
-	tcp := r.shell(`for inode in $(readlink /proc/$1/fd/* | sed -n 's/socket:\[\(.*\)\]/\1/p'); do cat /proc/net/tcp* | grep -w $inode || :; done`, r.serverPID())
+	tcp := r.shell(`for inode in $(readlink /proc/$1/fd/* | sed -n 's/socket:\[\(.*\)\]/\1/p'); do cat /proc/net/tcp* | grep -w $inode || :; done`, r.Node.PID(r.t))
 	if tcp != "" {
 		t.Error(tcp)
 	}

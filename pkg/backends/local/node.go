@@ -78,7 +78,8 @@ func (s store) Disconnect(ctx context.Context, link backends.Link) error {
 		return err
 	}
 	if c.Device != "" {
-		if err := loop.Detach(ctx, c.Device, c.owns); err != nil {
+		ours := func(status loop.Status) bool { return c.owns(status) || status.FailedFile == link.Handle }
+		if err := loop.Detach(ctx, c.Device, ours); err != nil {
 			return err
 		}
 	}

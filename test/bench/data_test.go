@@ -1,0 +1,92 @@
+package bench
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"testing"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/hawser-csi/hawser/test/harness"
+)
+
+// byHand mounts a new filesystem on a direct-I/O loop device, as an operator would.
+func byHand(b *testing.B, name, mkfs, size string) string {
+	dir := scratch(b, name)
+	loop := shell(b, `truncate -s $3 "$1.img"; loop=$(losetup -f --show --direct-io=on "$1.img"); $2 -q $loop; mount $loop "$1"; echo $loop`, dir, mkfs, size)
+	b.Cleanup(func() { shell(b, `umount "$1"; losetup -d $2`, dir, loop) })
+	return dir
+}
+
+// fio returns MiB per second on a file of 512 MiB in dir, which it lays out on first use.
+func fio(b *testing.B, dir, pattern, blockSize string) float64 {
+	var report struct {
+		Jobs []struct{ Read, Write struct{ BW float64 } }
+	}
+	out := shell(b, `fio --name=bench --directory="$1" --rw=$2 --bs=$3 --size=512M --overwrite=1 --fallocate=none --direct=1 \
+		--ioengine=libaio --iodepth=16 --time_based --runtime=1 --output-format=json`, dir, pattern, blockSize)
+	harness.Must(b, json.Unmarshal([]byte(out), &report))
+	return (report.Jobs[0].Read.BW + report.Jobs[0].Write.BW) / 1024
+}
+
+func BenchmarkIO(b *testing.B) {
+	d := start(b, "")
+	image := d.Volume(b, harness.Claim{Size: 2 * harness.GiB}).Mount(b, d.Node).Path
+	for _, pair := range [][3]string{
+		{"directory-vs-host", d.Volume(b, directory).Mount(b, d.Node).Path, scratch(b, "host")},
+		{"image-vs-loop", image, byHand(b, "loop", "mkfs.ext4", "2G")},
+	} {
+		for _, job := range [][2]string{{"randread", "4k"}, {"randwrite", "4k"}, {"read", "1M"}, {"write", "1M"}} {
+			b.Run(pair[0]+"/"+job[0]+"-"+job[1], func(b *testing.B) {
+				compare(b, 7, "MiB/s", func() float64 { return fio(b, pair[1], job[0], job[1]) }, func() float64 { return fio(b, pair[2], job[0], job[1]) })
+			})
+		}
+	}
+	b.Run("image-in-host-cache", func(b *testing.B) {
+		var cached float64
+		_, err := fmt.Sscan(shell(b, `cat "$1"/bench* >/dev/null; fincore -nb -o RES "$(losetup -n -O BACK-FILE "$(findmnt -n -o SOURCE "$1")")"`, image), &cached)
+		harness.Must(b, err)
+		b.ReportMetric(0, "ns/op")
+		b.ReportMetric(cached/harness.MiB, "MiB")
+	})
+}
+
+// BenchmarkReflinkSnapshot compares a 10 GiB image that holds 1 GiB with one that holds 100 MiB, each with a writer.
+func BenchmarkReflinkSnapshot(b *testing.B) {
+	d := start(b, byHand(b, "xfs", "mkfs.xfs", "40G"))
+	var longestPause time.Duration
+	snapshotOf := func(mebibytes string) func() float64 {
+		target := d.Volume(b, harness.Claim{Size: 10 * harness.GiB}).Mount(b, d.Node)
+		shell(b, `dd if=/dev/urandom of="$1/bulk" bs=1M count=$2 conv=fsync status=none`, target.Path, mebibytes)
+		return func() float64 {
+			ctx, stop := context.WithCancel(b.Context())
+			var writer errgroup.Group
+			writer.Go(func() error { return keepWriting(ctx, target.DataPath(), &longestPause) })
+			var id string
+			took := timed(b, func() error {
+				snapshot, err := target.Volume.Snapshot(b.Context(), "")
+				id = snapshot.GetSnapshotId()
+				return err
+			})
+			stop()
+			harness.Must(b, errors.Join(writer.Wait(), d.DeleteSnapshot(b.Context(), id)))
+			return took
+		}
+	}
+	compare(b, 21, "ms", snapshotOf("1024"), snapshotOf("100"))
+	b.ReportMetric(float64(longestPause)/float64(time.Millisecond), "longest-pause-ms")
+}
+
+func keepWriting(ctx context.Context, path string, longest *time.Duration) error {
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE, 0o600)
+	for ; err == nil && ctx.Err() == nil; time.Sleep(time.Millisecond) {
+		start := time.Now()
+		_, err = file.WriteAt(make([]byte, 4096), 0)
+		*longest = max(*longest, time.Since(start))
+	}
+	return errors.Join(err, file.Close())
+}

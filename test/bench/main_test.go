@@ -1,0 +1,86 @@
+// Package bench measures the built binary over gRPC. Each figure stands beside a baseline that takes turns with it in the same run.
+package bench
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+
+	"github.com/hawser-csi/hawser/test/harness"
+	"github.com/hawser-csi/hawser/test/harness/machine"
+)
+
+func TestMain(m *testing.M) { harness.Main(m) }
+
+// start runs a server at the default log level, with one local store at path, or else under its state directory.
+func start(b *testing.B, path string) *harness.Driver {
+	setup := harness.Setup{Nodes: []harness.Host{{Args: []string{"--v", "0"}}}}
+	if path != "" {
+		setup.Config = "stores: {local: {backend: local, path: " + path + "}}"
+	}
+	return harness.Start(b, setup)
+}
+
+func shell(b *testing.B, script string, args ...string) string {
+	b.Helper()
+	return harness.Shell(b, machine.Local, script, args...)
+}
+
+func scratch(b *testing.B, name string) string {
+	dir := filepath.Join(harness.Dir(b), name)
+	harness.Must(b, os.MkdirAll(dir, 0o755))
+	return dir
+}
+
+func timed(b *testing.B, work func() error) float64 {
+	b.Helper()
+	start := time.Now()
+	harness.Must(b, work())
+	return float64(time.Since(start)) / float64(time.Millisecond)
+}
+
+func median(samples []float64) float64 { return slices.Sorted(slices.Values(samples))[len(samples)/2] }
+
+// compare takes samples of the two in turn, and reports their medians and the ratio of those.
+func compare(b *testing.B, rounds int, unit string, hawser, baseline func() float64) {
+	var ours, theirs []float64
+	for range rounds {
+		ours, theirs = append(ours, hawser()), append(theirs, baseline())
+	}
+	b.ReportMetric(0, "ns/op")
+	b.ReportMetric(median(ours), "hawser-"+unit)
+	b.ReportMetric(median(theirs), "baseline-"+unit)
+	b.ReportMetric(median(ours)/median(theirs), "ratio")
+}
+
+// bringUp takes a new volume from its claim to a pod.
+func bringUp(b *testing.B, d *harness.Driver, claim harness.Claim) (*harness.Target, error) {
+	ctx := harness.Once(b.Context())
+	v, err := d.Create(ctx, claim)
+	if err != nil {
+		return nil, err
+	}
+	target := v.Target(d.Node, harness.Pod{})
+	return target, errors.Join(v.Stage(ctx, d.Node), target.Publish(ctx))
+}
+
+func tearDown(b *testing.B, target *harness.Target) error {
+	return errors.Join(target.Unpublish(b.Context()), target.Volume.Unstage(b.Context(), target.Node), target.Volume.Delete(b.Context()))
+}
+
+func probe(b *testing.B, d *harness.Driver) error {
+	_, err := d.Node.Probe(b.Context(), &csi.ProbeRequest{})
+	return err
+}
+
+func peakRSS(b *testing.B, d *harness.Driver) (mebibytes float64) {
+	_, err := fmt.Sscan(shell(b, `awk '/VmHWM/ {print $2 / 1024}' /proc/$1/status`, d.Node.PID(b)), &mebibytes)
+	harness.Must(b, err)
+	return mebibytes
+}

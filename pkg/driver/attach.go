@@ -41,7 +41,7 @@ func (d controllerServer) ControllerPublishVolume(ctx context.Context, req *csi.
 }
 
 func (d controllerServer) ControllerUnpublishVolume(ctx context.Context, req *csi.ControllerUnpublishVolumeRequest) (*csi.ControllerUnpublishVolumeResponse, error) {
-	return &csi.ControllerUnpublishVolumeResponse{}, goneIsDone(d.detach(ctx, req))
+	return &csi.ControllerUnpublishVolumeResponse{}, unlessNotFound(d.detach(ctx, req))
 }
 
 // detach pays no heed to the request's reason: the backend shows whether the node has let go.

@@ -116,24 +116,21 @@ func (s *store) planChange(mutable map[string]string) (func(context.Context, bac
 }
 
 func (d *Driver) create(ctx context.Context, c creation, capacity *csi.CapacityRange) (backends.Volume, error) {
-	originSize, err := d.holdOrigin(ctx, &c)
-	if err == nil {
-		c.request.Size, err = sizeFor(capacity, c.class.traits.SizeStep, c.class.minSize(c.access), cmp.Or(originSize, defaultSize))
-	}
-	switch {
-	case err == nil && c.request.Size >= originSize:
-		return c.provisioner.Create(ctx, c.request)
-	case err == nil:
-		err = fault.OutOfRange.Errorf("its source has %d bytes; ask for at least as many", originSize)
-	case kindOf(err) != fault.NotFound:
+	originSize, originErr := d.holdOrigin(ctx, &c)
+	size, err := sizeFor(capacity, c.class.traits.SizeStep, c.class.minSize(c.access), cmp.Or(originSize, defaultSize))
+	if err := cmp.Or(err, unlessNotFound(originErr)); err != nil {
 		return backends.Volume{}, err
 	}
-	// The source may have grown, or been deleted, since an earlier attempt succeeded.
-	volume, lookupErr := c.provisioner.Volume(ctx, c.request.Ref)
-	if kindOf(lookupErr) == fault.NotFound {
-		return volume, err
+	if size < originSize {
+		originErr = fault.OutOfRange.Errorf("its source has %d bytes; ask for at least as many", originSize)
 	}
-	return volume, lookupErr
+	if originErr != nil { // which does not matter if the source grew, or was deleted, after an earlier attempt succeeded
+		if _, err := c.provisioner.Volume(ctx, c.request.Ref); err != nil {
+			return backends.Volume{}, cmp.Or(unlessNotFound(err), originErr)
+		}
+	}
+	c.request.Size = size
+	return c.provisioner.Create(ctx, c.request)
 }
 
 // holdOrigin keeps the source from changing hands or being deleted during the copy, and returns its size.

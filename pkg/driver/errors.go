@@ -59,8 +59,8 @@ func recast(err error, from, to fault.Kind) error {
 	return err
 }
 
-// goneIsDone is for calls that take something away.
-func goneIsDone(err error) error {
+// unlessNotFound lets pass what is not there, as calls that take something away must.
+func unlessNotFound(err error) error {
 	if kindOf(err) == fault.NotFound {
 		return nil
 	}

@@ -70,10 +70,10 @@ func (d groupServer) GetVolumeGroupSnapshot(ctx context.Context, req *csi.GetVol
 func (d groupServer) DeleteVolumeGroupSnapshot(ctx context.Context, req *csi.DeleteVolumeGroupSnapshotRequest) (*csi.DeleteVolumeGroupSnapshotResponse, error) {
 	s, ref, err := d.claim(ctx, groupID, req.GetGroupSnapshotId(), req.GetSecrets())
 	if err != nil {
-		return &csi.DeleteVolumeGroupSnapshotResponse{}, goneIsDone(err)
+		return &csi.DeleteVolumeGroupSnapshotResponse{}, unlessNotFound(err)
 	}
 	group, err := d.lookUpGroup(ctx, s, ref)
-	if goneIsDone(err) != nil {
+	if unlessNotFound(err) != nil {
 		return nil, err
 	}
 	// A half-deleted group has fewer members than the request names, but never others.
@@ -85,7 +85,7 @@ func (d groupServer) DeleteVolumeGroupSnapshot(ctx context.Context, req *csi.Del
 			return nil, err
 		}
 	}
-	return &csi.DeleteVolumeGroupSnapshotResponse{}, goneIsDone(s.adapter.(backends.GroupSnapshotter).DeleteGroup(ctx, ref))
+	return &csi.DeleteVolumeGroupSnapshotResponse{}, unlessNotFound(s.adapter.(backends.GroupSnapshotter).DeleteGroup(ctx, ref))
 }
 
 func (d *Driver) lookUpGroup(ctx context.Context, s *store, ref backends.Ref) (*csi.VolumeGroupSnapshot, error) {

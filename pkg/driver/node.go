@@ -89,7 +89,7 @@ func (d nodeServer) NodeUnstageVolume(ctx context.Context, req *csi.NodeUnstageV
 		return nil, err
 	}
 	_, storage, err := d.storage(ctx, req.GetVolumeId())
-	if goneIsDone(err) != nil {
+	if unlessNotFound(err) != nil {
 		return nil, err
 	}
 	return &csi.NodeUnstageVolumeResponse{}, d.node.Unstage(ctx, req.GetVolumeId(), path, storage)

@@ -58,7 +58,7 @@ func (s *store) checkSnapshotClass(parameters map[string]string) error {
 func (d controllerServer) DeleteSnapshot(ctx context.Context, req *csi.DeleteSnapshotRequest) (*csi.DeleteSnapshotResponse, error) {
 	s, ref, err := d.claim(ctx, snapshotID, req.GetSnapshotId(), req.GetSecrets())
 	if err != nil {
-		return &csi.DeleteSnapshotResponse{}, goneIsDone(err)
+		return &csi.DeleteSnapshotResponse{}, unlessNotFound(err)
 	}
 	snapshotter, err := ability[backends.Snapshotter](s, takeSnapshots)
 	if err != nil {
@@ -69,7 +69,7 @@ func (d controllerServer) DeleteSnapshot(ctx context.Context, req *csi.DeleteSna
 			return nil, fault.Invalid.Errorf("it is part of the group %s; delete the group", groupID.encode(s.name, snapshot.Group))
 		}
 	}
-	return &csi.DeleteSnapshotResponse{}, goneIsDone(snapshotter.DeleteSnapshot(ctx, ref))
+	return &csi.DeleteSnapshotResponse{}, unlessNotFound(snapshotter.DeleteSnapshot(ctx, ref))
 }
 
 func (d controllerServer) GetSnapshot(ctx context.Context, req *csi.GetSnapshotRequest) (*csi.GetSnapshotResponse, error) {

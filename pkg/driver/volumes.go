@@ -25,7 +25,7 @@ func (d *Driver) claim(ctx context.Context, kind idKind, id string, secrets map[
 func (d controllerServer) DeleteVolume(ctx context.Context, req *csi.DeleteVolumeRequest) (*csi.DeleteVolumeResponse, error) {
 	s, ref, err := d.claim(ctx, volumeID, req.GetVolumeId(), req.GetSecrets())
 	if err != nil {
-		return &csi.DeleteVolumeResponse{}, goneIsDone(err)
+		return &csi.DeleteVolumeResponse{}, unlessNotFound(err)
 	}
 	provisioner, err := ability[backends.Provisioner](s, "delete volumes; use the reclaim policy Retain")
 	if err != nil {
@@ -34,7 +34,7 @@ func (d controllerServer) DeleteVolume(ctx context.Context, req *csi.DeleteVolum
 	if err := d.node.CheckUnused(req.GetVolumeId()); err != nil {
 		return nil, err
 	}
-	return &csi.DeleteVolumeResponse{}, goneIsDone(provisioner.Delete(ctx, ref))
+	return &csi.DeleteVolumeResponse{}, unlessNotFound(provisioner.Delete(ctx, ref))
 }
 
 // lookUp returns a volume. A store that only serves existing volumes cannot tell, and is taken at the id's word.

@@ -78,6 +78,7 @@ var checks = []check{
 	{"ReadOnlyMany", MultiNode, nodesShareReads},
 	{"Secrets", 0, keepsSecrets},
 	{"Health", 0, reportsFaults},
+	{"GroupLife", Groups, groupCallsRepeat},
 	{"Groups", Groups, groupsAreOneInstant},
 	{"ChangedBlocks", ChangedBlocks | RawBlock, onBlock(deltaRebuildsSnapshot)},
 	{"HawserCheck", 0, passesHawserCheck},

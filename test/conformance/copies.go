@@ -9,6 +9,7 @@ import (
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc/codes"
 
 	"github.com/hawser-csi/hawser/test/harness"
 )
@@ -83,6 +84,34 @@ func deletesInAnyOrder(t *testing.T, r rig) {
 			harness.Must(t, deletes[next](t.Context()))
 		}
 	}
+}
+
+func groupCallsRepeat(t *testing.T, r rig) {
+	d := r.start(t)
+	first, second := d.Volume(t, r.claim), d.Volume(t, r.claim)
+	group, err := d.SnapshotGroup(t.Context(), "group", first.ID, second.ID)
+	harness.Must(t, err)
+	again, err := d.SnapshotGroup(t.Context(), "group", second.ID, first.ID)
+	harness.Must(t, err)
+	if again.GetGroupSnapshotId() != group.GetGroupSnapshotId() || len(again.GetSnapshots()) != 2 {
+		t.Fatalf("the same request made %v, and then %v", group, again)
+	}
+	_, err = d.SnapshotGroup(t.Context(), "group", first.ID)
+	harness.WantCode(t, err, codes.AlreadyExists)
+
+	harness.Must(t, second.Delete(t.Context()))
+	_, err = d.SnapshotGroup(t.Context(), "partial", first.ID, second.ID)
+	harness.WantCode(t, err, codes.NotFound)
+
+	get := &csi.GetVolumeGroupSnapshotRequest{GroupSnapshotId: group.GetGroupSnapshotId(), Secrets: d.Setup.Secrets}
+	reply, err := harness.Retry(t.Context(), d.Controller.GetVolumeGroupSnapshot, get)
+	if members := reply.GetGroupSnapshot().GetSnapshots(); len(members) != 2 {
+		t.Fatalf("after the deletion of a source, the group has %v; error %v", members, err)
+	}
+	harness.Must(t, d.DeleteGroup(t.Context(), group))
+	harness.Must(t, d.DeleteGroup(t.Context(), group))
+	_, err = harness.Retry(t.Context(), d.Controller.GetVolumeGroupSnapshot, get)
+	harness.WantCode(t, err, codes.NotFound)
 }
 
 // groupsAreOneInstant takes group snapshots while a writer puts each number on one volume and then on the other.

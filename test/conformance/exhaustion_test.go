@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 
+	"github.com/hawser-csi/hawser/test/conformance"
 	"github.com/hawser-csi/hawser/test/harness"
 	"github.com/hawser-csi/hawser/test/harness/machine"
 )
@@ -50,6 +51,10 @@ func TestFullPool(t *testing.T) {
 			harness.WantCode(t, err, codes.ResourceExhausted, "disk")
 			_, err = target.Volume.Snapshot(t.Context(), "new")
 			harness.WantCode(t, err, codes.ResourceExhausted, "disk")
+			if backend.Features&conformance.Groups != 0 {
+				_, err = d.SnapshotGroup(t.Context(), "new", spare.ID, target.Volume.ID)
+				harness.WantCode(t, err, codes.ResourceExhausted, "disk")
+			}
 			if after, err := contents(storePath(t)); len(after) != len(before) || err != nil {
 				t.Errorf("the store had %q, and after the refusals %q, error %v", before, after, err)
 			}

@@ -48,6 +48,9 @@ func keepsSecrets(t *testing.T, r rig) {
 	_ = v.Attach(harness.Once(t.Context()), d.Node)
 	v.Secrets = d.Setup.Secrets
 
+	if r.has(OwnFilesystem) && !strings.Contains(recordings[0](), "mkfs") {
+		t.Error("the node's programs were not recorded")
+	}
 	for _, recording := range recordings {
 		// Mount flags have to reach mount.
 		d.WantNoSecret(t, "a program's arguments or environment", strings.ReplaceAll(recording(), flag, ""))

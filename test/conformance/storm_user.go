@@ -36,6 +36,7 @@ type user struct {
 	// kept is the claim that restores the snapshot, and keptContents what that holds.
 	kept         harness.Claim
 	keptContents contents
+	dropKept     action
 }
 
 type action func(context.Context) error
@@ -272,21 +273,36 @@ func (u *user) snapshotWhileWriting(power context.Context) error {
 
 func (u *user) snapshot(ctx context.Context) error { return u.keep(ctx, u.contents) }
 
-// keep takes a snapshot, which should hold model, in place of the user's last.
+// keep takes a snapshot, alone or as a group, which should hold model. It replaces the user's last.
 func (u *user) keep(ctx context.Context, model contents) error {
 	if !u.has(Snapshots) {
 		return nil
 	}
-	name, last := harness.NewName("snapshot"), u.kept.FromSnapshot
-	err := u.call(ctx, "snapshot", func(ctx context.Context) error {
-		taken, err := u.volume.Snapshot(ctx, name)
-		u.kept, u.keptContents = harness.Claim{FromSnapshot: taken.GetSnapshotId(), Block: u.volume.Block, Size: u.volume.Capacity}, model
-		return err
-	})
-	if err != nil || last == "" {
+	name, take, dropLast := harness.NewName("snapshot"), u.takeSnapshot, u.dropKept
+	if u.has(Groups) && u.chance(30) {
+		take = u.takeGroup
+	}
+	u.kept, u.keptContents = harness.Claim{Block: u.volume.Block, Size: u.volume.Capacity}, model
+	if err := u.call(ctx, "snapshot", func(ctx context.Context) error { return take(ctx, name) }); err != nil || dropLast == nil {
 		return err
 	}
-	return u.call(ctx, "delete snapshot", func(ctx context.Context) error { return u.driver.DeleteSnapshot(ctx, last) })
+	return u.call(ctx, "delete snapshot", dropLast)
+}
+
+func (u *user) takeSnapshot(ctx context.Context, name string) error {
+	taken, err := u.volume.Snapshot(ctx, name)
+	u.kept.FromSnapshot = taken.GetSnapshotId()
+	u.dropKept = func(ctx context.Context) error { return u.driver.DeleteSnapshot(ctx, taken.GetSnapshotId()) }
+	return err
+}
+
+func (u *user) takeGroup(ctx context.Context, name string) error {
+	group, err := u.driver.SnapshotGroup(ctx, name, u.volume.ID)
+	for _, member := range group.GetSnapshots() {
+		u.kept.FromSnapshot = member.GetSnapshotId()
+	}
+	u.dropKept = func(ctx context.Context) error { return u.driver.DeleteGroup(ctx, group) }
+	return err
 }
 
 func (u *user) replaceWithClone(ctx context.Context) error {

@@ -139,6 +139,9 @@ func (m *Machine) perform(t task) Reply {
 	if err == nil {
 		err = client.Call("agent.Perform", Call{t}, &reply)
 	}
+	if errors.Is(err, rpc.ErrShutdown) { // The connection broke, as a long freeze can make it.
+		m.Disconnect()
+	}
 	if err != nil {
 		return Reply{Err: fmt.Sprintf("agent at %s: %v", m.addr, err)}
 	}

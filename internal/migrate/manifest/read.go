@@ -131,7 +131,7 @@ func (o *Objects) addObject(node *yaml.Node, kind string) error {
 		o.Workloads = append(o.Workloads, Workload{kind, cmp.Or(w.Metadata.Namespace, "default"), w.Metadata.Name, w.volumes()})
 		return err
 	}
-	for _, meant := range []string{"PersistentVolume", "StorageClass"} {
+	for _, meant := range []string{"PersistentVolume", "StorageClass", "List"} {
 		if strings.EqualFold(kind, meant) {
 			return fmt.Errorf("spell the kind %q", meant)
 		}

@@ -168,6 +168,10 @@ func (s *calls) cancelAll() {
 func (d *Driver) begin(ctx context.Context, fullMethod string, request any) (context.Context, *call) {
 	c := &call{method: path.Base(fullMethod), subject: subjectOf(request), began: time.Now()}
 	c.secrets.learnRequest(request)
+	if r, ok := request.(interface{ GetVolumeId() string }); ok { // so that even a refusal at the door names the store
+		name, _, _ := volumeID.parse(r.GetVolumeId())
+		c.concerns(d.storeNamed(name))
+	}
 	if c.changes() {
 		ctx = context.WithoutCancel(ctx)
 	}

@@ -3,6 +3,7 @@ package driver
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"slices"
 	"time"
@@ -177,7 +178,10 @@ func (d *Driver) examineAll(ctx context.Context) []node.Report {
 func Survey(ctx context.Context, stateDir string, kinds []backends.Backend) ([]node.Report, error) {
 	last, err := loadProfile(stateDir)
 	if errors.Is(err, os.ErrNotExist) {
-		last.Node, err = "unknown", nil
+		last.Node = "unknown"
+		if _, err = os.Stat(stateDir); err != nil {
+			err = fmt.Errorf("%w; give the --state-dir that the server runs with", err)
+		}
 	}
 	if err != nil {
 		return nil, err

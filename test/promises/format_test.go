@@ -89,7 +89,7 @@ func TestSlowFormatOutlivesItsCaller(t *testing.T) {
 	leave()
 	harness.WantCode(t, <-left, codes.Canceled)
 
-	harness.WantCode(t, v.Stage(r.once, r.Node), codes.Aborted, "NodeStageVolume has been running on "+v.ID+" for ")
+	harness.WantCode(t, v.Stage(r.once, r.Node), codes.Aborted, `store "local"`, "NodeStageVolume has been running on "+v.ID+" for ")
 	harness.WantCode(t, v.Delete(r.once), codes.Aborted)
 	other.Mount(t, r.Node).Write(t, "meanwhile")
 	harness.Must(t, os.WriteFile(r.path("go"), nil, 0o600))

@@ -36,6 +36,7 @@ func TestServeRefusesWhatWouldDoHarm(t *testing.T) {
 	r.wantRefusal("all, controller, node", append(serve, r.path("s"), "--mode", "both")...)
 	r.wantRefusal(`store "a": key "path"`, append(serve, r.path("s"), "--config", r.path("file"))...)
 	r.wantRefusal("--kubelet-dir", append(serve, r.path("s"), "--kubelet-dir", r.tmpfs("private", unix.MS_PRIVATE))...)
+	r.wantRefusal("--state-dir", "volumes", "--state-dir", r.path("misspelt"))
 	r.wantRefusal("configured stores: local", "check", "--store", "other")
 }
 

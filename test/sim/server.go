@@ -1,7 +1,7 @@
 // Package sim holds what the simulators of vendors' systems share: an HTTP server with faults, disks, and certificates.
 //
 // A simulator shares no type with the adapter that calls it, and is stricter than the real server:
-// a request with an unknown field or a wrong JSON type fails the test.
+// a request with an unknown field, a key in the wrong case or a wrong JSON type fails the test.
 package sim
 
 import (
@@ -9,6 +9,7 @@ import (
 	"cmp"
 	"crypto/tls"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"log"
@@ -19,12 +20,14 @@ import (
 	"sync"
 	"testing"
 	"time"
+
+	strictjson "sigs.k8s.io/json"
 )
 
 // Condition is how a server treats every request.
 type Condition int
 
-// A server that is Down hangs up, and one that is Stalled never answers.
+// A server that is Down hangs up, and one that is Stalled does so only when its condition changes.
 const (
 	Up Condition = iota
 	Down
@@ -37,6 +40,7 @@ type Server struct {
 	t testing.TB
 
 	condition Condition
+	changed   chan struct{} // closed when the condition changes
 	losing    bool
 	lost      map[string]bool
 	delay     time.Duration
@@ -46,7 +50,7 @@ type Server struct {
 
 // NewServer returns a server that does not listen yet. Cleanups registered before this call run after its last handler.
 func NewServer(t testing.TB) *Server {
-	s := &Server{t: t, lost: map[string]bool{}}
+	s := &Server{t: t, changed: make(chan struct{}), lost: map[string]bool{}}
 	t.Cleanup(func() { s.Locked(func() { s.stopped = true }) })
 	return s
 }
@@ -73,11 +77,8 @@ func (s *Server) withFaults(handler http.Handler) http.HandlerFunc {
 			panic(http.ErrAbortHandler)
 		}
 		r.Body = io.NopCloser(bytes.NewReader(body))
-		reply, condition := s.serve(handler, r, r.Method+" "+r.URL.Path+" "+string(body))
-		if condition == Stalled {
-			<-r.Context().Done()
-		}
-		if condition != Up {
+		reply := s.serve(handler, r, r.Method+" "+r.URL.Path+" "+string(body))
+		if reply == nil {
 			panic(http.ErrAbortHandler)
 		}
 		w.Header().Set("Content-Type", reply.Header().Get("Content-Type"))
@@ -86,20 +87,30 @@ func (s *Server) withFaults(handler http.Handler) http.HandlerFunc {
 	}
 }
 
-func (s *Server) serve(handler http.Handler, r *http.Request, call string) (*httptest.ResponseRecorder, Condition) {
+// serve returns nil if the server is to hang up.
+func (s *Server) serve(handler http.Handler, r *http.Request, call string) *httptest.ResponseRecorder {
 	s.Lock()
 	defer s.Unlock()
-	if s.stopped || s.condition != Up {
-		return nil, max(s.condition, Down)
+	s.calls = append(s.calls, call)
+	if changed := s.changed; s.condition == Stalled {
+		s.Unlock()
+		select {
+		case <-changed:
+		case <-r.Context().Done():
+		}
+		s.Lock()
+		return nil
+	}
+	if s.stopped || s.condition == Down {
+		return nil
 	}
 	reply := httptest.NewRecorder()
 	handler.ServeHTTP(reply, r)
-	s.calls = append(s.calls, call)
 	if s.losing && r.Method != http.MethodGet && reply.Code < http.StatusMultipleChoices && !s.lost[call] {
 		s.lost[call] = true
-		return nil, Down
+		return nil
 	}
-	return reply, Up
+	return reply
 }
 
 // Locked runs f with the simulator's state to itself.
@@ -124,7 +135,12 @@ func (s *Server) After(wait time.Duration, f func()) {
 func (s *Server) Later(f func()) { s.After(s.delay, f) }
 
 // SetCondition takes the server down, stalls it, or brings it back.
-func (s *Server) SetCondition(c Condition) { s.Locked(func() { s.condition = c }) }
+func (s *Server) SetCondition(c Condition) {
+	s.Lock()
+	defer s.Unlock()
+	close(s.changed)
+	s.condition, s.changed = c, make(chan struct{})
+}
 
 // DelayDevices makes each device or mount appear this long after the call that asks for it has been answered.
 func (s *Server) DelayDevices(delay time.Duration) { s.Locked(func() { s.delay = delay }) }
@@ -144,7 +160,7 @@ func (s *Server) Lost(text string) (n int) {
 	return n
 }
 
-// Calls returns how many calls were served whose method, path or body holds the text.
+// Calls returns how many calls have arrived whose method, path or body holds the text.
 func (s *Server) Calls(text string) (n int) {
 	s.Lock()
 	defer s.Unlock()
@@ -215,7 +231,6 @@ func decode(r *http.Request, into any) error {
 	if kind := r.Header.Get("Content-Type"); !strings.HasPrefix(kind, "application/json") {
 		return fmt.Errorf("the content type is %q", kind)
 	}
-	decoder := json.NewDecoder(bytes.NewReader(text))
-	decoder.DisallowUnknownFields()
-	return decoder.Decode(into)
+	mistakes, err := strictjson.UnmarshalStrict(text, into)
+	return errors.Join(append(mistakes, err)...)
 }

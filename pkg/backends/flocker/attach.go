@@ -56,7 +56,7 @@ func (s *store) Attach(ctx context.Context, req backends.AttachRequest) (backend
 func (a api) checkNode(ctx context.Context, target backends.Node) error {
 	uuid := target.Tags[uuidTag]
 	if uuid == "" {
-		return fault.NotFound.Errorf("the node %s was unknown to Flocker when it registered; start flocker-dataset-agent there, and restart its node plugin", target.Name)
+		return fault.Precondition.Errorf("the node %s was unknown to Flocker when it registered; start flocker-dataset-agent there, and restart its node plugin", target.Name)
 	}
 	nodes, err := a.nodes(ctx)
 	if err == nil && !slices.ContainsFunc(nodes, func(n node) bool { return n.UUID == uuid }) {
@@ -83,7 +83,7 @@ func (a api) undoLease(ctx context.Context, d dataset, cause error) {
 		return
 	}
 	if err := a.release(ctx, d); err != nil {
-		klog.ErrorS(err, "Could not release the lease of a dataset that failed to move", "dataset", d.ID)
+		klog.FromContext(ctx).Error(err, "Could not release the lease of a dataset that failed to move", "dataset", d.ID)
 	}
 }
 

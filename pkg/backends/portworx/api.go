@@ -51,7 +51,6 @@ type volume struct {
 	SecureDevicePath string   `json:"secure_device_path"`
 }
 
-// spec also serves as an update, which applies every field that is present.
 type spec struct {
 	Size             int64      `json:"size,string,omitzero"`
 	Replicas         int64      `json:"ha_level,string,omitzero"`
@@ -73,6 +72,15 @@ type spec struct {
 	ReplicaSet       replicaSet `json:"replica_set,omitzero"`
 	Group            group      `json:"group,omitzero"`
 	Throttle         *throttle  `json:"io_throttle,omitzero"`
+}
+
+// change is an update to a spec. Portworx applies every field that is present, even with a zero.
+type change struct {
+	Size     int64     `json:"size,string,omitzero"`
+	Replicas int64     `json:"ha_level,string,omitzero"`
+	Priority string    `json:"cos,omitzero"`
+	SharedV4 *bool     `json:"sharedv4,omitzero"`
+	Throttle *throttle `json:"io_throttle,omitzero"`
 }
 
 type replicaSet struct {
@@ -213,12 +221,12 @@ func (a api) search(ctx context.Context, f filter) ([]volume, error) {
 	return found, err
 }
 
-// update merges labels, of which an empty one is removed.
-func (a api) update(ctx context.Context, v volume, changes spec, labels map[string]string) error {
+// update adds the labels to those that the volume has.
+func (a api) update(ctx context.Context, v volume, c change, labels map[string]string) error {
 	return a.call(ctx, http.MethodPut, "/v1/volumes/"+url.PathEscape(v.ID), struct {
-		Spec   spec              `json:"spec"`
+		Spec   change            `json:"spec"`
 		Labels map[string]string `json:"labels,omitzero"`
-	}{changes, labels}, nil)
+	}{c, labels}, nil)
 }
 
 func (a api) remove(ctx context.Context, v volume) error {

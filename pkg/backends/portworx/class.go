@@ -180,17 +180,17 @@ func (s *store) Change(p *params.Set) func(context.Context, backends.Ref) error 
 }
 
 // steps returns the updates that lead from current to t. Portworx adds or drops one replica at a time.
-func (t tuning) steps(current spec) (steps []spec) {
-	first := spec{Throttle: t.throttle.over(current.Throttle)}
+func (t tuning) steps(current spec) (steps []change) {
+	first := change{Throttle: t.throttle.over(current.Throttle)}
 	if t.priority != current.Priority {
 		first.Priority = t.priority
 	}
-	if first.Throttle != nil || first.Priority != "" {
+	if first != (change{}) {
 		steps = append(steps, first)
 	}
 	for replicas := current.Replicas; t.replicas != 0 && replicas != t.replicas; {
 		replicas += int64(cmp.Compare(t.replicas, replicas))
-		steps = append(steps, spec{Replicas: replicas})
+		steps = append(steps, change{Replicas: replicas})
 	}
 	return steps
 }

@@ -174,8 +174,13 @@ func (a api) unmount(ctx context.Context, saved note) error {
 		return failure
 	}
 	point, err := mounter.Inspect(saved.Path)
-	if err != nil || point.Mounted {
-		return cmp.Or(err, failure, fault.Busy.Errorf("Portworx says that it unmounted %s, but the mount is still there", saved.Path))
+	switch {
+	case err != nil:
+		return err
+	case point.Mounted && errors.Is(failure, fault.Denied):
+		return failure
+	case point.Mounted:
+		return fault.InUse.Errorf("%s is still mounted: %w", saved.Path, cmp.Or(failure, errors.New("the unmount call reported no error")))
 	}
 	_ = os.Remove(saved.Path) // left if Portworx never mounted on it
 	return nil

@@ -3,6 +3,7 @@
 package portworx
 
 import (
+	"cmp"
 	"context"
 	"net"
 	"net/http"
@@ -51,7 +52,7 @@ func open(env backends.Env, keys *params.Set) backends.Store {
 	s := &store{env: env, cluster: rest.New(keys, "endpoint", ""), mountDir: keys.String("mountDir", "/var/lib/osd/mounts")}
 	loopback, host := "http://127.0.0.1:9021", ""
 	if u, err := url.Parse(s.cluster.URL); err == nil && (u.Scheme == "http" || u.Scheme == "https") {
-		loopback, host = u.Scheme+"://"+net.JoinHostPort("127.0.0.1", u.Port()), u.Hostname()
+		loopback, host = u.Scheme+"://"+net.JoinHostPort("127.0.0.1", cmp.Or(u.Port(), "9021")), u.Hostname()
 	}
 	s.local = rest.New(keys, "nodeEndpoint", loopback)
 	s.local.Alias = host // every node has the cluster's certificate

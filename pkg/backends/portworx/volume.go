@@ -128,14 +128,17 @@ func (a api) begin(ctx context.Context, req backends.CreateRequest, wanted spec,
 
 // finishClone gives a clone, which starts with its source's spec, its own size and sharing. It removes a clone that Portworx refuses to change.
 func (a api) finishClone(ctx context.Context, v volume, wanted spec) error {
-	changes := spec{SharedV4: wanted.shared() && !v.Spec.shared()}
+	var c change
 	if wanted.Size > v.Spec.Size {
-		changes.Size = wanted.Size
+		c.Size = wanted.Size
 	}
-	err := a.update(ctx, v, changes, map[string]string{unfinishedLabel: "false"})
+	if wanted.shared() != v.Spec.shared() {
+		c.SharedV4 = new(wanted.shared())
+	}
+	err := a.update(ctx, v, c, map[string]string{unfinishedLabel: "false"})
 	if err != nil && !errors.Is(err, fault.Unavailable) {
 		if err := a.remove(ctx, v); err != nil {
-			klog.ErrorS(err, "Could not remove an unfinished clone", "volume", v.Locator.Name)
+			klog.FromContext(ctx).Error(err, "Could not remove an unfinished clone", "volume", v.Locator.Name)
 		}
 	}
 	return err
@@ -157,7 +160,7 @@ func (s *store) Expand(ctx context.Context, ref backends.Ref, size int64) (int64
 	if err != nil || v.Spec.Size >= size {
 		return v.Spec.Size, err
 	}
-	if err := a.update(ctx, v, spec{Size: size}, nil); err != nil {
+	if err := a.update(ctx, v, change{Size: size}, nil); err != nil {
 		return 0, err
 	}
 	if v, err = a.find(ctx, v.ID); err == nil && v.Spec.Size < size {

@@ -38,8 +38,10 @@ type host struct {
 
 func (v volume) size() int64 { return v.SizeInKb * kib }
 
+func (v volume) copied() bool { return v.VolumeType == "Snapshot" }
+
 func (m mapping) String() string {
-	return fmt.Sprintf("SDC %s at %s", cmp.Or(m.SdcName, m.SdcID), m.SdcIP)
+	return fmt.Sprintf("the SDC %s (%s)", m.SdcID, strings.TrimSpace(m.SdcName+" "+m.SdcIP))
 }
 
 func (h host) disconnected() bool { return h.MdmConnectionState == "Disconnected" }

@@ -40,7 +40,7 @@ func (s *store) Attach(ctx context.Context, req backends.AttachRequest) (backend
 	}
 	if err := a.setLimits(ctx, v, target.ID, changed.over(s.readClass(req.Params).limits)); err != nil {
 		if !mapped {
-			logUndo(a.removeMapping(ctx, v, target.ID), v)
+			logUndo(ctx, v, a.removeMapping(ctx, v, target.ID))
 		}
 		return nil, err
 	}
@@ -88,7 +88,7 @@ func (s *store) Detach(ctx context.Context, ref backends.Ref, node backends.Node
 
 func (a api) findHost(ctx context.Context, node backends.Node) (host, error) {
 	if node.Tags[guidTag] == "" {
-		return host{}, fault.NotFound.Errorf("the node %s had no SDC when it registered; load the scini module there, and restart its node plugin", node.Name)
+		return host{}, fault.Precondition.Errorf("the node %s had no SDC when it registered; load the scini module there, and restart its node plugin", node.Name)
 	}
 	hosts, err := a.hosts(ctx)
 	if err != nil {
@@ -120,8 +120,8 @@ func holders(mappings []mapping) string {
 	return strings.Join(names, " and ")
 }
 
-func logUndo(err error, v volume) {
+func logUndo(ctx context.Context, v volume, err error) {
 	if err != nil {
-		klog.ErrorS(err, "Could not undo a failed call", "volume", v.Name)
+		klog.FromContext(ctx).Error(err, "Could not undo a failed call", "volume", v.Name)
 	}
 }

@@ -18,7 +18,6 @@ const (
 	codeNotFound      code = 3
 	codeAlreadyMapped code = 81
 	codeNotMapped     code = 84
-	codeNameInUse     code = 99
 	codeRemoving      code = 212
 	codeNoSuchMapping code = 4039
 )
@@ -28,7 +27,7 @@ var kinds = map[fault.Kind][]code{
 	fault.Unavailable:  {0, 1, 2, 4, 6, 68, 69},                              // the gateway's own failure, or no word from the array
 	fault.NotFound:     {78, 79, 80, 88},                                     // volume or SDC
 	fault.InUse:        {104, 297, 315},                                      // mapped
-	fault.Busy:         {164, codeRemoving, codeNameInUse},                   // a name is in use when an earlier try won the race
+	fault.Busy:         {99, 164, codeRemoving},                              // 99, name in use: an earlier try arrived late
 	fault.Precondition: {142, 171, 322},                                      // no such domain or pool; SDC not approved
 	fault.Denied:       {168, 247},                                           // the account's role
 	fault.OutOfRange:   {133, 190, 225},                                      // size

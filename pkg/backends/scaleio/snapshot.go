@@ -22,6 +22,18 @@ func (v volume) asSnapshot(parent string) backends.Snapshot {
 	return backends.Snapshot{Handle: v.Name, Volume: parent, Group: groupOf(v.Name), Size: v.size(), Created: time.Unix(v.CreationTime, 0)}
 }
 
+// parentName returns the name of what v was copied from, if that still exists.
+func (a api) parentName(ctx context.Context, v volume) (string, error) {
+	if v.AncestorVolumeID == "" {
+		return "", nil
+	}
+	parent, err := a.findByID(ctx, v.AncestorVolumeID)
+	if errors.Is(err, fault.NotFound) {
+		return "", nil
+	}
+	return parent.Name, except(err, codeRemoving)
+}
+
 func (s *store) Snapshot(ctx context.Context, ref backends.Ref) (backends.Snapshot, error) {
 	a := s.gateway.as(ref.Secrets)
 	v, err := a.findSnapshot(ctx, ref.Handle)
@@ -40,8 +52,11 @@ func (s *store) Snapshots(ctx context.Context, secrets backends.Secrets) ([]back
 // snapshots lists, in order of name, the snapshots whose names are wanted.
 func (a api) snapshots(ctx context.Context, wanted func(name string) bool) ([]backends.Snapshot, error) {
 	all, err := a.volumes(ctx)
+	names := make(map[string]string, len(all))
+	for _, v := range all {
+		names[v.ID] = v.Name
+	}
 	var found []backends.Snapshot
-	names := namesByID(all)
 	for _, v := range all {
 		if snapshotName.MatchString(v.Name) && wanted(v.Name) {
 			found = append(found, v.asSnapshot(names[v.AncestorVolumeID]))
@@ -60,7 +75,7 @@ func (s *store) CreateSnapshot(ctx context.Context, req backends.SnapshotRequest
 	if err != nil {
 		return backends.Snapshot{}, err
 	}
-	if err := except(a.snapshotVolumes(ctx, false, snapshotDef{source.ID, req.Handle}), codeNameInUse); err != nil {
+	if err := a.snapshotVolumes(ctx, false, snapshotDef{source.ID, req.Handle}); err != nil {
 		return backends.Snapshot{}, err
 	}
 	return s.Snapshot(ctx, req.Ref)
@@ -99,7 +114,7 @@ func (s *store) CreateGroup(ctx context.Context, req backends.GroupRequest) (bac
 		}
 		defs[i] = snapshotDef{source.ID, fmt.Sprintf("%s-%03x", req.Handle, i)}
 	}
-	if err := except(a.snapshotVolumes(ctx, false, defs...), codeNameInUse); err != nil {
+	if err := a.snapshotVolumes(ctx, false, defs...); err != nil {
 		return backends.Group{}, err
 	}
 	return s.Group(ctx, req.Ref)

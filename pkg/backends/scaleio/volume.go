@@ -15,13 +15,11 @@ import (
 
 const removalWait = time.Minute
 
+var errOtherSource = fault.Exists.Errorf("it already exists, made from another source")
+
 func (s *store) Volume(ctx context.Context, ref backends.Ref) (backends.Volume, error) {
 	a := s.gateway.as(ref.Secrets)
 	v, err := a.findVolume(ctx, ref.Handle)
-	if err != nil {
-		return backends.Volume{}, err
-	}
-	parent, err := a.parentName(ctx, v)
 	if err != nil {
 		return backends.Volume{}, err
 	}
@@ -29,7 +27,7 @@ func (s *store) Volume(ctx context.Context, ref backends.Ref) (backends.Volume, 
 	if len(v.MappedSdcInfo) > 0 {
 		hosts, err = a.hosts(ctx)
 	}
-	return v.describe(parent, hosts), err
+	return v.describe(hosts), err
 }
 
 func (s *store) Volumes(ctx context.Context, secrets backends.Secrets) ([]backends.Volume, error) {
@@ -43,42 +41,20 @@ func (s *store) Volumes(ctx context.Context, secrets backends.Secrets) ([]backen
 		return nil, err
 	}
 	var ours []backends.Volume
-	names, prefix := namesByID(all), "hv"+s.owner()+"-"
+	prefix := "hv" + s.owner() + "-"
 	for _, v := range all {
 		if strings.HasPrefix(v.Name, prefix) {
-			ours = append(ours, v.describe(names[v.AncestorVolumeID], hosts))
+			ours = append(ours, v.describe(hosts))
 		}
 	}
 	return ours, nil
 }
 
-func namesByID(volumes []volume) map[string]string {
-	names := make(map[string]string, len(volumes))
-	for _, v := range volumes {
-		names[v.ID] = v.Name
-	}
-	return names
-}
-
-// parentName returns the name of what v was copied from, if that still exists.
-func (a api) parentName(ctx context.Context, v volume) (string, error) {
-	if v.AncestorVolumeID == "" {
-		return "", nil
-	}
-	parent, err := a.findByID(ctx, v.AncestorVolumeID)
-	if errors.Is(err, fault.NotFound) {
-		return "", nil
-	}
-	return parent.Name, except(err, codeRemoving)
-}
-
-func (v volume) describe(parent string, hosts []host) backends.Volume {
+// describe gives no origin for a copy, whose ancestor on the array changes when its source is deleted.
+func (v volume) describe(hosts []host) backends.Volume {
 	described := backends.Volume{Handle: v.Name, Size: v.size()}
-	switch {
-	case snapshotName.MatchString(parent):
-		described.Origin = &backends.Origin{Snapshot: parent}
-	case parent != "", v.VolumeType != "Snapshot":
-		described.Origin = &backends.Origin{Volume: parent}
+	if !v.copied() {
+		described.Origin = &backends.Origin{}
 	}
 	cutOff := slices.DeleteFunc(slices.Clone(v.MappedSdcInfo), func(m mapping) bool { return !hostByID(hosts, m.SdcID).disconnected() })
 	if len(cutOff) > 0 {
@@ -101,7 +77,10 @@ func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backend
 }
 
 func (s *store) createEmpty(ctx context.Context, a api, req backends.CreateRequest) error {
-	if _, err := a.findVolume(ctx, req.Handle); !errors.Is(err, fault.NotFound) {
+	switch v, err := a.findVolume(ctx, req.Handle); {
+	case v.copied():
+		return errOtherSource
+	case !errors.Is(err, fault.NotFound):
 		return err
 	}
 	pool, err := a.findPool(ctx, s.domain, s.pool)
@@ -116,25 +95,36 @@ func (s *store) createEmpty(ctx context.Context, a api, req backends.CreateReque
 	case mode == thick && !req.Access.Block:
 		return fault.Precondition.Errorf("a thick volume in the pool %q, which has no zero padding, starts full of old data and would never be formatted; use storageMode %s", s.pool, thin)
 	}
-	return except(a.createVolume(ctx, req.Handle, pool.ID, mode, req.Size), codeNameInUse)
+	return a.createVolume(ctx, req.Handle, pool.ID, mode, req.Size)
 }
 
 // createCopy takes two steps, since a copy starts at its source's size. One that still has that size is taken to be half made.
 func (s *store) createCopy(ctx context.Context, a api, req backends.CreateRequest) error {
 	source, err := a.findOrigin(ctx, req.Origin)
+	if errors.Is(err, fault.NotFound) { // an earlier try may have finished before the source was deleted
+		_, err = a.findVolume(ctx, req.Handle)
+		return err
+	}
 	if err != nil {
 		return err
 	}
-	if err := except(a.snapshotVolumes(ctx, true, snapshotDef{source.ID, req.Handle}), codeNameInUse); err != nil {
-		return err
-	}
 	v, err := a.findVolume(ctx, req.Handle)
-	if err != nil || v.AncestorVolumeID != source.ID || v.size() > source.size() || v.size() >= req.Size {
+	if errors.Is(err, fault.NotFound) {
+		if err = a.snapshotVolumes(ctx, true, snapshotDef{source.ID, req.Handle}); err == nil {
+			v, err = a.findVolume(ctx, req.Handle)
+		}
+	}
+	switch {
+	case err != nil:
 		return err
+	case v.AncestorVolumeID != source.ID:
+		return errOtherSource
+	case v.size() > source.size(), v.size() >= req.Size:
+		return nil
 	}
 	err = a.setSize(ctx, v, req.Size)
 	if final := errors.Is(err, fault.NoSpace) || errors.Is(err, fault.OutOfRange); final && len(v.MappedSdcInfo) == 0 {
-		logUndo(a.removeVolume(ctx, v), v)
+		logUndo(ctx, v, a.removeVolume(ctx, v))
 	}
 	return err
 }

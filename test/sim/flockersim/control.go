@@ -99,10 +99,10 @@ func (c *Cluster) find(id string) *dataset {
 }
 
 func (c *Cluster) create(_ *http.Request, req struct {
-	ID       string `json:"dataset_id"`
-	Size     int64  `json:"maximum_size"`
-	Primary  string
-	Metadata map[string]string
+	ID       string            `json:"dataset_id"`
+	Size     int64             `json:"maximum_size"`
+	Primary  string            `json:"primary"`
+	Metadata map[string]string `json:"metadata"`
 }) sim.Answer {
 	d := &dataset{id: cmp.Or(req.ID, uuid(4, len(c.datasets))), primary: req.Primary, size: cmp.Or(req.Size, defaultSize), metadata: req.Metadata}
 	valid := version4.MatchString(d.id) && version4.MatchString(d.primary) && d.size >= minSize && d.size%1024 == 0 && len(d.metadata) <= 16
@@ -121,7 +121,9 @@ func (c *Cluster) create(_ *http.Request, req struct {
 }
 
 // move and remove pay no heed to a lease. The agents do.
-func (c *Cluster) move(r *http.Request, req struct{ Primary string }) sim.Answer {
+func (c *Cluster) move(r *http.Request, req struct {
+	Primary string `json:"primary"`
+}) sim.Answer {
 	d := c.find(r.PathValue("id"))
 	switch {
 	case !version4.MatchString(req.Primary):
@@ -160,9 +162,9 @@ func (c *Cluster) listLeases() any {
 
 // acquire takes only leases that never expire: one that did would let go of a volume in use.
 func (c *Cluster) acquire(_ *http.Request, req struct {
-	Dataset string `json:"dataset_id"`
-	Node    string `json:"node_uuid"`
-	Expires json.RawMessage
+	Dataset string          `json:"dataset_id"`
+	Node    string          `json:"node_uuid"`
+	Expires json.RawMessage `json:"expires"`
 }) sim.Answer {
 	if !version4.MatchString(req.Dataset) || !version4.MatchString(req.Node) || string(req.Expires) != "null" {
 		return c.malformed(req)

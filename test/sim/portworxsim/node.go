@@ -14,9 +14,9 @@ import (
 )
 
 type nodeRequest[Options any] struct {
-	Volume        string `json:"volume_id"`
-	Path          string `json:"mount_path"`
-	Options       Options
+	Volume        string  `json:"volume_id"`
+	Path          string  `json:"mount_path"`
+	Options       Options `json:"options"`
 	DriverOptions struct {
 		Flags string `json:"csi_mount_options"`
 	} `json:"driver_options"`

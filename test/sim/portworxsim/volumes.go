@@ -123,8 +123,8 @@ func (v *volume) show() sim.Object {
 }
 
 func (c *Cluster) search(r *http.Request, req struct {
-	Name   string
-	Labels map[string]string
+	Name   string            `json:"name"`
+	Labels map[string]string `json:"labels"`
 }) sim.Answer {
 	var found []sim.Object
 	for _, v := range c.volumes {
@@ -147,9 +147,9 @@ func (c *Cluster) fits(size, replicas int64) bool {
 }
 
 func (c *Cluster) create(r *http.Request, req struct {
-	Name   string
-	Labels map[string]string
-	Spec   Spec
+	Name   string            `json:"name"`
+	Labels map[string]string `json:"labels"`
+	Spec   Spec              `json:"spec"`
 }) sim.Answer {
 	s := req.Spec
 	if req.Name == "" || s.Size <= 0 || s.HALevel < 1 || s.HALevel > 3 ||
@@ -186,7 +186,7 @@ func (v *volume) repeat(s Spec, parent string) sim.Answer {
 }
 
 func (c *Cluster) clone(r *http.Request, req struct {
-	Name   string
+	Name   string            `json:"name"`
 	Parent string            `json:"parent_id"`
 	Labels map[string]string `json:"additional_labels"`
 }) sim.Answer {
@@ -204,9 +204,9 @@ func (c *Cluster) clone(r *http.Request, req struct {
 
 // snapshot does not look for the name, so a repeat makes a second snapshot.
 func (c *Cluster) snapshot(r *http.Request, req struct {
-	Name   string
-	Source string `json:"volume_id"`
-	Labels map[string]string
+	Name   string            `json:"name"`
+	Source string            `json:"volume_id"`
+	Labels map[string]string `json:"labels"`
 }) sim.Answer {
 	return c.with(r, req.Source, func(parent *volume) sim.Answer {
 		v, err := c.copy(parent, req.Name, req.Labels)
@@ -242,16 +242,16 @@ func merge(old, changes map[string]string) map[string]string {
 
 // specUpdate is applied wherever a key is present, even with a zero.
 type specUpdate struct {
-	Size     *int64 `json:"size,string"`
-	HALevel  *int64 `json:"ha_level,string"`
-	Cos      *string
-	Sharedv4 *bool
+	Size     *int64    `json:"size,string"`
+	HALevel  *int64    `json:"ha_level,string"`
+	Cos      *string   `json:"cos"`
+	Sharedv4 *bool     `json:"sharedv4"`
 	Throttle *Throttle `json:"io_throttle"`
 }
 
 func (c *Cluster) update(r *http.Request, req struct {
-	Spec   specUpdate
-	Labels map[string]string
+	Spec   specUpdate        `json:"spec"`
+	Labels map[string]string `json:"labels"`
 }) sim.Answer {
 	return c.with(r, r.PathValue("id"), func(v *volume) sim.Answer {
 		s, change := v.Spec, req.Spec

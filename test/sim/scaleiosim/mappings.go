@@ -38,7 +38,11 @@ func (a *Array) showMappings(v *volume) (shown []sim.Object) {
 	return shown
 }
 
-func (a *Array) addMapping(v *volume, req struct{ SdcID, AllowMultipleMappings, AccessMode string }) sim.Answer {
+func (a *Array) addMapping(v *volume, req struct {
+	SdcID                 string `json:"sdcId"`
+	AllowMultipleMappings string `json:"allowMultipleMappings"`
+	AccessMode            string `json:"accessMode"`
+}) sim.Answer {
 	s, multiple := a.sdc(req.SdcID), req.AllowMultipleMappings == "TRUE"
 	switch {
 	case !a.knownAccess(req.AccessMode), !multiple && req.AllowMultipleMappings != "FALSE":
@@ -64,7 +68,9 @@ func (a *Array) addMapping(v *volume, req struct{ SdcID, AllowMultipleMappings, 
 	return sim.OK(sim.None{})
 }
 
-func (a *Array) removeMapping(v *volume, req struct{ SdcID string }) sim.Answer {
+func (a *Array) removeMapping(v *volume, req struct {
+	SdcID string `json:"sdcId"`
+}) sim.Answer {
 	s := a.sdc(req.SdcID)
 	switch {
 	case s == nil:
@@ -79,7 +85,7 @@ func (a *Array) removeMapping(v *volume, req struct{ SdcID string }) sim.Answer 
 }
 
 func (a *Array) setLimits(v *volume, req struct {
-	SdcID     string
+	SdcID     string `json:"sdcId"`
 	IOPS      *int64 `json:"iopsLimit,string"`
 	Bandwidth *int64 `json:"bandwidthLimitInKbps,string"`
 }) sim.Answer {

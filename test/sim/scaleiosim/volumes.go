@@ -63,7 +63,9 @@ func (a *Array) listVolumes() any {
 	return list
 }
 
-func (a *Array) queryID(_ *http.Request, req struct{ Name string }) sim.Answer {
+func (a *Array) queryID(_ *http.Request, req struct {
+	Name string `json:"name"`
+}) sim.Answer {
 	switch v := a.named(req.Name); {
 	case v != nil:
 		return sim.OK(v.id)
@@ -98,8 +100,10 @@ func checkSize(size, room int64) refusal {
 }
 
 func (a *Array) create(_ *http.Request, req struct {
-	Name, StoragePoolID, VolumeType string
-	VolumeSizeInKb                  int64 `json:",string"`
+	Name           string `json:"name"`
+	StoragePoolID  string `json:"storagePoolId"`
+	VolumeType     string `json:"volumeType"`
+	VolumeSizeInKb int64  `json:"volumeSizeInKb,string"`
 }) sim.Answer {
 	if req.VolumeType != "ThinProvisioned" && req.VolumeType != "ThickProvisioned" {
 		return a.malformed("volumeType %q", req.VolumeType)
@@ -123,8 +127,11 @@ func (a *Array) knownAccess(mode string) bool {
 }
 
 func (a *Array) snapshot(_ *http.Request, req struct {
-	SnapshotDefs    []struct{ VolumeID, SnapshotName string }
-	AccessModeLimit string
+	SnapshotDefs []struct {
+		VolumeID     string `json:"volumeId"`
+		SnapshotName string `json:"snapshotName"`
+	} `json:"snapshotDefs"`
+	AccessModeLimit string `json:"accessModeLimit"`
 }) sim.Answer {
 	if len(req.SnapshotDefs) == 0 || !a.knownAccess(req.AccessModeLimit) {
 		return a.malformed("snapshotVolumes %+v", req)
@@ -158,7 +165,7 @@ func (a *Array) snapshot(_ *http.Request, req struct {
 }
 
 func (a *Array) resize(v *volume, req struct {
-	SizeInGB int64 `json:",string"`
+	SizeInGB int64 `json:"sizeInGB,string"`
 }) sim.Answer {
 	size := req.SizeInGB << 30
 	if size <= v.size {
@@ -177,7 +184,9 @@ func (a *Array) resize(v *volume, req struct {
 	return sim.OK(sim.None{})
 }
 
-func (a *Array) remove(v *volume, req struct{ RemoveMode string }) sim.Answer {
+func (a *Array) remove(v *volume, req struct {
+	RemoveMode string `json:"removeMode"`
+}) sim.Answer {
 	if req.RemoveMode != "ONLY_ME" {
 		return a.malformed("removeMode %q would destroy snapshots and clones", req.RemoveMode)
 	}

@@ -2,6 +2,7 @@ package pathstore
 
 import (
 	"context"
+	"maps"
 
 	"golang.org/x/sys/unix"
 
@@ -15,6 +16,8 @@ func (s *Store) Available(ctx context.Context, _ *params.Set, _ backends.Secrets
 	if s.Sizing == AnySize {
 		return within(ctx, s, reading, "", session.free)
 	}
+	s.admitting.Lock()
+	defer s.admitting.Unlock()
 	return within(ctx, s, reading, "", session.unpromised)
 }
 
@@ -24,18 +27,22 @@ func (s session) free() (int64, error) {
 	return int64(fs.Bavail) * fs.Frsize, err
 }
 
-// unpromised returns the space that would be left if every volume were filled.
+// unpromised returns the space that would be left if every volume were filled. The caller holds admitting.
 func (s session) unpromised() (int64, error) {
 	handles, err := s.handles(volumeKind)
 	if err != nil {
 		return 0, err
 	}
-	left, err := s.free()
+	owed := map[string]int64{}
+	maps.Copy(owed, s.admitted)
 	for _, handle := range handles {
-		// One bad record must not stop the whole store.
-		if e, err := s.find(handle); err == nil {
-			left -= max(0, e.Size-s.used(e))
+		if e, err := s.find(handle); err == nil { // one bad record must not stop the whole store
+			owed[handle] = max(owed[handle], e.Size) - s.used(e)
 		}
+	}
+	left, err := s.free()
+	for _, bytes := range owed {
+		left -= max(0, bytes)
 	}
 	return max(0, left), err
 }
@@ -49,37 +56,39 @@ func (s session) used(e Entry) int64 {
 	return used
 }
 
-// admit agrees to promise more bytes to a volume, which will then have unwritten bytes to fill.
-// The caller releases them once they are recorded.
-func (s session) admit(more, unwritten int64) (release func(), err error) {
+// admit agrees that a volume, which may be new and empty, is to have size bytes. The caller releases them once they are recorded.
+func (s session) admit(e Entry, size int64) (release func(), err error) {
 	switch s.Sizing {
 	case FitsFree:
 		free, err := s.free()
-		if err == nil && unwritten > free {
-			err = fault.NoSpace.Errorf("the volume needs %d bytes and %s has %d free", unwritten, s.Where, free)
+		if need := size - s.used(e); err == nil && need > free {
+			err = fault.NoSpace.Errorf("the volume needs %d bytes and %s has %d free", need, s.Where, free)
 		}
 		return func() {}, err
 	case FitsUnpromised:
-		return s.reserve(more)
+		return s.reserve(e, size)
 	default:
 		return func() {}, nil
 	}
 }
 
-func (s session) reserve(more int64) (release func(), err error) {
+func (s session) reserve(e Entry, size int64) (release func(), err error) {
 	s.admitting.Lock()
 	defer s.admitting.Unlock()
 	left, err := s.unpromised()
 	if err != nil {
 		return nil, err
 	}
-	if left -= s.admitted; more > left {
-		return nil, fault.NoSpace.Errorf("the volume needs %d bytes and %s has %d that are not promised to others", more, s.Where, max(0, left))
+	if need := size - e.Size; need > left {
+		return nil, fault.NoSpace.Errorf("the volume needs %d bytes and %s has %d that are not promised to others", need, s.Where, left)
 	}
-	s.admitted += more
+	if s.admitted == nil {
+		s.admitted = map[string]int64{}
+	}
+	s.admitted[e.Handle] = size
 	return func() {
 		s.admitting.Lock()
 		defer s.admitting.Unlock()
-		s.admitted -= more
+		delete(s.admitted, e.Handle)
 	}, nil
 }

@@ -75,7 +75,7 @@ func (s session) makeVolume(ctx context.Context, req backends.CreateRequest, cla
 	default:
 		class.Mode = cmp.Or(class.Mode, openToAll)
 	}
-	release, err := s.admit(r.Size, r.Size)
+	release, err := s.admit(Entry{record: record{Handle: r.Handle}}, r.Size)
 	if err != nil {
 		return r, err
 	}

@@ -73,9 +73,9 @@ type Store struct {
 	marking sync.Mutex
 	// placing covers the check that a chosen directory is free, and its taking.
 	placing sync.Mutex
-	// admitting guards admitted: the bytes agreed to, and not yet recorded.
+	// admitting guards admitted: the sizes agreed to and perhaps not yet recorded, by handle.
 	admitting sync.Mutex
-	admitted  int64
+	admitted  map[string]int64
 }
 
 // intent is what a call means to do, which decides what it makes of a store that has no marker.

@@ -195,7 +195,7 @@ func (s *Store) Expand(ctx context.Context, ref backends.Ref, size int64) (int64
 		if err != nil || e.Size >= size {
 			return e.Size, err
 		}
-		release, err := in.admit(size-e.Size, size-in.used(e))
+		release, err := in.admit(e, size)
 		if err != nil {
 			return 0, err
 		}

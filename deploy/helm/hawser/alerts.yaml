@@ -1,0 +1,45 @@
+groups:
+  - name: hawser
+    rules:
+      - alert: HawserDown
+        expr: up{job="hawser"} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pod }} on {{ $labels.node }} does not answer. Mounted volumes keep working, but new pods may wait."
+      - alert: HawserStoreUnreachable
+        expr: hawser_store_reachable == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.pod }} on {{ $labels.node }} cannot reach the store {{ $labels.store }}."
+      - alert: HawserVolumeUnhealthy
+        expr: hawser_unhealthy_volumes > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} volumes of {{ $labels.store }} on {{ $labels.node }} report {{ $labels.reason }}. Run hawser volumes there."
+      - alert: HawserCallStuck
+        expr: hawser_oldest_call_age_seconds > 600
+        labels: {severity: warning}
+        annotations:
+          summary: "A call in {{ $labels.pod }} on {{ $labels.node }} has run for {{ $value | humanizeDuration }}."
+      - alert: HawserCallsFailing
+        expr: >-
+          sum by (node, pod, store, method)
+          (rate(hawser_call_duration_seconds_count{code=~"Internal|Unknown|Unavailable|DeadlineExceeded|DataLoss"}[10m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.method }} keeps failing for the store {{ $labels.store }} in {{ $labels.pod }} on {{ $labels.node }}."
+      - alert: HawserStoreFillingUp
+        expr: predict_linear(hawser_store_capacity_available_bytes[6h], 86400) < 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "At its present rate the store {{ $labels.store }}, as seen from {{ $labels.node }}, is full within a day."
+      - alert: HawserNodeFenced
+        expr: increase(hawser_fences_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A node was cut off from a volume of the store {{ $labels.store }}. Restart that node before it runs pods again."

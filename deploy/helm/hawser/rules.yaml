@@ -1,0 +1,56 @@
+# The API access of each job that a sidecar does, in the whole cluster and in the release's namespace.
+provisioner:
+  cluster:
+    - {resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
+    - {resources: [persistentvolumeclaims], verbs: [get, list, watch, update]}
+    - &events {resources: [events], verbs: [create, patch]}
+    - {group: storage.k8s.io, resources: [storageclasses], verbs: [get, list, watch]}
+    # It guards the source of a restore with a finalizer.
+    - {group: snapshot.storage.k8s.io, resources: [volumesnapshots], verbs: [get, list, watch, update]}
+    - {group: snapshot.storage.k8s.io, resources: [volumesnapshotcontents], verbs: [get]}
+capacity:
+  namespace:
+    - {group: storage.k8s.io, resources: [csistoragecapacities], verbs: [get, list, watch, create, update, delete]}
+    - {resources: [pods], verbs: [get]}
+attacher:
+  cluster:
+    - {resources: [persistentvolumes], verbs: [get, list, watch, patch]}
+    - {group: storage.k8s.io, resources: [csinodes], verbs: [get, list, watch]}
+    - {group: storage.k8s.io, resources: [volumeattachments], verbs: [get, list, watch, patch]}
+    - {group: storage.k8s.io, resources: [volumeattachments/status], verbs: [patch]}
+resizer:
+  cluster:
+    - {resources: [persistentvolumes], verbs: [get, list, watch, patch]}
+    - {resources: [persistentvolumeclaims], verbs: [get, list, watch]}
+    - {resources: [persistentvolumeclaims/status], verbs: [patch]}
+    - *events
+snapshotter:
+  cluster:
+    - {group: snapshot.storage.k8s.io, resources: [volumesnapshotclasses], verbs: [get, list, watch]}
+    - {group: snapshot.storage.k8s.io, resources: [volumesnapshotcontents], verbs: [get, list, watch, update, patch]}
+    - {group: snapshot.storage.k8s.io, resources: [volumesnapshotcontents/status], verbs: [update, patch]}
+    - *events
+groupSnapshots:
+  cluster:
+    - {group: groupsnapshot.storage.k8s.io, resources: [volumegroupsnapshotclasses], verbs: [get, list, watch]}
+    - {group: groupsnapshot.storage.k8s.io, resources: [volumegroupsnapshotcontents], verbs: [get, list, watch, update, patch]}
+    - {group: groupsnapshot.storage.k8s.io, resources: [volumegroupsnapshotcontents/status], verbs: [update, patch]}
+snapshotMetadata:
+  cluster:
+    - {group: authentication.k8s.io, resources: [tokenreviews], verbs: [create]}
+    - {group: authorization.k8s.io, resources: [subjectaccessreviews], verbs: [create]}
+    - {group: snapshot.storage.k8s.io, resources: [volumesnapshots, volumesnapshotcontents, volumesnapshotclasses], verbs: [get, list]}
+volumeAttributesClasses:
+  cluster:
+    - {group: storage.k8s.io, resources: [volumeattributesclasses], verbs: [get, list, watch]}
+healthMonitor:
+  cluster:
+    - {resources: [persistentvolumes, persistentvolumeclaims, nodes, pods, events], verbs: [get, list, watch]}
+    - *events
+secrets:
+  cluster:
+    - {resources: [secrets], verbs: [get]}
+leaderElection:
+  namespace:
+    - {group: coordination.k8s.io, resources: [leases], verbs: [get, create, update]}
+    - *events

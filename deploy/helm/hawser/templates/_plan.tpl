@@ -1,0 +1,84 @@
+{{/*
+hawser.plan splits the stores between the two drivers and works out what each needs.
+It gives YAML with the keys "local" and "network", each present only if that driver runs.
+*/}}
+{{- define "hawser.plan" -}}
+{{- $backends := .Files.Get "backends.yaml" | fromYaml }}
+{{- $plan := dict }}
+{{- range $role, $name := dict "local" "local.csi.hawser.io" "network" "csi.hawser.io" }}
+  {{- $_ := set $plan $role (dict "role" $role "name" $name "stores" dict "classes" dict "secrets" dict "hostPaths" dict "can" dict) }}
+{{- end }}
+
+{{- range $name, $store := .Values.stores }}
+  {{- if $store }}
+    {{- $driver := ternary $plan.local $plan.network (eq $store.backend "local") }}
+    {{- $kind := or (and $store.volumeGroup "lvm") (and $store.targetd "targetd") $store.backend }}
+    {{- include "hawser.plan.store" (dict "driver" $driver "name" $name "store" $store "backend" (get $backends $kind)) }}
+  {{- end }}
+{{- end }}
+
+{{- range .Values.static.localPaths }}
+  {{- $_ := set $plan.local.hostPaths (clean .) (dict "mountPropagation" "HostToContainer") }}
+{{- end }}
+{{- range .Values.node.hostPaths }}
+  {{- $_ := set $plan.network.hostPaths (clean .) (dict "mountPropagation" "HostToContainer") }}
+{{- end }}
+{{- if .Values.static.iscsi }}{{ $_ := set $plan.network "iscsiadm" true }}{{ end }}
+
+{{- range $driver := $plan }}
+  {{- $_ := set $driver "stateDir" (printf "%s/%s" $.Values.stateDir $driver.name | clean) }}
+  {{- $_ := set $driver "socketDir" (printf "%s/plugins/%s" $.Values.kubeletDir $driver.name | clean) }}
+  {{- $_ := set $driver.hostPaths $driver.stateDir (dict "mountPropagation" "Bidirectional") }}
+  {{- /* The node pod always has these two. */}}
+  {{- $_ := set $driver "hostPaths" (omit $driver.hostPaths "/dev" (clean $.Values.kubeletDir)) }}
+  {{- $_ := set $driver "config" (dict "stores" $driver.stores) }}
+  {{- with $.Values.cluster }}{{ $_ := set $driver.config "cluster" . }}{{ end }}
+  {{- $_ := set $driver.can "snapshot" (and $.Values.snapshots.enabled $driver.can.snapshot) }}
+{{- end }}
+{{- include "hawser.plan.switches" (dict "can" $plan.network.can "Values" .Values) }}
+
+{{- if not (or $plan.local.stores .Values.static.localPaths) }}{{ $_ := unset $plan "local" }}{{ end }}
+{{- if not (or $plan.network.stores .Values.static.nfs .Values.static.iscsi) }}{{ $_ := unset $plan "network" }}{{ end }}
+{{- if not $plan }}{{ fail "there is nothing to serve: add a store to stores, or turn on a kind of volume in static" }}{{ end }}
+{{- toYaml $plan }}
+{{- end }}
+
+{{/* hawser.plan.store adds one store to its driver. */}}
+{{- define "hawser.plan.store" }}
+{{- $config := omit .store "secretName" "storageClass" }}
+{{- if or .store.secretName .store.secretDir }}
+  {{- $dir := .store.secretDir | default (print "/etc/hawser/secrets/" .name) | clean }}
+  {{- $secret := .store.secretName | default (base $dir) }}
+  {{- if ne $secret (get .driver.secrets $dir | default $secret) }}
+    {{- fail (printf "stores.%s: another store has a different Secret at %s; give each its own secretDir" .name $dir) }}
+  {{- end }}
+  {{- $_ := set $config "secretDir" $dir }}
+  {{- $_ := set .driver.secrets $dir $secret }}
+{{- end }}
+{{- $_ := set .driver.stores .name $config }}
+
+{{- range .backend.can }}{{ $_ := set $.driver.can . true }}{{ end }}
+{{- $_ := merge .driver (pick .backend "mounts" "iscsiadm") }}
+{{- $_ := merge .driver.hostPaths (.backend.hostPaths | default dict) }}
+{{- with ternary .store.path .store.mountDir (eq .store.backend "local") }}
+  {{- $_ := set $.driver.hostPaths (clean .) (dict "mountPropagation" "HostToContainer") }}
+{{- end }}
+
+{{- if and .backend.can (dig "storageClass" "create" true .store) }}
+  {{- $defaults := dict "name" (print "hawser-" .name) "fsType" .backend.fsType "reclaimPolicy" "Delete" "can" .backend.can }}
+  {{- $_ := set .driver.classes .name (merge (deepCopy (.store.storageClass | default dict)) $defaults) }}
+{{- end }}
+{{- end }}
+
+{{/* hawser.plan.switches refuses a switch that would do nothing. */}}
+{{- define "hawser.plan.switches" }}
+{{- range $switch, $ability := dict "groupSnapshots" "groupSnapshot" "changedBlockTracking" "changedBlocks" "volumeAttributesClasses" "modify" "volumeHealth" "provision" }}
+  {{- $on := (get $.Values $switch).enabled }}
+  {{- if and $on (not (get $.can $ability)) }}
+    {{- fail (printf "%s.enabled is set, but no network store in stores supports it" $switch) }}
+  {{- end }}
+  {{- if and $on (has $switch (list "groupSnapshots" "changedBlockTracking")) (not $.Values.snapshots.enabled) }}
+    {{- fail (printf "%s.enabled needs snapshots.enabled" $switch) }}
+  {{- end }}
+{{- end }}
+{{- end }}

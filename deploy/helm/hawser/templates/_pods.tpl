@@ -1,0 +1,131 @@
+{{- define "hawser.labels" -}}
+app.kubernetes.io/name: hawser
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+{{- end }}
+
+{{/* hawser.selector takes "node" or "controller". */}}
+{{- define "hawser.selector" -}}
+app.kubernetes.io/name: hawser
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+
+{{/* hawser.pod is the part of a pod template that the node and the controller share. It takes the root, the component and the plan. */}}
+{{- define "hawser.pod" -}}
+{{- $root := index . 0 }}{{ $component := index . 1 }}{{ $plan := index . 2 }}
+{{- $values := get $root.Values $component }}
+{{- $configs := list }}{{ range $plan }}{{ $configs = append $configs .config }}{{ end -}}
+metadata:
+  labels:
+    {{- include "hawser.labels" $root | nindent 4 }}
+    app.kubernetes.io/component: {{ $component }}
+  annotations:
+    checksum/config: {{ toJson $configs | sha256sum | quote }}
+    {{- with $values.podAnnotations }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  serviceAccountName: hawser-{{ $component }}
+  {{- range $key := list "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
+  {{- with get $values $key }}{{ dict $key . | toYaml | nindent 2 }}{{ end }}
+  {{- end }}
+  {{- with $root.Values.image.pullSecrets }}
+  imagePullSecrets:
+    {{- range . }}
+    - name: {{ quote . }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+
+{{/* hawser.server is the part of a driver's container that the node and the controller share. It takes the root, the component, the driver and more arguments. */}}
+{{- define "hawser.server" -}}
+{{- $root := index . 0 }}{{ $values := get $root.Values (index . 1) }}{{ $driver := index . 2 }}
+{{- $port := get $values.ports $driver.role | int -}}
+name: {{ $driver.role }}
+image: {{ printf "%s:%s" $root.Values.image.repository ($root.Values.image.tag | default $root.Chart.AppVersion) | quote }}
+imagePullPolicy: {{ $root.Values.image.pullPolicy }}
+args:
+  - serve
+  - --driver-name={{ $driver.name }}
+  - --node-id=$(NODE_NAME)
+  - --config=/etc/hawser/config/config.yaml
+  - --http-endpoint=[$(POD_IP)]:{{ $port }}
+  - --v={{ $root.Values.logLevel }}
+  {{- slice . 3 | toYaml | nindent 2 }}
+env:
+  - name: NODE_NAME
+    valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+  - name: POD_IP
+    valueFrom: {fieldRef: {fieldPath: status.podIP}}
+  {{- range $name, $value := merge (dict) $values.env ($driver.env | default dict) }}
+  - name: {{ quote $name }}
+    value: {{ quote $value }}
+  {{- end }}
+ports:
+  - name: {{ $driver.role }}
+    containerPort: {{ $port }}
+startupProbe:
+  httpGet: {path: /healthz, port: {{ $driver.role }}}
+  periodSeconds: 1
+  timeoutSeconds: 5
+  failureThreshold: 120
+livenessProbe:
+  httpGet: {path: /healthz, port: {{ $driver.role }}}
+  timeoutSeconds: 10
+  failureThreshold: 6
+terminationMessagePath: /run/termination-log
+terminationMessagePolicy: FallbackToLogsOnError
+resources: {{- toYaml $values.resources | nindent 2 }}
+{{- end }}
+
+{{/* hawser.sidecar is a sidecar's container. It takes the root, the driver, a key of the value "sidecars" and more arguments. */}}
+{{- define "hawser.sidecar" -}}
+{{- $root := index . 0 }}{{ $driver := index . 1 }}{{ $sidecar := index . 2 -}}
+- name: {{ $driver.role }}-{{ kebabcase $sidecar }}
+  image: {{ get $root.Values.sidecars $sidecar | required (printf "set sidecars.%s to the image to run" $sidecar) | quote }}
+  imagePullPolicy: {{ $root.Values.image.pullPolicy }}
+  args:
+    - --csi-address=/csi/csi.sock
+    - --timeout={{ $root.Values.sidecars.timeout }}
+    - --v={{ $root.Values.logLevel }}
+    {{- slice . 3 | toYaml | nindent 4 }}
+  env:
+    - name: NODE_NAME
+      valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+    - name: POD_NAME
+      valueFrom: {fieldRef: {fieldPath: metadata.name}}
+    - name: NAMESPACE
+      valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+  terminationMessagePolicy: FallbackToLogsOnError
+  resources: {{- toYaml $root.Values.sidecars.resources | nindent 4 }}
+  securityContext: {{- include "hawser.unprivileged" . | nindent 4 }}
+  volumeMounts:
+    - {name: {{ $driver.role }}-socket, mountPath: /csi}
+{{- end }}
+
+{{- define "hawser.unprivileged" -}}
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities: {drop: [ALL]}
+seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{/* hawser.volumeName names the volume that is mounted at a path. */}}
+{{- define "hawser.volumeName" -}}
+{{ regexReplaceAll "[^a-z0-9]+" (lower .) "-" | trunc -40 | printf "at-%s" | replace "--" "-" | trimSuffix "-" }}-{{ sha256sum . | trunc 6 }}
+{{- end }}
+
+{{/* hawser.configMounts and hawser.configVolumes give a driver its config and its stores' Secrets. */}}
+{{- define "hawser.configMounts" -}}
+- {name: {{ .role }}-config, mountPath: /etc/hawser/config, readOnly: true}
+{{- range $dir, $_ := .secrets }}
+- {name: {{ $.role }}-{{ include "hawser.volumeName" $dir }}, mountPath: {{ quote $dir }}, readOnly: true}
+{{- end }}
+{{- end }}
+
+{{- define "hawser.configVolumes" -}}
+- name: {{ .role }}-config
+  configMap: {name: hawser-{{ .role }}}
+{{- range $dir, $secret := .secrets }}
+- name: {{ $.role }}-{{ include "hawser.volumeName" $dir }}
+  secret: {secretName: {{ quote $secret }}, defaultMode: 256}
+{{- end }}
+{{- end }}

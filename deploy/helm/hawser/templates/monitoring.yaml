@@ -1,0 +1,30 @@
+{{- if .Values.monitoring.podMonitor }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: hawser
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- merge (dict) .Values.monitoring.labels (include "hawser.labels" . | fromYaml) | toYaml | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: hawser}
+  jobLabel: app.kubernetes.io/name
+  podMetricsEndpoints:
+    {{- range include "hawser.plan" . | fromYaml }}
+    - port: {{ .role }}
+      path: /metrics
+      relabelings:
+        - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
+    {{- end }}
+{{- end }}
+{{- if .Values.monitoring.alerts }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: hawser
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- merge (dict) .Values.monitoring.labels (include "hawser.labels" . | fromYaml) | toYaml | nindent 4 }}
+spec: {{- .Files.Get "alerts.yaml" | trim | nindent 2 }}
+{{- end }}

@@ -1,0 +1,121 @@
+# No image is published: build the Dockerfile, push it, and name it here.
+image:
+  repository: hawser
+  tag: "" # the chart's appVersion if empty
+  pullPolicy: IfNotPresent # for the sidecars too
+  pullSecrets: [] # names of Secrets
+
+# Tells apart the nodes and volumes of clusters that share a store. Set it before the first volume and keep it.
+cluster: ""
+
+# The stores, as in the driver's config file. A store may also have two keys that only the chart reads:
+#
+#   secretName: ceph-admin    # a Secret in the release's namespace, mounted as the store's secretDir
+#   storageClass:
+#     create: true
+#     name: hawser-<store>
+#     default: false          # make it the cluster's default class
+#     fsType: ext4
+#     reclaimPolicy: Delete
+#     mountOptions: []
+#     parameters: {}
+#
+# Your stores are added to this one. Write "local: null" to do without it.
+stores:
+  local:
+    backend: local
+    path: /var/lib/hawser/local
+
+# Existing storage that PersistentVolumes describe in their volumeAttributes, with no store.
+static:
+  nfs: false
+  iscsi: false
+  localPaths: [] # the directories on the nodes under which such local volumes are
+
+# kubelet's root directory: /var/lib/k0s/kubelet on k0s, /var/snap/microk8s/common/var/lib/kubelet on MicroK8s.
+kubeletDir: /var/lib/kubelet
+
+# Where each node keeps its records of what is mounted. Do not change it while volumes are in use.
+stateDir: /var/lib/hawser
+
+# Mount volumes with the pod's SELinux label, so that kubelet need not relabel every file.
+seLinuxMount: false
+
+logLevel: 2
+
+# Needs the snapshot CRDs and the snapshot-controller, which for local stores
+# must run with --enable-distributed-snapshotting.
+snapshots:
+  enabled: false
+  deletionPolicy: Delete # of the snapshot classes
+
+# The next four are for network stores.
+
+# Needs snapshots.enabled, the group snapshot CRDs, and CSIVolumeGroupSnapshot=true on the snapshot-controller.
+groupSnapshots:
+  enabled: false
+
+# Needs snapshots.enabled and the SnapshotMetadataService CRD.
+changedBlockTracking:
+  enabled: false
+  tlsSecretName: "" # a TLS Secret for hawser-snapshot-metadata.<namespace>.svc
+  caCert: "" # PEM of the authority that signed it
+  audience: hawser # of the tokens that backup tools present
+
+# Lets a claim's VolumeAttributesClass change a live volume. Needs Kubernetes 1.34.
+volumeAttributesClasses:
+  enabled: false
+  classes: {} # name: {parameter: value}
+
+# Runs sidecars.healthMonitor, which reports unhealthy volumes as events. Health metrics need no switch.
+volumeHealth:
+  enabled: false
+
+# Both need the Prometheus Operator's CRDs.
+monitoring:
+  podMonitor: false
+  alerts: false
+  labels: {} # for your Prometheus to select the two objects by
+
+node:
+  ports: {local: 9820, network: 9821} # health and metrics, on the node's address
+  hostPaths: [] # more host directories for network stores, mounted at the same path
+  # Where iscsiadm is: "host", or "iscsid" for the container in which that runs, as on Talos.
+  iscsiadmRoot: host
+  env: {}
+  priorityClassName: system-node-critical
+  nodeSelector: {kubernetes.io/os: linux}
+  tolerations: [{operator: Exists}]
+  affinity: {}
+  podAnnotations: {}
+  updateStrategy: {type: RollingUpdate, rollingUpdate: {maxUnavailable: 1}}
+  resources: # no memory limit, since fsck and mkfs run here and must not be killed
+    requests: {cpu: 10m, memory: 48Mi}
+
+controller:
+  replicas: 1
+  ports: {local: 9822, network: 9823}
+  # The namespaces in which the sidecars may read Secrets that classes and volumes name. "*" is all of them.
+  secretNamespaces: ["*"]
+  # A claim, not of a network store, that keeps ScaleIO's changed limits for the next attachment across restarts.
+  stateClaimName: ""
+  env: {}
+  priorityClassName: system-cluster-critical
+  nodeSelector: {kubernetes.io/os: linux}
+  tolerations: [{key: CriticalAddonsOnly, operator: Exists}]
+  affinity: {}
+  podAnnotations: {}
+  resources:
+    requests: {cpu: 10m, memory: 48Mi}
+
+sidecars:
+  provisioner: registry.k8s.io/sig-storage/csi-provisioner:v6.3.0
+  attacher: registry.k8s.io/sig-storage/csi-attacher:v4.12.0
+  resizer: registry.k8s.io/sig-storage/csi-resizer:v2.2.0
+  snapshotter: registry.k8s.io/sig-storage/csi-snapshotter:v8.6.0
+  snapshotMetadata: registry.k8s.io/sig-storage/csi-snapshot-metadata:v1.1.0
+  # Must speak the health calls of CSI 1.13 or later, which csi-external-health-monitor-controller v0.18.0 does not.
+  healthMonitor: ""
+  timeout: 2m # for each call to the driver
+  resources:
+    requests: {cpu: 5m, memory: 24Mi}

@@ -1,0 +1,486 @@
+# Rendered from deploy/helm/hawser by 'make manifests'. Do not edit.
+---
+# Source: hawser/templates/rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: hawser-controller
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: hawser
+    app.kubernetes.io/instance: "hawser"
+    app.kubernetes.io/version: "0.1.0"
+---
+# Source: hawser/templates/rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: hawser-node
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: hawser
+    app.kubernetes.io/instance: "hawser"
+    app.kubernetes.io/version: "0.1.0"
+---
+# Source: hawser/templates/drivers.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: hawser-local
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: hawser
+    app.kubernetes.io/instance: "hawser"
+    app.kubernetes.io/version: "0.1.0"
+  annotations:
+    csi.hawser.io/driver: local.csi.hawser.io
+    csi.hawser.io/static: "{\"iscsi\":false,\"localPaths\":[],\"nfs\":false}"
+data:
+  config.yaml: |
+    stores:
+      local:
+        backend: local
+        path: /var/lib/hawser/local
+
+---
+# Source: hawser/templates/classes.yaml
+apiVersion: storage.k8s.io/v1
+kind: StorageClass
+metadata:
+  name: "hawser-local"
+  labels:
+    app.kubernetes.io/name: hawser
+    app.kubernetes.io/instance: "hawser"
+    app.kubernetes.io/version: "0.1.0"
+provisioner: local.csi.hawser.io
+parameters:
+  store: local
+reclaimPolicy: Delete
+allowVolumeExpansion: true
+volumeBindingMode: WaitForFirstConsumer
+
+---
+# Source: hawser/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: hawser-controller
+  labels:
+    app.kubernetes.io/name: hawser
+    app.kubernetes.io/instance: "hawser"
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [""]
+    resources: [persistentvolumes]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
+---
+# Source: hawser/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: hawser-node
+  labels:
+    app.kubernetes.io/name: hawser
+    app.kubernetes.io/instance: "hawser"
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [""]
+    resources: [persistentvolumes]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [get, list, watch, update]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
+  - apiGroups: ["storage.k8s.io"]
+    resources: [storageclasses]
+    verbs: [get, list, watch]
+  - apiGroups: ["snapshot.storage.k8s.io"]
+    resources: [volumesnapshots]
+    verbs: [get, list, watch, update]
+  - apiGroups: ["snapshot.storage.k8s.io"]
+    resources: [volumesnapshotcontents]
+    verbs: [get]
+---
+# Source: hawser/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: hawser-controller
+  labels:
+    app.kubernetes.io/name: hawser
+    app.kubernetes.io/instance: "hawser"
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: hawser-controller}
+subjects:
+  - {kind: ServiceAccount, name: hawser-controller, namespace: "kube-system"}
+---
+# Source: hawser/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: hawser-node
+  labels:
+    app.kubernetes.io/name: hawser
+    app.kubernetes.io/instance: "hawser"
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: hawser-node}
+subjects:
+  - {kind: ServiceAccount, name: hawser-node, namespace: "kube-system"}
+---
+# Source: hawser/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: hawser-controller
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: hawser
+    app.kubernetes.io/instance: "hawser"
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: ["coordination.k8s.io"]
+    resources: [leases]
+    verbs: [get, create, update]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
+---
+# Source: hawser/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: hawser-node
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: hawser
+    app.kubernetes.io/instance: "hawser"
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: ["storage.k8s.io"]
+    resources: [csistoragecapacities]
+    verbs: [get, list, watch, create, update, delete]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get]
+---
+# Source: hawser/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: hawser-controller
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: hawser
+    app.kubernetes.io/instance: "hawser"
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: hawser-controller}
+subjects:
+  - {kind: ServiceAccount, name: hawser-controller, namespace: "kube-system"}
+---
+# Source: hawser/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: hawser-node
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: hawser
+    app.kubernetes.io/instance: "hawser"
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: hawser-node}
+subjects:
+  - {kind: ServiceAccount, name: hawser-node, namespace: "kube-system"}
+
+---
+# Source: hawser/templates/node.yaml
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: hawser-node
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: hawser
+    app.kubernetes.io/instance: "hawser"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: hawser
+      app.kubernetes.io/component: node
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: 1
+    type: RollingUpdate
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: hawser
+        app.kubernetes.io/instance: "hawser"
+        app.kubernetes.io/version: "0.1.0"
+        app.kubernetes.io/component: node
+      annotations:
+        checksum/config: "aa1bb8ff82040150b9d391a118d8e766853b739d459198a2d13670887a454643"
+    spec:
+      serviceAccountName: hawser-node
+      priorityClassName: system-node-critical
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+      - operator: Exists
+      # The kernel's NFS, iSCSI and Ceph clients stay in the network namespace that they were started in.
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      # With SELinux, only this type lets the sidecars reach a privileged container's socket.
+      securityContext: {seLinuxOptions: {type: spc_t}}
+      containers:
+        - name: local
+          image: "hawser:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - serve
+            - --driver-name=local.csi.hawser.io
+            - --node-id=$(NODE_NAME)
+            - --config=/etc/hawser/config/config.yaml
+            - --http-endpoint=[$(POD_IP)]:9820
+            - --v=2
+            - --mode=all
+            - --endpoint=unix:///var/lib/kubelet/plugins/local.csi.hawser.io/csi.sock
+            - --state-dir=/var/lib/hawser/local.csi.hawser.io
+            - --kubelet-dir=/var/lib/kubelet
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+          ports:
+            - name: local
+              containerPort: 9820
+          startupProbe:
+            httpGet: {path: /healthz, port: local}
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 120
+          livenessProbe:
+            httpGet: {path: /healthz, port: local}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          terminationMessagePath: /run/termination-log
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            requests:
+              cpu: 10m
+              memory: 48Mi
+          securityContext: {privileged: true}
+          volumeMounts:
+            - {name: dev, mountPath: /dev}
+            - {name: kubelet, mountPath: "/var/lib/kubelet", mountPropagation: Bidirectional}
+            - {name: local-config, mountPath: /etc/hawser/config, readOnly: true}
+            - name: at-var-lib-hawser-local-998910
+              mountPath: /var/lib/hawser/local
+              mountPropagation: HostToContainer
+            - name: at-var-lib-hawser-local-csi-hawser-io-5cf24f
+              mountPath: /var/lib/hawser/local.csi.hawser.io
+              mountPropagation: Bidirectional
+        - name: local-provisioner
+          image: "registry.k8s.io/sig-storage/csi-provisioner:v6.3.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - --csi-address=/csi/csi.sock
+            - --timeout=2m
+            - --v=2
+            - --node-deployment
+            - --strict-topology
+            - --immediate-topology=false
+            - --enable-capacity
+            - --extra-create-metadata
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            requests:
+              cpu: 5m
+              memory: 24Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: local-socket, mountPath: /csi}
+      volumes:
+        - name: dev
+          hostPath: {path: /dev, type: Directory}
+        # If kubeletDir is wrong, the pod does not start and its events name the directory.
+        - name: kubelet
+          hostPath: {path: "/var/lib/kubelet", type: Directory}
+        - name: local-socket
+          hostPath: {path: "/var/lib/kubelet/plugins/local.csi.hawser.io", type: DirectoryOrCreate}
+        - name: local-config
+          configMap: {name: hawser-local}
+        - name: at-var-lib-hawser-local-998910
+          hostPath: {path: "/var/lib/hawser/local", type: DirectoryOrCreate}
+        - name: at-var-lib-hawser-local-csi-hawser-io-5cf24f
+          hostPath: {path: "/var/lib/hawser/local.csi.hawser.io", type: DirectoryOrCreate}
+
+---
+# Source: hawser/templates/controller.yaml
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: hawser-controller
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: hawser
+    app.kubernetes.io/instance: "hawser"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  replicas: 1
+  serviceName: hawser-controller
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: hawser
+      app.kubernetes.io/component: controller
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: hawser
+        app.kubernetes.io/instance: "hawser"
+        app.kubernetes.io/version: "0.1.0"
+        app.kubernetes.io/component: controller
+      annotations:
+        checksum/config: "aa1bb8ff82040150b9d391a118d8e766853b739d459198a2d13670887a454643"
+    spec:
+      serviceAccountName: hawser-controller
+      priorityClassName: system-cluster-critical
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+      - key: CriticalAddonsOnly
+        operator: Exists
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: hawser
+              app.kubernetes.io/component: controller
+      containers:
+        - name: local
+          image: "hawser:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - serve
+            - --driver-name=local.csi.hawser.io
+            - --node-id=$(NODE_NAME)
+            - --config=/etc/hawser/config/config.yaml
+            - --http-endpoint=[$(POD_IP)]:9822
+            - --v=2
+            - --mode=controller
+            - --endpoint=unix:///csi/csi.sock
+            - --state-dir=/state
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+          ports:
+            - name: local
+              containerPort: 9822
+          startupProbe:
+            httpGet: {path: /healthz, port: local}
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 120
+          livenessProbe:
+            httpGet: {path: /healthz, port: local}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          terminationMessagePath: /run/termination-log
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            requests:
+              cpu: 10m
+              memory: 48Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: local-socket, mountPath: /csi}
+            - {name: local-tmp, mountPath: /tmp}
+            - {name: local-state, mountPath: /state}
+            - {name: local-config, mountPath: /etc/hawser/config, readOnly: true}
+        - name: local-resizer
+          image: "registry.k8s.io/sig-storage/csi-resizer:v2.2.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - --csi-address=/csi/csi.sock
+            - --timeout=2m
+            - --v=2
+            - --leader-election
+            - --handle-volume-inuse-error=false
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            requests:
+              cpu: 5m
+              memory: 24Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: local-socket, mountPath: /csi}
+      volumes:
+        - name: local-socket
+          emptyDir: {}
+        - name: local-tmp
+          emptyDir: {medium: Memory}
+        - name: local-state
+          emptyDir: {}
+        - name: local-config
+          configMap: {name: hawser-local}
+
+---
+# Source: hawser/templates/drivers.yaml
+apiVersion: storage.k8s.io/v1
+kind: CSIDriver
+metadata:
+  name: local.csi.hawser.io
+  labels:
+    app.kubernetes.io/name: hawser
+    app.kubernetes.io/instance: "hawser"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  attachRequired: false
+  storageCapacity: true
+  fsGroupPolicy: File
+  podInfoOnMount: true
+  seLinuxMount: false
+  volumeLifecycleModes: [Persistent]

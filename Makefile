@@ -6,7 +6,7 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 export RAPID_SEED ?= 1
 HOST_PACKAGES := util-linux mount e2fsprogs xfsprogs
 
-.PHONY: build run test lint bench lab test-lab
+.PHONY: build run test lint bench lab test-lab manifests cluster-setup cluster-up cluster-test cluster-down test-cluster test-e2e
 
 build:
 	CGO_ENABLED=0 go build -trimpath -ldflags '-s -w -X github.com/hawser-csi/hawser/internal/version.release=$(VERSION)' -o bin/ $(or $(PROGRAMS),./cmd/...)
@@ -34,3 +34,26 @@ lab:
 
 test-lab: lab
 	go test -tags lab -p 2 -timeout 25m $(TESTFLAGS) ./test/lab/...
+
+CLUSTER := $(CURDIR)/test/cluster/scripts
+
+manifests:
+	$(CLUSTER)/manifests.sh >deploy/kubernetes/hawser.yaml
+
+cluster-setup:
+	$(CLUSTER)/setup.sh
+
+cluster-up: cluster-setup
+	$(CLUSTER)/up.sh
+
+cluster-test:
+	go test -tags cluster -exec $(CLUSTER)/run.sh -count 1 -parallel 8 -timeout 25m $(TESTFLAGS) ./test/cluster
+
+cluster-down:
+	$(CLUSTER)/down.sh
+
+test-cluster: cluster-setup
+	$(CLUSTER)/with-cluster.sh $(MAKE) --no-print-directory cluster-test
+
+test-e2e: cluster-setup
+	$(CLUSTER)/with-cluster.sh $(CLUSTER)/e2e.sh $(GINKGOFLAGS)

@@ -1,0 +1,187 @@
+//go:build cluster
+
+package cluster
+
+import (
+	"os"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"sigs.k8s.io/yaml"
+)
+
+// object has the fields of Kubernetes objects that the tests read.
+type object struct {
+	text string
+
+	Kind     string
+	Metadata struct{ Name, Namespace string }
+
+	Data        map[string]string // of a ConfigMap
+	Provisioner string            // of a StorageClass
+	Parameters  map[string]string // of any class
+	Rules       []struct{ Resources []string }
+	Spec        struct {
+		CSI struct {
+			Driver, VolumeHandle string
+			VolumeAttributes     map[string]string
+		}
+		Template struct {
+			Spec struct {
+				HostNetwork, HostPID bool
+				Containers           []struct{ Name string }
+			}
+		}
+	}
+}
+
+func parseObjects(t *testing.T, text string) []object {
+	t.Helper()
+	var objects []object
+	for _, document := range regexp.MustCompile(`(?m)^---.*$`).Split(text, -1) {
+		o := object{text: document}
+		check(t, yaml.Unmarshal([]byte(document), &o))
+		if o.Kind != "" {
+			objects = append(objects, o)
+		}
+	}
+	return objects
+}
+
+func readFile(t *testing.T, path string) string {
+	t.Helper()
+	data, err := os.ReadFile(path)
+	check(t, err)
+	return string(data)
+}
+
+func template(values string) (string, error) {
+	return try(values, "helm", "template", "hawser", chart, "--namespace=kube-system", "--values=-")
+}
+
+func render(t *testing.T, values string) []object {
+	t.Helper()
+	out, err := template(values)
+	check(t, err)
+	return parseObjects(t, out)
+}
+
+// find gives an empty object if there is no such one.
+func find(objects []object, kind, name string) object {
+	if i := slices.IndexFunc(objects, func(o object) bool { return o.Kind == kind && o.Metadata.Name == name }); i >= 0 {
+		return objects[i]
+	}
+	return object{}
+}
+
+func (o object) containers() string {
+	var names []string
+	for _, container := range o.Spec.Template.Spec.Containers {
+		names = append(names, container.Name)
+	}
+	return strings.Join(names, " ")
+}
+
+func TestManifestsAreTheRenderedChart(t *testing.T) {
+	if run(t, "", "scripts/manifests.sh") != strings.TrimSpace(readFile(t, manifests+"/hawser.yaml")) {
+		t.Error("deploy/kubernetes/hawser.yaml differs from the chart; run make manifests")
+	}
+}
+
+func TestChartRunsOnlyWhatItsStoresNeed(t *testing.T) {
+	const snapshots = "snapshots: {enabled: true}\n"
+	for _, c := range []struct{ name, values, node, controller string }{
+		{"defaults", "", "local local-provisioner", "local local-resizer"},
+		{"snapshots", snapshots, "local local-provisioner local-snapshotter", "local local-resizer"},
+		{"static local", "stores: {local: null}\nstatic: {localPaths: [/mnt]}", "local", ""},
+		{"static NFS", "stores: {local: null}\nstatic: {nfs: true}", "network", "network network-attacher"},
+		{
+			"a store that neither grows nor snapshots", snapshots + "stores: {local: null, herd: {backend: flocker, endpoint: 'https://a.example'}}",
+			"network", "network network-attacher network-provisioner",
+		},
+		{
+			"everything", readFile(t, "testdata/every-backend.yaml"),
+			"local network local-provisioner local-snapshotter",
+			"local network local-resizer network-attacher network-provisioner network-resizer network-snapshotter network-health-monitor network-snapshot-metadata",
+		},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			objects := render(t, c.values)
+			node := find(objects, "DaemonSet", "hawser-node")
+			expect(t, "the node's containers", node.containers(), c.node)
+			expect(t, "the controller's containers", find(objects, "StatefulSet", "hawser-controller").containers(), c.controller)
+			if !node.Spec.Template.Spec.HostNetwork {
+				t.Error("the node pod has a network of its own, and its mounts would hang when it goes")
+			}
+		})
+	}
+}
+
+func TestOnlyTheNetworkControllerMayReadSecrets(t *testing.T) {
+	const ceph = "stores: {ceph: {backend: rbd, monitors: [192.0.2.1]}}\n"
+	for values, want := range map[string]string{
+		"":   "",
+		ceph: "ClusterRole /hawser-controller",
+		ceph + "controller: {secretNamespaces: [db]}": "Role db/hawser-secrets",
+		ceph + "controller: {secretNamespaces: []}":   "",
+	} {
+		var roles []string
+		for _, o := range render(t, values) {
+			for _, rule := range o.Rules {
+				if slices.Contains(rule.Resources, "secrets") {
+					roles = append(roles, o.Kind+" "+o.Metadata.Namespace+"/"+o.Metadata.Name)
+				}
+			}
+		}
+		expect(t, "the roles that read Secrets with "+values, strings.Join(roles, ", "), want)
+	}
+}
+
+func TestChartRefusesMistakesByName(t *testing.T) {
+	const ceph = "stores: {ceph: {backend: rbd, monitors: [192.0.2.1]}}\n"
+	for values, want := range map[string]string{
+		"kubeletdir: /k":                                 "kubeletdir",
+		"kubeletDir: var/lib/kubelet":                    "/kubeletDir",
+		"image: {repository: 'a.example/hawser:1'}":      "/image/repository",
+		"cluster: Prod":                                  "/cluster",
+		"stores: {local: null}":                          "nothing to serve",
+		"stores: {Disk: {backend: local, path: /d}}":     "Disk",
+		"stores: {a: {backend: ceph}}":                   "/stores/a/backend",
+		"stores: {a: {backend: nfs, path: /e}}":          "server",
+		"stores: {local: {pth: /d}}":                     "pth",
+		"stores: {local: {storageClass: {fsType: zfs}}}": "/stores/local/storageClass/fsType",
+		"groupSnapshots: {enabled: true}":                "no network store",
+		ceph + "volumeHealth: {enabled: true}":           "sidecars.healthMonitor",
+		ceph + "changedBlockTracking: {enabled: true, tlsSecretName: a, caCert: '-----BEGIN CERTIFICATE-----'}": "needs snapshots.enabled",
+		"stores: {a: {backend: local, path: /a, storageClass: {name: hawser-local}}}":                           "hawser-local",
+	} {
+		if _, err := template(values); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: got %v, want an error with %q", values, err, want)
+		}
+	}
+}
+
+func TestChartWithEverythingOnSuitsTheAPIServer(t *testing.T) {
+	hawser(t)
+	objects := render(t, readFile(t, "testdata/every-backend.yaml"))
+	expect(t, "a large number", find(objects, "StorageClass", "hawser-flex").Parameters["iopsLimit"], "1000000")
+
+	withoutCRD := map[string]int{"PodMonitor": 0, "PrometheusRule": 0, "SnapshotMetadataService": 0}
+	var known []string
+	for _, o := range objects {
+		if _, ok := withoutCRD[o.Kind]; ok {
+			withoutCRD[o.Kind]++
+		} else {
+			// Under another name, so that it is judged as new and not as a change to what is installed.
+			known = append(known, strings.Replace(o.text, "\n  name: ", "\n  generateName: ", 1))
+		}
+	}
+	run(t, strings.Join(known, "\n---\n"), "kubectl", "create", "--dry-run=server", "--validate=strict", "--filename=-")
+	for kind, count := range withoutCRD {
+		if count != 1 {
+			t.Errorf("got %d of %s, want 1", count, kind)
+		}
+	}
+}

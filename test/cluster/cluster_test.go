@@ -1,0 +1,158 @@
+//go:build cluster
+
+// Package cluster tests the chart on the two-node Kubernetes that the scripts beside it start.
+// Run it with "make test-cluster", or with "make cluster-up" and then "make cluster-test".
+package cluster
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"regexp"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+)
+
+const (
+	chart    = "../../deploy/helm/hawser"
+	patience = 4 * time.Minute
+)
+
+var timeoutFlag = "--timeout=" + patience.String()
+
+func TestMain(m *testing.M) {
+	// Without this the tests would use whichever cluster the caller's kubeconfig names.
+	if os.Getenv("KUBECONFIG") != os.Getenv("HAWSER_CLUSTER_DIR")+"/state/admin.conf" {
+		fmt.Fprintln(os.Stderr, "run these tests with make test-cluster, or with go test -exec $PWD/test/cluster/scripts/run.sh")
+		os.Exit(2)
+	}
+	os.Exit(m.Run())
+}
+
+// try runs a program and gives its standard output, trimmed. An error holds its standard error.
+func try(stdin, program string, args ...string) (string, error) {
+	var stderr bytes.Buffer
+	cmd := exec.Command(program, args...)
+	cmd.Stdin, cmd.Stderr = strings.NewReader(stdin), &stderr
+	out, err := cmd.Output()
+	if err != nil {
+		err = fmt.Errorf("%s %s: %w: %s", program, strings.Join(args, " "), err, stderr.String())
+	}
+	return strings.TrimSpace(string(out)), err
+}
+
+// run is try for a program that must succeed.
+func run(t *testing.T, stdin, program string, args ...string) string {
+	t.Helper()
+	out, err := try(stdin, program, args...)
+	if err != nil {
+		t.Fatalf("%v\n%s", err, out)
+	}
+	return out
+}
+
+func kubectl(t *testing.T, args ...string) string {
+	t.Helper()
+	return run(t, "", "kubectl", args...)
+}
+
+// onNode runs a shell script on node1 or node2. Each has its own /var/lib, /var/log and /run; the rest is this machine's.
+func onNode(t *testing.T, node, script string) string {
+	t.Helper()
+	return run(t, "", "scripts/on.sh", node, "sh", "-ec", script)
+}
+
+// eventually waits until condition gives no error.
+func eventually(t *testing.T, condition func() error) {
+	t.Helper()
+	for deadline := time.Now().Add(patience); ; time.Sleep(time.Second) {
+		err := condition()
+		if err == nil {
+			return
+		}
+		if time.Now().After(deadline) {
+			t.Fatalf("after %v: %v", patience, err)
+		}
+	}
+}
+
+// prints is the condition that a program's output matches a regular expression.
+func prints(pattern, program string, args ...string) func() error {
+	return func() error {
+		out, err := try("", program, args...)
+		if err == nil && !regexp.MustCompile(pattern).MatchString(out) {
+			return fmt.Errorf("%s %s printed nothing like %q:\n%s", program, strings.Join(args, " "), pattern, out)
+		}
+		return err
+	}
+}
+
+func expect(t *testing.T, what, got, want string) {
+	t.Helper()
+	if got != want {
+		t.Fatalf("%s: got %q, want %q", what, got, want)
+	}
+}
+
+// install installs or upgrades the chart, and waits for its pods.
+func install(flags ...string) error {
+	_, err := try("", "helm", append([]string{"upgrade", "--install", "--reset-values", "--namespace=kube-system", "hawser", chart}, flags...)...)
+	if err != nil {
+		return err
+	}
+	return awaitDriver()
+}
+
+func awaitDriver() error {
+	_, err := try("", "kubectl", "--namespace=kube-system", "rollout", "status", timeoutFlag, "daemonset/hawser-node", "statefulset/hawser-controller")
+	return err
+}
+
+// installFully installs the chart with testdata/values.yaml, and what those values need.
+var installFully = sync.OnceValue(func() error {
+	_, snapshots := try("", "scripts/snapshots.sh")
+	if err := errors.Join(snapshots, prepareFlex()); err != nil {
+		return err
+	}
+	return install("--values=testdata/values.yaml")
+})
+
+// hawser starts a test that runs beside the others, on the chart with testdata/values.yaml, in a namespace of its own.
+func hawser(t *testing.T) namespace {
+	t.Helper()
+	t.Parallel()
+	ns := newNamespace(t)
+	if err := installFully(); err != nil {
+		t.Fatal(err)
+	}
+	return ns
+}
+
+// driverLogs gives the last lines of every container of the chart; all of them if tail is -1.
+func driverLogs(tail int) (string, error) {
+	return try("", "kubectl", "--namespace=kube-system", "logs", "--selector=app.kubernetes.io/name=hawser",
+		"--all-containers", "--prefix", "--ignore-errors", fmt.Sprint("--tail=", tail))
+}
+
+// expectNoDenials fails if a sidecar has logged that the chart's RBAC rules refused it something.
+func expectNoDenials(t *testing.T) {
+	t.Helper()
+	logs, err := driverLogs(-1)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if line := regexp.MustCompile(`.*cannot \w+ resource.*`).FindString(logs); line != "" {
+		t.Errorf("the chart's RBAC rules are too narrow: %s", line)
+	}
+}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}

@@ -1,0 +1,4 @@
+snapshots: {enabled: true}
+stores:
+  local:
+    storageClass: {name: hawser-xfs, fsType: xfs}

@@ -1,0 +1,149 @@
+//go:build cluster
+
+package cluster
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+	"testing"
+)
+
+func TestVolumeIsMadeOnItsPodsNodeAndKeepsThePodThere(t *testing.T) {
+	t.Parallel()
+	for class, node := range map[string]string{"hawser-local": "node2", "hawser-dirs": "node1"} {
+		t.Run(class, func(t *testing.T) {
+			ns := hawser(t)
+			ns.claim(claim{name: "data", class: class})
+			ns.start(pod{name: "first", claim: "data", node: node})
+			expect(t, "the volume's node", ns.get(ns.volume("data"), ".spec.nodeAffinity..values[*]"), node)
+			ns.sh("first", "echo hello >/data/file")
+			ns.remove("pod/first")
+
+			ns.start(pod{name: "second", claim: "data"})
+			expect(t, "the second pod's node", ns.get("pod/second", ".spec.nodeName"), node)
+			expect(t, "the file", ns.sh("second", "cat /data/file"), "hello")
+		})
+	}
+}
+
+func TestReadOnlyPodSeesAWriterAndCannotWrite(t *testing.T) {
+	ns := hawser(t)
+	ns.claim(claim{name: "data"})
+	ns.start(pod{name: "writer", claim: "data", node: "node1"})
+	ns.start(pod{name: "reader", claim: "data", readOnly: true})
+	ns.sh("writer", "echo hello >/data/file")
+	expect(t, "the file", ns.sh("reader", "cat /data/file"), "hello")
+
+	// The runtime makes the container's mount read-only by itself, so try the driver's mount too.
+	const write = "touch %s/new 2>&1 | grep -o 'Read-only file system'"
+	target := "/var/lib/kubelet/pods/" + ns.get("pod/reader", ".metadata.uid") + "/volumes/kubernetes.io~csi/*/mount"
+	ns.sh("reader", fmt.Sprintf(write, "/data"))
+	onNode(t, "node1", "cd "+target+"; LC_ALL=C "+fmt.Sprintf(write, "."))
+}
+
+func TestFSGroupLetsAnUnprivilegedPodWrite(t *testing.T) {
+	ns := hawser(t)
+	ns.claim(claim{name: "data"})
+	ns.start(pod{name: "app", claim: "data", security: "{runAsUser: 1234, runAsGroup: 1234, fsGroup: 4321}"})
+	expect(t, "the file's owner", ns.sh("app", "echo hello >/data/file; stat -c %u:%g /data/file"), "1234:4321")
+}
+
+func TestRawBlockKeepsItsBytes(t *testing.T) {
+	ns := hawser(t)
+	ns.claim(claim{name: "data", block: true})
+	ns.start(pod{name: "first", claim: "data", block: true})
+	expect(t, "the device's size", ns.sh("first", "blockdev --getsize64 /data"), strconv.Itoa(64<<20))
+	ns.sh("first", "printf hello | dd of=/data conv=fsync")
+	ns.remove("pod/first")
+
+	ns.start(pod{name: "second", claim: "data", block: true})
+	expect(t, "the first bytes", ns.sh("second", "head -c 5 /data"), "hello")
+}
+
+func TestXFSGrowsUnderARunningPod(t *testing.T) {
+	ns := hawser(t)
+	ns.claim(claim{name: "data", class: "hawser-xfs", size: "320Mi"})
+	ns.start(pod{name: "app", claim: "data"})
+	expect(t, "the filesystem", ns.sh("app", "echo hello >/data/file; awk '$2 == \"/data\" {print $3}' /proc/mounts"), "xfs")
+	const mebibytes = "df -Pm /data | awk 'NR == 2 {print $2}'"
+	before := number(t, ns.sh("app", mebibytes))
+
+	ns.kubectl("patch", "pvc/data", `--patch={"spec":{"resources":{"requests":{"storage":"640Mi"}}}}`)
+	ns.await("pvc/data", ".status.capacity.storage", "640Mi")
+	if after := number(t, ns.sh("app", mebibytes)); after-before < 300 {
+		t.Errorf("the filesystem went from %d to %d MiB, want about 320 more", before, after)
+	}
+	expect(t, "the file", ns.sh("app", "cat /data/file"), "hello")
+}
+
+func TestRestoreAndCloneHoldTheDataOfTheirMoment(t *testing.T) {
+	ns := hawser(t)
+	ns.claim(claim{name: "data"})
+	ns.start(pod{name: "app", claim: "data", node: "node2"})
+	ns.sh("app", "echo before >/data/file")
+	ns.apply(`{apiVersion: snapshot.storage.k8s.io/v1, kind: VolumeSnapshot, metadata: {name: before}, spec: {source: {persistentVolumeClaimName: data}}}`)
+	ns.await("volumesnapshot/before", ".status.readyToUse", "true")
+	ns.sh("app", "echo after >/data/file")
+
+	ns.claim(claim{name: "restored", source: "{apiGroup: snapshot.storage.k8s.io, kind: VolumeSnapshot, name: before}"})
+	ns.claim(claim{name: "cloned", source: "{kind: PersistentVolumeClaim, name: data}"})
+	ns.start(pod{name: "restored", claim: "restored", node: "node2"})
+	ns.start(pod{name: "cloned", claim: "cloned", node: "node2"})
+	expect(t, "the restored file", ns.sh("restored", "cat /data/file"), "before")
+	expect(t, "the cloned file", ns.sh("cloned", "cat /data/file; echo changed >/data/file"), "after")
+	expect(t, "the source's file", ns.sh("app", "cat /data/file"), "after")
+
+	content := "volumesnapshotcontent/" + ns.get("volumesnapshot/before", ".status.boundVolumeSnapshotContentName")
+	ns.remove("volumesnapshot/before")
+	ns.kubectl("wait", "--for=delete", content, timeoutFlag)
+	expectNoDenials(t)
+}
+
+func TestClaimTooLargeStaysPendingAndSaysWhy(t *testing.T) {
+	ns := hawser(t)
+	// A node that has published no capacity is refused with the same words, so wait until both have some.
+	eventually(t, prints(`^[1-9]\w+ [1-9]\w+$`, "kubectl", "--namespace=kube-system", "get", "csistoragecapacities",
+		`--output=jsonpath={.items[?(@.storageClassName=="hawser-local")].capacity}`))
+
+	ns.claim(claim{name: "data", size: "1Pi"})
+	ns.create(pod{name: "app", claim: "data"})
+	eventually(t, prints(`2 node\(s\) did not have enough free storage`, "kubectl", "--namespace", ns.name, "events", "--for=pod/app"))
+	expect(t, "the claim", ns.get("pvc/data", ".status.phase"), "Pending")
+}
+
+func TestDeletingAClaimFreesItsSpace(t *testing.T) {
+	ns := hawser(t)
+	const mebibytes = "du -sm /var/lib/hawser/scratch | cut -f1"
+	before := number(t, onNode(t, "node1", mebibytes))
+	ns.claim(claim{name: "data", class: "hawser-scratch"})
+	ns.start(pod{name: "app", claim: "data", node: "node1"})
+	ns.sh("app", "dd if=/dev/urandom of=/data/file bs=1M count=32 conv=fsync")
+	if used := number(t, onNode(t, "node1", mebibytes)) - before; used < 32 {
+		t.Fatalf("the store grew by %d MiB for a file of 32", used)
+	}
+	device := ns.sh("app", `awk '$2 == "/data" {print $1}' /proc/mounts`)
+	backingFile := "losetup --noheadings --output BACK-INO,BACK-FILE " + device + " || true"
+	attached := onNode(t, "node1", backingFile)
+
+	volume := ns.volume("data")
+	ns.remove("pod/app", "pvc/data")
+	ns.kubectl("wait", "--for=delete", volume, timeoutFlag)
+	if left := number(t, onNode(t, "node1", mebibytes)) - before; left > 1 {
+		t.Errorf("the store still holds %d MiB", left)
+	}
+	// An unlinked file keeps its blocks for as long as a loop device holds it.
+	if now := onNode(t, "node1", backingFile); attached == "" || strings.HasPrefix(now, attached) {
+		t.Errorf("%s held %q and now holds %q", device, attached, now)
+	}
+	expectNoDenials(t)
+}
+
+func number(t *testing.T, text string) int {
+	t.Helper()
+	n, err := strconv.Atoi(text)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return n
+}

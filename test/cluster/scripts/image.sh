@@ -1,0 +1,15 @@
+#!/bin/bash
+# Builds the driver's image, under the name that the chart's defaults ask for, and the kubectl plugin.
+# If the cluster is up, its nodes get the image; pods use it when they next start.
+. "$(dirname "$0")/lib.sh"
+cd "$REPO"
+name=docker.io/library/hawser:$(sed -n 's/^appVersion: //p' deploy/helm/hawser/Chart.yaml)
+
+go build -o "$WORK/bin/" ./cmd/kubectl-hawser
+go list -deps ./cmd/hawser >/dev/null # fetches the modules, which the build's container may not
+build_dockerfile -t "$name"
+rm -rf "$WORK/images/driver"
+save_image driver "$name"
+buildah rmi --prune >/dev/null
+
+[ ! -e "$STATE/up" ] || load_images driver

@@ -1,0 +1,126 @@
+# shellcheck shell=bash
+# Shared by the scripts beside this file.
+set -euo pipefail
+HERE=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+REPO=${HERE%/test/cluster/scripts}
+
+# WORK holds tools and images, and STATE the running cluster. The nodes cover /run, /var/lib and /var/log
+# with directories of their own, so neither can be there.
+WORK=$(realpath -m "${HAWSER_CLUSTER_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/hawser/cluster}")
+STATE=$WORK/state
+export HAWSER_CLUSTER_DIR=$WORK PATH=$WORK/bin:$PATH KUBECONFIG=$STATE/admin.conf KUBECACHEDIR=$STATE/kubecache
+
+die() {
+  echo "$*" >&2
+  exit 1
+}
+
+case $WORK in
+  /run/* | /var/lib/* | /var/log/*) die "set HAWSER_CLUSTER_DIR to a directory outside /run, /var/lib and /var/log" ;;
+esac
+mkdir -p "$WORK"/{bin,images,stamps}
+
+# on BOX CMD...: run CMD in all namespaces of a box (control, node1 or node2).
+on() { nsenter --target "$(<"$STATE/$1/pid")" --all --wdns="$PWD" -- "${@:2}"; }
+
+# in_net CMD...: run CMD where the API server is reachable; files stay the caller's.
+in_net() { nsenter --target "$(<"$STATE/control/pid")" --net -- "$@"; }
+kubectl() { in_net kubectl "$@"; }
+
+# daemon BOX CMD...: start CMD in the background in the box and in its cgroups. Its pid is in the box's /run/CMD.pid.
+daemon() {
+  (
+    while read -r dir; do echo 0 >"$dir/cgroup.procs"; done <"$STATE/$1/cgroups"
+    on "$1" env -i PATH="$PATH" setsid --fork sh -c 'echo $$ >"/run/$0.pid" && exec "$0" "$@"' "${@:2}"
+  ) </dev/null >>"$STATE/$1/$2.log" 2>&1
+}
+
+start_kubelet() {
+  cd "$STATE"
+  daemon "$1" kubelet --config "$STATE/$1/kubelet.yaml" --kubeconfig "$STATE/$1.conf" --node-ip "10.0.0.${1#node}"
+}
+
+# buildah with its own store, and with mounts that end when it does.
+buildah() {
+  unshare --mount buildah --root "$WORK/buildah/root" --runroot "$WORK/buildah/run" --storage-driver overlay "$@"
+}
+
+# build_dockerfile ARGS...: build the project's Dockerfile on the stand-ins for its base images.
+build_dockerfile() {
+  buildah bud --quiet --layers --force-rm --pull-never --network host --volume "$(go env GOROOT):/host/go:ro" \
+    --volume "$(go env GOMODCACHE):/host/modules:ro" --volume "$(go env GOCACHE):/host/cache" \
+    --build-arg "TARGETARCH=$(go env GOARCH)" --build-arg GO_IMAGE=localhost/golang:dev \
+    --build-arg BASE_IMAGE=localhost/debian:dev "$@" "$REPO" >/dev/null
+}
+
+# image NAME BASE FILES [BUILDAH CONFIG FLAGS...]: make an image of BASE with FILES at its root.
+image() {
+  local container
+  container=$(buildah from --pull-never "$2")
+  buildah copy -q "$container" "$3" /
+  buildah config --env PATH=/usr/sbin:/usr/bin:/sbin:/bin "${@:4}" "$container"
+  buildah commit -q --rm --timestamp 0 "$container" "$1" >/dev/null
+}
+
+# save_image SET NAME: add an image to a set, which is a directory of archives.
+save_image() {
+  mkdir -p "$WORK/images/$1"
+  buildah push -q "$2" "docker-archive:$WORK/images/$1/$(basename "${2%:*}").tar:$2"
+}
+
+# load_images SET: import a set of images into both nodes.
+load_images() { both load_into node1 "$1" -- load_into node2 "$1"; }
+load_into() {
+  local archive
+  for archive in "$WORK/images/$2"/*.tar; do on "$1" ctr -n k8s.io images import "$archive" >/dev/null; done
+}
+
+# both CMD... -- CMD...: run two commands at once; fail, when both have ended, if either did.
+both() {
+  local first=() pids=() pid status=0
+  while [ "$1" != -- ]; do first+=("$1") && shift; done
+  "${first[@]}" &
+  pids+=($!)
+  "${@:2}" &
+  pids+=($!)
+  for pid in "${pids[@]}"; do wait "$pid" || status=$?; done
+  return "$status"
+}
+
+# once STEP [FILE...]: run the function STEP, unless it has run since it or one of the files last changed.
+once() {
+  local stamp=$WORK/stamps/$1 sum start=$SECONDS
+  sum=$(declare -f "$1" | cat - "${@:2}" | sha256sum)
+  [ ! -e "$stamp" ] || [ "$(<"$stamp")" != "$sum" ] || return 0
+  "$1"
+  echo "$sum" >"$stamp"
+  echo "$1: $((SECONDS - start))s" >&2
+}
+
+# retry SECONDS CMD...: repeat CMD until it succeeds; show its last output if it never does.
+retry() {
+  local out end=$((SECONDS + $1))
+  until out=$("${@:2}" 2>&1); do
+    ((SECONDS < end)) || die "timed out: ${*:2}: $out"
+    sleep 0.5
+  done
+}
+
+# conda_env NAME PACKAGE...: install packages from conda-forge in $WORK/NAME.
+conda_env() {
+  command -v micromamba >/dev/null || die "micromamba is not on PATH; install it to get Helm and Kubernetes from conda-forge"
+  rm -rf "${WORK:?}/$1"
+  micromamba create -y -q -p "$WORK/$1" --override-channels -c conda-forge "${@:2}" >/dev/null
+}
+
+install_helm() {
+  conda_env helm kubernetes-helm=4.2.0
+  ln -sf "$WORK/helm/bin/helm" "$WORK/bin/"
+}
+
+# quick_go COMMAND ARGS...: compile Kubernetes code for the shortest build, not the fastest program. The standard
+# library and gRPC keep their usual flags, so that they come from the cache of the project's own build.
+quick_go() {
+  GOGC=off GOMEMLIMIT=1GiB go "$1" -gcflags='all=-N -l -dwarf=false' -gcflags={std,golang.org/...,google.golang.org/...}= \
+    -ldflags='-s -w' "${@:2}"
+}

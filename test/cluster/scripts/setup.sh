@@ -1,0 +1,85 @@
+#!/bin/bash
+# Installs and builds all that the test cluster needs, except the driver. Steps that are current are skipped.
+. "$(dirname "$0")/lib.sh"
+[ "$EUID" = 0 ] || die "the test cluster needs root"
+cd "$HERE/../tools"
+
+install_kubernetes() {
+  conda_env k8s kubernetes-{server,node,client}=1.34.3 etcd=3.4.16
+  # The rest of that bin folder would shadow system programs.
+  ln -sf "$WORK"/k8s/bin/{etcd,kube-apiserver,kube-controller-manager,kube-scheduler,kubelet,kubectl} "$WORK/bin/"
+}
+
+# Stand-ins for the Dockerfile's base images: Debian as its slim image has it, and the same with
+# an environment that points at this machine's Go, which build_dockerfile mounts.
+build_base_images() {
+  local container
+  unshare --mount mmdebstrap --quiet --variant=apt --hook-dir=/usr/share/mmdebstrap/hooks/merged-usr \
+    --dpkgopt='path-exclude=/usr/share/'{doc,info,locale,man}'/*' bookworm "$WORK/debian.tar" >/dev/null
+  container=$(buildah from scratch)
+  buildah add -q "$container" "$WORK/debian.tar" /
+  rm "$WORK/debian.tar"
+  buildah config --env PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin "$container"
+  buildah commit -q --rm "$container" localhost/debian:dev >/dev/null
+
+  container=$(buildah from --pull-never localhost/debian:dev)
+  buildah config --env PATH=/host/go/bin:/usr/bin --env GOMODCACHE=/host/modules --env GOCACHE=/host/cache --env GOPROXY=off "$container"
+  buildah commit -q --rm "$container" localhost/golang:dev >/dev/null
+}
+
+# The slow half of the driver's image. Its layers are kept for image.sh.
+build_runtime_stage() { build_dockerfile --target runtime -t localhost/hawser-runtime:dev; }
+
+module() { go list -m -f "{{.$1}}" "github.com/kubernetes-csi/$2"; }
+
+build_sidecars() {
+  quick_go build -o "$WORK/sidecars/" tool ./attacher
+  install -Dm644 -t "$WORK/snapshots" "$(module Dir external-snapshotter/client/v8)"/config/crd/*snapshot.storage*.yaml \
+    "$(module Dir external-snapshotter/v8)/deploy/kubernetes/snapshot-controller/rbac-snapshot-controller.yaml"
+}
+
+# The sidecars take their upstream names, so the chart's defaults find them only if it pins the versions built here.
+build_tool_images() {
+  local root=$WORK/rootfs upstream=registry.k8s.io/sig-storage name program
+  rm -rf "$root" "$WORK/images/tools"
+  mkdir -p "$root/bin"
+  mkdir -m 1777 "$root/tmp"
+  cp /bin/busybox "$root/bin/"
+  for program in $(/bin/busybox --list | grep -vx busybox); do ln -s busybox "$root/bin/$program"; done
+  image localhost/busybox:dev scratch "$root" --cmd sh
+  save_image tools localhost/busybox:dev
+  image localhost/pause:dev scratch "$root" --entrypoint '["sleep","inf"]'
+  save_image tools localhost/pause:dev
+
+  for name in localhost/attacher:dev \
+    "$upstream/csi-provisioner:$(module Version external-provisioner/v6)" \
+    "$upstream/csi-resizer:$(module Version external-resizer/v2)" \
+    "$upstream/"{csi-snapshotter,snapshot-controller}":$(module Version external-snapshotter/v8)"; do
+    program=$(basename "${name%:*}")
+    rm -rf "$root"
+    install -Dt "$root" "$WORK/sidecars/$program"
+    # With cgo on, Go links the C library.
+    { ldd "$root/$program" 2>/dev/null || true; } | { grep -o '/[^ ]*' || true; } | xargs -r cp --parents -t "$root"
+    image "$name" scratch "$root" --entrypoint "[\"/$program\"]"
+    save_image tools "$name"
+  done
+}
+
+conda_tools() {
+  once install_helm
+  once install_kubernetes
+}
+
+debian_images() {
+  "$REPO/scripts/need-packages" "The test cluster" buildah busybox-static containerd containernetworking-plugins \
+    iproute2 iptables mmdebstrap openssl procps runc
+  once build_base_images
+  once build_runtime_stage "$REPO/Dockerfile" "$WORK/stamps/build_base_images"
+}
+
+downloads() { both conda_tools -- debian_images; }
+
+exec 9>"$WORK/setup.lock"
+flock 9
+both downloads -- once build_sidecars go.mod attacher/*.go
+once build_tool_images "$WORK/stamps/build_sidecars"

@@ -1,0 +1,34 @@
+# What the tests run against. The sidecars but the attacher are the chart's own.
+sidecars: {attacher: "localhost/attacher:dev"}
+snapshots: {enabled: true}
+groupSnapshots: {enabled: true}
+volumeAttributesClasses:
+  enabled: true
+  classes:
+    slow: {iopsLimit: 500}
+controller: {replicas: 2}
+node:
+  hostPaths: [/var/lib/sdc] # each node's simulated SDC
+static:
+  localPaths: [/var/lib/static]
+stores:
+  xfs:
+    backend: local
+    path: /var/lib/hawser/xfs
+    storageClass: {fsType: xfs}
+  dirs:
+    backend: local
+    path: /var/lib/hawser/dirs
+    storageClass: {parameters: {layout: directory}}
+  scratch: # for one test alone, which measures it
+    backend: local
+    path: /var/lib/hawser/scratch
+  flex:
+    backend: scaleio
+    gateway: https://10.0.0.254:8443
+    system: s1
+    protectionDomain: pd1
+    storagePool: sp1
+    secretName: flex
+    drvCfg: /var/lib/sdc/drv_cfg
+    deviceDir: /var/lib/sdc/by-id

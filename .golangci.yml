@@ -7,6 +7,8 @@ linters:
   settings:
     errcheck:
       exclude-functions: [golang.org/x/sys/unix.Close]
+    misspell:
+      ignore-rules: [targetd]
   exclusions:
     presets: [std-error-handling]
 formatters:

@@ -30,11 +30,11 @@ type rig struct {
 	once context.Context
 }
 
-func start(t *testing.T, args ...string) rig {
+func start(t *testing.T) rig {
 	t.Parallel()
 	bin := filepath.Join(harness.Dir(t), "bin")
 	harness.Must(t, os.Mkdir(bin, 0o755))
-	host := harness.Host{Env: []string{"PATH=" + bin + ":" + os.Getenv("PATH")}, Args: args}
+	host := harness.Host{Env: []string{"PATH=" + bin + ":" + os.Getenv("PATH")}}
 	return rig{harness.Start(t, harness.Setup{Nodes: []harness.Host{host}, Hidden: []string{canary}}), t, bin, harness.Once(t.Context())}
 }
 

@@ -17,7 +17,7 @@ run:
 	bin/hawser serve $(SERVEFLAGS)
 
 test:
-	@scripts/need-packages "make test" $(HOST_PACKAGES) strace
+	@scripts/need-packages "make test" $(HOST_PACKAGES) strace strace
 	go test $(TESTFLAGS) ./...
 
 lint:

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/hawser-csi/hawser/internal/command"
-	"github.com/hawser-csi/hawser/internal/fault"
 )
 
 // The filesystems that the driver makes.
@@ -20,9 +19,6 @@ const (
 
 const (
 	mkfsLimit = time.Hour
-	fsckLimit = 6 * time.Hour
-	// fsckRepaired is the highest exit status of e2fsck that leaves a sound filesystem.
-	fsckRepaired = 3
 
 	// ext4Features and xfsSettings keep a new mkfs from making what the oldest supported kernel cannot mount.
 	ext4Features = "none,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,64bit,flex_bg," +
@@ -97,16 +93,4 @@ func (d *disk) format(ctx context.Context, fsType string, options MkfsOptions) e
 		return err
 	}
 	return d.dropMark()
-}
-
-// check repairs what is safe to repair on an unmounted ext4. xfs checks itself as it mounts.
-func (d *disk) check(ctx context.Context, extra ...string) error {
-	fsck := command.Command{Name: "e2fsck", Args: append(extra, "-p", d.path), Limit: fsckLimit}
-	switch _, err := fsck.Run(ctx); {
-	case command.ExitCode(err) > fsckRepaired:
-		return fault.Precondition.Errorf("the filesystem needs a repair by hand; take a snapshot, then run e2fsck on it: %w", err)
-	case command.ExitCode(err) < 0:
-		return err
-	}
-	return nil
 }

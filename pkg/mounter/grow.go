@@ -1,7 +1,6 @@
 package mounter
 
 import (
-	"context"
 	"encoding/binary"
 	"fmt"
 	"os"
@@ -11,7 +10,6 @@ import (
 	"k8s.io/mount-utils"
 	"k8s.io/utils/exec"
 
-	"github.com/hawser-csi/hawser/internal/command"
 	"github.com/hawser-csi/hawser/internal/fault"
 )
 
@@ -134,17 +132,4 @@ func (s ext4Super) fallsShort(deviceSize int64) bool {
 	blocks := uint64(deviceSize)&^(uint64(os.Getpagesize())-1)/blockSize - uint64(s.FirstBlock)
 	metadata := (uint64(s.GroupInodes)*uint64(s.InodeSize)+blocks/groupBlocks*descriptorBytes)/blockSize + uint64(s.ReservedGDT) + spareBlocks
 	return usableBlocks(blocks, groupBlocks, metadata)+uint64(s.FirstBlock) > uint64(s.BlocksHigh)<<32|uint64(s.BlocksLow)
-}
-
-// growUnmountedExt4 serves a driver that may not grow a mounted ext4. Others leave it to Grow, which is journalled.
-func (d *disk) growUnmountedExt4(ctx context.Context) error {
-	super, err := d.readExt4()
-	if err != nil || CanGrowMountedExt4() || !super.fallsShort(d.size) {
-		return err
-	}
-	if err := d.check(ctx, "-f"); err != nil {
-		return err
-	}
-	_, err = command.Command{Name: "resize2fs", Args: []string{d.path}, Limit: fsckLimit, OutliveDriver: true}.Run(context.WithoutCancel(ctx))
-	return err
 }

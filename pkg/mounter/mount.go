@@ -85,10 +85,7 @@ func (d *disk) prepare(ctx context.Context, fs Filesystem) (string, error) {
 	if err := d.dropMark(); err != nil || fsType == XFS {
 		return fsType, err
 	}
-	if err := d.check(ctx); err != nil {
-		return "", err
-	}
-	return fsType, d.growUnmountedExt4(ctx)
+	return fsType, d.readyExt4(ctx)
 }
 
 func (d *disk) mount(ctx context.Context, id DeviceID, fsType, target, options string, readOnly bool) error {

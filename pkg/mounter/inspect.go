@@ -83,6 +83,16 @@ func Measure(path string) (Usage, error) {
 	if err := unix.Statfs(path, &fs); err != nil {
 		return Usage{}, &os.PathError{Op: "statfs", Path: path, Err: err}
 	}
+	if fs.Type == unix.NFS_SUPER_MAGIC { // a server may still give the export's figures for a directory that it has removed
+		var stat unix.Statx_t
+		err := unix.Statx(unix.AT_FDCWD, path, unix.AT_STATX_FORCE_SYNC, unix.STATX_NLINK, &stat)
+		if err == nil && stat.Nlink == 0 {
+			err = unix.ESTALE
+		}
+		if err != nil {
+			return Usage{}, &os.PathError{Op: "statx", Path: path, Err: err}
+		}
+	}
 	return Usage{
 		Bytes:    Amount{int64(fs.Blocks) * fs.Frsize, int64(fs.Blocks-fs.Bfree) * fs.Frsize, int64(fs.Bavail) * fs.Frsize},
 		Inodes:   Amount{int64(fs.Files), int64(fs.Files - fs.Ffree), int64(fs.Ffree)},

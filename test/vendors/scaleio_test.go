@@ -232,10 +232,13 @@ func TestScaleIOGroupIsWholeOrAbsent(t *testing.T) {
 
 func TestScaleIOWithoutItsModule(t *testing.T) {
 	t.Parallel()
+	t.Run("drv_cfg fails", func(t *testing.T) { withoutModule(t, "/bin/false") })
+	t.Run("no SDC at all", func(t *testing.T) { withoutModule(t, filepath.Join(harness.Dir(t), "absent")) })
+}
+
+func withoutModule(t *testing.T, drvCfg string) {
 	s, _ := startScaleIO(t, "")
-	broken := filepath.Join(harness.Dir(t), "drv_cfg")
-	harness.Must(t, os.Symlink("/bin/false", broken))
-	s.keys[0]["drvCfg"] = broken
+	s.keys[0]["drvCfg"] = drvCfg
 	s.Nodes[0].Config = config(t, map[string]map[string]string{"far": s.keys[0], "disk": {"backend": "local", "path": filepath.Join(harness.Dir(t), "disk")}})
 	d := s.run(t, 1)
 

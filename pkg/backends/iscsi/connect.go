@@ -102,7 +102,7 @@ func (i *initiator) connect(ctx context.Context, req backends.ConnectRequest, l 
 	}); err != nil {
 		return backends.Source{}, fmt.Errorf("LUN %d of %s: %w", c.LUN, c.IQN, err)
 	}
-	device, err := c.device(ctx, disks)
+	device, err := c.device(ctx, h, disks)
 	if err != nil {
 		return backends.Source{}, err
 	}
@@ -232,12 +232,9 @@ func (i *initiator) claim(c connection, l lun, handle string, disks []disk) erro
 }
 
 // device returns the multipath device, or the disk of a target with one portal unless the host maps that too.
-func (c connection) device(ctx context.Context, disks []disk) (device block, err error) {
+func (c connection) device(ctx context.Context, h host, disks []disk) (device block, err error) {
 	if len(c.Paths) == 1 {
-		_ = retry(ctx, noticeLimit, func() error {
-			_, err := noticed(ctx, disks[0])
-			return err
-		})
+		h.awaitNotice(ctx, disks[0])
 	}
 	err = retry(ctx, mapLimit, func() (err error) {
 		if _, mapped := mapOf(disks[0]); !mapped && len(c.Paths) == 1 {

@@ -23,8 +23,10 @@ const (
 	// mapPrefix begins the dm UUID of a whole-disk map. That of a partition begins with "part".
 	mapPrefix = "mpath-"
 	mapLimit  = time.Minute
-	// noticeLimit is how long multipathd gets to notice a lone path. It never notices one that is blacklisted.
+	// noticeLimit is how long multipathd gets to notice a lone path once udev is idle. It never notices one that is blacklisted.
 	noticeLimit = 5 * time.Second
+	// udevQueue exists while udev has events in hand.
+	udevQueue = "/run/udev/queue"
 )
 
 var errNoMultipathd = errors.New("multipathd does not answer")
@@ -88,6 +90,20 @@ func noticed(ctx context.Context, d disk) (string, error) {
 		}
 	}
 	return "", fault.Busy.Errorf("multipathd has not taken up the SCSI device %s; check the blacklist in /etc/multipath.conf", d.address())
+}
+
+// awaitNotice gives multipathd, if it runs, the time to take a lone disk for itself.
+func (h host) awaitNotice(ctx context.Context, d disk) {
+	idleSince := time.Now()
+	_ = retry(ctx, mapLimit, func() error {
+		if exists(h.root + udevQueue) {
+			idleSince = time.Now()
+		}
+		if _, err := noticed(ctx, d); time.Since(idleSince) < noticeLimit {
+			return err
+		}
+		return nil
+	})
 }
 
 // mapOf returns the multipath device that holds a disk.

@@ -17,7 +17,7 @@ import (
 )
 
 // releaseWait is how long Detach waits for a passing opener, such as udev, to let go.
-const releaseWait = 3 * time.Second
+const releaseWait = 20 * time.Second
 
 // Options says how to attach.
 type Options struct {

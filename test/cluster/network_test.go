@@ -59,6 +59,7 @@ func TestNetworkVolumeFollowsItsPodToTheOtherNode(t *testing.T) {
 		expect(t, "the IOPS limit", fmt.Sprint(array.Mappings(name)["node2"].IOPS), "500")
 	})
 	t.Run("it is in a group snapshot", func(t *testing.T) { snapshotGroup(namespace{t, ns.name}, array) })
+	t.Run("an in-tree volume migrates beside it", func(t *testing.T) { migrateAndFree(t, array) })
 	expectNoDenials(t)
 
 	ns.remove("pod/second", "pvc/data", "pvc/other")

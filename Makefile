@@ -17,7 +17,7 @@ run:
 	bin/hawser serve $(SERVEFLAGS)
 
 test:
-	@scripts/need-packages "make test" $(HOST_PACKAGES) strace strace
+	@scripts/need-packages "make test" $(HOST_PACKAGES) strace
 	go test $(TESTFLAGS) ./...
 
 lint:

@@ -3,26 +3,33 @@
 package lab_test
 
 import (
-	"errors"
-	"io/fs"
 	"testing"
 
+	"github.com/hawser-csi/hawser/test/conformance"
 	"github.com/hawser-csi/hawser/test/harness"
 	"github.com/hawser-csi/hawser/test/lab"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }
 
-func TestPowerCutKeepsOnlyWhatWasSynced(t *testing.T) {
-	guest := lab.Node(t, 1)
-	harness.Must(t, guest.WriteAt("/var/synced", 0, []byte("kept")))
-	harness.Must(t, guest.WriteFile("/run/volatile", []byte("lost"), 0o600))
-	harness.Must(t, guest.PowerOff())
-	harness.Must(t, guest.PowerOn())
-	harness.WantData(t, guest.Machine, "/var/synced", 0, []byte("kept"))
-	if _, err := guest.ReadFile("/run/volatile"); !errors.Is(err, fs.ErrNotExist) {
-		t.Errorf("a file in memory after a power cut: got %v, want it gone", err)
-	}
+// imageInGuest is the default store, on a node that can really lose power and grow a mounted ext4.
+var imageInGuest = conformance.Backend{
+	New: func(t *testing.T) harness.Setup {
+		guest := lab.Node(t, 1)
+		records := harness.Dir(t) + "/node1/state/local/.hawser/*/*"
+		return harness.Setup{
+			Nodes: []harness.Host{guest.Host()}, Size: 16 * harness.MiB,
+			Leftovers: func() ([]string, error) { return guest.Glob(records) },
+		}
+	},
+	Features: conformance.RawBlock | conformance.OwnFilesystem | conformance.Snapshots | conformance.Growth,
+	Only:     []string{"Growth"},
+}
+
+func TestLocalImageGrowsMounted(t *testing.T) { conformance.Run(t, imageInGuest) }
+
+func TestLocalImageStorm(t *testing.T) {
+	conformance.Storm(t, imageInGuest, conformance.Weather{Kills: 4, PowerCuts: true})
 }
 
 func TestCutStopsOnePathUntilMended(t *testing.T) {

@@ -19,18 +19,13 @@ digest() { sha256sum | cut -c-12; }
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/hawser/lab
 tree=$cache/tree-$(echo "${packages[*]}" | digest)
 
-install_host_tools() {
-  hash mmdebstrap mke2fs 2>/dev/null && [ -n "$(apt_sources)" ] && return
-  apt-get -o DPkg::Lock::Timeout=600 update -qq
-  DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=600 install -qq --no-install-recommends mmdebstrap e2fsprogs
-}
-
 apt_sources() {
   # shellcheck disable=SC2016 # apt expands these
   apt-get indextargets --format 'deb $(REPO_URI) $(RELEASE) main' 'Origin: Debian' 'Identifier: Packages' | sort -u
 }
 
 build_tree() {
+  [ -n "$(apt_sources)" ] || apt-get update -qq
   apt_sources | INITRD=No mmdebstrap --variant=apt --include="${packages[*]}" \
     --dpkgopt=force-unsafe-io --dpkgopt='path-exclude=/usr/share/doc/*' \
     --dpkgopt='path-exclude=/usr/share/man/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
@@ -50,6 +45,10 @@ build_boot() {
   # An unpacked kernel boots through PVH, which spares the emulated CPU the decompression.
   offset=$(LC_ALL=C grep -aboP -m1 '\xFD7zXZ\x00' "$tree/boot/vmlinuz-$version" | LC_ALL=C sed -n '1s/:.*//p')
   chroot "$tree" xz -dc --single-stream < <(tail -c "+$((offset + 1))" "$tree/boot/vmlinuz-$version") >"$1/vmlinux"
+
+  # Checking a module's signature and type information is slow under emulation, so hide both.
+  find "$tree/lib/modules/$version/kernel"/{block,crypto,fs,lib,net,drivers/{block,md,scsi,target,virtio,net/*.ko}} -name '*.ko' \
+    -exec env LC_ALL=C sed -i 's/\x00\.BTF\x00/\x00.off\x00/; s/~Module signature appended~/~Module signature unwanted~/' {} +
 
   # The initramfs is busybox and the modules that reach the disk and /lab.
   cp "$tree/bin/busybox" "$initramfs"
@@ -77,13 +76,13 @@ build_boot() {
 once() {
   [ -d "$1" ] && return
   echo "building $1" >&2
-  install_host_tools >&2
   rm -rf --one-file-system "$1.new"
   "$2" "$1.new" >&2
   mv "$1.new" "$1"
 }
 
 boot=$tree-boot-$(declare -f build_boot | digest)
+"$(dirname "$0")/../../../scripts/need-packages" "The lab" mmdebstrap e2fsprogs >&2
 mkdir -p "$cache"
 exec 9>"$cache/lock"
 flock 9

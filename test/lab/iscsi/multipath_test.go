@@ -22,8 +22,8 @@ import (
 
 var twoPortals = attributes{"portals": lab.SecondIP}
 
-// wantMap returns the directory of the multipath device that the pod uses, which must have so many paths.
-func wantMap(t testing.TB, guest *lab.Guest, pod *harness.Target, paths int) string {
+// wantMap ends the test unless the pod uses a multipath device with so many paths.
+func wantMap(t testing.TB, guest *lab.Guest, pod *harness.Target, paths int) {
 	t.Helper()
 	stat, err := guest.Stat(pod.Path)
 	harness.Must(t, err)
@@ -36,7 +36,6 @@ func wantMap(t testing.TB, guest *lab.Guest, pod *harness.Target, paths int) str
 		t.Fatalf("the pod's device has the dm UUID %q, error %v; want a multipath device", uuid, err)
 	}
 	wantCount(t, guest, dir+"/slaves/*", paths)
-	return dir
 }
 
 // awaitPaths waits until the volume's health has a failed path of this gravity, or none for UNKNOWN.

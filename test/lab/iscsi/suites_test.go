@@ -1,0 +1,40 @@
+//go:build lab
+
+package iscsi_test
+
+import (
+	"testing"
+
+	"github.com/hawser-csi/hawser/test/conformance"
+	"github.com/hawser-csi/hawser/test/harness"
+	"github.com/hawser-csi/hawser/test/sanity"
+)
+
+const features = conformance.RawBlock | conformance.OwnFilesystem | conformance.Snapshots | conformance.Growth |
+	conformance.GuardsDelete | conformance.OneWriter | conformance.MultiNode
+
+func TestConformance(t *testing.T) {
+	conformance.Run(t, conformance.Backend{Features: features, New: func(t *testing.T) harness.Setup {
+		san := newSAN(t)
+		return san.setup(san.onePortal(), plainNode(t), multipathNode(t))
+	}})
+}
+
+func TestSanity(t *testing.T) {
+	for name, block := range map[string]bool{"mount": false, "block": true} {
+		t.Run(name, func(t *testing.T) {
+			san, guest := newSAN(t), plainNode(t)
+			setup, controller := san.setup(san.onePortal(), guest), guest.Host()
+			setup.Controller = &controller
+			sanity.Run(t, harness.Start(t, setup), sanity.Options{Block: block, MinPassed: 50})
+		})
+	}
+}
+
+// TestStorm runs over multipath, so that a writer outlasts the target's restart.
+func TestStorm(t *testing.T) {
+	san := newSAN(t)
+	conformance.Storm(t, conformance.Backend{Features: features, New: func(t *testing.T) harness.Setup {
+		return san.setup(san.twoPortals(), multipathNode(t))
+	}}, conformance.Weather{Kills: 3, Users: 2, PowerCuts: true, Outages: []func(testing.TB){san.restart}})
+}

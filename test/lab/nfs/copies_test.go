@@ -1,0 +1,31 @@
+//go:build lab
+
+package nfs_test
+
+import (
+	"testing"
+
+	"github.com/hawser-csi/hawser/test/harness"
+)
+
+func TestCopiesKeepMetadataAndHoles(t *testing.T) {
+	// Ganesha does not keep the times of a symlink.
+	const describe = `cd "$1"; find . -printf '%p %y %m %U:%G %n ' -type l -printf '%l\n' -o -printf '%T@\n' | sort
+		cksum file holes; test "$(stat -c %b holes)" -lt 100`
+	for _, version := range []string{"3", "4.2"} {
+		t.Run("v"+version, func(t *testing.T) {
+			e := newExport(t)
+			d := start(t, e.setup(t, version))
+			source := d.Volume(t, harness.Claim{Parameters: keys{"subDir": "source"}})
+			e.shell(t, `cd source; mkdir dir; echo text >file; ln file dir/hard; ln -s /etc/passwd link; mkfifo fifo
+				truncate -s 2M holes; echo end >>holes
+				chown -hR 1234:5678 .; chmod 4750 file; chmod 2770 .; find . -exec touch -hd '2001-02-03 04:05:06.789' {} +`)
+			snapshot, err := source.Snapshot(t.Context(), "")
+			must(t, err)
+			d.Volume(t, harness.Claim{Parameters: keys{"subDir": "restored"}, FromSnapshot: snapshot.GetSnapshotId()})
+			if got, want := e.shell(t, describe, "restored"), e.shell(t, describe, "source"); got != want {
+				t.Errorf("got\n%s\nwant\n%s", got, want)
+			}
+		})
+	}
+}

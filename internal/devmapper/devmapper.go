@@ -7,7 +7,7 @@ import (
 	"strings"
 )
 
-// NoUdev, in a program's environment, keeps it from waiting for udev, whose answer cannot reach a pod.
+// NoUdev in its environment keeps a program from waiting for udev, whose answer cannot reach a pod.
 const NoUdev = "DM_DISABLE_UDEV=1"
 
 // Device is the kernel's name for a mapping, such as dm-3.

@@ -168,7 +168,7 @@ func (c session) classify(program string, err error) error {
 	}
 	// The errno for a missing pool or namespace is that for a missing image, which a delete takes as success.
 	if errno == syscall.ENOENT && missingPlace.MatchString(err.Error()) {
-		return fault.Precondition.Errorf("the store's pool or namespace is missing; create it, or mend the store: %v", err) //nolint:errorlint // Hides ENOENT.
+		return fault.Precondition.Errorf("the store's pool or namespace is missing; create it, or mend the store: %v", err) // Hides ENOENT.
 	}
 	return c.explain(refusal{err, errno})
 }

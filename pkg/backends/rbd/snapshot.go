@@ -49,7 +49,7 @@ func (s *store) snapshotSpec(r recorded) string { return s.spec(r.Parent.Image) 
 // moved reclassifies the failure to find a snapshot that was there a moment ago.
 func moved(err error) error {
 	if errors.Is(err, syscall.ENOENT) {
-		return fault.Busy.Errorf("the snapshot or its volume is being deleted: %v", err) //nolint:errorlint // Hides NotFound.
+		return fault.Busy.Errorf("the snapshot or its volume is being deleted: %v", err) // Hides NotFound.
 	}
 	return err
 }

@@ -107,9 +107,9 @@ func TestFirstEncryptionSurvivesKills(t *testing.T) {
 	d := harness.Start(t, s)
 	v := d.Volume(t, harness.Claim{})
 	for _, instant := range []struct{ verb, script string }{
-		{"luksFormat", `dd if=/dev/urandom of="$device" bs=32K seek=1 count=8 conv=fsync`},   // in the wipe before the header
+		{"luksFormat", `dd if=/dev/urandom of="$device" bs=32K seek=1 count=8 conv=fsync`},             // in the wipe before the header
 		{"luksFormat", `/usr/local/bin/cryptsetup "$@"; /usr/local/bin/cryptsetup erase -q "$device"`}, // before the first key
-		{"open", `/usr/local/bin/cryptsetup "$@"`},                                                // before the plaintext is blanked
+		{"open", `/usr/local/bin/cryptsetup "$@"`},                                                     // before the plaintext is blanked
 	} {
 		stub := fmt.Sprintf(`#!/bin/sh -e
 			[ "$1" = %s ] || exec /usr/local/bin/cryptsetup "$@"

@@ -18,9 +18,9 @@ import (
 	"github.com/hawser-csi/hawser/test/lab"
 )
 
-func snapshot(t *testing.T, v *harness.Volume, name string) string {
+func snapshot(t *testing.T, v *harness.Volume) string {
 	t.Helper()
-	taken, err := v.Snapshot(t.Context(), name)
+	taken, err := v.Snapshot(t.Context(), "")
 	harness.Must(t, err)
 	return taken.GetSnapshotId()
 }
@@ -35,7 +35,7 @@ func TestLongChainOfCopiesCanBeMapped(t *testing.T) {
 	for generation := range 20 {
 		claim := harness.Claim{Block: true, FromVolume: v.ID}
 		if generation%5 == 0 {
-			claim = harness.Claim{Block: true, FromSnapshot: snapshot(t, v, "")}
+			claim = harness.Claim{Block: true, FromSnapshot: snapshot(t, v)}
 		}
 		next := d.Volume(t, claim)
 		harness.Must(t, v.Delete(t.Context()))
@@ -64,7 +64,7 @@ func TestExistingImage(t *testing.T) {
 	if stat, err := d.Node.Machine.Stat(requests[0]); err != nil || stat.Mode&0o077 != 0 {
 		t.Errorf("the kernel shows the key with mode %o, error %v", stat.Mode, err)
 	}
-	snapshot(t, v, "")
+	snapshot(t, v)
 	_, err = v.Expand(t.Context(), 64*harness.MiB)
 	harness.Must(t, errors.Join(err, target.Expand(t.Context(), 64*harness.MiB)))
 	target.Write(t, "after growth")
@@ -99,7 +99,7 @@ func TestStoreKeysCapacityAndListing(t *testing.T) {
 		t.Errorf("the data pool holds only %q", objects)
 	}
 
-	id := snapshot(t, target.Volume, "")
+	id := snapshot(t, target.Volume)
 	admin(t, "rbd create --size 1M foreign")
 	volumes, err := d.Controller.ListVolumes(t.Context(), &csi.ListVolumesRequest{})
 	if entries := volumes.GetEntries(); len(entries) != 1 || entries[0].GetVolume().GetVolumeId() != target.Volume.ID {
@@ -173,10 +173,10 @@ func TestChangedBlocksOfDeletedClone(t *testing.T) {
 		harness.Must(t, d.Node.Machine.WriteAt(source.Path, offset, harness.Pattern("inherited", 64*harness.KiB)))
 	}
 	clone := d.Volume(t, harness.Claim{Block: true, FromVolume: source.Volume.ID}).Mount(t, d.Node)
-	base := snapshot(t, clone.Volume, "")
+	base := snapshot(t, clone.Volume)
 	harness.Shell(t, d.Node.Machine, `blkdiscard --force --zeroout --offset 4M --length 8M "$1"`, clone.Path)
 	harness.Must(t, d.Node.Machine.WriteAt(clone.Path, 4*harness.KiB, []byte("changed")))
-	next := snapshot(t, clone.Volume, "")
+	next := snapshot(t, clone.Volume)
 	clone.Unmount(t)
 	harness.Must(t, clone.Volume.Delete(t.Context()))
 	restored := d.Volume(t, harness.Claim{Block: true, FromSnapshot: next}).Mount(t, d.Node)

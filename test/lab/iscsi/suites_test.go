@@ -26,7 +26,7 @@ func TestSanity(t *testing.T) {
 			san, guest := newSAN(t), plainNode(t)
 			setup, controller := san.setup(san.onePortal(), guest), guest.Host()
 			setup.Controller = &controller
-			sanity.Run(t, harness.Start(t, setup), sanity.Options{Block: block, MinPassed: 50})
+			sanity.Run(t, harness.Start(t, setup), sanity.Options{Block: block, MinPassed: 71})
 		})
 	}
 }

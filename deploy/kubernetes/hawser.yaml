@@ -302,8 +302,10 @@ spec:
             - --node-deployment
             - --strict-topology
             - --immediate-topology=false
-            - --enable-capacity
             - --extra-create-metadata
+            - --enable-capacity
+            - --kube-api-capacity-qps=10
+            - --kube-api-capacity-burst=20
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}

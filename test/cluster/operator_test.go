@@ -25,7 +25,10 @@ func TestImageIsSmallAndItsProgramsRun(t *testing.T) {
 		t.Error("the image must stay under 300 MB")
 	}
 
-	kubectl(t, append(nodePod(t, "node1"), "sh", "-ec", `
+	exec := nodePod(t, "node1")
+	version := regexp.MustCompile(`appVersion: (.*)`).FindStringSubmatch(readFile(t, chart+"/Chart.yaml"))[1]
+	expect(t, "the version", kubectl(t, append(exec, "hawser", "version")...), "hawser "+version)
+	kubectl(t, append(exec, "sh", "-ec", `
 		blkid -V; mount -V; mkfs.ext4 -V; e2fsck -V; mkfs.xfs -V; xfs_growfs -V; command -v resize2fs
 		cryptsetup --version; lvm config --version; thin_check -V; modprobe -V
 		mount.nfs server:/export /mnt -V; rbd --version; rados --version; ceph --version`)...)

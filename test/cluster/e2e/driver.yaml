@@ -1,6 +1,5 @@
 StorageClass: {FromExistingClassName: hawser-xfs}
 SnapshotClass: {FromExistingClassName: hawser-local}
-# A restore or a clone must run on its source's node.
 ClientNodeName: node1
 DriverInfo:
   Name: local.csi.hawser.io

@@ -29,6 +29,8 @@ done
 
 "$HERE/snapshots.sh"
 in_net helm upgrade --install hawser "$REPO/deploy/helm/hawser" --namespace kube-system --values values.yaml --wait >/dev/null
+# A local restore or clone must run on its source's node, and some tests leave the choice to the scheduler.
+kubectl cordon node2 >/dev/null
 
 skip=$(sed -e '/^#/d' -e '/^$/d' skipped.txt | paste -sd '|')
 KUBE_TEST_REPO_LIST=$out/repos.yaml in_net "$out/ginkgo" --procs=6 --no-color --silence-skips --focus=External.Storage --skip="$skip" \

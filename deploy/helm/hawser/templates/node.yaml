@@ -44,7 +44,10 @@ spec:
         {{- end }}
         {{- with $plan.local }}
         {{- if .can.provision }}
-        {{- include "hawser.sidecar" (list $ . "provisioner" "--node-deployment" "--strict-topology" "--immediate-topology=false" "--enable-capacity" "--extra-create-metadata") | nindent 8 }}
+        {{- /* Each new volume updates the capacity of every class. At the default of one a second, a new class waits minutes for its turn. */}}
+        {{- $capacity := list "--enable-capacity" "--kube-api-capacity-qps=10" "--kube-api-capacity-burst=20" }}
+        {{- $args := list "--node-deployment" "--strict-topology" "--immediate-topology=false" "--extra-create-metadata" }}
+        {{- include "hawser.sidecar" (concat (list $ . "provisioner") $args $capacity) | nindent 8 }}
         {{- end }}
         {{- if .can.snapshot }}
         {{- include "hawser.sidecar" (list $ . "snapshotter" "--node-deployment") | nindent 8 }}

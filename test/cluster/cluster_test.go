@@ -80,12 +80,12 @@ func eventually(t *testing.T, condition func() error) {
 	}
 }
 
-// prints is the condition that a program's output matches a regular expression.
-func prints(pattern, program string, args ...string) func() error {
+// prints is the condition that kubectl's output matches a regular expression.
+func prints(pattern string, args ...string) func() error {
 	return func() error {
-		out, err := try("", program, args...)
+		out, err := try("", "kubectl", args...)
 		if err == nil && !regexp.MustCompile(pattern).MatchString(out) {
-			return fmt.Errorf("%s %s printed nothing like %q:\n%s", program, strings.Join(args, " "), pattern, out)
+			return fmt.Errorf("kubectl %s printed nothing like %q:\n%s", strings.Join(args, " "), pattern, out)
 		}
 		return err
 	}

@@ -87,7 +87,7 @@ func killDriver(t *testing.T) {
 func uninstall(t *testing.T, program string, args ...string) {
 	t.Helper()
 	run(t, "", program, args...)
-	eventually(t, prints(`^$`, "kubectl", "get", "pods", "--namespace=kube-system", "--selector=app.kubernetes.io/name=hawser", "--output=name"))
+	eventually(t, prints(`^$`, "get", "pods", "--namespace=kube-system", "--selector=app.kubernetes.io/name=hawser", "--output=name"))
 }
 
 func upgrade(t *testing.T) {

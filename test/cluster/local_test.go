@@ -103,12 +103,12 @@ func TestRestoreAndCloneHoldTheDataOfTheirMoment(t *testing.T) {
 func TestClaimTooLargeStaysPendingAndSaysWhy(t *testing.T) {
 	ns := hawser(t)
 	// A node that has published no capacity is refused with the same words, so wait until both have some.
-	eventually(t, prints(`^[1-9]\w+ [1-9]\w+$`, "kubectl", "--namespace=kube-system", "get", "csistoragecapacities",
+	eventually(t, prints(`^[1-9]\w+ [1-9]\w+$`, "--namespace=kube-system", "get", "csistoragecapacities",
 		`--output=jsonpath={.items[?(@.storageClassName=="hawser-local")].capacity}`))
 
 	ns.claim(claim{name: "data", size: "1Pi"})
 	ns.create(pod{name: "app", claim: "data"})
-	eventually(t, prints(`2 node\(s\) did not have enough free storage`, "kubectl", "--namespace", ns.name, "events", "--for=pod/app"))
+	eventually(t, prints(`2 node\(s\) did not have enough free storage`, "--namespace", ns.name, "events", "--for=pod/app"))
 	expect(t, "the claim", ns.get("pvc/data", ".status.phase"), "Pending")
 }
 

@@ -33,7 +33,7 @@ func startFlex(t *testing.T) *scaleiosim.Array {
 		array.AddSDC(node, filepath.Join(os.Getenv("HAWSER_CLUSTER_DIR"), "state", node, "var/lib/sdc"))
 		// The driver makes its socket again, and kubelet then asks for the node's id, which now names the SDC.
 		onNode(t, node, "rm /var/lib/kubelet/plugins_registry/csi.hawser.io-reg.sock")
-		eventually(t, prints("sdc", "kubectl", "get", "csinode", node, `--output=jsonpath={.spec.drivers[?(@.name=="csi.hawser.io")].nodeID}`))
+		eventually(t, prints("sdc", "get", "csinode", node, `--output=jsonpath={.spec.drivers[?(@.name=="csi.hawser.io")].nodeID}`))
 	}
 	return array
 }

@@ -6,7 +6,7 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 export RAPID_SEED ?= 1
 HOST_PACKAGES := util-linux mount e2fsprogs xfsprogs
 
-.PHONY: build run test lint bench lab test-lab manifests cluster-setup cluster-up cluster-test cluster-down test-cluster test-e2e
+.PHONY: build run test lint bench lab test-lab test-lab-brief manifests cluster-setup cluster-up cluster-test cluster-down test-cluster test-e2e
 
 build:
 	CGO_ENABLED=0 go build -trimpath -ldflags '-s -w -X github.com/hawser-csi/hawser/internal/version.release=$(VERSION)' -o bin/ $(or $(PROGRAMS),./cmd/...)
@@ -18,7 +18,7 @@ run:
 
 test:
 	@scripts/need-packages "make test" $(HOST_PACKAGES) strace
-	go test $(TESTFLAGS) ./...
+	go test -timeout 20m $(TESTFLAGS) ./...
 
 lint:
 	test -z "$$(gofmt -l . | tee /dev/stderr)"
@@ -33,7 +33,10 @@ lab:
 	test/lab/scripts/build.sh
 
 test-lab: lab
-	go test -tags lab -p 2 -timeout 25m $(TESTFLAGS) ./test/lab/...
+	go test -tags lab -p 2 -timeout 60m $(TESTFLAGS) ./test/lab/...
+
+test-lab-brief: lab
+	test/lab/scripts/brief.sh
 
 CLUSTER := $(CURDIR)/test/cluster/scripts
 

@@ -20,8 +20,10 @@ const page = 4 * harness.KiB
 // allocated ranges, and then an incremental one from the delta to the next.
 func deltaRebuildsSnapshot(t *testing.T, r rig) {
 	d := r.start(t)
+	block := cmp.Or(r.TrackedBlock, page)
+	r.claim.Size = max(d.Setup.Size, 32*block) // in fewer blocks, reporting them all would be within the limit
 	target := d.Volume(t, r.claim).Mount(t, d.Node)
-	s := scribbler{target, rand.New(rand.NewPCG(*seed, 0)), cmp.Or(r.TrackedBlock, page), nil}
+	s := scribbler{target, rand.New(rand.NewPCG(*seed, 0)), block, nil}
 	old := s.scribble(t, 24, 0)
 	baseID := snapshot(t, target.Volume)
 	changed := s.scribble(t, 5, 2)

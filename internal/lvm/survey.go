@@ -165,7 +165,7 @@ func change[T any](ctx context.Context, s *store, work func(inventory) (T, error
 func (in inventory) resume(ctx context.Context) error {
 	for _, v := range in.thin {
 		if v.Suspended == yes && (v.ours() || devmapper.Named(in.gate(v.Name)) != "") {
-			if err := lvm(ctx, "lvchange", "--refresh", "--ignoreactivationskip", in.path(v.Name)); err != nil {
+			if err := lvm(ctx, "lvchange", "--refresh", in.path(v.Name)); err != nil {
 				return err
 			}
 		}

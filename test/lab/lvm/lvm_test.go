@@ -55,7 +55,7 @@ func TestConformance(t *testing.T) { conformance.Run(t, backend) }
 func TestSanity(t *testing.T) {
 	for name, block := range map[string]bool{"filesystem": false, "block": true} {
 		t.Run(name, func(t *testing.T) {
-			sanity.Run(t, harness.Start(t, setup(t)), sanity.Options{Block: block, MinPassed: 60})
+			sanity.Run(t, harness.Start(t, setup(t)), sanity.Options{Block: block, MinPassed: 83})
 		})
 	}
 }
@@ -122,8 +122,8 @@ func TestFailedGroupLeavesNothing(t *testing.T) {
 	s.Nodes[0].Env = []string{"PATH=" + dir + ":/usr/sbin:/usr/bin"}
 	d := harness.Start(t, s)
 	files, raw := d.Volume(t, harness.Claim{}).Mount(t, d.Node), d.Volume(t, harness.Claim{Block: true}).Mount(t, d.Node)
-	_, err := d.SnapshotGroup(t.Context(), "", files.Volume.ID, raw.Volume.ID)
-	harness.WantCode(t, err, codes.Internal, "exit status 5")
+	_, err := d.SnapshotGroup(harness.Once(t.Context()), "", files.Volume.ID, raw.Volume.ID)
+	harness.WantCode(t, err, codes.Unavailable, "exit status 5")
 	harness.Shell(t, node, `test -d "$1/lvm.once"; ! lvs lab | grep snap`, dir)
 	files.Write(t, "thawed")
 	raw.Write(t, "resumed")

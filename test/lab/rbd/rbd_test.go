@@ -81,7 +81,7 @@ func TestConformance(t *testing.T) { conformance.Run(t, backend(t, 1, 2)) }
 func TestSanity(t *testing.T) {
 	for name, block := range map[string]bool{"filesystem": false, "block": true} {
 		t.Run(name, func(t *testing.T) {
-			sanity.Run(t, harness.Start(t, newPlace(t).setup(t, 1)), sanity.Options{Block: block, MinPassed: 60})
+			sanity.Run(t, harness.Start(t, newPlace(t).setup(t, 1)), sanity.Options{Block: block, MinPassed: 71})
 		})
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"flag"
 	"os"
 	"path/filepath"
+	"runtime/debug"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -40,6 +41,7 @@ func serveCommand() *cobra.Command {
 				node.ThawAll(options.StateDir) // a mistake in the config must not keep a pod frozen
 				return err
 			}
+			debug.SetGCPercent(50) // the heap is a few MiB, and there is a server on every node
 			return d.Serve(cmd.Context(), endpoints)
 		},
 	}

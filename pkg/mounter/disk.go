@@ -5,6 +5,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -40,23 +41,56 @@ func openDisk(path string) (*disk, error) {
 
 func (d *disk) close() { d.file.Close() }
 
+// read bypasses the page cache, which sees neither another node's writes nor those made through a mapping above the device.
+// The range must be of whole sectors.
 func (d *disk) read(offset int64, length int) ([]byte, error) {
-	data := make([]byte, length)
-	if _, err := d.file.ReadAt(data, offset); err != nil {
-		return nil, fault.Unavailable.Errorf("the device cannot be read, so it was left untouched: %w", err)
+	data := aligned(length)
+	if err := d.direct(os.O_RDONLY, func(file *os.File) error {
+		_, err := file.ReadAt(data, offset)
+		return err
+	}); err != nil {
+		return nil, unreadable(err)
 	}
 	return data, nil
 }
 
-// write returns once data is on the device. It holds the device open for writing no longer than that,
-// since a kernel may refuse to mount one that is.
+// readCached shows what a mounted ext4 has yet to write out.
+func (d *disk) readCached(offset int64, length int) ([]byte, error) {
+	data := make([]byte, length)
+	if _, err := d.file.ReadAt(data, offset); err != nil {
+		return nil, unreadable(err)
+	}
+	return data, nil
+}
+
+func unreadable(err error) error {
+	return fault.Unavailable.Errorf("the device cannot be read, so it was left untouched: %w", err)
+}
+
+// write returns once data, which must be whole sectors, is on the device.
 func (d *disk) write(offset int64, data []byte) error {
-	file, err := os.OpenFile(d.path, os.O_WRONLY, 0)
+	buffer := aligned(len(data))
+	copy(buffer, data)
+	return d.direct(os.O_WRONLY, func(file *os.File) error {
+		_, err := file.WriteAt(buffer, offset)
+		return errors.Join(err, file.Sync())
+	})
+}
+
+// direct holds the device open no longer than it must, since a kernel may refuse to mount one that is open for writing.
+func (d *disk) direct(mode int, use func(*os.File) error) error {
+	file, err := os.OpenFile(d.path, mode|unix.O_DIRECT, 0)
 	if err != nil {
 		return err
 	}
-	_, err = file.WriteAt(data, offset)
-	return errors.Join(err, file.Sync(), file.Close())
+	return errors.Join(use(file), file.Close())
+}
+
+// aligned returns zeros that start on a page, as direct I/O needs.
+func aligned(length int) []byte {
+	buffer := make([]byte, length+pageBytes)
+	skip := int(-uintptr(unsafe.Pointer(&buffer[0])) % pageBytes)
+	return buffer[skip : skip+length]
 }
 
 func (d *disk) setReadOnly(readOnly bool) error {

@@ -40,11 +40,11 @@ func (c contents) String() string {
 
 // probe reads the device itself, since blkid cannot tell a blank device from an unreadable one.
 func (d *disk) probe(ctx context.Context) (contents, error) {
-	// Cached pages may date from before another node wrote to the device.
+	// blkid reads cached pages, which may date from before another node wrote to the device.
 	if err := unix.IoctlSetInt(int(d.file.Fd()), unix.BLKFLSBUF, 0); err != nil {
 		return contents{}, fmt.Errorf("drop the cache of %s: %w", d.path, err)
 	}
-	head, err := d.read(0, superblockEnd)
+	head, err := d.read(0, pageBytes)
 	if err != nil {
 		return contents{}, err
 	}
@@ -58,7 +58,7 @@ func (d *disk) probe(ctx context.Context) (contents, error) {
 	switch {
 	case found.marked && bytes.HasPrefix(head, []byte("XFSB")):
 		found.vacant = head[xfsInProgress] != 0
-	case found.signature != "" || !zeros(head):
+	case found.signature != "" || !zeros(head[:superblockEnd]):
 	case found.marked: // mke2fs and cryptsetup write their primary header last
 		found.vacant = true
 	default:

@@ -52,7 +52,7 @@ func (s ext4Super) clean() bool {
 }
 
 func (d *disk) readExt4() (super ext4Super, err error) {
-	data, err := d.read(ext4SuperOffset, binary.Size(super))
+	data, err := d.readCached(ext4SuperOffset, binary.Size(super))
 	if err == nil {
 		_, err = binary.Decode(data, binary.LittleEndian, &super)
 	}

@@ -18,18 +18,10 @@ import (
 
 const passphrase = "correct horse; $battery 'staple' ñ"
 
-// quickCryptsetup comes first on the guest's PATH, because the real key derivation takes an emulator many seconds.
-const quickCryptsetup = `cat >/usr/local/bin/cryptsetup <<'END'
-#!/bin/sh
-[ "$1" != luksFormat ] || set -- "$@" --pbkdf-memory 32 --luks2-keyslots-size 512K
-exec /usr/sbin/cryptsetup "$@"
-END
-chmod +x /usr/local/bin/cryptsetup`
-
 func encrypted(t *testing.T) harness.Setup {
 	t.Helper()
 	s := setup(t)
-	lab.Node(t, 1).AtBoot(t, quickCryptsetup)
+	lab.Node(t, 1).AtBoot(t, lab.QuickCryptsetup)
 	s.Size, s.Hidden = 64*harness.MiB, []string{passphrase}
 	s.Parameters, s.Secrets = map[string]string{"encrypted": "true"}, map[string]string{"passphrase": passphrase}
 	return s
@@ -37,8 +29,25 @@ func encrypted(t *testing.T) harness.Setup {
 
 func TestEncryptedConformance(t *testing.T) {
 	variant := backend
-	variant.New, variant.Only = encrypted, []string{"Growth", "BlockGrowth", "Copies", "Secrets"}
+	variant.New = encrypted
 	conformance.Run(t, variant)
+}
+
+// Kubelet stages every volume again when it restarts.
+func TestNewEncryptedVolumeIsWholeAfterASecondStage(t *testing.T) {
+	d := harness.Start(t, encrypted(t))
+	for _, block := range []bool{true, false} {
+		pod := d.Volume(t, harness.Claim{Block: block, Size: 24 * harness.MiB}).Mount(t, d.Node)
+		pod.Write(t, "data")
+		const sum = `dd if="$(echo /dev/mapper/hawser-[0-9a-f]*)" iflag=direct bs=1M skip=7 status=none | cksum`
+		before := harness.Shell(t, d.Node.Machine, sum)
+		harness.Must(t, pod.Volume.Stage(t.Context(), d.Node))
+		pod.Want(t, "data")
+		if harness.Shell(t, d.Node.Machine, sum) != before {
+			t.Errorf("block=%v: the second stage changed the volume's last MiB", block)
+		}
+		pod.Unmount(t)
+	}
 }
 
 // backing returns the unstaged volume as a plain raw one, which shows the bytes on the storage.

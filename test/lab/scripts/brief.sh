@@ -7,7 +7,7 @@ xargs -L1 -P2 go test -tags lab -count 1 -timeout 20m <<'END'
 ./rbd       -run 'Frozen|TwoControllers|Mistakes|HalfMade|KilledCall|DeletedClone|TestConformance/^(Files|Copies)$'
 ./iscsi     -run 'FailedLogin|MutualCHAPFor|SessionEnds|Reused|OneWriter|Ext4'
 ./nfs       -run 'TestStale|TestDeadServer|TestServerMoves|TestWrongExport|TestSubDir'
-./lvm       -run 'OnlyThePassphrase|^TestConformance$/^(Files|Growth)$'
+./lvm       -run 'OnlyThePassphrase|SecondStage|^TestConformance$/^(Files|Growth)$'
 ./migration -run 'TestLUN|TestExport'
 ./quota
 END

@@ -27,6 +27,16 @@ type StageRequest struct {
 	Connect    backends.ConnectRequest
 	Filesystem mounter.Filesystem
 	Encrypted  bool
+	// Node tells this node from every other that can reach the volume.
+	Node string
+}
+
+func (r StageRequest) encryption() mounter.Encryption {
+	e := mounter.Encryption{Passphrase: r.Connect.Secrets["passphrase"], ReadOnly: r.Filesystem.ReadOnly}
+	if r.Connect.Access.MultiNode {
+		e.Node = r.Node
+	}
+	return e
 }
 
 func (r StageRequest) record() Record {
@@ -156,7 +166,7 @@ func (n *Node) stageDevice(ctx context.Context, previous staged, path string, re
 		}
 	}
 	if req.Encrypted {
-		if path, err = previous.mapping().Open(ctx, made.Disk.Path, req.Connect.Secrets["passphrase"], req.Filesystem.ReadOnly); err != nil {
+		if path, err = previous.mapping().Unlock(ctx, made.Disk.Path, req.encryption()); err != nil {
 			return made, err
 		}
 		if made.Device, err = identify(path); err != nil {

@@ -67,6 +67,7 @@ func (d nodeServer) NodeStageVolume(ctx context.Context, req *csi.NodeStageVolum
 	}
 	err = d.node.Stage(ctx, node.StageRequest{
 		ID: req.GetVolumeId(), Store: u.store.name, Backend: u.store.backend, Path: path,
+		Node:    filepath.Join(d.options.Config.Cluster, d.options.NodeName),
 		Storage: u.store.storage(ctx, u.handle), Filesystem: u.access.filesystem, Encrypted: u.encrypted,
 		Connect: backends.ConnectRequest{
 			Ref: ref, Access: u.access.Access, Params: u.params, Attachment: req.GetPublishContext(), MountFlags: u.access.filesystem.Flags,

@@ -25,9 +25,22 @@ const (
 // Mapping is the device-mapper name under which a LUKS device is open.
 type Mapping string
 
-// Open returns the plaintext device on top of device, and first encrypts that if it is blank.
+// Encryption says how to open a LUKS device.
+type Encryption struct {
+	Passphrase string
+	ReadOnly   bool
+	// Node, if other nodes may be writing to the device too, tells this one from them.
+	Node string
+}
+
+// Open is Unlock for a device that no other node writes to.
 func (m Mapping) Open(ctx context.Context, device, passphrase string, readOnly bool) (string, error) {
-	if passphrase == "" {
+	return m.Unlock(ctx, device, Encryption{Passphrase: passphrase, ReadOnly: readOnly})
+}
+
+// Unlock returns the plaintext device on top of device, and first encrypts that if it is blank.
+func (m Mapping) Unlock(ctx context.Context, device string, e Encryption) (string, error) {
+	if e.Passphrase == "" {
 		return "", fault.Denied.Errorf(`the volume is encrypted, and neither its node-stage secret nor the store's secretDir has the key "passphrase"`)
 	}
 	d, err := openDisk(device)
@@ -35,22 +48,27 @@ func (m Mapping) Open(ctx context.Context, device, passphrase string, readOnly b
 		return "", err
 	}
 	defer d.close()
+	if e.Node != "" && !e.ReadOnly && d.size > LUKSHeaderBytes+edgeBytes {
+		if err := d.awaitRightToEncrypt(ctx, e.Node); err != nil {
+			return "", err
+		}
+	}
 	if !m.covers(d) {
 		if err := m.Close(ctx); err != nil { // one left on a device that has gone
 			return "", err
 		}
-		if err := m.unlock(ctx, d, passphrase, readOnly); err != nil {
+		if err := m.open(ctx, d, e); err != nil {
 			return "", err
 		}
 	}
 	plain := m.device().Path()
-	if marked, err := d.formatMark().present(); err != nil || !marked || readOnly {
+	if marked, err := d.formatMark().present(); err != nil || !marked || e.ReadOnly {
 		return plain, err
 	}
 	return plain, blankPlaintext(ctx, plain, d)
 }
 
-func (m Mapping) unlock(ctx context.Context, d *disk, passphrase string, readOnly bool) error {
+func (m Mapping) open(ctx context.Context, d *disk, e Encryption) error {
 	found, err := d.probe(ctx)
 	if err == nil && found.marked && found.signature == luksSignature {
 		found.vacant, err = hasNoKey(ctx, d)
@@ -58,10 +76,10 @@ func (m Mapping) unlock(ctx context.Context, d *disk, passphrase string, readOnl
 	switch {
 	case err != nil:
 		return err
-	case found.vacant && readOnly:
+	case found.vacant && e.ReadOnly:
 		return fault.Precondition.Errorf("the volume is not encrypted yet, and read-only use does not do that; use it writable once")
 	case found.vacant:
-		if err := encrypt(ctx, d, passphrase); err != nil {
+		if err := encrypt(ctx, d, e.Passphrase, found.marked); err != nil {
 			return err
 		}
 	case found.signature != luksSignature:
@@ -70,10 +88,10 @@ func (m Mapping) unlock(ctx context.Context, d *disk, passphrase string, readOnl
 
 	// With the key in the table and not in a keyring, growing needs no passphrase.
 	args := []string{"open", "--type", "luks", "--disable-keyring", "--key-file", "-", d.path, string(m)}
-	if readOnly {
+	if e.ReadOnly {
 		args = append(args, "--readonly")
 	}
-	_, err = cryptsetup(ctx, passphrase, args...)
+	_, err = cryptsetup(ctx, e.Passphrase, args...)
 	if command.ExitCode(err) == cryptsetupWrongKey {
 		return fault.Denied.Errorf("the passphrase does not open this volume, which was left untouched; restore the secret that it was made with")
 	}
@@ -81,9 +99,11 @@ func (m Mapping) unlock(ctx context.Context, d *disk, passphrase string, readOnl
 }
 
 // encrypt fixes the cost of Argon2 (above RFC 9106's second choice), since the default of 1 GiB for each unlock would get the pod killed.
-func encrypt(ctx context.Context, d *disk, passphrase string) error {
-	if err := d.formatMark().set(); err != nil {
-		return err
+func encrypt(ctx context.Context, d *disk, passphrase string, marked bool) error {
+	if !marked {
+		if err := d.formatMark().set(); err != nil {
+			return err
+		}
 	}
 	_, err := cryptsetup(ctx, passphrase, "luksFormat", "--batch-mode", "--type", "luks2", "--key-file", "-",
 		"--offset", strconv.Itoa(LUKSHeaderBytes/512), // else it is rounded up to the device's stripe

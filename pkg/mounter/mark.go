@@ -1,15 +1,22 @@
 package mounter
 
-import "bytes"
+import (
+	"bytes"
+
+	"golang.org/x/sys/unix"
+)
 
 // mark is a page that a device bears while work on it is under way.
 // So the device itself, and not one node's memory of it, tells work that was cut short from someone's data.
 type mark struct {
 	*disk
 	offset int64
-	// text has 32 bytes, and is repeated to fill the page.
+	// text has 32 bytes, and is repeated to fill the page, or the first half of one that is signed.
 	text string
 }
+
+// signatureOffset is where a signed mark has its owner's name, which zeros follow.
+const signatureOffset = pageBytes / 2
 
 // formatMark is in a blank device's last MiB, where mkfs does not write, for as long as its first format lasts.
 func (d *disk) formatMark() mark {
@@ -25,9 +32,29 @@ func (m mark) page() []byte { return bytes.Repeat([]byte(m.text), pageBytes/len(
 
 func (m mark) set() error { return m.write(m.offset, m.page()) }
 
-func (m mark) present() (bool, error) {
+// sign sets the mark on a device that other nodes may be using, and says whose work it is.
+func (m mark) sign(owner string) error {
+	page := m.page()
+	clear(page[signatureOffset:])
+	copy(page[signatureOffset:], owner)
+	return m.write(m.offset, page)
+}
+
+// owner is empty for a mark that is not signed.
+func (m mark) owner() (owner string, present bool, err error) {
 	page, err := m.read(m.offset, pageBytes)
-	return bytes.Equal(page, m.page()), err
+	switch {
+	case err != nil || !bytes.HasPrefix(page, m.page()[:signatureOffset]):
+		return "", false, err
+	case bytes.Equal(page, m.page()):
+		return "", true, nil
+	}
+	return unix.ByteSliceToString(page[signatureOffset:]), true, nil
+}
+
+func (m mark) present() (bool, error) {
+	_, present, err := m.owner()
+	return present, err
 }
 
 // drop removes the mark if it is still there. If it is not, that page is the filesystem's.

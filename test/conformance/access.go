@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 
@@ -162,6 +163,26 @@ func nodesShareWrites(t *testing.T, r rig) {
 	here.Unmount(t)
 	there.Write(t, "alone")
 	there.Want(t, "alone")
+}
+
+// nodesBeginAtOnce gives a new volume to the pods of a Deployment.
+func nodesBeginAtOnce(t *testing.T, r rig) {
+	d, first, second := r.startTwoNodes(t)
+	r.claim.Mode, r.claim.Block = harness.ReadWriteMany, r.has(OwnFilesystem)
+	v := d.Volume(t, r.claim)
+	var stages errgroup.Group
+	for _, node := range d.Nodes {
+		harness.Must(t, v.Attach(t.Context(), node))
+	}
+	for _, node := range d.Nodes {
+		stages.Go(func() error { return v.Stage(t.Context(), node) })
+	}
+	harness.Must(t, stages.Wait())
+	here, there := v.Publish(t, first, harness.Pod{}), v.Publish(t, second, harness.Pod{})
+	here.Write(t, "first")
+	there.Want(t, "first")
+	there.Write(t, "second")
+	here.Want(t, "second")
 }
 
 func nodesShareReads(t *testing.T, r rig) {

@@ -75,6 +75,7 @@ var checks = []check{
 	{"DeleteInUse", GuardsDelete, refusesDeleteInUse},
 	{"SecondNode", OneWriter, refusesSecondNode},
 	{"ReadWriteMany", MultiNode, nodesShareWrites},
+	{"FirstUseAtOnce", MultiNode, nodesBeginAtOnce},
 	{"ReadOnlyMany", MultiNode, nodesShareReads},
 	{"Secrets", 0, keepsSecrets},
 	{"Health", 0, reportsFaults},

@@ -89,6 +89,24 @@ func backend(t *testing.T, guests ...int) conformance.Backend {
 
 func TestConformance(t *testing.T) { conformance.Run(t, backend(t, 1, 2)) }
 
+// TestEncryptedConformance has the checks that need two nodes. The rest run on LVM.
+func TestEncryptedConformance(t *testing.T) {
+	const passphrase = "canary passphrase"
+	for _, guest := range lab.Nodes(t, 1, 2) {
+		guest.AtBoot(t, lab.QuickCryptsetup)
+	}
+	variant := backend(t, 1, 2)
+	plain := variant.New
+	variant.New = func(t *testing.T) harness.Setup {
+		setup := plain(t)
+		setup.Parameters, setup.Secrets["passphrase"] = map[string]string{"encrypted": "true"}, passphrase
+		setup.Hidden = append(setup.Hidden, passphrase)
+		return setup
+	}
+	variant.Only = []string{"SecondNode", "ReadWriteMany", "FirstUseAtOnce", "ReadOnlyMany"}
+	conformance.Run(t, variant)
+}
+
 func TestSanity(t *testing.T) {
 	for name, block := range map[string]bool{"filesystem": false, "block": true} {
 		t.Run(name, func(t *testing.T) {

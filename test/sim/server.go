@@ -59,8 +59,17 @@ func NewServer(t testing.TB) *Server {
 // Listen serves a handler until the test ends, on loopback unless an address is given, and returns its URL.
 func (s *Server) Listen(address string, config *tls.Config, handler http.Handler) string {
 	s.t.Helper()
-	listener, err := net.Listen("tcp", cmp.Or(address, "127.0.0.1:0"))
-	Must(s.t, err)
+	return s.ListenOn(0, address, config, handler)
+}
+
+// ListenOn is Listen in a host's network.
+func (s *Server) ListenOn(host Host, address string, config *tls.Config, handler http.Handler) string {
+	s.t.Helper()
+	var listener net.Listener
+	Must(s.t, host.Do(func() (err error) {
+		listener, err = net.Listen("tcp", cmp.Or(address, "127.0.0.1:0"))
+		return err
+	}))
 	scheme := "http://"
 	if config != nil {
 		scheme, listener = "https://", tls.NewListener(listener, config)

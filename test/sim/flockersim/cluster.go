@@ -20,6 +20,8 @@ import (
 type Options struct {
 	// Dir is where to keep the cluster's files.
 	Dir string
+	// Listen is the control service's address, if not one on loopback.
+	Listen string
 }
 
 // A Cluster is a running simulator.
@@ -37,7 +39,11 @@ type Cluster struct {
 	leases   map[string]string
 }
 
-type node struct{ uuid, era, name, host, dir string }
+type node struct {
+	uuid, era, name, host, dir string
+	// machine is where its agent mounts.
+	machine sim.Host
+}
 
 type dataset struct {
 	id, primary string
@@ -73,7 +79,7 @@ func Start(t testing.TB, o Options) *Cluster {
 		}
 		return nil
 	}
-	c.URL = c.Listen("", config, c.routes())
+	c.URL = c.Listen(o.Listen, config, c.routes())
 	return c
 }
 
@@ -87,15 +93,29 @@ func uuid(kind, n int) string { return fmt.Sprintf("f10c4e%02x-0000-4000-8000-%0
 // AddNode starts an agent on a node, and returns the node's store keys.
 func (c *Cluster) AddNode(name string) map[string]string {
 	c.t.Helper()
+	dir := filepath.Join(c.disks.Dir, name)
+	c.start(&node{name: name, dir: dir}, dir+".boot_id")
+	return map[string]string{"backend": "flocker", "endpoint": c.URL, "eraFile": dir + ".boot_id"}
+}
+
+// AddHost starts an agent on a node that has namespaces of its own. It mounts beneath /flocker, and keeps
+// the node's era in /flocker/boot_id.
+func (c *Cluster) AddHost(name string, host sim.Host) {
+	c.t.Helper()
+	c.start(&node{name: name, machine: host, dir: "/flocker"}, "/flocker/boot_id")
+}
+
+func (c *Cluster) start(n *node, eraFile string) {
+	c.t.Helper()
 	c.Lock()
 	defer c.Unlock()
 	i := len(c.nodes) + 1
-	n := &node{uuid: uuid(1, i), era: uuid(2, i), name: name, host: fmt.Sprint("192.0.2.", i), dir: filepath.Join(c.disks.Dir, name)}
-	sim.Must(c.t, os.Mkdir(n.dir, 0o700))
-	sim.Must(c.t, os.WriteFile(n.dir+".boot_id", []byte(n.era+"\n"), 0o600))
+	n.uuid, n.era, n.host = uuid(1, i), uuid(2, i), fmt.Sprint("192.0.2.", i)
+	sim.Must(c.t, n.machine.Do(func() error {
+		return errors.Join(os.MkdirAll(n.dir, 0o700), os.WriteFile(eraFile, []byte(n.era+"\n"), 0o600))
+	}))
 	c.nodes = append(c.nodes, n)
 	c.converge()
-	return map[string]string{"backend": "flocker", "endpoint": c.URL, "eraFile": n.dir + ".boot_id"}
 }
 
 // RemoveNode takes a node away for good.
@@ -202,12 +222,15 @@ func (c *Cluster) mount(d *dataset, n *node) (err error) {
 		return err
 	}
 	d.mountedOn = n
-	return errors.Join(os.MkdirAll(d.path(), 0o755), unix.Mount(d.device.Path, d.path(), "ext4", 0, ""), os.Chmod(d.path(), 0o777))
+	return n.machine.Do(func() error {
+		path := d.path()
+		return errors.Join(os.MkdirAll(path, 0o755), unix.Mount(d.device.Path, path, "ext4", 0, ""), os.Chmod(path, 0o777))
+	})
 }
 
 // unmount leaves the bare directory, as the agent does. Whoever still has a bind of the dataset loses the device under it.
 func (d *dataset) unmount() error {
-	err := unix.Unmount(d.path(), unix.MNT_DETACH)
+	err := d.mountedOn.machine.Do(func() error { return unix.Unmount(d.path(), unix.MNT_DETACH) })
 	if errors.Is(err, unix.EINVAL) { // a test took the mount away
 		err = nil
 	}

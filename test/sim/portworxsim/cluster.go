@@ -28,6 +28,8 @@ type Options struct {
 	Secure bool
 	// Dir is where to keep the cluster's files.
 	Dir string
+	// Listen is the Service's address, if not one on loopback.
+	Listen string
 }
 
 // A Cluster is a running simulator.
@@ -50,6 +52,9 @@ type Cluster struct {
 
 type node struct {
 	id, ip, name, mountDir string
+	// host is where it mounts, and linkDir where it shows devices there.
+	host    sim.Host
+	linkDir string
 	// shownAs is how volumes name the node. Releases differ in that, so the first node goes by its address and the rest by id.
 	shownAs string
 }
@@ -63,7 +68,7 @@ func Start(t testing.TB, o Options) *Cluster {
 		authority := sim.NewAuthority(t)
 		c.tls, c.ca, c.token = authority.Serve("portworx-api", "localhost"), authority.PEM, TokenPrefix+rand.Text()
 	}
-	c.URL = c.Listen("", c.tls, c.routes(nil))
+	c.URL = c.Listen(o.Listen, c.tls, c.routes(nil))
 	if o.Secure { // the certificate names the Service, and no node's address
 		c.URL = strings.Replace(c.URL, "127.0.0.1", "localhost", 1)
 	}
@@ -86,16 +91,32 @@ func (c *Cluster) ExpireTokens() { c.Locked(func() { c.token = TokenPrefix + ran
 // AddNode starts Portworx on a node, and returns the node's store keys.
 func (c *Cluster) AddNode(name string) map[string]string {
 	c.t.Helper()
+	n := &node{name: name, mountDir: filepath.Join(c.disks.Dir, name), linkDir: c.disks.Dir}
+	url := c.start(n, "")
+	return map[string]string{"backend": "portworx", "endpoint": c.URL, "nodeEndpoint": url, "mountDir": n.mountDir}
+}
+
+// AddHost starts Portworx on a node that has namespaces of its own, at the usual port and directory.
+// Such nodes cannot share a volume.
+func (c *Cluster) AddHost(name string, host sim.Host) {
+	c.t.Helper()
+	const dir = "/var/lib/osd/mounts"
+	c.start(&node{name: name, host: host, mountDir: dir, linkDir: dir}, "127.0.0.1:9021")
+}
+
+// start returns the URL of the node's gateway.
+func (c *Cluster) start(n *node, address string) string {
+	c.t.Helper()
 	c.Lock()
 	defer c.Unlock()
-	n := &node{id: fmt.Sprintf("5f1c1a52-7d0e-4c55-9a3e-%012d", len(c.nodes)+1), name: name, mountDir: filepath.Join(c.disks.Dir, name)}
+	n.id = fmt.Sprintf("5f1c1a52-7d0e-4c55-9a3e-%012d", len(c.nodes)+1)
 	n.ip, n.shownAs = fmt.Sprint("192.0.2.", len(c.nodes)+1), n.id
 	if len(c.nodes) == 0 {
 		n.shownAs = n.ip
 	}
-	sim.Must(c.t, os.Mkdir(n.mountDir, 0o700))
+	sim.Must(c.t, n.host.Do(func() error { return os.MkdirAll(n.mountDir, 0o700) }))
 	c.nodes = append(c.nodes, n)
-	return map[string]string{"backend": "portworx", "endpoint": c.URL, "nodeEndpoint": c.Listen("", c.tls, c.routes(n)), "mountDir": n.mountDir}
+	return c.ListenOn(n.host, address, c.tls, c.routes(n))
 }
 
 // Seed makes a volume whose ext4 filesystem holds the files, and returns its id.

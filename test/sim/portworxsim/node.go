@@ -85,10 +85,10 @@ func (c *Cluster) connect(n *node, v *volume) error {
 	if err != nil {
 		return err
 	}
-	v.attachedOn, v.device, v.link = n, device, filepath.Join(c.disks.Dir, n.name+"-pxd"+v.id)
+	v.attachedOn, v.device, v.link = n, device, filepath.Join(n.linkDir, n.name+"-pxd"+v.id)
 	c.Later(func() {
 		if v.device == device {
-			c.Check(os.Symlink(device.Path, v.link))
+			c.Check(n.host.Do(func() error { return os.Symlink(device.Path, v.link) }))
 		}
 	})
 	return nil
@@ -102,7 +102,7 @@ func (c *Cluster) mount(n *node, v *volume, req nodeRequest[secretOptions]) sim.
 	case v.attachedOn == nil || v.attachedOn != n && !v.shared():
 		err = errors.New("volume is detached")
 	case !slices.Contains(v.mounts, req.Path):
-		err = v.mount(req.Path, req.DriverOptions.Flags)
+		err = n.host.Do(func() error { return v.mount(req.Path, req.DriverOptions.Flags) })
 	}
 	if err != nil {
 		return refuse(internal, "Failed to mount volume %s: %v", v.id, err)
@@ -132,7 +132,7 @@ func (v *volume) grow(size int64) error {
 	if v.device != nil {
 		err = errors.Join(err, v.device.Refresh())
 	}
-	v.grown = len(v.mounts) == 0 || v.filesystem() != "xfs" || sim.Run("xfs_growfs", "-d", v.mounts[0]) != nil
+	v.grown = len(v.mounts) == 0 || v.filesystem() != "xfs" || v.run("xfs_growfs", "-d", v.mounts[0]) != nil
 	return err
 }
 
@@ -152,19 +152,24 @@ func (v *volume) flush() error {
 	if len(v.mounts) == 0 {
 		return nil
 	}
-	return sim.Run("sync", "-f", v.mounts[0])
+	return v.run("sync", "-f", v.mounts[0])
+}
+
+// run runs a program where the volume is attached.
+func (v *volume) run(name string, args ...string) error {
+	return v.attachedOn.host.Do(func() error { return sim.Run(name, args...) })
 }
 
 func (c *Cluster) unmount(n *node, v *volume, req nodeRequest[unmountOptions]) sim.Answer {
 	err := errors.New("mountpath is not mounted")
-	if n.holds(req.Path) && slices.Contains(v.mounts, req.Path) {
-		err = v.unmount(req.Path)
+	if n.holds(req.Path) && slices.Contains(v.mounts, req.Path) && n.host == v.attachedOn.host {
+		err = n.host.Do(func() error { return v.unmount(req.Path) })
 	}
 	if err != nil {
 		return refuse(internal, "Failed to unmount volume %s: %v", v.id, err)
 	}
 	if req.Options.DeletePath && req.Options.NoDelay {
-		c.Check(os.Remove(req.Path))
+		c.Check(n.host.Do(func() error { return os.Remove(req.Path) }))
 	}
 	return sim.OK(sim.None{})
 }
@@ -191,7 +196,7 @@ func (c *Cluster) detach(n *node, v *volume, _ nodeRequest[sim.None]) sim.Answer
 }
 
 func (v *volume) detach() error {
-	err := errors.Join(os.RemoveAll(v.link), v.device.Cut())
+	err := errors.Join(v.attachedOn.host.Do(func() error { return os.RemoveAll(v.link) }), v.device.Cut())
 	v.attachedOn, v.device = nil, nil
 	return err
 }

@@ -41,11 +41,17 @@ type Server struct {
 	made    int
 }
 
-// Start serves on an IP address until the test ends. The guest must have LIO's modules and configfs.
+// New returns a simulator that does not listen yet. The guest must have LIO's modules and configfs.
+func New(guest *machine.Machine) (*Server, error) {
+	s := &Server{target: lio{guest}, volumes: map[string]*volume{}, logins: map[string]login{}}
+	return s, guest.MkdirAll(volumeDir)
+}
+
+// Start serves a new simulator on an IP address until the test ends.
 func Start(t testing.TB, ip string, guest *machine.Machine) *Server {
 	t.Helper()
-	s := &Server{target: lio{guest}, volumes: map[string]*volume{}, logins: map[string]login{}}
-	harness.Must(t, guest.MkdirAll(volumeDir))
+	s, err := New(guest)
+	harness.Must(t, err)
 	listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", net.JoinHostPort(ip, "0"))
 	harness.Must(t, err)
 	server := &httptest.Server{Listener: listener, Config: &http.Server{Handler: s}} //nolint:gosec // Only tests reach it.

@@ -31,8 +31,8 @@ type StageRequest struct {
 	Node string
 }
 
-func (r StageRequest) encryption() mounter.Encryption {
-	e := mounter.Encryption{Passphrase: r.Connect.Secrets["passphrase"], ReadOnly: r.Filesystem.ReadOnly}
+func (r StageRequest) encryption(image string) mounter.Encryption {
+	e := mounter.Encryption{Passphrase: r.Connect.Secrets["passphrase"], ReadOnly: r.Filesystem.ReadOnly, Image: image}
 	if r.Connect.Access.MultiNode {
 		e.Node = r.Node
 	}
@@ -124,7 +124,7 @@ func (n *Node) connectAndMount(ctx context.Context, record *Record, req StageReq
 	var made connection
 	switch {
 	case source.Device != "":
-		made, err = n.stageDevice(ctx, previous, source.Device, req)
+		made, err = n.stageDevice(ctx, previous, source, req)
 	case record.Use.Block || record.Use.Encrypted:
 		err = fault.Precondition.Errorf("it is a directory, so it can be neither a raw block volume nor encrypted")
 	case source.Share != nil:
@@ -154,8 +154,8 @@ func (n *Node) confirm(previous staged, made connection) error {
 	return n.saveMount(mountRecord{Volume: previous.ID, Path: previous.Staging, Connection: &made})
 }
 
-func (n *Node) stageDevice(ctx context.Context, previous staged, path string, req StageRequest) (made connection, err error) {
-	if made.Disk, err = identify(path); err != nil {
+func (n *Node) stageDevice(ctx context.Context, previous staged, source backends.Source, req StageRequest) (made connection, err error) {
+	if made.Disk, err = identify(source.Device); err != nil {
 		return made, err
 	}
 	made.Source, made.Device = made.Disk.Path, made.Disk
@@ -166,12 +166,15 @@ func (n *Node) stageDevice(ctx context.Context, previous staged, path string, re
 		}
 	}
 	if req.Encrypted {
-		if path, err = previous.mapping().Unlock(ctx, made.Disk.Path, req.encryption()); err != nil {
+		plain, err := previous.mapping().Unlock(ctx, made.Disk.Path, req.encryption(source.Image))
+		if err != nil {
 			return made, err
 		}
-		if made.Device, err = identify(path); err != nil {
+		if made.Device, err = identify(plain); err != nil {
 			return made, err
 		}
+	} else {
+		req.Filesystem.Image = source.Image
 	}
 	if !previous.Use.Block {
 		if made.Borrowed = previous.Borrowed; previous.Device != made.Device {

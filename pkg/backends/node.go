@@ -37,10 +37,12 @@ type Link struct {
 	Secrets func() (Secrets, error)
 }
 
-// Source is a connected volume. Exactly one field is set.
+// Source is a connected volume. Exactly one of Device, Directory and Share is set.
 type Source struct {
 	// Device is the path of a block device that exists and has been checked to be this volume.
 	Device string
+	// Image is the sparse file behind Device, if it has one. A volume with any data in it is never formatted.
+	Image string
 	// Directory is a directory on this host, which the driver binds.
 	Directory string
 	// Share is a network filesystem, which the driver mounts.

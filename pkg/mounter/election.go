@@ -46,7 +46,7 @@ func (d *disk) awaitRightToEncrypt(ctx context.Context, node string) error {
 
 // electionOpen reports whether the device awaits an encryption that no node has taken on.
 func (d *disk) electionOpen(ctx context.Context, node string) (bool, error) {
-	found, err := d.probe(ctx)
+	found, err := d.probe(ctx, "") // an image is on one node
 	if err != nil {
 		return false, err
 	}

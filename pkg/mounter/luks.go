@@ -31,6 +31,8 @@ type Encryption struct {
 	ReadOnly   bool
 	// Node, if other nodes may be writing to the device too, tells this one from them.
 	Node string
+	// Image is as for a Filesystem.
+	Image string
 }
 
 // Open is Unlock for a device that no other node writes to.
@@ -69,7 +71,7 @@ func (m Mapping) Unlock(ctx context.Context, device string, e Encryption) (strin
 }
 
 func (m Mapping) open(ctx context.Context, d *disk, e Encryption) error {
-	found, err := d.probe(ctx)
+	found, err := d.probe(ctx, e.Image)
 	if err == nil && found.marked && found.signature == luksSignature {
 		found.vacant, err = hasNoKey(ctx, d)
 	}

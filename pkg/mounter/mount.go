@@ -23,6 +23,8 @@ type Filesystem struct {
 	ReadOnly bool
 	// Shared means that other hosts can reach the device, so a reader must not even replay its journal.
 	Shared bool
+	// Image, if the device is a loop device, is the file behind it. Any data in that keeps it from being formatted.
+	Image string
 }
 
 // MountDevice mounts the filesystem on device at the directory target. Before a writable mount it formats a blank device,
@@ -66,7 +68,7 @@ func MountDevice(ctx context.Context, device, target string, fs Filesystem) (err
 
 // prepare returns the type to mount the device as.
 func (d *disk) prepare(ctx context.Context, fs Filesystem) (string, error) {
-	found, err := d.probe(ctx)
+	found, err := d.probe(ctx, fs.Image)
 	if err != nil {
 		return "", err
 	}

@@ -2,6 +2,7 @@ package mounter
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"strings"
@@ -29,17 +30,16 @@ type contents struct {
 	// vacant means that the device is blank, or holds only a first format that was cut short.
 	vacant bool
 	marked bool
+	// remnant is what lies further in, on a device whose ends are blank.
+	remnant string
 }
 
 func (c contents) String() string {
-	if c.signature == "" {
-		return "data with no known signature"
-	}
-	return c.signature
+	return cmp.Or(c.signature, c.remnant, "data with no known signature")
 }
 
 // probe reads the device itself, since blkid cannot tell a blank device from an unreadable one.
-func (d *disk) probe(ctx context.Context) (contents, error) {
+func (d *disk) probe(ctx context.Context, image string) (contents, error) {
 	// blkid reads cached pages, which may date from before another node wrote to the device.
 	if err := unix.IoctlSetInt(int(d.file.Fd()), unix.BLKFLSBUF, 0); err != nil {
 		return contents{}, fmt.Errorf("drop the cache of %s: %w", d.path, err)
@@ -62,12 +62,15 @@ func (d *disk) probe(ctx context.Context) (contents, error) {
 	case found.marked: // mke2fs and cryptsetup write their primary header last
 		found.vacant = true
 	default:
-		found.vacant, err = d.blank()
+		if found.vacant, err = d.blankEnds(); found.vacant {
+			found.remnant, err = d.remnant(ctx, image)
+			found.vacant = found.remnant == "" && err == nil
+		}
 	}
 	return found, err
 }
 
-func (d *disk) blank() (bool, error) {
+func (d *disk) blankEnds() (bool, error) {
 	for _, offset := range []int64{0, d.size - edgeBytes} {
 		if edge, err := d.read(offset, edgeBytes); err != nil || !zeros(edge) {
 			return false, err

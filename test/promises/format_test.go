@@ -52,6 +52,56 @@ func TestNothingButABlankDeviceIsFormatted(t *testing.T) {
 	}
 }
 
+func TestFilesystemWhoseEndsAreErasedIsNotFormatted(t *testing.T) {
+	for name, c := range map[string]struct {
+		mkfs, want string
+		size       int64
+	}{
+		"ext4":                   {"mkfs.ext4 -q $1", "e2fsck -b 32768 -B 4096", 10 * harness.GiB},
+		"ext4 with small blocks": {"mkfs.ext4 -q -b 1024 $1", "e2fsck -b 8193 -B 1024", small},
+		"ext4 without its first copy": {
+			"mkfs.ext4 -q $1; dd if=/dev/zero of=$1 bs=1M seek=128 count=1 status=none", "e2fsck -b 98304", harness.GiB,
+		},
+		"xfs":                {"mkfs.xfs -q $1", "xfs_repair", 10 * harness.GiB},
+		"xfs of an odd size": {"mkfs.xfs -q $1", "xfs_repair", 1_000_001_024},
+		"xfs of 7 groups":    {"mkfs.xfs -q -d agcount=7 $1", "xfs_repair", harness.GiB},
+		"xfs on stripes":     {"mkfs.xfs -q -d su=64k,sw=4 $1", "xfs_repair", 2 * harness.GiB},
+		"xfs that has grown": {"mkfs.xfs -q -d size=3g $1", "xfs_repair", 7 * harness.GiB},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := start(t)
+			d := r.disk(c.size, harness.Claim{}, c.mkfs+"\n"+eraseEnds)
+			harness.WantCode(t, d.Stage(r.once, r.Node), codes.FailedPrecondition, c.want, "left untouched")
+			harness.WantData(t, r.Node.Machine, d.device, 0, make([]byte, harness.MiB))
+		})
+	}
+}
+
+const eraseEnds = `for at in 0 $(($(blockdev --getsize64 $1) - 1048576)); do
+	dd if=/dev/zero of=$1 bs=1M count=1 seek=$at oflag=seek_bytes conv=fsync status=none
+done`
+
+// A volume this small has no backup superblock.
+func TestImageWithAnyDataIsNotFormatted(t *testing.T) {
+	r := start(t)
+	v := r.Volume(t, harness.Claim{})
+	target := v.Mount(t, r.Node)
+	target.Write(t, "data")
+	target.Unmount(t)
+	v.Block = true
+	target = v.Mount(t, r.Node)
+	r.shell(eraseEnds, target.Path)
+	target.Unmount(t)
+	v.Block = false
+	harness.WantCode(t, v.Stage(r.once, r.Node), codes.FailedPrecondition, "data at byte", "left untouched")
+}
+
+// That is how a fresh LUKS mapping reads.
+func TestNoiseBetweenBlankEndsIsFormatted(t *testing.T) {
+	r := start(t)
+	r.disk(small, harness.Claim{}, "head -c 16M /dev/urandom >$1\n"+eraseEnds).Mount(t, r.Node).Write(t, "data")
+}
+
 func TestUnreadableDeviceIsNotFormatted(t *testing.T) {
 	r := start(t)
 	host := r.Volume(t, harness.Claim{FsType: "xfs", Size: forXFS}).Mount(t, r.Node)

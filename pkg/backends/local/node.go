@@ -41,7 +41,7 @@ func (s store) Connect(ctx context.Context, req backends.ConnectRequest) (backen
 		return backends.Source{}, err
 	}
 	// Saving comes second so that attaching need not wait for the disk: until then, the image leads to the device.
-	return backends.Source{Device: device}, req.Note.Save(connection{device, options.Label})
+	return backends.Source{Device: device, Image: path}, req.Note.Save(connection{device, options.Label})
 }
 
 func directory(path string, access backends.Access) (backends.Source, error) {

@@ -15,7 +15,7 @@ run:
 	bin/hawser serve $(SERVEFLAGS)
 
 test:
-	@scripts/need-packages "make test" $(HOST_PACKAGES) strace
+	@scripts/need-packages "make test" $(HOST_PACKAGES) strace btrfs-progs
 	go test -timeout 20m $(TESTFLAGS) ./...
 
 # The linter's cache keeps absolute paths, so one shared with another clone defeats the exclusions.

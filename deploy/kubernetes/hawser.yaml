@@ -263,6 +263,8 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: "HAWSER_PROC"
+              value: "/host-proc"
           ports:
             - name: local
               containerPort: 9820
@@ -284,6 +286,7 @@ spec:
           securityContext: {privileged: true}
           volumeMounts:
             - {name: dev, mountPath: /dev}
+            - {name: proc, mountPath: /host-proc, readOnly: true}
             - {name: kubelet, mountPath: "/var/lib/kubelet", mountPropagation: Bidirectional}
             - {name: local-config, mountPath: /etc/hawser/config, readOnly: true}
             - name: at-var-lib-hawser-local-998910
@@ -306,6 +309,7 @@ spec:
             - --enable-capacity
             - --kube-api-capacity-qps=10
             - --kube-api-capacity-burst=20
+            - --capacity-ownerref-level=0
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
@@ -328,6 +332,9 @@ spec:
       volumes:
         - name: dev
           hostPath: {path: /dev, type: Directory}
+        # To name the process that keeps a volume from being unmounted.
+        - name: proc
+          hostPath: {path: /proc, type: Directory}
         # If kubeletDir is wrong, the pod does not start and its events name the directory.
         - name: kubelet
           hostPath: {path: "/var/lib/kubelet", type: Directory}

@@ -57,6 +57,12 @@ func Attach(path string, o Options) (device string, err error) {
 		return "", err
 	}
 	defer backing.Close()
+	// A pod may change a page while it is being written. With direct I/O, btrfs before Linux 6.15 then stores
+	// a checksum that does not match, and answers every later read of that block with EIO.
+	var fs unix.Statfs_t
+	if unix.Fstatfs(int(backing.Fd()), &fs) == nil && fs.Type == unix.BTRFS_SUPER_MAGIC {
+		flags &^= unix.LO_FLAGS_DIRECT_IO
+	}
 	control, err := os.OpenFile("/dev/loop-control", os.O_RDWR, 0)
 	if err != nil {
 		return "", fault.Precondition.Errorf("loop devices need root and the loop module (modprobe loop): %w", err)
@@ -193,6 +199,9 @@ func Detach(ctx context.Context, device string, ours func(Status) bool) error {
 func unattached(err error) bool { return errors.Is(err, unix.ENXIO) || errors.Is(err, os.ErrNotExist) }
 
 func with(device string, mode int, use func(fd int) error) error {
+	if err := sysfs.MakeNode(device); err != nil {
+		return err
+	}
 	fd, err := unix.Open(device, mode|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return &os.PathError{Op: "open", Path: device, Err: err}

@@ -1,14 +1,17 @@
 package node
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
 	"slices"
+	"time"
 
 	"k8s.io/klog/v2"
 
 	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/flight"
 	"github.com/hawser-csi/hawser/internal/statefile"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/mounter"
@@ -95,6 +98,32 @@ func (n *Node) whileFrozen(paths []string, work func() error) (err error) {
 		err = errors.Join(err, thawErr)
 	}()
 	return n.whileFrozen(paths[1:], work)
+}
+
+// thawWait outlasts the thaw of a working device.
+const thawWait = 2 * time.Second
+
+// thawIfUnused ends a freeze that a pod left behind, which would hang the next pod and keep the device from being released.
+func (n *Node) thawIfUnused(ctx context.Context, volume staged) {
+	if !volume.onDevice() || volume.Use.Block || volume.Use.ReadOnly || volume.Borrowed || n.targetCount(volume.ID) > 0 {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, thawWait)
+	defer cancel()
+	path := volume.mountPoint()
+	err := flight.Await(ctx, "its device", func() error {
+		if point, err := mounter.Inspect(path); err != nil || !volume.shows(point) || n.lent(volume) {
+			return err
+		}
+		thawed, err := mounter.Thaw(path)
+		if thawed {
+			klog.InfoS("Thawed a filesystem that its last pod left frozen", "volume", volume.ID)
+		}
+		return err
+	})
+	if err != nil {
+		klog.FromContext(ctx).V(2).Info("Could not see whether the filesystem is frozen", "err", err)
+	}
 }
 
 // ThawAll ends every freeze that a server with this state directory began.

@@ -30,6 +30,9 @@ func (n *Node) Grow(ctx context.Context, id string, size int64, storage Storage)
 	case have < size:
 		return 0, fault.Unavailable.Errorf("%s still has %d bytes, not %d; the storage has not grown yet", volume.Disk.Path, have, size)
 	}
+	if volume.Use.ReadOnly && !volume.Use.Block {
+		return 0, fault.Precondition.Errorf("it is mounted read-only, so its filesystem grows when it is next mounted for writing")
+	}
 	if volume.Use.Encrypted {
 		if err := volume.mapping().Grow(ctx); err != nil {
 			return 0, err
@@ -38,7 +41,7 @@ func (n *Node) Grow(ctx context.Context, id string, size int64, storage Storage)
 	if volume.Use.Block {
 		return have, n.growViews(volume)
 	}
-	return have, mounter.Grow(volume.Device.Path, volume.Staging)
+	return have, mounter.Grow(volume.Device.Path, volume.mountPoint())
 }
 
 func (n *Node) growViews(volume staged) error {
@@ -50,4 +53,24 @@ func (n *Node) growViews(volume staged) error {
 		}
 	}
 	return nil
+}
+
+// KeepsPodWaiting notes the outcome of a growth, and reports whether its failure stands between a pod and the volume.
+// kubelet grows a volume after each publish, and repeats both until that works.
+func (n *Node) KeepsPodWaiting(id string, err error) (podWaits bool) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	podWaits = err != nil && n.stunted[id]
+	if n.stunted[id] = false; err == nil {
+		delete(n.stunted, id)
+	}
+	return podWaits
+}
+
+func (n *Node) notePod(id string) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if _, stunted := n.stunted[id]; stunted {
+		n.stunted[id] = true
+	}
 }

@@ -48,7 +48,7 @@ func (n *Node) locate(id, path string) (staged, mountRecord, error) {
 	if err != nil {
 		return staged{}, mountRecord{}, err
 	}
-	if path == volume.Staging {
+	if path = n.AsRecorded(id, path); path == volume.Staging {
 		return volume, mountRecord{Path: volume.mountPoint()}, nil
 	}
 	if target, ok := n.mountAt(path); ok && target.Volume == id {

@@ -33,6 +33,9 @@ type Node struct {
 	damaged map[string]error           // by file
 	mounts  map[string]mountRecord     // by path
 	targets map[string]map[string]bool // paths by volume id
+	devices map[blockDevice]int        // how many volumes are staged from each
+	// stunted holds the volumes whose last growth failed, and whether a pod has asked for each since.
+	stunted map[string]bool
 }
 
 // Storage is the way to a volume's adapter.
@@ -51,7 +54,8 @@ func Load(stateDir string) (*Node, error) {
 	}
 	n := &Node{
 		dir: stateDir, boot: strings.TrimSpace(string(boot)),
-		volumes: map[string]Record{}, damaged: map[string]error{}, mounts: map[string]mountRecord{}, targets: map[string]map[string]bool{},
+		volumes: map[string]Record{}, damaged: map[string]error{}, mounts: map[string]mountRecord{},
+		targets: map[string]map[string]bool{}, devices: map[blockDevice]int{}, stunted: map[string]bool{},
 	}
 	if err := n.load(); err != nil {
 		return nil, fmt.Errorf("read the state directory: %w", err)
@@ -94,16 +98,23 @@ func (n *Node) link(record *Record, storage Storage) backends.Link {
 func (n *Node) index(mount mountRecord) {
 	n.unindex(mount.Path)
 	n.mounts[mount.Path] = mount
-	if mount.Connection == nil {
-		if n.targets[mount.Volume] == nil {
-			n.targets[mount.Volume] = map[string]bool{}
-		}
-		n.targets[mount.Volume][mount.Path] = true
+	if mount.Connection != nil {
+		n.devices[mount.Connection.Device]++
+		return
 	}
+	if n.targets[mount.Volume] == nil {
+		n.targets[mount.Volume] = map[string]bool{}
+	}
+	n.targets[mount.Volume][mount.Path] = true
 }
 
 func (n *Node) unindex(path string) {
 	id := n.mounts[path].Volume
+	if c := n.mounts[path].Connection; c != nil {
+		if n.devices[c.Device]--; n.devices[c.Device] == 0 {
+			delete(n.devices, c.Device)
+		}
+	}
 	delete(n.mounts, path)
 	if delete(n.targets[id], path); len(n.targets[id]) == 0 {
 		delete(n.targets, id)
@@ -161,12 +172,28 @@ func (n *Node) staged(id string, otherwise fault.Kind) (staged, error) {
 	return volume, nil
 }
 
-// mountPoint is where the volume is mounted. A raw device is bound to a file, so that the kernel shows it to be staged too.
+// mountPoint is where the volume is mounted: one level below the staging path, since kubelet does not unstage
+// a path that shares its filesystem with another mount, and hangs on one whose server is dead.
+// A raw device is bound to a file, so that the kernel shows it to be staged too.
 func (r Record) mountPoint() string {
-	if r.Use.Block {
-		return filepath.Join(r.Staging, "device")
+	switch {
+	case r.Use.Block:
+		return filepath.Join(r.Staging, deviceEntry)
+	case mounted(r.Staging): // by release 0.1.0, and not yet taken over
+		return r.Staging
 	}
-	return r.Staging
+	return filepath.Join(r.Staging, filesystemEntry)
+}
+
+// The entries of a staging path.
+const (
+	deviceEntry     = "device"
+	filesystemEntry = "volume"
+)
+
+// stagedAt reports whether anything is mounted where a volume that was staged at path would be.
+func stagedAt(path string) bool {
+	return mounted(path) || mounted(filepath.Join(path, filesystemEntry)) || mounted(filepath.Join(path, deviceEntry))
 }
 
 func (r Record) mapping() mounter.Mapping { return mounter.Mapping("hawser-" + digest(r.ID)) }

@@ -28,6 +28,7 @@ func (n *Node) Publish(ctx context.Context, req PublishRequest) error {
 	if err != nil {
 		return err
 	}
+	n.notePod(req.ID)
 	target := mountRecord{Volume: req.ID, Path: req.Target, Use: use{
 		Block: req.Block, ReadOnly: req.ReadOnly, Exclusive: req.Exclusive, SubPath: req.SubPath, Flags: flagsDigest(req.Flags),
 	}}
@@ -43,6 +44,7 @@ func (n *Node) Publish(ctx context.Context, req PublishRequest) error {
 	if err = n.bind(volume, &target, req.Flags); err != nil {
 		if undoErr := n.clearTarget(context.WithoutCancel(ctx), target); undoErr != nil {
 			klog.FromContext(ctx).Error(undoErr, "A failed publish could not be undone; an unpublish will finish that")
+			return unsettled(err)
 		}
 	}
 	return err
@@ -164,7 +166,11 @@ func (n *Node) Unpublish(ctx context.Context, id, path string, adopt bool) error
 			return unrecorded(path)
 		}
 	}
-	return n.clearTarget(ctx, target)
+	err := n.clearTarget(ctx, target)
+	if volume, stagedErr := n.staged(id, fault.NotFound); recorded && stagedErr == nil {
+		n.thawIfUnused(ctx, volume)
+	}
+	return err
 }
 
 func (n *Node) clearTarget(ctx context.Context, target mountRecord) error {

@@ -170,6 +170,7 @@ func (n *Node) dropRecord(id string) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	delete(n.volumes, id)
+	delete(n.stunted, id)
 	return nil
 }
 

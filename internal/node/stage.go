@@ -11,6 +11,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/sysfs"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/mounter"
 )
@@ -68,6 +69,26 @@ func (n *Node) Stage(ctx context.Context, req StageRequest) error {
 	}
 	if undoErr := n.release(context.WithoutCancel(ctx), record, req.Storage); undoErr != nil {
 		klog.FromContext(ctx).Error(undoErr, "A failed stage could not be undone; an unstage will finish that")
+		return unsettled(err)
+	}
+	return err
+}
+
+// unsettled keeps kubelet from taking a failure as final, after which it would never call for the teardown.
+func unsettled(err error) error { return fault.Unavailable.Errorf("%w", err) }
+
+// Unsettled returns err as a failure that kubelet follows with a teardown, if an earlier call has left something at path.
+// A volume that pods are using needs none of that, and the spec fixes the codes of a bad or conflicting request.
+func (n *Node) Unsettled(id, path string, err error) error {
+	if kind := fault.Of(err); err == nil || kind == fault.Invalid || kind == fault.Exists || kind == fault.Busy {
+		return err
+	}
+	record, known, _ := n.Record(id)
+	if known && record.Staging == path && !n.hasPods(id) {
+		return unsettled(err)
+	}
+	if target, recorded := n.mountAt(path); recorded && target.Volume == id && target.Connection == nil {
+		return unsettled(err)
 	}
 	return err
 }
@@ -81,7 +102,7 @@ func (n *Node) admit(ctx context.Context, req StageRequest) (record Record, inUs
 	}
 	other, claimed := n.mountAt(req.Path)
 	ours := known && old.Staging == req.Path && (!claimed || other.Volume == req.ID)
-	if !ours && (mounted(req.Path) || mounted(filepath.Join(req.Path, "device"))) {
+	if !ours && stagedAt(req.Path) {
 		return record, false, fault.Exists.Errorf("something else is mounted at %s; unstage that first", req.Path)
 	}
 	if !known {
@@ -105,7 +126,11 @@ func (n *Node) inUse(record Record) bool {
 	if other, claimed := n.mountAt(record.Staging); (!claimed || other.Volume == record.ID) && mounted(record.mountPoint()) {
 		return true
 	}
-	return slices.ContainsFunc(n.targetsOf(record.ID), func(target mountRecord) bool { return mounted(target.Path) })
+	return n.hasPods(record.ID)
+}
+
+func (n *Node) hasPods(id string) bool {
+	return slices.ContainsFunc(n.targetsOf(id), func(target mountRecord) bool { return mounted(target.Path) })
 }
 
 func (n *Node) connectAndMount(ctx context.Context, record *Record, req StageRequest) error {
@@ -131,7 +156,7 @@ func (n *Node) connectAndMount(ctx context.Context, record *Record, req StageReq
 		made, err = n.stageShare(ctx, previous, *source.Share, req.Filesystem)
 	default:
 		made = connection{Source: source.Directory}
-		err = n.bindStaging(ctx, previous, source.Directory, req.Filesystem)
+		err = n.stageDirectory(ctx, previous, source.Directory, req.Filesystem)
 	}
 	if err != nil {
 		return err
@@ -178,7 +203,7 @@ func (n *Node) stageDevice(ctx context.Context, previous staged, source backends
 	}
 	if !previous.Use.Block {
 		if made.Borrowed = previous.Borrowed; previous.Device != made.Device {
-			made.Borrowed = !mounted(previous.Staging) && mounter.Claimed(made.Device.Path)
+			made.Borrowed = !mounted(previous.mountPoint()) && mounter.Claimed(made.Device.Path)
 		}
 		return made, n.mountFilesystem(ctx, previous, made.Device, req.Filesystem)
 	}
@@ -191,7 +216,10 @@ func (n *Node) stageDevice(ctx context.Context, previous staged, source backends
 }
 
 func identify(path string) (blockDevice, error) {
-	path, err := filepath.EvalSymlinks(path)
+	err := sysfs.MakeNode(path)
+	if err == nil {
+		path, err = filepath.EvalSymlinks(path)
+	}
 	if err != nil {
 		return blockDevice{}, fault.Unavailable.Errorf("the device has gone: %w", err)
 	}
@@ -199,27 +227,46 @@ func identify(path string) (blockDevice, error) {
 	return blockDevice{DeviceID: id, Path: path}, err
 }
 
+// vacate returns the volume's mount point, with nothing mounted on it.
+func (n *Node) vacate(ctx context.Context, volume staged, c connection) (string, error) {
+	if err := n.unmount(ctx, volume.mountPoint(), c); err != nil {
+		return "", err
+	}
+	return volume.mountPoint(), mounter.MakePoint(volume.mountPoint(), true)
+}
+
 func (n *Node) mountFilesystem(ctx context.Context, previous staged, device blockDevice, fs mounter.Filesystem) error {
-	point, err := mounter.Inspect(previous.Staging)
+	path := previous.mountPoint()
+	point, err := mounter.Inspect(path)
 	if err != nil {
 		return err
 	}
 	if !point.Mounted || point.Dev != device.Number {
-		if err := n.unmount(ctx, previous.Staging, previous.connection); err != nil {
+		if path, err = n.vacate(ctx, previous, previous.connection); err != nil {
 			return err
 		}
-		if err := mounter.MountDevice(ctx, device.Path, previous.Staging, fs); err != nil {
+		if err := mounter.MountDevice(ctx, device.Path, path, fs); err != nil {
 			return err
 		}
 	}
-	if fs.ReadOnly || !mounted(previous.Staging) {
+	if fs.ReadOnly || !mounted(path) {
 		return nil
 	}
+	n.thawIfUnused(ctx, previous)
 	// A restored or offline-expanded volume is larger than its filesystem. Failing to grow must not keep the data from its user.
-	if err := mounter.Grow(device.Path, previous.Staging); err != nil {
+	if err := mounter.Grow(device.Path, path); err != nil {
 		klog.FromContext(ctx).Error(err, "The filesystem is mounted but does not fill its device")
 	}
 	return nil
+}
+
+func (n *Node) stageDirectory(ctx context.Context, previous staged, directory string, fs mounter.Filesystem) error {
+	if !fs.ReadOnly {
+		if err := mounter.Relabel(ctx, directory, fs.Flags); err != nil {
+			return err
+		}
+	}
+	return n.bindStaging(ctx, previous, directory, fs)
 }
 
 func (n *Node) bindStaging(ctx context.Context, previous staged, source string, fs mounter.Filesystem) error {
@@ -242,19 +289,20 @@ func (n *Node) bindStaging(ctx context.Context, previous staged, source string, 
 func (n *Node) stageShare(ctx context.Context, previous staged, share backends.Share, fs mounter.Filesystem) (connection, error) {
 	made := connection{Source: share.Address, Share: true}
 	if previous.Source == share.Address {
-		seen, err := n.look(ctx, previous.Staging)
+		seen, err := n.look(ctx, previous.mountPoint())
 		if err != nil || previous.shows(seen.Point) {
 			return made, err
 		}
 	}
-	if err := n.unmount(ctx, previous.Staging, made); err != nil {
+	path, err := n.vacate(ctx, previous, made)
+	if err != nil {
 		return made, err
 	}
 	options := slices.Concat(share.Options, fs.Flags)
 	if fs.ReadOnly {
 		options = append(options, "ro")
 	}
-	return made, mounter.MountShare(ctx, share.Type, share.Address, options, previous.Staging)
+	return made, mounter.MountShare(ctx, share.Type, share.Address, options, path)
 }
 
 // shows reports whether point is a working mount of the volume's root.

@@ -1,10 +1,10 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"path/filepath"
-	"slices"
 
 	"github.com/hawser-csi/hawser/internal/fault"
 	"github.com/hawser-csi/hawser/pkg/mounter"
@@ -36,7 +36,7 @@ func (n *Node) recover(id, path string) (Record, bool) {
 		return Record{}, false
 	}
 	record := Record{ID: id, Staging: path, Use: use{Encrypted: true}} // closing a mapping that is not there does nothing
-	record.Use.Block = !mounted(path) && mounted(filepath.Join(path, "device"))
+	record.Use.Block = !mounted(path) && mounted(filepath.Join(path, deviceEntry))
 	return record, claimed || mounted(record.mountPoint())
 }
 
@@ -69,28 +69,37 @@ func (n *Node) release(ctx context.Context, record Record, storage Storage) erro
 }
 
 func (n *Node) unmountStaging(ctx context.Context, volume staged) error {
-	if err := n.unmount(ctx, volume.mountPoint(), volume.connection); err != nil {
+	n.thawIfUnused(ctx, volume)
+	if err := errors.Join(volume.clearParking(ctx), n.unmount(ctx, volume.mountPoint(), volume.connection)); err != nil {
 		return err
 	}
-	if volume.Use.Block {
-		if err := mounter.RemovePoint(volume.mountPoint()); err != nil {
-			return err
-		}
-	} else if volume.onDevice() && volume.Device.Present() && !volume.Borrowed {
-		if err := mounter.AwaitRelease(ctx, volume.Device.Path); err != nil && !n.lent(volume) {
-			return err
-		}
+	// Removing the mount point also ends the copies of the mount that other containers took as they started.
+	removeErr := mounter.RemovePoint(volume.mountPoint())
+	if err := cmp.Or(n.awaitRelease(ctx, volume), removeErr); err != nil {
+		return err
 	}
 	return n.dropMount(volume.Staging)
 }
 
+// awaitRelease fails while a filesystem that is the volume's alone still holds its device.
+func (n *Node) awaitRelease(ctx context.Context, volume staged) error {
+	if volume.Use.Block || !volume.onDevice() || !volume.Device.Present() || volume.Borrowed || n.lent(volume) {
+		return nil
+	}
+	err := mounter.AwaitRelease(ctx, volume.Device.Path)
+	if err != nil && !volume.Use.ReadOnly {
+		if thawed, _ := mounter.ThawDevice(volume.Device.Path); thawed { // a frozen filesystem outlives its last mount
+			return mounter.AwaitRelease(ctx, volume.Device.Path)
+		}
+	}
+	return err
+}
+
 // lent reports whether another volume is staged from the same device, as two static volumes can be.
 func (n *Node) lent(volume staged) bool {
-	records, _ := n.Records()
-	return slices.ContainsFunc(records, func(record Record) bool {
-		other, _ := n.connected(record)
-		return other.ID != volume.ID && other.Device == volume.Device
-	})
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.devices[volume.Device] > 1
 }
 
 // unmount detaches lazily only where waiting could mean waiting for a dead server. A device must be free before it is disconnected.

@@ -3,10 +3,13 @@ package sysfs
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strconv"
 	"strings"
+
+	"golang.org/x/sys/unix"
 )
 
 // sectorBytes is the unit of a block device's size, whatever its own sectors are.
@@ -35,4 +38,19 @@ func Write(file, text string) error {
 	}
 	_, err = attribute.WriteString(text)
 	return errors.Join(err, attribute.Close())
+}
+
+// MakeNode makes the node of a block device that /dev lacks. Where /dev is a tmpfs, as in kind and k3d, nothing else does.
+func MakeNode(path string) error {
+	if _, err := os.Lstat(path); !errors.Is(err, os.ErrNotExist) || filepath.Dir(path) != "/dev" {
+		return nil
+	}
+	var major, minor uint32
+	if _, err := fmt.Sscanf(Read("/sys/class/block", filepath.Base(path), "dev"), "%d:%d", &major, &minor); err != nil {
+		return nil // the kernel has no such device, as opening it will show
+	}
+	if err := unix.Mknod(path, unix.S_IFBLK|0o660, int(unix.Mkdev(major, minor))); err != nil && !errors.Is(err, os.ErrExist) {
+		return &os.PathError{Op: "mknod", Path: path, Err: err}
+	}
+	return nil
 }

@@ -3,6 +3,7 @@ package driver
 import (
 	"cmp"
 	"context"
+	"maps"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"k8s.io/klog/v2"
@@ -15,13 +16,13 @@ func (d controllerServer) ControllerPublishVolume(ctx context.Context, req *csi.
 	if err := require(given("volume id", req.GetVolumeId()), given("node id", req.GetNodeId())); err != nil {
 		return nil, err
 	}
-	u, err := d.useOf(ctx, req)
+	u, err := d.useOf(ctx, req, nil)
 	if err != nil {
 		return nil, err
 	}
 	node, err := parseNodeID(req.GetNodeId())
 	if err != nil || !has[backends.Attacher](u.store) {
-		return &csi.ControllerPublishVolumeResponse{}, err
+		return &csi.ControllerPublishVolumeResponse{PublishContext: publishContext(req, nil)}, err
 	}
 	ref, err := u.store.ref(ctx, u.handle, req.GetSecrets())
 	if err := cmp.Or(err, d.locks.lock(ctx, req.GetVolumeId())); err != nil {
@@ -30,7 +31,31 @@ func (d controllerServer) ControllerPublishVolume(ctx context.Context, req *csi.
 	d.holdersOf(ctx, u.store, req.GetVolumeId()).add(ctx, node)
 	// The request's own readonly is ignored, as the spec allows: it is one pod's wish, and the attachment serves them all.
 	attachment, err := u.store.adapter.(backends.Attacher).Attach(ctx, backends.AttachRequest{Ref: ref, Node: node, Access: u.access.Access, Params: u.params})
-	return &csi.ControllerPublishVolumeResponse{PublishContext: attachment}, err
+	return &csi.ControllerPublishVolumeResponse{PublishContext: publishContext(req, attachment)}, err
+}
+
+// sharedKey tells the node that the volume is ReadWriteMany. The attacher goes by all of a PV's access modes,
+// but kubelet by the first alone, which may be ReadOnlyMany or ReadWriteOnce.
+const sharedKey = "csi.hawser.io/read-write-many"
+
+func publishContext(req *csi.ControllerPublishVolumeRequest, attachment backends.Attachment) map[string]string {
+	if req.GetVolumeCapability().GetAccessMode().GetMode() != csi.VolumeCapability_AccessMode_MULTI_NODE_MULTI_WRITER {
+		return attachment
+	}
+	shared := map[string]string{sharedKey: "true"}
+	maps.Copy(shared, attachment)
+	return shared
+}
+
+// attachedAs gives a capability the access mode with which the volume was attached.
+func attachedAs(capability *csi.VolumeCapability, attachment backends.Attachment) *csi.VolumeCapability {
+	if attachment[sharedKey] == "" {
+		return capability
+	}
+	return &csi.VolumeCapability{
+		AccessType: capability.GetAccessType(),
+		AccessMode: &csi.VolumeCapability_AccessMode{Mode: csi.VolumeCapability_AccessMode_MULTI_NODE_MULTI_WRITER},
+	}
 }
 
 // ControllerUnpublishVolume pays no heed to the request's reason: the backend shows whether the node has let go.

@@ -52,6 +52,11 @@ func (d *Driver) everyStoreUnaided(able func(*store) bool) bool {
 	return len(d.stores) > 0 && !d.someStore(func(s *store) bool { return !able(s) || !selfSufficient(s) || !d.reaches(s) })
 }
 
+// attaches does not ask whether a store needs it: the attacher reads this once, and stores come and go.
+func (d *Driver) attaches() bool {
+	return len(d.stores) == 0 || d.someStore(func(s *store) bool { return !isLocal(s) })
+}
+
 // offered lists the keys whose value is true.
 func offered[T ~int32](abilities map[T]bool) []T {
 	var list []T
@@ -71,7 +76,7 @@ func (d identityServer) GetPluginCapabilities(context.Context, *csi.GetPluginCap
 	// Snapshots state no topology: csi-sanity compares one by protobuf's private fields, and so fails any driver that does.
 	for _, service := range offered(map[csi.PluginCapability_Service_Type]bool{
 		csi.PluginCapability_Service_CONTROLLER_SERVICE:               true,
-		csi.PluginCapability_Service_VOLUME_ACCESSIBILITY_CONSTRAINTS: d.someStore(isLocal),
+		csi.PluginCapability_Service_VOLUME_ACCESSIBILITY_CONSTRAINTS: d.hasTopology(),
 		csi.PluginCapability_Service_GROUP_CONTROLLER_SERVICE:         d.someStore(has[backends.GroupSnapshotter]),
 		csi.PluginCapability_Service_SNAPSHOT_METADATA_SERVICE:        d.someStore(has[backends.ChangeTracker]),
 	}) {
@@ -87,7 +92,7 @@ func (d controllerServer) ControllerGetCapabilities(context.Context, *csi.Contro
 	for _, rpc := range offered(map[csi.ControllerServiceCapability_RPC_Type]bool{
 		csi.ControllerServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER: true,
 		csi.ControllerServiceCapability_RPC_CREATE_DELETE_VOLUME:     d.someStore(has[backends.Provisioner]),
-		csi.ControllerServiceCapability_RPC_PUBLISH_UNPUBLISH_VOLUME: d.someStore(has[backends.Attacher]),
+		csi.ControllerServiceCapability_RPC_PUBLISH_UNPUBLISH_VOLUME: d.attaches(),
 		csi.ControllerServiceCapability_RPC_GET_CAPACITY:             d.someStore(func(s *store) bool { return has[backends.Gauge](s) && selfSufficient(s) }),
 		csi.ControllerServiceCapability_RPC_EXPAND_VOLUME:            d.someStore(func(s *store) bool { return has[backends.Expander](s) && d.reaches(s) }),
 		csi.ControllerServiceCapability_RPC_MODIFY_VOLUME:            d.someStore(has[backends.Modifier]),

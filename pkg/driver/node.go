@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc/codes"
 
 	"github.com/hawser-csi/hawser/internal/fault"
 	"github.com/hawser-csi/hawser/internal/node"
@@ -31,6 +32,7 @@ func (d *Driver) claimPath(ctx context.Context, id, name, path string) (string, 
 	if err := cmp.Or(require(given("volume id", id)), err); err != nil {
 		return "", err
 	}
+	path = d.node.AsRecorded(id, path)
 	return path, d.locks.lock(ctx, id, path)
 }
 
@@ -57,13 +59,17 @@ func (d nodeServer) NodeStageVolume(ctx context.Context, req *csi.NodeStageVolum
 	if err != nil {
 		return nil, err
 	}
-	u, err := d.useOf(ctx, req)
+	return &csi.NodeStageVolumeResponse{}, d.node.Unsettled(req.GetVolumeId(), path, d.stage(ctx, req, path))
+}
+
+func (d nodeServer) stage(ctx context.Context, req *csi.NodeStageVolumeRequest, path string) error {
+	u, err := d.useOf(ctx, req, req.GetPublishContext())
 	if err != nil {
-		return nil, recast(err, fault.Unsupported, fault.Precondition)
+		return recast(err, fault.Unsupported, fault.Precondition)
 	}
 	ref, err := u.store.ref(ctx, u.handle, req.GetSecrets())
 	if err != nil {
-		return nil, err
+		return err
 	}
 	err = d.node.Stage(ctx, node.StageRequest{
 		ID: req.GetVolumeId(), Store: u.store.name, Backend: u.store.backend, Path: path,
@@ -73,7 +79,7 @@ func (d nodeServer) NodeStageVolume(ctx context.Context, req *csi.NodeStageVolum
 			Ref: ref, Access: u.access.Access, Params: u.params, Attachment: req.GetPublishContext(), MountFlags: u.access.filesystem.Flags,
 		},
 	})
-	return &csi.NodeStageVolumeResponse{}, recast(err, fault.Elsewhere, fault.NotFound)
+	return recast(err, fault.Elsewhere, fault.NotFound)
 }
 
 func (d nodeServer) NodeUnstageVolume(ctx context.Context, req *csi.NodeUnstageVolumeRequest) (*csi.NodeUnstageVolumeResponse, error) {
@@ -93,19 +99,24 @@ func (d nodeServer) NodePublishVolume(ctx context.Context, req *csi.NodePublishV
 	if err != nil {
 		return nil, err
 	}
-	u, err := d.useOf(ctx, req)
+	return &csi.NodePublishVolumeResponse{}, d.node.Unsettled(req.GetVolumeId(), target, d.publish(ctx, req, target))
+}
+
+func (d nodeServer) publish(ctx context.Context, req *csi.NodePublishVolumeRequest, target string) error {
+	u, err := d.useOf(ctx, req, req.GetPublishContext())
 	if err != nil {
-		return nil, recast(err, fault.Unsupported, fault.Precondition)
+		return recast(err, fault.Unsupported, fault.Precondition)
 	}
 	subPath, err := expandSubPath(u.subPath, req.GetVolumeContext())
 	if err != nil {
-		return nil, err
+		return err
 	}
 	staging, err := cleanPath("staging path", req.GetStagingTargetPath())
 	if err != nil {
-		return nil, fault.Precondition.Errorf("%w", err)
+		return fault.Precondition.Errorf("%w", err)
 	}
-	return &csi.NodePublishVolumeResponse{}, d.node.Publish(ctx, node.PublishRequest{
+	staging = d.node.AsRecorded(req.GetVolumeId(), staging)
+	return d.node.Publish(ctx, node.PublishRequest{
 		ID: req.GetVolumeId(), Staging: staging, Target: target, SubPath: subPath, Flags: u.access.filesystem.Flags,
 		Block: u.access.Block, ReadOnly: u.access.ReadOnly || req.GetReadonly(), Exclusive: u.access.exclusive,
 	})
@@ -155,7 +166,17 @@ func (d nodeServer) NodeExpandVolume(ctx context.Context, req *csi.NodeExpandVol
 	if err == nil {
 		size, err = d.node.Grow(ctx, id, size, storage)
 	}
+	// FailedPrecondition is the one failure after which kubelet starts the pod. It then tries again only at the next mount.
+	if d.node.KeepsPodWaiting(id, err) || lasting(err, req.GetCapacityRange()) {
+		err = fault.Precondition.Errorf("%w; the volume serves at its old size, and growth is tried again when its pod next starts", err)
+	}
 	return &csi.NodeExpandVolumeResponse{CapacityBytes: size}, err
+}
+
+// lasting reports whether a sound request for growth met a failure that a retry will not mend.
+func lasting(err error, capacity *csi.CapacityRange) bool {
+	code := codeOf(err)
+	return code == codes.ResourceExhausted || code == codes.Internal || code == codes.OutOfRange && capacity.GetLimitBytes() == 0
 }
 
 // expandIfLocal grows a volume that no controller can reach, and returns the size that the node must see.

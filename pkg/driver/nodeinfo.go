@@ -69,7 +69,7 @@ func (d nodeServer) NodeGetInfo(ctx context.Context, _ *csi.NodeGetInfoRequest) 
 	}
 	d.saveProfile(tags)
 	response := &csi.NodeGetInfoResponse{NodeId: id}
-	if d.someStore(isLocal) {
+	if d.hasTopology() {
 		response.AccessibleTopology = d.here()
 	}
 	return response, nil

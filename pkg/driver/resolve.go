@@ -78,12 +78,12 @@ type use struct {
 }
 
 // useOf checks all of the attributes at every call, since a misspelt subPath would publish the whole volume.
-func (d *Driver) useOf(ctx context.Context, req useRequest) (u use, err error) {
+func (d *Driver) useOf(ctx context.Context, req useRequest, attachment backends.Attachment) (u use, err error) {
 	if err := require(field{"volume capability", req.GetVolumeCapability() != nil}); err != nil {
 		return u, err
 	}
 	if u.class, u.handle, err = d.volumeClass(ctx, req.GetVolumeId(), req.GetVolumeContext()); err == nil {
-		u.access, err = u.class.access(ctx, req.GetVolumeCapability())
+		u.access, err = u.class.access(ctx, attachedAs(req.GetVolumeCapability(), attachment))
 	}
 	return u, err
 }

@@ -101,6 +101,7 @@ func (d *Driver) loadNode() (err error) {
 	if err := d.node.Prepare(); err != nil {
 		return fmt.Errorf("--state-dir: %w", err)
 	}
+	d.node.TakeOver(context.Background())
 	d.saveProfile(d.lastTags())
 	return nil
 }

@@ -22,6 +22,9 @@ func topologyValue(node string) string {
 	return fmt.Sprintf("%s-%x", node[:54], sum[:4])
 }
 
+// hasTopology holds for a server with no stores too, since the static local volumes that it serves are pinned by the label.
+func (d *Driver) hasTopology() bool { return len(d.stores) == 0 || d.someStore(isLocal) }
+
 func (d *Driver) here() *csi.Topology {
 	return &csi.Topology{Segments: map[string]string{topologyKey: topologyValue(d.options.NodeName)}}
 }

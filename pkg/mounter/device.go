@@ -1,6 +1,7 @@
 package mounter
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -76,12 +77,16 @@ func Claimed(path string) bool {
 
 // AwaitRelease fails if the filesystem on device outlives its mounts here, as it does when another mount namespace has a copy.
 func AwaitRelease(ctx context.Context, device string) error {
-	return poll.While(ctx, 2*busyWait, fault.InUse, func() error {
+	err := poll.While(ctx, 2*busyWait, fault.InUse, func() error {
 		if Claimed(device) {
-			return fault.InUse.Errorf("%s is still mounted somewhere else on this node, perhaps in a container", device)
+			return fault.InUse.Errorf("%s is still mounted somewhere else on this node", device)
 		}
 		return nil
 	})
+	if id, idErr := IdentifyDevice(device); err != nil && idErr == nil {
+		return fmt.Errorf("%w; %s", err, cmp.Or(describeUsers(id.Number), "a container may have a copy of the mount"))
+	}
+	return err
 }
 
 // Flush writes out what the kernel has cached for a block device.

@@ -3,6 +3,7 @@ package mounter
 import (
 	"errors"
 	"os"
+	"strconv"
 
 	"golang.org/x/sys/unix"
 )
@@ -51,4 +52,30 @@ func onMount(op, path string, act func(fd int) error) error {
 		return &os.PathError{Op: op, Path: path, Err: err}
 	}
 	return nil
+}
+
+// ThawDevice is Thaw for a filesystem that has no mount left. It makes one that is in no tree.
+func ThawDevice(device string) (bool, error) {
+	id, err := IdentifyDevice(device)
+	if err != nil {
+		return false, err
+	}
+	fsType := Ext4
+	if _, err := os.Stat("/sys/fs/xfs/" + id.name()); err == nil {
+		fsType = XFS
+	}
+	config, err := unix.Fsopen(fsType, unix.FSOPEN_CLOEXEC)
+	if err != nil {
+		return false, err
+	}
+	defer unix.Close(config)
+	if err := errors.Join(unix.FsconfigSetString(config, "source", device), unix.FsconfigCreate(config)); err != nil {
+		return false, err
+	}
+	root, err := unix.Fsmount(config, unix.FSMOUNT_CLOEXEC, 0)
+	if err != nil {
+		return false, err
+	}
+	defer unix.Close(root)
+	return Thaw("/proc/self/fd/" + strconv.Itoa(root))
 }

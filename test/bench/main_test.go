@@ -48,7 +48,7 @@ func bringUp(b *testing.B, d *harness.Driver, claim harness.Claim) (*harness.Tar
 }
 
 func tearDown(b *testing.B, target *harness.Target) error {
-	return errors.Join(target.Unpublish(b.Context()), target.Volume.Unstage(b.Context(), target.Node), target.Volume.Delete(b.Context()))
+	return errors.Join(target.Unpublish(b.Context()), target.Volume.CallUnstage(b.Context(), target.Node), target.Volume.Delete(b.Context()))
 }
 
 func probe(b *testing.B, d *harness.Driver) error {

@@ -148,7 +148,7 @@ func subPathStaysInside(t *testing.T, r rig) {
 		harness.WantCode(t, target.Publish(t.Context()), codes.InvalidArgument)
 		wantMounts(t, d.Node, target.Path, 0)
 	}
-	for _, path := range []string{filepath.Join(outside, "new"), filepath.Join(v.StagingPath(d.Node), "../new")} {
+	for _, path := range []string{filepath.Join(outside, "new"), filepath.Join(v.MountPoint(d.Node), "../new")} {
 		wantGone(t, node, path)
 	}
 }

@@ -100,7 +100,7 @@ func recordPrograms(t *testing.T, server *harness.Server) (recording func() stri
 func reportsFaults(t *testing.T, r rig) {
 	d := r.start(t)
 	target := r.mount(t, d, "first")
-	node, staging := d.Node.Machine, target.Volume.StagingPath(d.Node)
+	node, staging := d.Node.Machine, target.Volume.MountPoint(d.Node)
 	wantHealthy(t, target)
 
 	harness.Must(t, node.Unmount(target.Path))

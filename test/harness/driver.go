@@ -33,6 +33,9 @@ type Setup struct {
 	// Size is 64 MiB unless given. Make it a multiple of the backend's size step.
 	Size int64
 
+	// Released starts every server with the last release's binary, until Upgrade.
+	Released bool
+
 	// Hidden are passwords and keys. The test fails if one is in a log, an error or a record.
 	Hidden []string
 	// Leftovers lists the volumes, snapshots, exports and so on that the backend holds.
@@ -65,6 +68,9 @@ func Start(t testing.TB, setup Setup) *Driver {
 		setup.Nodes = []Host{{}}
 	}
 	d := &Driver{Setup: setup, dir: Dir(t), binary: Binary(t)}
+	if setup.Released {
+		d.binary = ReleasedBinary(t)
+	}
 	for i, host := range setup.Nodes {
 		mode := "node"
 		if i == 0 && setup.Controller == nil {
@@ -114,6 +120,8 @@ func (d *Driver) Can(t testing.TB, rpc csi.ControllerServiceCapability_RPC_Type)
 type step struct {
 	key  string
 	undo func(context.Context) error
+	// succeeded means that the call has, at least once.
+	succeeded bool
 }
 
 // owe notes, before or after a call, how to undo it.
@@ -121,7 +129,7 @@ func (d *Driver) owe(key string, undo func(context.Context) error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if !slices.ContainsFunc(d.undo, func(s step) bool { return s.key == key }) {
-		d.undo = append(d.undo, step{key, undo})
+		d.undo = append(d.undo, step{key: key, undo: undo})
 	}
 }
 

@@ -53,21 +53,26 @@ func (v *Volume) StagingPath(node *Server) string {
 	return filepath.Join(node.Dir, "volumes", fmt.Sprintf("%.6x", sha256.Sum256([]byte(v.ID))), "staging")
 }
 
+// MountPoint is where the driver mounts a staged filesystem.
+func (v *Volume) MountPoint(node *Server) string { return filepath.Join(v.StagingPath(node), "volume") }
+
 // Stage calls NodeStageVolume.
 func (v *Volume) Stage(ctx context.Context, node *Server) error {
 	if err := node.Machine.MkdirAll(v.StagingPath(node)); err != nil {
 		return err
 	}
-	v.driver.owe(v.on("staging", node), func(ctx context.Context) error { return v.Unstage(ctx, node) })
-	_, err := Retry(ctx, node.NodeStageVolume, &csi.NodeStageVolumeRequest{
-		VolumeId: v.ID, StagingTargetPath: v.StagingPath(node), VolumeCapability: v.Capability(),
-		VolumeContext: v.Context, PublishContext: v.PublishContext(node), Secrets: v.Secrets,
+	unstage := func(ctx context.Context) error { return v.Unstage(ctx, node) }
+	return v.driver.setUp(v.on("staging", node), unstage, func() error {
+		_, err := Retry(ctx, node.NodeStageVolume, &csi.NodeStageVolumeRequest{
+			VolumeId: v.ID, StagingTargetPath: v.StagingPath(node), VolumeCapability: v.Capability(),
+			VolumeContext: v.Context, PublishContext: v.PublishContext(node), Secrets: v.Secrets,
+		})
+		return err
 	})
-	return err
 }
 
-// Unstage calls NodeUnstageVolume.
-func (v *Volume) Unstage(ctx context.Context, node *Server) error {
+// CallUnstage calls NodeUnstageVolume, without the checks that Unstage makes around it.
+func (v *Volume) CallUnstage(ctx context.Context, node *Server) error {
 	_, err := Retry(ctx, node.NodeUnstageVolume, &csi.NodeUnstageVolumeRequest{VolumeId: v.ID, StagingTargetPath: v.StagingPath(node)})
 	return v.driver.settle(v.on("staging", node), err)
 }
@@ -98,12 +103,14 @@ func (v *Volume) Target(node *Server, pod Pod) *Target {
 // Publish calls NodePublishVolume.
 func (p *Target) Publish(ctx context.Context) error {
 	v := p.Volume
-	v.driver.owe("target "+p.Path, p.Unpublish)
-	_, err := Retry(ctx, p.Node.NodePublishVolume, &csi.NodePublishVolumeRequest{
-		VolumeId: v.ID, StagingTargetPath: v.StagingPath(p.Node), TargetPath: p.Path, VolumeCapability: v.Capability(), Readonly: p.ReadOnly,
-		VolumeContext: merge(v.Context, p.Context), PublishContext: v.PublishContext(p.Node), Secrets: v.Secrets,
+	return v.driver.setUp("target "+p.Path, p.Unpublish, func() error {
+		_, err := Retry(ctx, p.Node.NodePublishVolume, &csi.NodePublishVolumeRequest{
+			VolumeId: v.ID, StagingTargetPath: v.StagingPath(p.Node), TargetPath: p.Path,
+			VolumeCapability: v.Capability(), Readonly: p.ReadOnly, Secrets: v.Secrets,
+			VolumeContext: merge(v.Context, p.Context), PublishContext: v.PublishContext(p.Node),
+		})
+		return err
 	})
-	return err
 }
 
 // Unpublish calls NodeUnpublishVolume.

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -32,6 +33,8 @@ type Host struct {
 	Config string
 	// Env and Args are added to the server's.
 	Env, Args []string
+	// Wrapper is a command that is given the server's command line, and becomes it.
+	Wrapper []string
 
 	// PowerOff and PowerOn make a reboot. On this machine they are optional: the harness kills the
 	// server and removes its mounts, and detaches the test's loop devices unless PowerOn is given.
@@ -130,7 +133,7 @@ func (s *Server) Hawser(args ...string) (string, error) { return s.Machine.Exec(
 
 func (s *Server) command(args []string) machine.Command {
 	return machine.Command{
-		Args: append([]string{s.driver.binary}, args...),
+		Args: slices.Concat(s.Wrapper, []string{s.driver.binary}, args),
 		Env:  append([]string{"GORACE=halt_on_error=1 atexit_sleep_ms=0", "TMPDIR=" + s.Dir}, s.Env...),
 	}
 }

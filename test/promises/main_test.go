@@ -30,12 +30,14 @@ type rig struct {
 	once context.Context
 }
 
-func start(t *testing.T) rig {
+func start(t *testing.T) rig { return startWith(t, harness.Setup{}) }
+
+func startWith(t *testing.T, setup harness.Setup) rig {
 	t.Parallel()
 	bin := filepath.Join(harness.Dir(t), "bin")
 	harness.Must(t, os.Mkdir(bin, 0o755))
-	host := harness.Host{Env: []string{"PATH=" + bin + ":" + os.Getenv("PATH")}}
-	return rig{harness.Start(t, harness.Setup{Nodes: []harness.Host{host}, Hidden: []string{canary}}), t, bin, harness.Once(t.Context())}
+	setup.Nodes, setup.Hidden = []harness.Host{{Env: []string{"PATH=" + bin + ":" + os.Getenv("PATH")}}}, []string{canary}
+	return rig{harness.Start(t, setup), t, bin, harness.Once(t.Context())}
 }
 
 const canary = "canary-Zq81"

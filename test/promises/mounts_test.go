@@ -25,7 +25,7 @@ func TestFilesUnderATargetAreNeverRemoved(t *testing.T) {
 	}
 	v.Mount(t, r.Node)
 	harness.WantCode(t, target.Unpublish(r.once), codes.FailedPrecondition, "move it away")
-	harness.Must(t, v.Unstage(r.once, r.Node))
+	harness.Must(t, v.CallUnstage(r.once, r.Node))
 	for _, file := range stray {
 		harness.Must(t, os.Remove(file))
 	}
@@ -62,7 +62,7 @@ func TestLostStagingMountIsNotPublished(t *testing.T) {
 	v := r.Volume(t, harness.Claim{})
 	first := v.Mount(t, r.Node)
 	first.Write(t, "data")
-	harness.Must(t, unix.Unmount(v.StagingPath(r.Node), 0))
+	harness.Must(t, unix.Unmount(v.MountPoint(r.Node), 0))
 	second := v.Target(r.Node, harness.Pod{Name: "second"})
 	harness.WantCode(t, second.Publish(r.once), codes.FailedPrecondition, "stage it again")
 	harness.Must(t, errors.Join(v.Stage(r.once, r.Node), second.Publish(r.once)))
@@ -97,9 +97,9 @@ func TestRawDeviceThatChangedHandsIsNotPublished(t *testing.T) {
 func TestUnstageWaitsForTheFilesystemsLastMount(t *testing.T) {
 	r := start(t)
 	d := r.disk(small, harness.Claim{}, "")
-	harness.Must(t, errors.Join(d.Stage(r.once, r.Node), os.Mkdir(r.path("copy"), 0o755), unix.Mount(d.StagingPath(r.Node), r.path("copy"), "", unix.MS_BIND, "")))
+	harness.Must(t, errors.Join(d.Stage(r.once, r.Node), os.Mkdir(r.path("copy"), 0o755), unix.Mount(d.MountPoint(r.Node), r.path("copy"), "", unix.MS_BIND, "")))
 	for range 2 {
-		harness.WantCode(t, d.Unstage(r.once, r.Node), codes.FailedPrecondition, "still mounted somewhere else")
+		harness.WantCode(t, d.Unstage(r.once, r.Node), codes.FailedPrecondition, "still mounted somewhere else", r.path("copy"))
 	}
 	harness.Must(t, errors.Join(unix.Unmount(r.path("copy"), 0), d.Unstage(r.once, r.Node)))
 }
@@ -121,7 +121,7 @@ func TestGrowthIsConfirmedByTheKernel(t *testing.T) {
 	harness.WantCode(t, target.Expand(r.once, harness.GiB), codes.Unavailable, "has not grown")
 	r.shell(`truncate -s 1G "$2"; losetup -c $1`, d.device, d.file)
 	restore := r.stub("xfs_growfs", "exit 0")
-	harness.WantCode(t, target.Expand(r.once, harness.GiB), codes.Internal, "no bigger")
+	harness.WantCode(t, target.Expand(r.once, harness.GiB), codes.FailedPrecondition, "no bigger")
 	restore()
 	harness.Must(t, target.Expand(r.once, harness.GiB))
 	if usage, err := target.Usage(r.once, csi.VolumeUsage_BYTES); err != nil || usage.GetTotal() < 900*harness.MiB {

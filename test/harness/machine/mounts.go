@@ -9,15 +9,17 @@ import (
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
+	mountutils "k8s.io/mount-utils"
 )
 
 var (
-	callMounts  = define[mounts]()
-	callMount   = define[mount]()
-	callUnmount = define[unmount]()
-	callThaw    = define[thaw]()
-	callLoops   = define[loops]()
-	callDetach  = define[detach]()
+	callMounts    = define[mounts]()
+	callMountRefs = define[mountRefs]()
+	callMount     = define[mount]()
+	callUnmount   = define[unmount]()
+	callThaw      = define[thaw]()
+	callLoops     = define[loops]()
+	callDetach    = define[detach]()
 )
 
 // Mounts lists the mounts at or beneath a path, oldest first.
@@ -27,6 +29,15 @@ type mounts string
 
 func (path mounts) run() ([]*mountinfo.Info, error) {
 	return mountinfo.GetMounts(mountinfo.PrefixFilter(string(path)))
+}
+
+// MountRefs lists the other mounts of what is at a path, as kubelet does before it unstages.
+func (m *Machine) MountRefs(path string) ([]string, error) { return callMountRefs(m, mountRefs(path)) }
+
+type mountRefs string
+
+func (path mountRefs) run() ([]string, error) {
+	return mountutils.NewWithoutSystemd("").GetMountRefs(string(path))
 }
 
 // Mount is the mount system call.

@@ -3,7 +3,8 @@
 {{- $hostPaths := dict }}
 {{- /* The driver runs iscsiadm in the root of the host, or in that of the iscsid process. */}}
 {{- $iscsiRoot := and (dig "network" "iscsiadm" false $plan) (ternary "/host" "iscsid" (eq .Values.node.iscsiadmRoot "host")) | default "" }}
-{{- with $iscsiRoot }}{{ $_ := set $plan.network "env" (dict "HAWSER_ISCSI_ROOT" .) }}{{ end -}}
+{{- range $plan }}{{ $_ := set . "env" (dict "HAWSER_PROC" "/host-proc") }}{{ end }}
+{{- with $iscsiRoot }}{{ $_ := set $plan.network.env "HAWSER_ISCSI_ROOT" . }}{{ end -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -31,6 +32,7 @@ spec:
           securityContext: {privileged: true}
           volumeMounts:
             - {name: dev, mountPath: /dev}
+            - {name: proc, mountPath: /host-proc, readOnly: true}
             - {name: kubelet, mountPath: {{ quote $kubeletDir }}, mountPropagation: Bidirectional}
             {{- if and .iscsiadm (eq $iscsiRoot "/host") }}
             - {name: host, mountPath: /host, mountPropagation: HostToContainer}
@@ -46,6 +48,8 @@ spec:
         {{- if .can.provision }}
         {{- /* Each new volume updates the capacity of every class. At the default of one a second, a new class waits minutes for its turn. */}}
         {{- $capacity := list "--enable-capacity" "--kube-api-capacity-qps=10" "--kube-api-capacity-burst=20" }}
+        {{- /* The pod owns its capacity objects, so that they go with its node. */}}
+        {{- $capacity = append $capacity "--capacity-ownerref-level=0" }}
         {{- $args := list "--node-deployment" "--strict-topology" "--immediate-topology=false" "--extra-create-metadata" }}
         {{- include "hawser.sidecar" (concat (list $ . "provisioner") $args $capacity) | nindent 8 }}
         {{- end }}
@@ -56,6 +60,9 @@ spec:
       volumes:
         - name: dev
           hostPath: {path: /dev, type: Directory}
+        # To name the process that keeps a volume from being unmounted.
+        - name: proc
+          hostPath: {path: /proc, type: Directory}
         # If kubeletDir is wrong, the pod does not start and its events name the directory.
         - name: kubelet
           hostPath: {path: {{ quote $kubeletDir }}, type: Directory}

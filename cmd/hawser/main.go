@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 	"k8s.io/klog/v2"
 
+	"github.com/hawser-csi/hawser/internal/bounded"
 	"github.com/hawser-csi/hawser/internal/version"
 )
 
@@ -37,7 +38,7 @@ func main() {
 	err := root.ExecuteContext(ctx)
 	klog.Flush()
 	if err != nil {
-		fmt.Fprintln(os.Stderr, "hawser:", err)
+		fmt.Fprintln(os.Stderr, "hawser:", bounded.Text(err.Error()))
 		os.Exit(1)
 	}
 }

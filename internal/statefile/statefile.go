@@ -9,7 +9,12 @@ import (
 	"path/filepath"
 
 	"github.com/google/renameio/v2"
+
+	"github.com/hawser-csi/hawser/internal/bounded"
 )
+
+// maxMiB is far above the largest file, which holds a config. Only damage passes it.
+const maxMiB = 16
 
 // ErrVersion marks a file that another release wrote, and that must be left as it is.
 var ErrVersion = errors.New("use the release that wrote it")
@@ -28,7 +33,7 @@ func Decode(data []byte, version int, value any) error {
 
 // Load is Decode for the file at path.
 func Load(path string, version int, value any) error {
-	data, err := os.ReadFile(path)
+	data, err := bounded.ReadFile(path, maxMiB)
 	if err != nil {
 		return err
 	}

@@ -14,8 +14,11 @@ import (
 	"github.com/hawser-csi/hawser/internal/fault"
 )
 
-// interceptUnary answers by the caller's deadline whatever the work is doing. Work that changes something goes on, so that a retry finds it done.
-func (d *Driver) interceptUnary(callerCtx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+// interceptUnary answers by the caller's deadline whatever the work is doing.
+// Work that changes something goes on, so that a retry finds it done.
+func (d *Driver) interceptUnary(
+	callerCtx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler,
+) (any, error) {
 	ctx, c := d.begin(callerCtx, info.FullMethod, request)
 	var response any
 	done := make(chan error, 1)
@@ -37,11 +40,14 @@ func (d *Driver) interceptUnary(callerCtx context.Context, request any, info *gr
 	case err := <-done:
 		return response, err
 	case <-time.After(time.Second): // else it is stuck in the kernel
-		return nil, c.status(fault.Unavailable.Errorf("%s has not finished after %s", c.method, time.Since(c.began).Round(time.Second)))
+		took := time.Since(c.began).Round(time.Second)
+		return nil, c.status(fault.Unavailable.Errorf("%s has not finished after %s", c.method, took))
 	}
 }
 
-func (d *Driver) interceptStream(server any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
+func (d *Driver) interceptStream(
+	server any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler,
+) error {
 	ctx, c := d.begin(stream.Context(), info.FullMethod, nil)
 	defer c.cancel()
 	return d.run(c, func() error { return handler(server, callStream{stream, ctx}) })
@@ -67,10 +73,11 @@ func (d *Driver) begin(ctx context.Context, fullMethod string, request any) (con
 	}
 	ctx, c.cancel = context.WithTimeout(ctx, c.limit())
 	d.calls.add(c)
-	if klog.V(5).Enabled() {
-		klog.InfoS("Request", "method", c.method, "request", loggable(request))
+	ctx = c.context(ctx)
+	if log := klog.FromContext(ctx).V(5); log.Enabled() {
+		log.Info("Request", "request", loggable(request))
 	}
-	return klog.NewContext(context.WithValue(ctx, callKey{}, c), c.logger()), c
+	return ctx, c
 }
 
 // run does a call's work, survives its panics, and ends its bookkeeping.

@@ -8,8 +8,10 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+	dto "github.com/prometheus/client_model/go"
 	"google.golang.org/grpc/codes"
 
+	"github.com/hawser-csi/hawser/internal/flight"
 	"github.com/hawser-csi/hawser/internal/params"
 	"github.com/hawser-csi/hawser/pkg/backends"
 )
@@ -22,13 +24,17 @@ type metrics struct {
 }
 
 var (
-	inFlightMetric  = prometheus.NewDesc("hawser_calls_in_flight", "Calls whose work has not ended.", nil, nil)
-	oldestMetric    = prometheus.NewDesc("hawser_oldest_call_age_seconds", "Age of the oldest call in flight.", nil, nil)
-	stagedMetric    = prometheus.NewDesc("hawser_staged_volumes", "Volumes staged on this node.", []string{"store"}, nil)
-	unhealthyMetric = prometheus.NewDesc("hawser_unhealthy_volumes", "Staged volumes that have a problem.", []string{"store", "reason"}, nil)
-	reachableMetric = prometheus.NewDesc("hawser_store_reachable", "Whether the store answered during this scrape.", []string{"store"}, nil)
-	availableMetric = prometheus.NewDesc("hawser_store_capacity_available_bytes", "Space left for new volumes.", []string{"store"}, nil)
+	inFlightMetric  = gaugeNamed("hawser_calls_in_flight", "Calls whose work has not ended.")
+	oldestMetric    = gaugeNamed("hawser_oldest_call_age_seconds", "Age of the oldest call in flight.")
+	stagedMetric    = gaugeNamed("hawser_staged_volumes", "Volumes staged on this node.", "store")
+	unhealthyMetric = gaugeNamed("hawser_unhealthy_volumes", "Staged volumes that have a problem.", "store", "reason")
+	reachableMetric = gaugeNamed("hawser_store_reachable", "Whether the store answered during this scrape.", "store")
+	availableMetric = gaugeNamed("hawser_store_capacity_available_bytes", "Space left for new volumes.", "store")
 )
+
+func gaugeNamed(name, help string, labels ...string) *prometheus.Desc {
+	return prometheus.NewDesc(name, help, labels, nil)
+}
 
 func newMetrics(d *Driver) *metrics {
 	m := &metrics{
@@ -53,11 +59,35 @@ func (m *metrics) observe(c *call, code codes.Code) {
 
 func (m *metrics) handler() http.Handler {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(m.duration, m.fences, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	registry.MustRegister(m.duration, m.fences)
+	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	// The registry runs its collectors side by side, so dead mounts and dead stores share one wait.
 	registry.MustRegister(scraper(m.collectCalls), scraper(m.collectVolumes), scraper(m.collectStores))
-	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{})
+	// Scrapes share one look, and each ends with its caller. With promhttp's own CoalesceGather they would all wait
+	// it out, and one slow reader would keep its figures in use.
+	var looks flight.Group[gathered]
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		look, err := looks.Share(r.Context(), "", func() (g gathered) {
+			g.families, g.err = registry.Gather()
+			return g
+		})
+		if err != nil {
+			http.Error(w, err.Error(), http.StatusServiceUnavailable)
+			return
+		}
+		promhttp.HandlerFor(look, promhttp.HandlerOpts{}).ServeHTTP(w, r)
+	})
 }
+
+// gathered is what one look found.
+type gathered struct {
+	families []*dto.MetricFamily
+	err      error
+}
+
+func (g gathered) Gather() ([]*dto.MetricFamily, error) { return g.families, g.err }
+
+func scrapeContext() context.Context { return (&call{method: "Scrape"}).context(context.Background()) }
 
 // scraper is a collector that does not describe itself, since that would take a scrape.
 type scraper func(gauge gaugeFunc)
@@ -86,7 +116,7 @@ func (m *metrics) collectVolumes(gauge gaugeFunc) {
 	for _, s := range m.driver.stores {
 		staged[s.name] = 0
 	}
-	for _, report := range m.driver.examineAll(context.Background()) {
+	for _, report := range m.driver.examineAll(scrapeContext()) {
 		staged[report.Store]++
 		for _, problem := range report.Problems {
 			unhealthy[[2]string{report.Store, problem.Reason}]++
@@ -103,7 +133,7 @@ func (m *metrics) collectVolumes(gauge gaugeFunc) {
 // collectStores leaves network stores to the controller, so that a scrape of every node does not log in to each.
 func (m *metrics) collectStores(gauge gaugeFunc) {
 	d := m.driver
-	ctx, cancel := briefly(context.Background())
+	ctx, cancel := briefly(scrapeContext())
 	defer cancel()
 	eachAtOnce(d.stores, func(_ int, s *store) {
 		if !selfSufficient(s) || !d.reaches(s) || d.options.Mode == ModeNode && !isLocal(s) {

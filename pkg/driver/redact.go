@@ -1,10 +1,8 @@
 package driver
 
 import (
-	"errors"
 	"fmt"
 	"regexp"
-	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -13,12 +11,13 @@ import (
 	"github.com/kubernetes-csi/csi-lib-utils/protosanitizer"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
-	"k8s.io/klog/v2"
+
+	"github.com/hawser-csi/hawser/internal/bounded"
 )
 
 const (
 	hidden = "***"
-	// Shorter texts turn up in messages by chance, and hiding them there would spoil the message and show what they are.
+	// Shorter texts turn up by chance, and hiding them there would spoil the message and show what they are.
 	minSecretBytes    = 4
 	minFlagValueBytes = 6
 )
@@ -29,18 +28,23 @@ var longWord = regexp.MustCompile(`[\w+/]{20,}=*`)
 // redactor removes the secrets that a call has seen from whatever the call says.
 type redactor struct {
 	mu     sync.Mutex
-	values []string
+	values map[string]bool
 }
 
 func (r *redactor) learn(values ...string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	if r.values == nil {
+		r.values = map[string]bool{}
+	}
 	for _, value := range values {
-		if value = strings.TrimSpace(value); len(value) >= minSecretBytes {
-			quoted := strconv.Quote(value)
-			r.values = append(r.values, value, quoted[1:len(quoted)-1])
+		if value = strings.TrimSpace(value); len(value) < minSecretBytes || r.values[value] {
+			continue
 		}
-		r.values = append(r.values, longWord.FindAllString(value, -1)...)
+		quoted := strconv.Quote(value)
+		for _, form := range append(longWord.FindAllString(value, -1), value, quoted[1:len(quoted)-1]) {
+			r.values[form] = true
+		}
 	}
 }
 
@@ -60,35 +64,42 @@ func (r *redactor) learnFlags(flags []string) {
 	}
 }
 
+// redact makes a text fit to leave the driver: short, and without secrets.
 func (r *redactor) redact(text string) string {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	slices.SortFunc(r.values, func(a, b string) int { return len(b) - len(a) }) // one may hold another
-	for _, value := range r.values {
-		text = strings.ReplaceAll(text, value, hidden)
+	return bounded.Excerpt(len(text), func(from, to int) string { return r.hide(text, from, to) })
+}
+
+// hide returns text[from:to] without secrets, also those that overlap each other or reach past its ends.
+func (r *redactor) hide(text string, from, to int) string {
+	secret := make([]bool, to-from)
+	for value := range r.values {
+		within := text[:min(len(text), to+len(value)-1)]
+		for at := max(0, from-len(value)+1); ; {
+			skipped := strings.Index(within[at:], value)
+			if skipped < 0 {
+				break
+			}
+			at += skipped + len(value)
+			for i := max(from, at-len(value)); i < min(to, at); i++ {
+				secret[i-from] = true
+			}
+		}
 	}
-	return text
-}
-
-// logger is what code below the driver finds in its context. It redacts the errors that it is given.
-func (c *call) logger() klog.Logger {
-	base := klog.Background()
-	return base.WithSink(redactingSink{base.GetSink(), c})
-}
-
-type redactingSink struct {
-	klog.LogSink
-	call *call
-}
-
-func (s redactingSink) Error(err error, message string, keysAndValues ...any) {
-	if err != nil {
-		err = errors.New(s.call.secrets.redact(err.Error()))
+	var shown strings.Builder
+	for i := range secret {
+		if !secret[i] {
+			shown.WriteByte(text[from+i])
+		} else if i == 0 || !secret[i-1] {
+			shown.WriteString(hidden)
+		}
 	}
-	klog.ErrorSDepth(2, err, message, append(keysAndValues, "method", s.call.method, "store", s.call.storeLabel(), "about", s.call.subject)...)
+	return shown.String()[:min(shown.Len(), to-from)] // the stars may be longer than a secret's stump
 }
 
-// loggable prints a request. protosanitizer hides only the fields marked secret, so the others that may hold one are blanked first.
+// loggable prints a request. protosanitizer hides only the fields marked secret,
+// so the others that may hold one are blanked first.
 func loggable(request any) fmt.Stringer {
 	message, ok := request.(proto.Message)
 	if ok {

@@ -3,6 +3,7 @@ package driver
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"maps"
 	"os"
@@ -10,12 +11,20 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/hawser-csi/hawser/internal/bounded"
 	"github.com/hawser-csi/hawser/internal/fault"
 	"github.com/hawser-csi/hawser/pkg/backends"
 )
 
-// maxSecretBytes is Kubernetes' limit for a whole Secret.
-const maxSecretBytes = 1 << 20
+const (
+	// maxSecretMiB is Kubernetes' limit for a whole Secret.
+	maxSecretMiB = 1
+	// A projected volume may join several Secrets. What is past these limits is some other directory.
+	maxSecretDirMiB     = 2
+	maxSecretDirEntries = 1000
+)
 
 // notCredentials are the keys that a request and a secretDir may supply apart from the rest.
 var notCredentials = []string{"passphrase", "ca.crt"}
@@ -50,29 +59,46 @@ func readSecretDir(dir string) (backends.Secrets, error) {
 	if current, err := filepath.EvalSymlinks(filepath.Join(dir, "..data")); err == nil {
 		dir = current
 	}
-	entries, err := os.ReadDir(dir)
+	entries, err := secretDirEntries(dir)
+	if err != nil {
+		return secrets, err
+	}
+	total := 0
 	for _, entry := range entries {
-		if !strings.HasPrefix(entry.Name(), ".") && !entry.IsDir() && err == nil {
-			secrets[entry.Name()], err = readSecret(filepath.Join(dir, entry.Name()))
+		if strings.HasPrefix(entry.Name(), ".") || entry.IsDir() {
+			continue
 		}
+		data, err := bounded.ReadFile(filepath.Join(dir, entry.Name()), maxSecretMiB)
+		if err != nil {
+			return secrets, err
+		}
+		if total += len(data); total > maxSecretDirMiB<<20 {
+			return secrets, fmt.Errorf("%s holds more than the limit of %d MiB in all", dir, maxSecretDirMiB)
+		}
+		secrets[entry.Name()] = trimSecret(string(data))
 	}
-	if err == nil && len(secrets) == 0 {
-		err = errors.New(dir + " is empty")
+	if len(secrets) == 0 {
+		return secrets, errors.New(dir + " is empty")
 	}
-	return secrets, err
+	return secrets, nil
 }
 
-func readSecret(path string) (string, error) {
-	file, err := os.Open(path)
+// secretDirEntries is os.ReadDir with a limit.
+func secretDirEntries(dir string) ([]os.DirEntry, error) {
+	file, err := os.OpenFile(dir, os.O_RDONLY|unix.O_DIRECTORY, 0)
 	if err != nil {
-		return "", err
+		return nil, err
 	}
 	defer file.Close()
-	data, err := io.ReadAll(io.LimitReader(file, maxSecretBytes+1))
-	if len(data) > maxSecretBytes {
-		return "", errors.New(path + " is larger than the limit of 1 MiB")
+	entries, err := file.ReadDir(maxSecretDirEntries + 1)
+	switch {
+	case errors.Is(err, io.EOF):
+		return nil, nil
+	case len(entries) > maxSecretDirEntries:
+		return nil, fmt.Errorf("%s has more than the limit of %d entries", dir, maxSecretDirEntries)
 	}
-	return trimSecret(string(data)), err
+	slices.SortFunc(entries, func(a, b os.DirEntry) int { return strings.Compare(a.Name(), b.Name()) })
+	return entries, err
 }
 
 // trimSecret drops the line break that echo and editors add.

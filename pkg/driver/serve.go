@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/http"
 	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
@@ -50,7 +49,8 @@ func (d *Driver) Serve(ctx context.Context, endpoints Endpoints) error {
 	register := endpoints.KubeletDir != "" && d.options.Mode != ModeController
 	if register {
 		if err := mounter.CheckPropagation(endpoints.KubeletDir); err != nil {
-			return fmt.Errorf("--kubelet-dir: %w; give kubelet's own directory (kubeletDir in the chart), mounted with mountPropagation: Bidirectional", err)
+			return fmt.Errorf("--kubelet-dir: %w; give kubelet's own directory (kubeletDir in the chart), "+
+				"mounted with mountPropagation: Bidirectional", err)
 		}
 	}
 	if err := d.loadNode(); err != nil {
@@ -64,9 +64,11 @@ func (d *Driver) Serve(ctx context.Context, endpoints Endpoints) error {
 		group.Go(func() error { return d.serveHTTP(ctx, endpoints.HTTP) })
 	}
 	if register {
-		group.Go(func() error { return registrar{name: d.options.Name, endpoint: socket}.run(ctx, endpoints.KubeletDir) })
+		r := registrar{name: d.options.Name, endpoint: socket}
+		group.Go(func() error { return r.run(ctx, endpoints.KubeletDir) })
 	}
-	klog.InfoS("Serving", "driver", d.options.Name, "version", d.options.Version, "endpoint", socket, "mode", d.options.Mode, "stores", d.storeNames())
+	klog.InfoS("Serving", "driver", d.options.Name, "version", d.options.Version,
+		"endpoint", socket, "mode", d.options.Mode, "stores", d.storeNames())
 	<-ctx.Done()
 	d.drain(server)
 	if err := group.Wait(); !errors.Is(err, grpc.ErrServerStopped) {
@@ -75,7 +77,8 @@ func (d *Driver) Serve(ctx context.Context, endpoints Endpoints) error {
 	return nil
 }
 
-// resumeWriters ends the pauses of snapshots that were cut short. Devices come first, since a thaw writes to its device.
+// resumeWriters ends the pauses of snapshots that were cut short.
+// Devices come first, since a thaw writes to its device.
 func (d *Driver) resumeWriters() {
 	if d.options.Mode == ModeController {
 		return
@@ -107,7 +110,8 @@ func (d *Driver) loadNode() (err error) {
 }
 
 func (d *Driver) newServer() *grpc.Server {
-	server := grpc.NewServer(grpc.UnaryInterceptor(d.interceptUnary), grpc.StreamInterceptor(d.interceptStream), grpc.MaxRecvMsgSize(maxRequestBytes))
+	server := grpc.NewServer(grpc.UnaryInterceptor(d.interceptUnary), grpc.StreamInterceptor(d.interceptStream),
+		grpc.MaxRecvMsgSize(maxRequestBytes))
 	csi.RegisterIdentityServer(server, identityServer{Driver: d})
 	if d.options.Mode == ModeController {
 		csi.RegisterNodeServer(server, nodeInfoServer{Driver: d})
@@ -143,16 +147,4 @@ func (d *Driver) drain(server *grpc.Server) {
 	if err := d.closeStores(); err != nil {
 		klog.ErrorS(err, "A store did not close")
 	}
-}
-
-func (d *Driver) serveHTTP(ctx context.Context, address string) error {
-	mux := http.NewServeMux()
-	mux.Handle("GET /metrics", d.metrics.handler())
-	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write([]byte("ok\n")) })
-	server := &http.Server{Addr: address, Handler: mux, ReadHeaderTimeout: 10 * time.Second}
-	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
-	if err := server.ListenAndServe(); !errors.Is(err, http.ErrServerClosed) {
-		return fmt.Errorf("--http-endpoint: %w", err)
-	}
-	return nil
 }

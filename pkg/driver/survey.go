@@ -6,12 +6,15 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"sync"
+	"time"
 
 	"github.com/hawser-csi/hawser/internal/node"
 	"github.com/hawser-csi/hawser/pkg/backends"
 )
 
-// Survey reports on the volumes that a server with this state directory has staged. It changes nothing, and needs no running server.
+// Survey reports on the volumes that a server with this state directory has staged.
+// It changes nothing, and needs no running server.
 func Survey(ctx context.Context, stateDir string, kinds []backends.Backend) ([]node.Report, error) {
 	last, err := loadProfile(stateDir)
 	if errors.Is(err, os.ErrNotExist) {
@@ -23,14 +26,16 @@ func Survey(ctx context.Context, stateDir string, kinds []backends.Backend) ([]n
 	if err != nil {
 		return nil, err
 	}
-	d, err := New(Options{Config: last.Config, Backends: kinds, Name: DefaultName, Mode: ModeNode, NodeName: last.Node, StateDir: stateDir})
+	d, err := New(Options{
+		Config: last.Config, Backends: kinds, Name: DefaultName, Mode: ModeNode, NodeName: last.Node, StateDir: stateDir,
+	})
 	if err != nil {
 		return nil, err
 	}
 	if d.node, err = node.Load(stateDir); err != nil {
 		return nil, err
 	}
-	ctx = context.WithValue(ctx, callKey{}, &call{})
+	ctx = (&call{method: "Survey"}).context(ctx)
 	reports := d.examineAll(ctx)
 	inUse := func(s *store) bool {
 		return selfSufficient(s) && slices.ContainsFunc(reports, func(r node.Report) bool { return r.Store == s.name })
@@ -51,16 +56,42 @@ func (d *Driver) examineAll(ctx context.Context) []node.Report {
 	defer cancel()
 	records, damaged := d.node.Records()
 	reports := make([]node.Report, len(records))
-	eachAtOnce(records, func(i int, record node.Record) {
+	eachInTurn(records, func(i int, record node.Record) {
 		_, storage, err := d.storage(ctx, record.ID)
 		reports[i] = d.node.Examine(ctx, record, storage)
 		reports[i].Store = (&store{name: record.Store, backend: record.Backend}).label()
 		if err != nil {
-			reports[i].Add(backends.Problem{Severity: backends.Degraded, Reason: "StoreNotConfigured", Message: err.Error()})
+			reports[i].Add(degraded(ctx, "StoreNotConfigured", err))
 		}
 	})
 	for _, err := range damaged {
-		reports = append(reports, node.Report{Targets: []node.Target{}, Problems: []backends.Problem{{Severity: backends.Degraded, Reason: "RecordDamaged", Message: err.Error()}}})
+		problems := []backends.Problem{degraded(ctx, "RecordDamaged", err)}
+		reports = append(reports, node.Report{Targets: []node.Target{}, Problems: problems})
 	}
 	return reports
+}
+
+func degraded(ctx context.Context, reason string, err error) backends.Problem {
+	message := callOf(ctx).secrets.redact(err.Error())
+	return backends.Problem{Severity: backends.Degraded, Reason: reason, Message: message}
+}
+
+// eachInTurn leaves the other processors to calls. Only when its patience ends, as it will at a dead mount,
+// does it visit the rest at once.
+func eachInTurn[T any](items []T, visit func(int, T)) {
+	patience, cancel := context.WithTimeout(context.Background(), 500*time.Millisecond)
+	defer cancel()
+	var group sync.WaitGroup
+	for i, item := range items {
+		done := make(chan struct{})
+		group.Go(func() {
+			defer close(done)
+			visit(i, item)
+		})
+		select {
+		case <-done:
+		case <-patience.Done():
+		}
+	}
+	group.Wait()
 }

@@ -51,6 +51,12 @@ func Of(err error) Kind {
 	return kind
 }
 
+// Passing reports whether the same request could succeed at another try, or from another controller.
+func Passing(err error) bool {
+	kind := Of(err)
+	return kind == Unavailable || kind == Busy
+}
+
 // Ignore returns err, unless it is of this kind.
 func (k Kind) Ignore(err error) error {
 	if Of(err) == k {

@@ -17,6 +17,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/lease"
 	"github.com/hawser-csi/hawser/internal/tree"
 )
 
@@ -98,6 +99,9 @@ func (s session) build(ctx context.Context, r *record, fill func(work string) er
 		return err
 	}
 	err := fill(workPath(r.Handle))
+	if lease.Lost(ctx) { // what is in work may be another controller's by now
+		return context.Cause(ctx)
+	}
 	if err == nil {
 		err = s.reveal(*r)
 	}

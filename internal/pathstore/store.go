@@ -115,6 +115,9 @@ func (s *Store) change(ctx context.Context, why intent, handle string, work func
 	return err
 }
 
+// Classify gives a kind to the failure of a system call in a store.
+func Classify(err error) error { return classify(err) }
+
 func classify(err error) error {
 	if fault.Of(err) != "" {
 		return err
@@ -139,6 +142,11 @@ func classify(err error) error {
 // Ping checks that the store's directory is there and is the right one.
 func (s *Store) Ping(ctx context.Context, _ backends.Secrets) error {
 	return s.change(ctx, reading, "", func(session) error { return nil })
+}
+
+// Marked is Ping, and also reports whether anything was ever made in the store.
+func (s *Store) Marked(ctx context.Context) (bool, error) {
+	return within(ctx, s, reading, "", func(in session) (bool, error) { return in.top.Exists(markerFile) })
 }
 
 type marker struct {
@@ -181,7 +189,18 @@ func (s session) mark() (marker, error) {
 		}
 	}
 	m := marker{versioned{formatVersion}, rand.Text()}
-	if err := save(s.top, markerFile, &m); err != nil {
+	draft := markerFile + "." + m.ID
+	if err := save(s.top, draft, &m); err != nil {
+		return marker{}, err
+	}
+	// Unlike a rename, a link never replaces the marker that another controller has just made.
+	err := unix.Linkat(s.top.Fd(), draft, s.top.Fd(), markerFile, 0)
+	if errors.Is(err, unix.EEXIST) {
+		err = load(s.top, markerFile, &m)
+	} else if err != nil { // a filesystem without hard links
+		err = s.top.Rename(draft, markerFile)
+	}
+	if err := errors.Join(err, s.top.RemoveFile(draft), s.top.Sync(metaDir)); err != nil {
 		return marker{}, err
 	}
 	return m, s.top.Sync(".")

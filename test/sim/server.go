@@ -43,6 +43,7 @@ type Server struct {
 	changed   chan struct{} // closed when the condition changes
 	losing    bool
 	canned    string
+	overtaken string
 	lost      map[string]bool
 	delay     time.Duration
 	calls     []string
@@ -119,6 +120,12 @@ func (s *Server) serve(handler http.Handler, r *http.Request, call string) *http
 		_, _ = reply.WriteString(s.canned)
 		return reply
 	}
+	if s.overtaken != "" && strings.Contains(call, s.overtaken) {
+		body, _ := io.ReadAll(r.Body)
+		first := r.Clone(r.Context())
+		first.Body, r.Body = io.NopCloser(bytes.NewReader(body)), io.NopCloser(bytes.NewReader(body))
+		handler.ServeHTTP(httptest.NewRecorder(), first)
+	}
 	handler.ServeHTTP(reply, r)
 	if s.losing && r.Method != http.MethodGet && reply.Code < http.StatusMultipleChoices && !s.lost[call] {
 		s.lost[call] = true
@@ -161,6 +168,9 @@ func (s *Server) DelayDevices(delay time.Duration) { s.Locked(func() { s.delay =
 
 // LoseReplies makes the server hang up, in place of answering, the first time that each distinct change succeeds.
 func (s *Server) LoseReplies(on bool) { s.Locked(func() { s.losing = on }) }
+
+// Overtake has another client send the same request a moment before each call that holds the text.
+func (s *Server) Overtake(text string) { s.Locked(func() { s.overtaken = text }) }
 
 // AnswerWith makes the server answer 200 with this body and do nothing, as a stand-in behind a proxy may. An empty body ends that.
 func (s *Server) AnswerWith(body string) { s.Locked(func() { s.canned = body }) }

@@ -50,6 +50,28 @@ func TestLostReplies(t *testing.T) {
 	})
 }
 
+// The other controller has answered OK, so this one must not take the refusal of its own step for a reason to clean up.
+func TestAChangeThatAnotherControllerMadeFirstIsKept(t *testing.T) {
+	eachVendor(t, func(t *testing.T, v vendor) {
+		s := v.start(t)
+		d := s.run(t, 1)
+		for _, change := range v.changes {
+			s.Overtake(change)
+			pod := d.Volume(t, harness.Claim{}).Mount(t, d.Node)
+			pod.Write(t, change)
+			if v.features&conformance.Snapshots != 0 {
+				clone := d.Volume(t, harness.Claim{FromVolume: pod.Volume.ID, Size: 2 * s.Size})
+				clonePod := clone.Mount(t, d.Node)
+				clonePod.Want(t, change)
+				clonePod.Unmount(t)
+				harness.Must(t, clone.Delete(t.Context()))
+			}
+			pod.Unmount(t)
+			harness.Must(t, pod.Volume.Delete(t.Context()))
+		}
+	})
+}
+
 func TestAnEmptyReplyIsNoProofThatAVolumeIsGone(t *testing.T) {
 	eachVendor(t, func(t *testing.T, v vendor) {
 		s := v.start(t)

@@ -194,6 +194,10 @@ func TestStorm(t *testing.T) {
 	})
 }
 
+func TestTwoControllers(t *testing.T) {
+	eachVendor(t, func(t *testing.T, v vendor) { conformance.TwoControllers(t, v.backend()) })
+}
+
 func TestSanity(t *testing.T) {
 	eachVendor(t, func(t *testing.T, v vendor) {
 		d := v.start(t).run(t, 1)

@@ -79,7 +79,7 @@ func (a api) acquire(ctx context.Context, d dataset, target string) error {
 
 // undoLease gives a lease back if the move was refused. If the move may be under way, the lease stays for the retry or the detach.
 func (a api) undoLease(ctx context.Context, d dataset, cause error) {
-	if errors.Is(cause, fault.Unavailable) {
+	if fault.Passing(cause) {
 		return
 	}
 	if err := a.release(ctx, d); err != nil {

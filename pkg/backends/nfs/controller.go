@@ -12,13 +12,17 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/fault"
 	"github.com/hawser-csi/hawser/internal/flight"
+	"github.com/hawser-csi/hawser/internal/lease"
 	"github.com/hawser-csi/hawser/internal/pathstore"
 	"github.com/hawser-csi/hawser/internal/tree"
 	"github.com/hawser-csi/hawser/pkg/mounter"
 )
 
-// maxWorkers bounds the threads that a dead server can hold.
-const maxWorkers = 16
+// These bound the threads that a dead server can hold.
+const (
+	maxWorkers = 16
+	maxClerks  = 4
+)
 
 // controllerOptions suit a client that takes no locks, and must see at once what other clients did.
 var controllerOptions = []string{"retry=0", "nolock", "actimeo=0", "timeo=50", "nosuid", "nodev", "noexec"}
@@ -33,6 +37,9 @@ type controller struct {
 	workers flight.Slots
 	// changing holds the handles that workers are changing.
 	changing sync.Map
+	holder   *lease.Holder
+	// clerks keep the leases, which must be renewed while every worker is copying.
+	clerks flight.Slots
 
 	mu      sync.Mutex
 	mounted *tree.Dir
@@ -45,6 +52,8 @@ func newController(e export, stateDir string) *controller {
 			return mountUnseen(ctx, e, filepath.Join(stateDir, "export"))
 		},
 		workers: flight.NewSlots(maxWorkers, e.address("")),
+		clerks:  flight.NewSlots(maxClerks, e.address("")),
+		holder:  lease.NewHolder(stateDir),
 	}
 }
 
@@ -76,6 +85,10 @@ func (c *controller) Enter(ctx context.Context, changing string, work func(tree.
 		}
 		return c.run(ctx, work)
 	})
+}
+
+func (c *controller) aside(ctx context.Context, work func(tree.Dir) error) error {
+	return c.clerks.Await(ctx, func() error { return c.run(ctx, work) })
 }
 
 func (c *controller) run(ctx context.Context, work func(tree.Dir) error) error {

@@ -32,6 +32,7 @@ type store struct {
 	*pathstore.Store
 	client
 	export export
+	host   *controller
 }
 
 var _ interface {
@@ -50,8 +51,9 @@ func open(env backends.Env, keys *params.Set) backends.Store {
 	if e.options, err = mounter.ParseFlags([]string{keys.String("mountOptions", "")}); err != nil {
 		keys.Fail("mountOptions", "%v", err)
 	}
-	shared := &pathstore.Store{Env: env, Host: newController(e, env.Dir), Where: e.address(""), Sizing: pathstore.AnySize}
-	return store{Store: shared, export: e}
+	c := newController(e, env.Dir)
+	shared := &pathstore.Store{Env: env, Host: c, Where: e.address(""), Sizing: pathstore.AnySize}
+	return store{Store: shared, export: e, host: c}
 }
 
 func (s store) Traits(p *params.Set) backends.Traits {
@@ -65,7 +67,11 @@ func (s store) Create(ctx context.Context, req backends.CreateRequest) (backends
 	if class.Path, err = expand(class.Path, req.Claim); err != nil {
 		return backends.Volume{}, fault.Invalid.Errorf("%s: %w", subDirKey, err)
 	}
-	volume, made, err := s.Make(ctx, req, class)
+	var made pathstore.Entry
+	volume, err := making(ctx, s, req.Handle, func(ctx context.Context) (volume backends.Volume, err error) {
+		volume, made, err = s.Make(ctx, req, class)
+		return volume, err
+	})
 	if err != nil || class.Path == "" && made.Path == req.Handle {
 		return volume, err
 	}

@@ -136,10 +136,18 @@ func (a api) finishClone(ctx context.Context, v volume, wanted spec) error {
 		c.SharedV4 = new(wanted.shared())
 	}
 	err := a.update(ctx, v, c, map[string]string{unfinishedLabel: "false"})
-	if err != nil && !errors.Is(err, fault.Unavailable) {
-		if err := a.remove(ctx, v); err != nil {
-			klog.FromContext(ctx).Error(err, "Could not remove an unfinished clone", "volume", v.Locator.Name)
-		}
+	if err == nil || fault.Passing(err) {
+		return err
+	}
+	// Portworx may have refused because another controller has just made the same change.
+	switch now, lookErr := a.find(ctx, v.ID); {
+	case lookErr != nil:
+		return fault.Unavailable.Errorf("%w; and then: %w", err, lookErr)
+	case now.Locator.Labels[unfinishedLabel] != "true":
+		return nil
+	}
+	if err := a.remove(ctx, v); err != nil {
+		klog.FromContext(ctx).Error(err, "Could not remove an unfinished clone", "volume", v.Locator.Name)
 	}
 	return err
 }

@@ -115,6 +115,7 @@ func (c session) load(ctx context.Context, name string) (recorded, error) {
 }
 
 // ensure returns the finished image of this name. If there is none, it clears any remains and calls build.
+// The caller holds the image's lease, without which the remains could be another controller's work.
 func (c session) ensure(ctx context.Context, name string, build func() (record, error)) (recorded, error) {
 	found, err := c.load(ctx, name)
 	if found.record != nil || ignore(err, syscall.ENOENT) != nil {
@@ -124,6 +125,9 @@ func (c session) ensure(ctx context.Context, name string, build func() (record, 
 		return recorded{}, err
 	}
 	rec, failure := build()
+	if errors.Is(failure, syscall.EEXIST) { // a release that takes no lease, as during an upgrade
+		return recorded{}, fault.Busy.Errorf("another controller is making it: %w", failure)
+	}
 	img, err := c.info(ctx, name)
 	if failure == nil && err == nil {
 		return recorded{img, &rec}, c.setMetadata(ctx, name, recordKey+img.ID, rec)
@@ -168,12 +172,10 @@ func (c session) remove(ctx context.Context, name string) error {
 	return err
 }
 
-// rework runs rm or flatten, which may need longer than any one call has. A retry waits for the same run.
+// rework runs rm or flatten.
 func (c session) rework(ctx context.Context, verb, name string) error {
-	return c.uninterrupted(ctx, name, func() error {
-		_, err := c.bulk(context.WithoutCancel(ctx), verb, "--no-progress", c.spec(name))
-		return err
-	})
+	_, err := c.bulk(ctx, verb, "--no-progress", c.spec(name))
+	return err
 }
 
 // branch clones source through a snapshot that has the clone's name.
@@ -186,7 +188,7 @@ func (c session) branch(ctx context.Context, source image, name string, options 
 		return err
 	}
 	_, err := c.rbd(ctx, append([]string{"clone", snapshot, c.spec(name)}, options...)...)
-	if err != nil && !errors.Is(err, fault.Unavailable) {
+	if err != nil && !errors.Is(err, fault.Unavailable) && !errors.Is(err, syscall.EEXIST) {
 		_, undo := c.rbd(ctx, "snap", "rm", "--no-progress", snapshot)
 		return errors.Join(err, undo)
 	}

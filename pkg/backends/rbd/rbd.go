@@ -9,6 +9,7 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/address"
 	"github.com/hawser-csi/hawser/internal/flight"
+	"github.com/hawser-csi/hawser/internal/lease"
 	"github.com/hawser-csi/hawser/internal/params"
 	"github.com/hawser-csi/hawser/pkg/backends"
 )
@@ -28,7 +29,9 @@ type store struct {
 	dataPool  string
 	user      string
 	// slots caps the Ceph programs that run at once. Long ones have their own, so that they never hold up a detach.
-	slots, bulkSlots flight.Slots
+	// So have leases, which must be renewed however long the queue is.
+	slots, bulkSlots, leaseSlots flight.Slots
+	controller                   *lease.Holder
 	// pending holds the uninterrupted work, by image name.
 	pending flight.Group[error]
 }
@@ -49,16 +52,20 @@ var _ interface {
 func open(env backends.Env, keys *params.Set) backends.Store {
 	keys.Required("monitors", "the Ceph monitors, as host or host:port")
 	return &store{
-		env:       env,
-		monitors:  readMonitors(keys),
-		pool:      readName(keys, "pool", "rbd"),
-		namespace: readName(keys, "namespace", ""),
-		dataPool:  readName(keys, "dataPool", ""),
-		user:      readUser(keys, "user", "admin"),
-		slots:     flight.NewSlots(maxPrograms, "Ceph"),
-		bulkSlots: flight.NewSlots(maxPrograms, "Ceph"),
+		env:        env,
+		monitors:   readMonitors(keys),
+		pool:       readName(keys, "pool", "rbd"),
+		namespace:  readName(keys, "namespace", ""),
+		dataPool:   readName(keys, "dataPool", ""),
+		user:       readUser(keys, "user", "admin"),
+		slots:      flight.NewSlots(maxPrograms, "Ceph"),
+		bulkSlots:  flight.NewSlots(maxPrograms, "Ceph"),
+		leaseSlots: flight.NewSlots(maxPrograms, "Ceph"),
+		controller: lease.NewHolder(env.Dir),
 	}
 }
+
+func (s *store) Close() error { return s.controller.Close() }
 
 // plainName matches the names that pass unchanged through an image spec, a command line and the kernel's map request.
 var plainName = regexp.MustCompile(`^[^-/@,\pZ\pC][^/@,\pZ\pC]{0,127}$`)

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/lease"
 	"github.com/hawser-csi/hawser/pkg/backends"
 )
 
@@ -68,13 +69,10 @@ func (s *store) Snapshot(ctx context.Context, ref backends.Ref) (backends.Snapsh
 
 func (s *store) CreateSnapshot(ctx context.Context, req backends.SnapshotRequest) (backends.Snapshot, error) {
 	c := s.as(s.user, req.Secrets)
-	made, err := c.ensure(ctx, req.Handle, func() (record, error) {
-		source, err := c.loadVolume(ctx, req.Volume)
-		if err != nil {
-			return record{}, err
-		}
-		rec := record{Volume: req.Volume, Created: time.Now().UTC(), Depth: source.depth() + 1}
-		return rec, c.branch(ctx, source.image, req.Handle, "--image-feature", "layering")
+	var made recorded
+	err := lease.Hold(ctx, c.lease(req.Handle), func(ctx context.Context) (err error) {
+		made, err = c.ensure(ctx, req.Handle, func() (record, error) { return c.buildSnapshot(ctx, req) })
+		return err
 	})
 	if err != nil {
 		return backends.Snapshot{}, err
@@ -85,16 +83,27 @@ func (s *store) CreateSnapshot(ctx context.Context, req backends.SnapshotRequest
 	return made.snapshot(), nil
 }
 
+func (c session) buildSnapshot(ctx context.Context, req backends.SnapshotRequest) (record, error) {
+	source, err := c.loadVolume(ctx, req.Volume)
+	if err != nil {
+		return record{}, err
+	}
+	rec := record{Volume: req.Volume, Created: time.Now().UTC(), Depth: source.depth() + 1}
+	return rec, c.branch(ctx, source.image, req.Handle, "--image-feature", "layering")
+}
+
 func (s *store) DeleteSnapshot(ctx context.Context, ref backends.Ref) error {
 	c := s.as(s.user, ref.Secrets)
 	if err := checkSnapshot(ref.Handle); err != nil {
 		return err
 	}
-	img, err := c.info(ctx, ref.Handle)
-	if ignore(err, syscall.ENOENT) != nil {
-		return err
-	}
-	return c.clear(ctx, img, ref.Handle)
+	return lease.HoldToFree(ctx, c.lease(ref.Handle), func(ctx context.Context) error {
+		img, err := c.info(ctx, ref.Handle)
+		if ignore(err, syscall.ENOENT) != nil {
+			return err
+		}
+		return c.clear(ctx, img, ref.Handle)
+	})
 }
 
 func (s *store) Snapshots(ctx context.Context, secrets backends.Secrets) ([]backends.Snapshot, error) {

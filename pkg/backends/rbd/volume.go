@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/lease"
 	"github.com/hawser-csi/hawser/internal/params"
 	"github.com/hawser-csi/hawser/pkg/backends"
 )
@@ -63,6 +64,15 @@ func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backend
 	if s.dataPool != "" {
 		options = append(options, "--data-pool", s.dataPool)
 	}
+	var made recorded
+	err := lease.Hold(ctx, c.lease(req.Handle), func(ctx context.Context) (err error) {
+		made, err = c.create(ctx, req, options)
+		return err
+	})
+	return made.volume(), err
+}
+
+func (c session) create(ctx context.Context, req backends.CreateRequest, options []string) (recorded, error) {
 	made, err := c.ensure(ctx, req.Handle, func() (record, error) {
 		depth, err := c.build(ctx, req, options)
 		return record{Volume: req.Origin.Volume, Snapshot: req.Origin.Snapshot, Created: time.Now().UTC(), Depth: depth}, err
@@ -73,7 +83,7 @@ func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backend
 	if err == nil && made.depth() > maxDepth {
 		err = c.rework(ctx, "flatten", made.Name)
 	}
-	return made.volume(), err
+	return made, err
 }
 
 // build makes the image at its full size, and returns its depth.
@@ -104,9 +114,13 @@ func (s *store) Delete(ctx context.Context, ref backends.Ref) error {
 	if err := checkVolume(ref.Handle); err != nil {
 		return err
 	}
-	img, err := c.info(ctx, ref.Handle)
+	return lease.HoldToFree(ctx, c.lease(ref.Handle), func(ctx context.Context) error { return c.delete(ctx, ref.Handle) })
+}
+
+func (c session) delete(ctx context.Context, name string) error {
+	img, err := c.info(ctx, name)
 	if errors.Is(err, fault.NotFound) {
-		return c.finishRemoval(ctx, ref.Handle)
+		return c.finishRemoval(ctx, name)
 	}
 	if err == nil && img.Format != 1 {
 		err = c.checkUnused(ctx, img)

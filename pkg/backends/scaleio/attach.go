@@ -38,7 +38,8 @@ func (s *store) Attach(ctx context.Context, req backends.AttachRequest) (backend
 		return nil, err
 	}
 	if err := a.setLimits(ctx, v, target.ID, changed.over(s.readClass(req.Params).limits)); err != nil {
-		if !mapped {
+		// After a passing failure, another controller may have finished the attach, and the node be writing.
+		if !mapped && !fault.Passing(err) {
 			logUndo(ctx, v, a.removeMapping(ctx, v, target.ID))
 		}
 		return nil, err

@@ -124,7 +124,16 @@ func (s *store) createCopy(ctx context.Context, a api, req backends.CreateReques
 		return nil
 	}
 	err = a.setSize(ctx, v, req.Size)
-	if final := errors.Is(err, fault.NoSpace) || errors.Is(err, fault.OutOfRange); final && len(v.MappedSdcInfo) == 0 {
+	if !errors.Is(err, fault.NoSpace) && !errors.Is(err, fault.OutOfRange) {
+		return err
+	}
+	// The array also refuses the size that another controller has just given the copy.
+	switch now, lookErr := a.findByID(ctx, v.ID); {
+	case lookErr != nil:
+		return fault.Unavailable.Errorf("%w; and then: %w", err, lookErr)
+	case now.size() >= req.Size:
+		return nil
+	case len(now.MappedSdcInfo) == 0:
 		logUndo(ctx, v, a.removeVolume(ctx, v))
 	}
 	return err

@@ -20,6 +20,13 @@ func TestConformance(t *testing.T) {
 	}})
 }
 
+func TestTwoControllers(t *testing.T) {
+	conformance.TwoControllers(t, conformance.Backend{Features: features, New: func(t *testing.T) harness.Setup {
+		san := newSAN(t)
+		return san.setup(san.onePortal())
+	}})
+}
+
 func TestSanity(t *testing.T) {
 	for name, block := range map[string]bool{"mount": false, "block": true} {
 		t.Run(name, func(t *testing.T) {

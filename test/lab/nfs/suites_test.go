@@ -22,6 +22,10 @@ func TestConformance(t *testing.T) {
 	onEachVersion(t, func(t *testing.T, version string) { conformance.Run(t, backend(version)) })
 }
 
+func TestTwoControllers(t *testing.T) {
+	onEachVersion(t, func(t *testing.T, version string) { conformance.TwoControllers(t, backend(version)) })
+}
+
 func TestSanity(t *testing.T) {
 	onEachVersion(t, func(t *testing.T, version string) {
 		sanity.Run(t, start(t, newExport(t).setup(t, version)), sanity.Options{MinPassed: 77})

@@ -1,0 +1,141 @@
+package nfs
+
+import (
+	"context"
+	"errors"
+	"os"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/lease"
+	"github.com/hawser-csi/hawser/internal/pathstore"
+	"github.com/hawser-csi/hawser/internal/tree"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+// leaseDir has an empty file, <digest of a handle>.<holder>, for each change that is under way.
+const leaseDir = ".hawser/leases.v1"
+
+// fileLease needs no lock manager, which NFS 3 may lack. A controller touches its own file and then looks for
+// another's, so of two that overlap at least one gives way. Both times are the server's.
+type fileLease struct {
+	store
+	subject string
+}
+
+func (s store) lease(handle string) fileLease { return fileLease{s, s.Env.Digest(handle) + "."} }
+
+func (l fileLease) file() string { return leaseDir + "/" + l.subject + l.host.holder.Name() }
+
+func (l fileLease) Take(ctx context.Context) error {
+	return l.host.aside(ctx, func(top tree.Dir) error {
+		now, err := touch(top, l.file())
+		if errors.Is(err, os.ErrNotExist) {
+			if err = top.MkdirAll(leaseDir, 0o700); err == nil {
+				now, err = touch(top, l.file())
+			}
+		}
+		if err == nil {
+			err = l.checkAlone(top, now)
+		}
+		if errors.Is(err, fault.Busy) {
+			return errors.Join(err, top.RemoveAll(ctx, l.file()))
+		}
+		return pathstore.Classify(err)
+	})
+}
+
+// checkAlone also removes the leases that have run out, whatever they were for.
+func (l fileLease) checkAlone(top tree.Dir, now time.Time) error {
+	names, err := top.Names(leaseDir)
+	if err != nil {
+		return err
+	}
+	for _, name := range names {
+		file := leaseDir + "/" + name
+		if strings.HasSuffix(name, "."+l.host.holder.Name()) {
+			continue
+		}
+		stat, err := top.Lstat(file)
+		switch {
+		case errors.Is(err, os.ErrNotExist), errors.Is(err, unix.ESTALE): // released meanwhile
+		case err != nil:
+			return err
+		case now.Sub(time.Unix(stat.Mtim.Unix())) > lease.Term:
+			if err := top.RemoveFile(file); err != nil {
+				return err
+			}
+		case strings.HasPrefix(name, l.subject):
+			return fault.Busy.Errorf("another controller is working on it, or was until less than %v ago", lease.Term)
+		}
+	}
+	return nil
+}
+
+func (l fileLease) Release(ctx context.Context) error {
+	return l.host.aside(ctx, func(top tree.Dir) error { return top.RemoveAll(ctx, l.file()) })
+}
+
+// touch makes the file if need be, and returns the server's time.
+func touch(top tree.Dir, name string) (time.Time, error) {
+	file, err := top.Open(name, os.O_WRONLY|os.O_CREATE)
+	if err != nil {
+		return time.Time{}, err
+	}
+	if err := errors.Join(unix.Futimes(int(file.Fd()), nil), file.Close()); err != nil {
+		return time.Time{}, err
+	}
+	stat, err := top.Lstat(name)
+	return time.Unix(stat.Mtim.Unix()), err
+}
+
+// making runs work under the handle's lease, in an export that is known to be the right one.
+func making[T any](ctx context.Context, s store, handle string, work func(context.Context) (T, error)) (T, error) {
+	var result T
+	if err := s.Ping(ctx, nil); err != nil {
+		return result, err
+	}
+	err := lease.Hold(ctx, s.lease(handle), func(ctx context.Context) (err error) {
+		result, err = work(ctx)
+		return err
+	})
+	return result, err
+}
+
+// altering is making for what should exist. It writes nothing to an export that has no marker, where work fails.
+func (s store) altering(ctx context.Context, handle string, work func(context.Context) error) error {
+	switch marked, err := s.Marked(ctx); {
+	case err != nil:
+		return err
+	case !marked:
+		return work(ctx)
+	}
+	return lease.HoldToFree(ctx, s.lease(handle), work)
+}
+
+func (s store) CreateSnapshot(ctx context.Context, req backends.SnapshotRequest) (backends.Snapshot, error) {
+	return making(ctx, s, req.Handle, func(ctx context.Context) (backends.Snapshot, error) {
+		return s.Store.CreateSnapshot(ctx, req)
+	})
+}
+
+func (s store) Delete(ctx context.Context, ref backends.Ref) error {
+	return s.altering(ctx, ref.Handle, func(ctx context.Context) error { return s.Store.Delete(ctx, ref) })
+}
+
+func (s store) DeleteSnapshot(ctx context.Context, ref backends.Ref) error {
+	return s.altering(ctx, ref.Handle, func(ctx context.Context) error { return s.Store.DeleteSnapshot(ctx, ref) })
+}
+
+func (s store) Expand(ctx context.Context, ref backends.Ref, size int64) (grown int64, err error) {
+	err = s.altering(ctx, ref.Handle, func(ctx context.Context) (err error) {
+		grown, err = s.Store.Expand(ctx, ref, size)
+		return err
+	})
+	return grown, err
+}
+
+func (s store) Close() error { return s.host.holder.Close() }

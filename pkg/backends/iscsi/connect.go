@@ -189,7 +189,9 @@ func (c connection) scan(ctx context.Context, p path) (disk, error) {
 		err = d.rescan(ctx)
 	} else {
 		err = s.scan(ctx, c.LUN)
-		d, known = s.disk(c.LUN)
+		if d, known = s.disk(c.LUN); known && err == nil {
+			err = c.refuseTwin(ctx, d)
+		}
 	}
 	switch {
 	case err != nil:
@@ -240,12 +242,15 @@ func (c connection) device(ctx context.Context, h host, disks []disk) (device bl
 		h.awaitNotice(ctx, disks[0])
 	}
 	err = poll.While(ctx, mapLimit, fault.Busy, func() (err error) {
+		if err := c.checkUnmixed(disks); err != nil {
+			return err
+		}
 		if _, mapped := mapOf(disks[0]); !mapped && len(c.Paths) == 1 {
 			device, _ = disks[0].block()
 		} else if device, err = assemble(ctx, disks); err != nil {
 			return err
 		}
-		return interruptible(ctx, device.ready)
+		return cmp.Or(c.checkUnmixed(disks), interruptible(ctx, device.ready))
 	})
 	return device, err
 }

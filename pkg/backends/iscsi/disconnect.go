@@ -62,9 +62,13 @@ func (i *initiator) release(ctx context.Context, h host, c connection, claimant 
 }
 
 // removeDevices removes the map and then the disks. A map that is in use keeps its disks.
+// One that also holds a foreign disk may be another volume's, and only loses these.
 func (c connection) removeDevices(ctx context.Context) error {
 	disks := c.disks()
 	if m, ok := findMap(disks, c.Map); ok {
+		if _, shared := c.intruder(m); shared {
+			return removeDisks(ctx, disks)
+		}
 		if err := removeMap(ctx, m, disks); err != nil {
 			return err
 		}

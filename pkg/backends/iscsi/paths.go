@@ -60,6 +60,10 @@ func (*initiator) Examine(_ context.Context, link backends.Link) []backends.Prob
 	if link.Note.Load(&c) != nil {
 		return nil // the driver reports a damaged record
 	}
+	return append(c.twinProblems(), c.pathProblems()...)
+}
+
+func (c connection) pathProblems() []backends.Problem {
 	var failed []string
 	for _, p := range c.Paths {
 		if !c.works(p) {

@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"strings"
@@ -31,13 +32,18 @@ type Command struct {
 	Args []string
 	// Stdin is the way to hand over a secret: the program reads it from /dev/stdin or "-".
 	Stdin string
+	// Input, if set, is read in place of Stdin. Output, if set, gets the standard output as it comes, and Run returns none.
+	// Either may still be in use when a Run that was stopped returns, so close it then if it can block.
+	Input  io.Reader
+	Output io.Writer
 	// Env is added to the driver's environment.
 	Env []string
 	// Limit ends the program after this long. The default is two minutes.
 	Limit time.Duration
 	// Root, if set, is the program's root directory. Name must then be an absolute path within it.
 	Root string
-	// OutliveDriver lets the program finish if the driver is killed, for work that must not be cut short.
+	// OutliveDriver lets the program finish if the driver is killed. It still ends with the driver's container,
+	// so the caller must be able to mend what it leaves.
 	OutliveDriver bool
 }
 
@@ -55,6 +61,10 @@ func (c Command) Run(ctx context.Context) ([]byte, error) {
 	var stdout, stderr bytes.Buffer
 	cmd := c.prepare(ctx)
 	cmd.Stdout, cmd.Stderr = &stdout, &stderr
+	if c.Output != nil {
+		// exec would cut a slow writer off soon after the program's exit, and that passes for success below.
+		cmd.Stdout, cmd.WaitDelay = c.Output, 0
+	}
 	start := time.Now()
 	done := make(chan error, 1)
 	go func() { done <- cmd.Run() }()
@@ -85,7 +95,9 @@ func (c Command) prepare(ctx context.Context) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, c.Name, c.Args...)
 	cmd.Env = append(append(os.Environ(), "LC_ALL=C"), c.Env...)
 	cmd.WaitDelay = killGrace
-	if c.Stdin != "" {
+	if c.Input != nil {
+		cmd.Stdin = c.Input
+	} else if c.Stdin != "" {
 		cmd.Stdin = strings.NewReader(c.Stdin)
 	}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Chroot: c.Root, Setpgid: c.OutliveDriver}

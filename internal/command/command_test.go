@@ -2,6 +2,7 @@ package command
 
 import (
 	"errors"
+	"io"
 	"strings"
 	"testing"
 	"time"
@@ -38,5 +39,25 @@ func TestHungProgramIsStopped(t *testing.T) {
 func TestLongOutputIsCutAtALine(t *testing.T) {
 	if got := lastWords("password=" + strings.Repeat("s", maxDiagnostic) + "\nthe reason\n"); got != "the reason" {
 		t.Fatalf("got %q", got)
+	}
+}
+
+func TestStreamsFlowWhileTheProgramRuns(t *testing.T) {
+	programIn, send := io.Pipe()
+	receive, programOut := io.Pipe()
+	go func() {
+		_, err := Command{Name: "cat", Input: programIn, Output: programOut}.Run(t.Context())
+		programOut.CloseWithError(err)
+	}()
+	echo := make([]byte, 5)
+	_, _ = io.WriteString(send, "first")
+	if _, err := io.ReadFull(receive, echo); string(echo) != "first" {
+		t.Fatalf("got %q, %v", echo, err)
+	}
+	_, _ = io.WriteString(send, "last")
+	_ = send.Close()
+	time.Sleep(killGrace + time.Second) // a slow reader still gets what the program left in its pipe
+	if rest, err := io.ReadAll(receive); string(rest) != "last" || err != nil {
+		t.Fatalf("got %q, %v", rest, err)
 	}
 }

@@ -36,12 +36,14 @@ const (
 const maxDepth = 8
 
 type image struct {
-	Name     string   `json:"name"`
-	ID       string   `json:"id"`
-	Size     int64    `json:"size"`
-	Format   int      `json:"format"`
-	Features []string `json:"features"`
-	Parent   *parent  `json:"parent"`
+	Name        string   `json:"name"`
+	ID          string   `json:"id"`
+	Size        int64    `json:"size"`
+	ObjectSize  int64    `json:"object_size"`
+	StripeCount int64    `json:"stripe_count"`
+	Format      int      `json:"format"`
+	Features    []string `json:"features"`
+	Parent      *parent  `json:"parent"`
 }
 
 type parent struct {

@@ -29,9 +29,9 @@ type store struct {
 	dataPool  string
 	user      string
 	// slots caps the Ceph programs that run at once. Long ones have their own, so that they never hold up a detach.
-	// So have leases, which must be renewed however long the queue is.
-	slots, bulkSlots, leaseSlots flight.Slots
-	controller                   *lease.Holder
+	// So have leases, which must be renewed however long the queue is, and diffs, which go at their readers' pace.
+	slots, bulkSlots, leaseSlots, diffSlots flight.Slots
+	controller                              *lease.Holder
 	// pending holds the uninterrupted work, by image name.
 	pending flight.Group[error]
 }
@@ -61,6 +61,7 @@ func open(env backends.Env, keys *params.Set) backends.Store {
 		slots:      flight.NewSlots(maxPrograms, "Ceph"),
 		bulkSlots:  flight.NewSlots(maxPrograms, "Ceph"),
 		leaseSlots: flight.NewSlots(maxPrograms, "Ceph"),
+		diffSlots:  flight.NewSlots(maxPrograms, "Ceph"),
 		controller: lease.NewHolder(env.Dir),
 	}
 }

@@ -1,13 +1,17 @@
 package rbd
 
 import (
+	"context"
 	"encoding/base64"
 	"errors"
 	"fmt"
+	"iter"
 	"maps"
+	"os"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"pgregory.net/rapid"
 
@@ -118,17 +122,29 @@ func TestOnlySingleClientsAreBlocklisted(t *testing.T) {
 
 func TestMergeKeepsExactlyTheChangedBytes(t *testing.T) {
 	property.Check(t, func(t *rapid.T) {
-		var changes []change
+		const window = 30
+		var merged []backends.Extent
+		m := merger{window: window, emit: func(e backends.Extent) error {
+			merged = append(merged, e)
+			return nil
+		}}
+		var furthest int64
 		var want, got [100]bool
 		for range rapid.IntRange(0, 10).Draw(t, "count") {
-			ch := change{Offset: rapid.Int64Range(0, 80).Draw(t, "offset"), Length: rapid.Int64Range(0, 20).Draw(t, "length")}
-			changes = append(changes, ch)
+			ch := change{Offset: rapid.Int64Range(max(0, furthest-window), 80).Draw(t, "offset")}
+			ch.Length, furthest = rapid.Int64Range(0, 20).Draw(t, "length"), max(furthest, ch.Offset)
+			if err := m.add(ch); err != nil {
+				t.Fatal(err)
+			}
 			for i := range ch.Length {
 				want[ch.Offset+i] = true
 			}
 		}
+		if err := m.flush(); err != nil {
+			t.Fatal(err)
+		}
 		end := int64(-1)
-		for _, extent := range merge(changes) {
+		for _, extent := range merged {
 			if extent.Offset <= end || extent.Length == 0 {
 				t.Fatalf("%v is empty, or touches the range before", extent)
 			}
@@ -140,4 +156,36 @@ func TestMergeKeepsExactlyTheChangedBytes(t *testing.T) {
 			t.Fatal("the ranges cover other bytes than the changes")
 		}
 	})
+}
+
+// The stand-in for rbd never ends its list, so only a reader that does not wait for the end gets anything.
+func TestChangesComeAsTheyAreRead(t *testing.T) {
+	const standIn = `#!/bin/sh
+case $1 in
+info) echo '{"name":"hawser-snap-a","id":"1","object_size":4096,"parent":{"image":"v","snapshot":"hawser-snap-a"}}' ;;
+image-meta) echo '{"hawser.v1.record.1":"{}"}' ;;
+diff) echo '[{"offset":0,"length":512},{"offset":512,"length":512},{"offset":8192,"length":512},'; exec sleep 60 ;;
+esac`
+	dir := t.TempDir()
+	if err := os.WriteFile(dir+"/rbd", []byte(standIn), 0o700); err != nil {
+		t.Fatal(err)
+	}
+	t.Setenv("PATH", dir+":"+os.Getenv("PATH"))
+	s, _ := openStore(nil)
+	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
+	defer cancel()
+	ref := backends.Ref{Handle: "hawser-snap-a", Secrets: backends.Secrets{"key": testKey}}
+	next, stop := iter.Pull2(s.Changes(ctx, backends.ChangesRequest{Ref: ref}))
+	defer stop()
+	if extent, err, _ := next(); extent != (backends.Extent{Length: 1024}) || err != nil {
+		t.Errorf("got %v, error %v", extent, err)
+	}
+}
+
+func TestAListOfChangesThatIsCutShortIsAnError(t *testing.T) {
+	for _, output := range []string{`[`, `[{"offset":0,"length":1}`, `[{"offset":0,"length":1},`} {
+		if eachChange(strings.NewReader(output), func(change) error { return nil }) == nil {
+			t.Errorf("%s was taken for the whole list", output)
+		}
+	}
 }

@@ -1,11 +1,8 @@
 package rbd
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"iter"
-	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -124,59 +121,4 @@ func (s *store) Snapshots(ctx context.Context, secrets backends.Secrets) ([]back
 		}
 	}
 	return snapshots, nil
-}
-
-func (s *store) Changes(ctx context.Context, req backends.ChangesRequest) iter.Seq2[backends.Extent, error] {
-	return func(yield func(backends.Extent, error) bool) {
-		extents, err := s.as(s.user, req.Secrets).diff(ctx, req.Base, req.Handle)
-		if err != nil {
-			yield(backends.Extent{}, err)
-		}
-		for _, extent := range extents {
-			if !yield(extent, nil) {
-				return
-			}
-		}
-	}
-}
-
-// change is a line of `rbd diff`.
-type change struct {
-	Offset int64 `json:"offset"`
-	Length int64 `json:"length"`
-	// Exists is "false" for a range that was discarded.
-	Exists string `json:"exists"`
-}
-
-func (c session) diff(ctx context.Context, base, handle string) ([]backends.Extent, error) {
-	target, err := c.loadSnapshot(ctx, handle)
-	if err != nil {
-		return nil, err
-	}
-	args := []string{"diff", "--format", "json", c.snapshotSpec(target)}
-	if base != "" {
-		args = append(args, "--from-snap", base)
-	}
-	changes, err := decode[[]change](c.bulk(ctx, args...))
-	if errors.Is(err, syscall.EINVAL) {
-		return nil, fault.Invalid.Errorf("the base snapshot must be the older of the two: %w", err)
-	}
-	if base == "" {
-		changes = slices.DeleteFunc(changes, func(ch change) bool { return ch.Exists == "false" })
-	}
-	return merge(changes), moved(err)
-}
-
-// merge sorts the changes, and joins those that touch.
-func merge(changes []change) []backends.Extent {
-	slices.SortFunc(changes, func(a, b change) int { return cmp.Compare(a.Offset, b.Offset) })
-	var extents []backends.Extent
-	for _, ch := range changes {
-		if n := len(extents) - 1; n >= 0 && ch.Offset <= extents[n].Offset+extents[n].Length {
-			extents[n].Length = max(extents[n].Length, ch.Offset+ch.Length-extents[n].Offset)
-		} else if ch.Length > 0 {
-			extents = append(extents, backends.Extent{Offset: ch.Offset, Length: ch.Length})
-		}
-	}
-	return extents
 }

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
-	"strings"
 	"syscall"
 	"time"
 
@@ -224,41 +223,6 @@ func (c session) unbranch(ctx context.Context, child image) error {
 	}
 	// The parent may have been retired since child was read, so its name there proves nothing.
 	return c.reap(ctx, child.Parent.ID)
-}
-
-// retire frees the name of a deleted volume whose image must stay for its snapshots.
-func (c session) retire(ctx context.Context, img image) error {
-	snapshots, err := decode[[]struct {
-		Name string `json:"name"`
-	}](c.rbd(ctx, "snap", "ls", "--format", "json", c.spec(img.Name)))
-	if err != nil {
-		return err
-	}
-	for _, snapshot := range snapshots {
-		if !strings.HasPrefix(snapshot.Name, ourPrefix) {
-			return fault.Precondition.Errorf("the image has the snapshot %q, which Hawser did not take; remove it with `rbd snap rm`", snapshot.Name)
-		}
-	}
-	// A rename is several writes, and Ceph cannot resume one.
-	rename := rbdCommand("rename", c.spec(img.Name), c.spec(retiredPrefix+img.ID))
-	rename.OutliveDriver = true
-	err = c.uninterrupted(ctx, img.Name, func() error {
-		_, err := c.run(context.WithoutCancel(ctx), rename)
-		return err
-	})
-	if err != nil {
-		return err
-	}
-	return c.reap(ctx, img.ID) // its last snapshot may have gone meanwhile
-}
-
-// reap removes the retired image with this id, if there is one and it has no snapshot left.
-func (c session) reap(ctx context.Context, id string) error {
-	err := ignore(c.discard(ctx, retiredPrefix+id), syscall.ENOTEMPTY)
-	if errors.Is(err, fault.InUse) {
-		return fault.Busy.Errorf("another call is using the deleted volume's image: %w", err)
-	}
-	return err
 }
 
 func (c session) resize(ctx context.Context, name string, size int64) error {

@@ -120,12 +120,18 @@ func (s *store) Delete(ctx context.Context, ref backends.Ref) error {
 func (c session) delete(ctx context.Context, name string) error {
 	img, err := c.info(ctx, name)
 	if errors.Is(err, fault.NotFound) {
-		return c.finishRemoval(ctx, name)
+		if err := c.finishRemoval(ctx, name); err != nil {
+			return err
+		}
+		return c.removeObject(ctx, nameObject(name)) // a killed rename leaves it, and it outlasts the retired image
 	}
+	var retired bool
 	if err == nil && img.Format != 1 {
-		err = c.checkUnused(ctx, img)
+		if err = c.checkUnused(ctx, img); err == nil {
+			retired, err = c.mendRename(ctx, img)
+		}
 	}
-	if err != nil {
+	if err != nil || retired {
 		return err
 	}
 	if img.Parent != nil && img.Parent.Snapshot == img.Name { // a clone whose Create was cut short

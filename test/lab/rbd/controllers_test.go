@@ -40,3 +40,33 @@ func TestAVolumeIsDeletedFromAFullPool(t *testing.T) {
 	harness.WantCode(t, err, codes.ResourceExhausted)
 	harness.Must(t, v.Delete(t.Context()))
 }
+
+// The volume's snapshot may be deleted before the killed delete is retried, with or without a clone that outlives it.
+func TestADeleteKilledInItsRenameIsFinished(t *testing.T) {
+	const prelude = `ns=$1 old=$2 new=hawser-deleted-$(rbd info "rbd/$1/$2" | sed -n 's/.*\bid: //p')
+		copy() { rados -p rbd -N "$ns" get "rbd_id.$1" - | rados -p rbd -N "$ns" put "rbd_id.$2" -; }; `
+	for step, remains := range map[string]string{
+		"copied":  `copy "$old" "$new"`,
+		"entered": `rbd rename "rbd/$ns/$old" "rbd/$ns/$new"; copy "$new" "$old"`,
+	} {
+		for _, meanwhile := range []string{"nothing", "snapshot deleted", "snapshot restored and deleted"} {
+			t.Run(step+", "+meanwhile, func(t *testing.T) {
+				p := newPlace(t)
+				d := harness.Start(t, p.setup(t))
+				v := d.Volume(t, harness.Claim{})
+				id := snapshot(t, v)
+				if meanwhile == "snapshot restored and deleted" {
+					d.Volume(t, harness.Claim{FromSnapshot: id})
+				}
+				admin(t, prelude+remains, p.name, imageOf(v.ID))
+				if meanwhile != "nothing" {
+					harness.Must(t, d.DeleteSnapshot(t.Context(), id))
+				}
+				harness.Must(t, v.Delete(harness.Once(t.Context())))
+				if meanwhile == "nothing" {
+					d.Volume(t, harness.Claim{FromSnapshot: id})
+				}
+			})
+		}
+	}
+}

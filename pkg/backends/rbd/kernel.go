@@ -10,8 +10,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/hawser-csi/hawser/internal/command"
 	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/kmod"
 	"github.com/hawser-csi/hawser/internal/poll"
 	"github.com/hawser-csi/hawser/internal/sysfs"
 )
@@ -167,7 +167,7 @@ func loadModule(ctx context.Context) error {
 	if _, err := os.Stat(addFile); err == nil {
 		return nil
 	}
-	_, failure := command.Run(ctx, "modprobe", "rbd", "single_major=Y")
+	failure := kmod.Load(ctx, "rbd", "single_major=Y")
 	if _, err := os.Stat(addFile); err != nil {
 		return fault.Precondition.Errorf("the kernel module rbd is not loaded with single_major=Y: %w", errors.Join(failure, err))
 	}

@@ -288,3 +288,13 @@ func TestKeyOfALaterCephIsExplained(t *testing.T) {
 	_, err := harness.Start(t, setup).Create(harness.Once(t.Context()), harness.Claim{})
 	harness.WantCode(t, err, codes.Unauthenticated, "--key-type aes")
 }
+
+// The files keep their names, since Debian's depmod could not index them under others.
+func TestGzippedModulesAreLoaded(t *testing.T) {
+	d := harness.Start(t, newPlace(t).setup(t, 1))
+	harness.Shell(t, d.Node.Machine, `modprobe -r rbd libceph
+		for file in $(modinfo -n rbd libceph); do gzip -1 -k "$file"; mount --bind "$file.gz" "$file"; done
+		! modprobe rbd`)
+	defer harness.Shell(t, d.Node.Machine, `for file in $(modinfo -n rbd libceph); do umount "$file"; rm "$file.gz"; done`)
+	d.Volume(t, harness.Claim{Block: true}).Mount(t, d.Node).Write(t, "mapped")
+}

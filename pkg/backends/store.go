@@ -67,6 +67,12 @@ type Store interface {
 	Disconnect(ctx context.Context, link Link) error
 }
 
+// Auditor is a Store that can foresee faults which a volume's ordinary life does not meet, such as a right that only a fence needs.
+type Auditor interface {
+	// Audit changes nothing. It leaves a store that cannot be reached to Ping.
+	Audit(ctx context.Context, secrets Secrets) []Finding
+}
+
 // Traits are the fixed facts about a class of volumes.
 type Traits struct {
 	// Device means that Connect always yields a block device, which the driver may encrypt, format and grow.

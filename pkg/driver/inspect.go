@@ -22,6 +22,11 @@ func (d *Driver) Inspect(ctx context.Context) []backends.Finding {
 	}
 	for _, s := range d.stores {
 		findings = append(findings, s.adapter.Inspect(ctx)...)
+		if auditor, ok := s.adapter.(backends.Auditor); ok {
+			if secrets, err := s.secrets(ctx, nil); err == nil { // else every call says so
+				findings = append(findings, auditor.Audit(ctx, secrets)...)
+			}
+		}
 	}
 	return findings
 }

@@ -39,8 +39,9 @@ type lock struct {
 }
 
 type locker struct {
-	Client string `json:"name"`
-	Holder holder `json:"cookie"`
+	Client  string `json:"name"`
+	Holder  holder `json:"cookie"`
+	Address string `json:"addr"`
 }
 
 func (l lock) heldBy(h holder) bool {
@@ -177,25 +178,11 @@ func (s *store) Detach(ctx context.Context, ref backends.Ref, node backends.Node
 		return false, err
 	}
 	clients = slices.DeleteFunc(clients, func(cl client) bool { return !chosen(cl.Holder) })
-	return len(clients) > 0, c.fence(ctx, img, clients)
-}
-
-// fence blocklists every client before it changes the metadata, which waits for whoever has librbd's exclusive lock.
-func (c session) fence(ctx context.Context, img image, clients []client) error {
-	for _, cl := range clients {
-		if !clientAddress.MatchString(cl.address) {
-			return fault.Precondition.Errorf("the image's metadata %q names no single client; remove it with `rbd image-meta remove`", clientEntry(img.ID, cl.address))
-		}
-		if _, err := c.ceph(ctx, "osd", "blocklist", "add", cl.address, blocklistSeconds); err != nil {
-			return fmt.Errorf("%s did not unmap the image, and its client %s could not be blocklisted: %w", cl.Holder, cl.address, err)
-		}
+	if len(clients) == 0 {
+		return false, nil
 	}
-	for _, cl := range clients {
-		if err := c.forgetClient(ctx, img.Name, img.ID, cl.address); err != nil {
-			return err
-		}
-	}
-	return nil
+	err = c.fence(ctx, img, clients)
+	return err == nil, err
 }
 
 // checkUnused sees the users that `rbd rm` does not: a frozen node's watch expires, and a read-only mapping has none.

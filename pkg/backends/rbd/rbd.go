@@ -47,6 +47,7 @@ var _ interface {
 	backends.ChangeTracker
 	backends.Rescanner
 	backends.Examiner
+	backends.Auditor
 } = (*store)(nil)
 
 func open(env backends.Env, keys *params.Set) backends.Store {

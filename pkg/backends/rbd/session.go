@@ -24,8 +24,6 @@ const (
 	maxPrograms = 6
 	// connectSeconds bounds the search for a monitor, in programs and in the kernel.
 	connectSeconds = "15"
-	// blocklistSeconds is five years. After Ceph's default of an hour, a frozen node could write again.
-	blocklistSeconds = "157680000"
 	// bulkLimit is for the commands that visit every object of an image.
 	bulkLimit = 6 * time.Hour
 )
@@ -105,14 +103,12 @@ func (c session) run(ctx context.Context, cmd command.Command) ([]byte, error) {
 	return out, err
 }
 
-// rbdCommand makes clones that let their parents be deleted first, and gives any client that librbd itself
-// cuts off the same long expiry as those that Detach does.
+// rbdCommand makes clones that let their parents be deleted first.
 func rbdCommand(args ...string) command.Command {
 	return command.Command{Name: "rbd", Args: slices.Concat(args, []string{
 		"--rbd_default_clone_format", "2",
 		"--rbd_move_parent_to_trash_on_remove", "true",
 		"--rbd_move_to_trash_on_remove", "false",
-		"--rbd_blocklist_expire_seconds", blocklistSeconds,
 	})}
 }
 

@@ -117,6 +117,7 @@ func TestFailedFenceKeepsOthersOut(t *testing.T) {
 	p := newPlace(t)
 	d := harness.Start(t, p.setup(t, 1, 2))
 	a, b := d.Nodes[0], d.Nodes[1]
+	fences := func() int { return strings.Count(d.Controller.Log(), "Cut off a node") }
 	// With exclusive-lock, the kernel also holds librbd's own lock.
 	old := d.Volume(t, harness.Claim{Block: true, Parameters: map[string]string{"imageFeatures": "fast-diff"}}).Mount(t, a)
 	v := old.Volume
@@ -126,19 +127,76 @@ func TestFailedFenceKeepsOthersOut(t *testing.T) {
 	}
 
 	allow("allow r")
-	harness.WantCode(t, v.Detach(t.Context(), a), codes.Unauthenticated, "blocklisted", a.Name)
+	harness.WantCode(t, v.Detach(t.Context(), a), codes.Unauthenticated, "blocklisted", a.Name, "mon 'profile rbd'")
+	if fences() != 0 {
+		t.Error("a blocklist that failed was counted as a fence")
+	}
 	harness.WantCode(t, v.Attach(t.Context(), b), codes.FailedPrecondition, a.Name)
 	// The node has a check of its own, for a stage that was overtaken by a detach.
 	harness.WantCode(t, v.Stage(t.Context(), b), codes.FailedPrecondition, "not attached")
 
 	allow("profile rbd")
 	harness.Must(t, v.Detach(t.Context(), a))
+	if fences() != 1 {
+		t.Errorf("%d fences were counted, want 1", fences())
+	}
 	taken := v.Mount(t, b)
 	if old.TryWrite("forbidden") == nil {
 		t.Error("the detached node could still write")
 	}
 	taken.Want(t, "first")
 	taken.Write(t, "second")
+}
+
+func TestCheckWarnsOfAUserThatCannotFence(t *testing.T) {
+	p := newPlace(t)
+	setup := p.setup(t)
+	setup.Secrets, setup.Config = nil, p.configWithKey(t, p.key)
+	d, before := harness.Start(t, setup), blocklist(t)
+	for caps, want := range map[string]bool{"allow r": true, "profile rbd": false} {
+		admin(t, `ceph auth caps "client.$1" mon "$2" osd "profile rbd pool=rbd namespace=$1"`, p.name, caps)
+		report, _ := d.Node.Hawser("check", "--config", d.Node.ConfigFile) // which fails here, for want of the module
+		if strings.Contains(report, "may not blocklist") != want {
+			t.Errorf("with mon '%s':\n%s", caps, report)
+		}
+	}
+	if now := blocklist(t); !slices.Equal(now, before) {
+		t.Errorf("the blocklist went from %q to %q", before, now)
+	}
+}
+
+// Ceph gives an image exclusive-lock unless told otherwise, and a node that loses power keeps that lock.
+func TestANodeThatDiedWithCephsOwnLockIsDetached(t *testing.T) {
+	p := newPlace(t)
+	d := harness.Start(t, p.setup(t, 1, 2))
+	a, b := d.Nodes[0], d.Nodes[1]
+	class := map[string]string{"imageFeatures": "exclusive-lock"}
+	var volumes []*harness.Volume
+	for range 2 {
+		pod := d.Volume(t, harness.Claim{Block: true, Parameters: class}).Mount(t, a)
+		pod.Write(t, "before the cut")
+		volumes = append(volumes, pod.Volume)
+	}
+	before := blocklist(t)
+	a.CutPower(t)
+	harness.Eventually(t, func() error {
+		_, err := machine.Local.Shell(`rbd status "$1" | grep none`, p.spec(imageOf(volumes[1].ID)))
+		return err
+	})
+	snapshot(t, volumes[1]) // for which librbd itself breaks the lock
+	for _, v := range volumes {
+		harness.Must(t, v.Detach(t.Context(), a))
+		pod := v.Mount(t, b)
+		pod.Want(t, "before the cut")
+		pod.Write(t, "after the cut")
+	}
+	added := slices.DeleteFunc(blocklist(t), func(line string) bool { return slices.Contains(before, line) })
+	soon := func(line string) bool {
+		return strings.Fields(line)[1] < time.Now().AddDate(2, 0, 0).Format(time.DateOnly)
+	}
+	if len(added) != 2 || slices.ContainsFunc(added, soon) {
+		t.Errorf("blocklisted %q, want two clients for years", added)
+	}
 }
 
 func TestOneOfTwoControllersWins(t *testing.T) {

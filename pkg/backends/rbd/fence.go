@@ -1,0 +1,112 @@
+package rbd
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+const (
+	// blocklistSeconds is five years. After Ceph's default of an hour, a frozen node could write again.
+	blocklistSeconds = "157680000"
+	// cephLockName is the lock of the feature exclusive-lock.
+	cephLockName = "rbd_lock"
+)
+
+// fence blocklists every client before it changes the metadata, which waits for whoever has librbd's exclusive lock.
+func (c session) fence(ctx context.Context, img image, clients []client) error {
+	for _, cl := range clients {
+		if !clientAddress.MatchString(cl.address) {
+			return fault.Precondition.Errorf("the image's metadata %q names no single client; "+
+				"remove it with `rbd image-meta remove`", clientEntry(img.ID, cl.address))
+		}
+		err := c.blocklist(ctx, cl.address)
+		if errors.Is(err, syscall.EACCES) {
+			err = fmt.Errorf("%w; to allow it, run %s", err, c.fenceCure())
+		}
+		if err != nil {
+			return fmt.Errorf("%s did not unmap the image, and its client %s could not be blocklisted: %w",
+				cl.Holder, cl.address, err)
+		}
+	}
+	if err := c.breakCephLock(ctx, img, clients); err != nil {
+		return err
+	}
+	for _, cl := range clients {
+		if err := c.forgetClient(ctx, img.Name, img.ID, cl.address); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c session) blocklist(ctx context.Context, address string) error {
+	_, err := c.ceph(ctx, "osd", "blocklist", "add", address, blocklistSeconds)
+	return err
+}
+
+// breakCephLock takes the exclusive lock from a client that is blocklisted. Left to do that, librbd or the next
+// node's kernel would blocklist the client again, for an hour in place of the years.
+func (c session) breakCephLock(ctx context.Context, img image, fenced []client) error {
+	if !slices.Contains(img.Features, "exclusive-lock") {
+		return nil
+	}
+	held, err := decode[lock](c.rados(ctx, "lock", "info", header(img.ID), cephLockName))
+	if err != nil {
+		return err
+	}
+	for _, l := range held.Lockers {
+		if !slices.ContainsFunc(fenced, func(cl client) bool { return canonical(cl.address) == canonical(l.Address) }) {
+			continue
+		}
+		_, err := c.rados(ctx, "lock", "break", header(img.ID), cephLockName, l.Client, "--lock-cookie="+string(l.Holder))
+		if ignore(err, syscall.ENOENT) != nil {
+			return fmt.Errorf("breaking the exclusive lock of %s: %w", l.Address, err)
+		}
+	}
+	return nil
+}
+
+// canonical is needed because the kernel spells IPv6 in full, and Ceph may put a protocol first.
+func canonical(client string) string {
+	for _, protocol := range []string{"v1:", "v2:", "any:"} {
+		client = strings.TrimPrefix(client, protocol)
+	}
+	host, nonce, _ := strings.Cut(client, "/")
+	if parsed, err := netip.ParseAddrPort(host); err == nil {
+		host = parsed.String()
+	}
+	return host + "/" + nonce
+}
+
+func (c session) fenceCure() string {
+	osd := "profile rbd pool=" + c.pool
+	if c.namespace != "" {
+		osd += " namespace=" + c.namespace
+	}
+	if c.dataPool != "" {
+		osd += ", profile rbd pool=" + c.dataPool
+	}
+	return fmt.Sprintf("`ceph auth caps client.%s mon 'profile rbd' osd '%s'`, with any other caps that it has", c.user, osd)
+}
+
+// Audit asks to blocklist what is no address. The monitor checks the user's caps before it reads that.
+func (s *store) Audit(ctx context.Context, secrets backends.Secrets) []backends.Finding {
+	c := s.as(s.user, secrets)
+	// A wrong key is EACCES too, and the other checks report it.
+	if s.Ping(ctx, secrets) != nil || !errors.Is(c.blocklist(ctx, "hawser-check/1"), syscall.EACCES) {
+		return nil
+	}
+	return []backends.Finding{{
+		Problem: "client." + c.user + " may not blocklist, so no volume can be detached from a node that crashed or hung",
+		Cure:    c.fenceCure(),
+		Warning: true,
+	}}
+}

@@ -86,6 +86,8 @@ type Traits struct {
 	NodeLocal bool
 	// NeedsSecrets means that the store cannot be listed or pinged without credentials. It must not depend on parameters.
 	NeedsSecrets bool
+	// MaxPerNode is how many of the store's volumes one node can have. Zero means no limit. It must not depend on parameters.
+	MaxPerNode int64
 	// SizeStep is the multiple to which the driver rounds sizes up. Zero means one byte.
 	SizeStep int64
 	// MinSize is the smallest volume, if that is more than one step.

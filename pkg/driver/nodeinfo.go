@@ -68,11 +68,22 @@ func (d nodeServer) NodeGetInfo(ctx context.Context, _ *csi.NodeGetInfoRequest) 
 		return nil, fault.Precondition.Errorf("%w", err)
 	}
 	d.saveProfile(tags)
-	response := &csi.NodeGetInfoResponse{NodeId: id}
+	response := &csi.NodeGetInfoResponse{NodeId: id, MaxVolumesPerNode: d.maxVolumes()}
 	if d.hasTopology() {
 		response.AccessibleTopology = d.here()
 	}
 	return response, nil
+}
+
+// maxVolumes is one figure for all stores, as Kubernetes takes it. So a store with no limit lifts the others'.
+func (d *Driver) maxVolumes() (total int64) {
+	for _, s := range d.stores {
+		if s.traits.MaxPerNode == 0 {
+			return 0
+		}
+		total += s.traits.MaxPerNode
+	}
+	return total
 }
 
 func (d *Driver) identify(ctx context.Context) (map[string]string, error) {

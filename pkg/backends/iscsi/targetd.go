@@ -58,6 +58,7 @@ func (s targetdStore) Traits(p *params.Set) backends.Traits {
 	p.Same("pool", s.pool)
 	traits := lunTraits()
 	traits.NeedsSecrets, traits.SizeStep = true, extentSize
+	traits.MaxPerNode = firstSharedLUN // the scheduler cannot count by access mode
 	return traits
 }
 

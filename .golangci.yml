@@ -14,7 +14,7 @@ linters:
   exclusions:
     presets: [std-error-handling]
     rules:
-      - {linters: [forbidigo], path: ^pkg/driver/|^internal/node/freeze.go}
+      - {linters: [forbidigo], path: ^pkg/driver/}
 formatters:
   enable: [gofmt]
 issues:

@@ -21,7 +21,7 @@ WORKDIR /src
 COPY . .
 RUN --mount=type=cache,target=/root/.cache/go-build --mount=type=cache,target=/go/pkg/mod \
     CGO_ENABLED=0 GOARCH=${TARGETARCH} go build -trimpath \
-      -ldflags="-s -w -X github.com/hawser-csi/hawser/internal/version.release=${VERSION}" -o /hawser ./cmd/hawser
+      -ldflags="-s -w -X github.com/hawser-csi/hawser/internal/base/version.release=${VERSION}" -o /hawser ./cmd/hawser
 
 FROM runtime
 LABEL org.opencontainers.image.title=Hawser \

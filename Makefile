@@ -7,7 +7,7 @@ HOST_PACKAGES := util-linux mount e2fsprogs xfsprogs
 .PHONY: build run test lint bench bench-lab lab test-lab test-lab-brief manifests cluster-setup cluster-up cluster-test cluster-down test-cluster test-e2e
 
 build:
-	CGO_ENABLED=0 go build -trimpath -ldflags '-s -w -X github.com/hawser-csi/hawser/internal/version.release=$(VERSION)' -o bin/ $(or $(PROGRAMS),./cmd/...)
+	CGO_ENABLED=0 go build -trimpath -ldflags '-s -w -X github.com/hawser-csi/hawser/internal/base/version.release=$(VERSION)' -o bin/ $(or $(PROGRAMS),./cmd/...)
 
 run:
 	@scripts/need-packages "Running the driver" $(HOST_PACKAGES)

@@ -3,11 +3,11 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/hawser-csi/hawser/internal/check"
-	"github.com/hawser-csi/hawser/internal/config"
-	"github.com/hawser-csi/hawser/internal/version"
+	"github.com/hawser-csi/hawser/cmd/hawser/internal/check"
+	"github.com/hawser-csi/hawser/internal/base/version"
 	"github.com/hawser-csi/hawser/pkg/backends/all"
 	"github.com/hawser-csi/hawser/pkg/driver"
+	"github.com/hawser-csi/hawser/pkg/driver/config"
 )
 
 func checkCommand() *cobra.Command {

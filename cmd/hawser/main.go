@@ -11,8 +11,8 @@ import (
 	"github.com/spf13/cobra"
 	"k8s.io/klog/v2"
 
-	"github.com/hawser-csi/hawser/internal/bounded"
-	"github.com/hawser-csi/hawser/internal/version"
+	"github.com/hawser-csi/hawser/internal/base/bounded"
+	"github.com/hawser-csi/hawser/internal/base/version"
 )
 
 const defaultStateDir = "/var/lib/hawser"

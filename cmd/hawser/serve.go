@@ -11,11 +11,10 @@ import (
 	"github.com/spf13/cobra"
 	"k8s.io/klog/v2"
 
-	"github.com/hawser-csi/hawser/internal/config"
-	"github.com/hawser-csi/hawser/internal/node"
-	"github.com/hawser-csi/hawser/internal/version"
+	"github.com/hawser-csi/hawser/internal/base/version"
 	"github.com/hawser-csi/hawser/pkg/backends/all"
 	"github.com/hawser-csi/hawser/pkg/driver"
+	"github.com/hawser-csi/hawser/pkg/driver/config"
 	"github.com/hawser-csi/hawser/pkg/mounter"
 )
 
@@ -38,7 +37,7 @@ func serveCommand() *cobra.Command {
 			}
 			d, err := newDriver(options, configFile)
 			if err != nil {
-				node.ThawAll(options.StateDir) // a mistake in the config must not keep a pod frozen
+				driver.Thaw(options.StateDir) // a mistake in the config must not keep a pod frozen
 				return err
 			}
 			debug.SetGCPercent(50) // the heap is a few MiB, and there is a server on every node

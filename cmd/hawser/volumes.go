@@ -12,7 +12,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/hawser-csi/hawser/internal/node"
 	"github.com/hawser-csi/hawser/pkg/backends/all"
 	"github.com/hawser-csi/hawser/pkg/driver"
 )
@@ -24,7 +23,7 @@ func volumesCommand() *cobra.Command {
 		Short: "Show what is staged and published on this node",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			show, ok := map[string]func(io.Writer, []node.Report) error{"table": writeTable, "json": writeJSON}[strings.ToLower(output)]
+			show, ok := map[string]func(io.Writer, []driver.Report) error{"table": writeTable, "json": writeJSON}[strings.ToLower(output)]
 			if !ok {
 				return fmt.Errorf("--output %q is not one of table, json", output)
 			}
@@ -42,13 +41,13 @@ func volumesCommand() *cobra.Command {
 	return cmd
 }
 
-func writeJSON(out io.Writer, reports []node.Report) error {
+func writeJSON(out io.Writer, reports []driver.Report) error {
 	encoder := json.NewEncoder(out)
 	encoder.SetIndent("", "  ")
 	return encoder.Encode(reports)
 }
 
-func writeTable(out io.Writer, reports []node.Report) error {
+func writeTable(out io.Writer, reports []driver.Report) error {
 	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(table, "VOLUME\tSTORE\tSOURCE\tSIZE\tUSED\tMODE\tSTATE\tTARGETS")
 	var details []string

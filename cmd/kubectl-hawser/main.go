@@ -10,7 +10,7 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
-	"github.com/hawser-csi/hawser/internal/migrate"
+	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/migrate"
 )
 
 func main() {

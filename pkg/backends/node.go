@@ -3,7 +3,7 @@ package backends
 import (
 	"context"
 
-	"github.com/hawser-csi/hawser/internal/params"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
 )
 
 // ConnectRequest asks for a volume on this node.

@@ -16,7 +16,7 @@ import (
 	"encoding/base32"
 	"strings"
 
-	"github.com/hawser-csi/hawser/internal/params"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
 )
 
 // Backend is one kind of storage.

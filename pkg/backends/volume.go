@@ -3,7 +3,7 @@ package backends
 import (
 	"context"
 
-	"github.com/hawser-csi/hawser/internal/params"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
 )
 
 // Ref names a volume, snapshot or group in a store, with the credentials to reach it.

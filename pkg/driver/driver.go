@@ -1,23 +1,14 @@
-// Package driver is Hawser's CSI server. It validates requests, locks volumes, looks up secrets and chooses error codes,
-// and leaves storage to the adapters of package backends.
+// Package driver is Hawser's CSI server. It validates requests, locks volumes, looks up secrets and chooses
+// error codes, and leaves storage to the adapters of package backends.
 package driver
 
 import (
-	"errors"
-	"fmt"
-	"io"
-	"maps"
-	"path/filepath"
-	"regexp"
-	"slices"
-	"strings"
-	"sync"
+	"context"
 
-	"github.com/hawser-csi/hawser/internal/config"
-	"github.com/hawser-csi/hawser/internal/flight"
-	"github.com/hawser-csi/hawser/internal/node"
-	"github.com/hawser-csi/hawser/internal/params"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/driver/config"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/node"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/server"
 )
 
 // DefaultName is the driver's name unless another is given.
@@ -44,114 +35,57 @@ type Options struct {
 	StateDir string
 }
 
-// Driver serves the stores of one config.
-type Driver struct {
-	options Options
-	// stores are sorted by name.
-	stores []*store
-	// statics serve the volumes that their attributes describe, by backend.
-	statics map[string]*store
-
-	node    *node.Node
-	calls   calls
-	locks   locks
-	pings   flight.Group[error]
-	metrics *metrics
+// Endpoints say where a driver listens.
+type Endpoints struct {
+	// CSI is unix:///PATH, or just the path.
+	CSI string
+	// HTTP, if set, is the host and port for /healthz and /metrics.
+	HTTP string
+	// KubeletDir, if set, is where the driver registers itself.
+	KubeletDir string
 }
 
-var driverName = regexp.MustCompile(`^[a-zA-Z0-9]([a-zA-Z0-9.-]{0,61}[a-zA-Z0-9])?$`)
+// Driver serves the stores of one config.
+type Driver struct{ server *server.Driver }
 
 // New checks the options and every store's keys. It touches neither the host nor the network.
-func New(options Options) (*Driver, error) {
-	switch {
-	case !slices.Contains([]Mode{ModeAll, ModeController, ModeNode}, options.Mode):
-		return nil, fmt.Errorf("--mode %q is not one of all, controller, node", options.Mode)
-	case !driverName.MatchString(options.Name):
-		return nil, fmt.Errorf("--driver-name %q must be a domain name of at most 63 characters", options.Name)
-	}
-	if _, err := encodeNodeID(backends.Node{Name: options.NodeName}); err != nil {
-		return nil, fmt.Errorf("--node-id: %w", err)
-	}
-	d := &Driver{options: options, statics: map[string]*store{}}
-	var errs []error
-	for _, name := range slices.Sorted(maps.Keys(options.Config.Stores)) {
-		s, err := d.open(name, params.New(options.Config.Stores[name]))
-		if err != nil {
-			errs = append(errs, fmt.Errorf("store %q: %w", name, err))
-		}
-		d.stores = append(d.stores, s)
-	}
-	for _, backend := range options.Backends {
-		if backend.Static != nil {
-			env := d.env("")
-			env.Dir = filepath.Join(options.StateDir, "static", backend.Name)
-			d.statics[backend.Name] = &store{backend: backend.Name, adapter: backend.Static(env)}
-		}
-	}
-	if err := errors.Join(errs...); err != nil {
+func New(o Options) (*Driver, error) {
+	s, err := server.New(server.Options{
+		Config: o.Config, Backends: o.Backends, Name: o.Name, Version: o.Version,
+		Mode: server.Mode(o.Mode), NodeName: o.NodeName, StateDir: o.StateDir,
+	})
+	if err != nil {
 		return nil, err
 	}
-	d.metrics = newMetrics(d)
-	return d, nil
+	return &Driver{s}, nil
 }
 
-func (d *Driver) open(name string, keys *params.Set) (*store, error) {
-	var names []string
-	for _, backend := range d.options.Backends {
-		names = append(names, backend.Name)
-	}
-	asked := keys.String("backend", "")
-	i := slices.Index(names, strings.ToLower(asked))
-	if i < 0 {
-		return nil, fmt.Errorf(`key "backend": %q is not one of %s`, asked, strings.Join(names, ", "))
-	}
-	s := &store{name: name, backend: names[i], secretDir: keys.String("secretDir", "")}
-	if s.secretDir != "" && !filepath.IsAbs(s.secretDir) {
-		keys.Fail("secretDir", "%q is not an absolute path", s.secretDir)
-	}
-	s.adapter = d.options.Backends[i].Open(d.env(name), keys)
-	if err := keys.Err(); err != nil {
-		return nil, err
-	}
-	s.traits = s.adapter.Traits(params.New(nil))
-	return s, nil
+// Serve answers calls until ctx ends, then lets those in flight finish.
+func (d *Driver) Serve(ctx context.Context, endpoints Endpoints) error {
+	return d.server.Serve(ctx, server.Endpoints(endpoints))
 }
 
-func (d *Driver) env(store string) backends.Env {
-	return backends.Env{
-		Store: store, Cluster: d.options.Config.Cluster, Node: d.options.NodeName, Dir: filepath.Join(d.options.StateDir, "stores", store),
-	}
+// Inspect says what this host lacks for the driver's stores.
+func (d *Driver) Inspect(ctx context.Context) []backends.Finding { return d.server.Inspect(ctx) }
+
+// ValidateClass checks a StorageClass's parameters as CreateVolume does.
+func (d *Driver) ValidateClass(parameters map[string]string) error {
+	return d.server.ValidateClass(parameters)
 }
 
-func (d *Driver) closeStores() error {
-	var errs []error
-	for _, s := range slices.AppendSeq(slices.Clone(d.stores), maps.Values(d.statics)) {
-		if closer, ok := s.adapter.(io.Closer); ok {
-			errs = append(errs, s.named(closer.Close()))
-		}
-	}
-	return errors.Join(errs...)
+// ValidateVolume checks a PersistentVolume's handle and attributes as NodeStageVolume does.
+func (d *Driver) ValidateVolume(handle string, attributes map[string]string) error {
+	return d.server.ValidateVolume(handle, attributes)
 }
 
-func (d *Driver) storeNames() string {
-	if len(d.stores) == 0 {
-		return "none"
-	}
-	return strings.Join(slices.Sorted(maps.Keys(d.options.Config.Stores)), ", ")
+// Report is a staged volume's record beside what the kernel says of it.
+type Report = node.Report
+
+// Survey reports on the volumes that a server with this state directory has staged.
+// It changes nothing, and needs no running server.
+func Survey(ctx context.Context, stateDir string, kinds []backends.Backend) ([]Report, error) {
+	return server.Survey(ctx, stateDir, kinds)
 }
 
-func (d *Driver) storeNamed(name string) *store {
-	if i := slices.IndexFunc(d.stores, func(s *store) bool { return s.name == name }); i >= 0 {
-		return d.stores[i]
-	}
-	return nil
-}
-
-// eachAtOnce keeps a slow store or volume from delaying the others.
-func eachAtOnce[T any](items []T, visit func(int, T)) {
-	var group sync.WaitGroup
-	for i, item := range items {
-		group.Go(func() { visit(i, item) })
-	}
-	group.Wait()
-}
+// Thaw ends the freezes that a killed server left, for a program that cannot get as far as Serve, which does it too.
+func Thaw(stateDir string) { node.ThawAll(stateDir) }

@@ -12,9 +12,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/hawser-csi/hawser/internal/fault"
-	"github.com/hawser-csi/hawser/internal/poll"
-	"github.com/hawser-csi/hawser/internal/sysfs"
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/poll"
+	"github.com/hawser-csi/hawser/internal/linux/sysfs"
 )
 
 // DeviceID tells a block device from a later one that got the same number.

@@ -10,8 +10,8 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/hawser-csi/hawser/internal/fault"
-	"github.com/hawser-csi/hawser/internal/loop"
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/linux/loop"
 	"github.com/hawser-csi/hawser/test/harness"
 )
 

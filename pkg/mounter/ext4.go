@@ -4,8 +4,8 @@ import (
 	"context"
 	"time"
 
-	"github.com/hawser-csi/hawser/internal/command"
-	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/base/command"
+	"github.com/hawser-csi/hawser/internal/base/fault"
 )
 
 const (

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/hawser-csi/hawser/internal/command"
+	"github.com/hawser-csi/hawser/internal/base/command"
 )
 
 // The filesystems that the driver makes.

@@ -7,9 +7,9 @@ import (
 	"os"
 	"strconv"
 
-	"github.com/hawser-csi/hawser/internal/command"
-	"github.com/hawser-csi/hawser/internal/devmapper"
-	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/base/command"
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/linux/devmapper"
 )
 
 // LUKSHeaderBytes is the part of an encrypted device that its header takes.

@@ -9,8 +9,8 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"github.com/hawser-csi/hawser/internal/command"
-	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/base/command"
+	"github.com/hawser-csi/hawser/internal/base/fault"
 )
 
 // Filesystem says how to mount a block device.

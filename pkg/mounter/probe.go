@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/hawser-csi/hawser/internal/command"
+	"github.com/hawser-csi/hawser/internal/base/command"
 )
 
 const (

@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/hawser-csi/hawser/internal/tree"
+	"github.com/hawser-csi/hawser/internal/linux/tree"
 )
 
 // remnant describes what a device with blank ends still holds further in. It is empty if nothing shows.

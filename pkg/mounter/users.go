@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 	"k8s.io/mount-utils"
 
-	"github.com/hawser-csi/hawser/internal/sysfs"
+	"github.com/hawser-csi/hawser/internal/linux/sysfs"
 )
 
 // procVariable names the host's /proc, since a container's own shows none of the node's other processes.

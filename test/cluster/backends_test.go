@@ -10,10 +10,10 @@ import (
 
 	"sigs.k8s.io/yaml"
 
-	"github.com/hawser-csi/hawser/internal/config"
-	"github.com/hawser-csi/hawser/internal/params"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/all"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
+	"github.com/hawser-csi/hawser/pkg/driver/config"
 )
 
 // everyBackend gives the config of each driver, as the chart renders it from testdata/every-backend.yaml.

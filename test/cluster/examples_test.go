@@ -8,9 +8,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/hawser-csi/hawser/internal/params"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/all"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
 	"github.com/hawser-csi/hawser/pkg/driver"
 )
 

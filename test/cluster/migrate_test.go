@@ -212,7 +212,7 @@ parameters: {%s, secretRef: login}`, ns.name, location)
 
 func TestConvertedObjectsSuitTheAPIServerAndTheChart(t *testing.T) {
 	t.Parallel()
-	const converted = "../../internal/migrate/testdata/"
+	const converted = "../../cmd/kubectl-hawser/internal/migrate/testdata/"
 	kubectl(t, "apply", "--dry-run=server", "--validate=strict", "--filename="+converted+"hawser.yaml")
 	objects := render(t, readFile(t, converted+"values.yaml"))
 	if config := find(objects, "ConfigMap", "hawser-network").Data["config.yaml"]; !strings.Contains(config, "rbd-kube-") {

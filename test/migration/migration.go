@@ -3,7 +3,10 @@ package migration
 
 import (
 	"encoding/json"
+	"errors"
 	"maps"
+	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -11,8 +14,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"sigs.k8s.io/yaml"
 
-	"github.com/hawser-csi/hawser/internal/migrate/convert"
-	"github.com/hawser-csi/hawser/internal/migrate/manifest"
 	"github.com/hawser-csi/hawser/test/harness"
 )
 
@@ -29,18 +30,23 @@ type Volume struct {
 	secrets Secrets
 }
 
-// Convert converts a manifest that has one in-tree volume.
+// Convert converts a manifest that has one in-tree volume, with the kubectl-hawser that is on the PATH.
 func Convert(t *testing.T, text string, secrets Secrets) Volume {
 	t.Helper()
-	var objects manifest.Objects
-	harness.Must(t, objects.Read(strings.NewReader(text)))
-	plan := convert.New(&objects, nil, func(string) bool { return true })
-	harness.Must(t, plan.Err())
-	values, err := plan.Values()
+	valuesFile := filepath.Join(t.TempDir(), "values.yaml")
+	var report strings.Builder
+	migrate := exec.Command("kubectl-hawser", "migrate", "-f", "-", "--values-file", valuesFile)
+	migrate.Stdin, migrate.Stderr = strings.NewReader(text), &report
+	converted, err := migrate.Output()
+	if err != nil {
+		t.Fatalf("%v\n%s", err, &report)
+	}
+	values, err := os.ReadFile(valuesFile)
 	harness.Must(t, err)
+	var pv corev1.PersistentVolume
 	var parsed struct{ Stores map[string]map[string]any }
-	harness.Must(t, yaml.Unmarshal(values, &parsed))
-	return Volume{plan.Volumes[0].New, parsed.Stores, secrets}
+	harness.Must(t, errors.Join(yaml.Unmarshal(converted, &pv), yaml.Unmarshal(values, &parsed)))
+	return Volume{&pv, parsed.Stores, secrets}
 }
 
 // Config is the driver's config: the stores as they were written, with the keys that an operator fills in.

@@ -21,7 +21,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/hawser-csi/hawser/internal/node"
+	"github.com/hawser-csi/hawser/pkg/driver"
 	"github.com/hawser-csi/hawser/test/harness"
 )
 
@@ -83,10 +83,11 @@ func TestMetricsAndVolumesShowWhatTheKernelDoes(t *testing.T) {
 	}
 
 	text, err := r.Node.Hawser("volumes", "--state-dir", r.Node.StateDir, "-o", "json")
-	var reports []node.Report
+	var reports []driver.Report
 	harness.Must(t, errors.Join(err, json.Unmarshal([]byte(text), &reports)))
 	if got := reports[0]; len(reports) != 1 || got.ID != v.ID || got.Store != "local" || !strings.HasPrefix(got.Source, "/dev/loop") ||
-		got.Used == 0 || got.Size <= got.Used || len(got.Targets) != 2 || got.Targets[1] != (node.Target{Path: reader.Path, ReadOnly: true}) {
+		got.Used == 0 || got.Size <= got.Used || len(got.Targets) != 2 || 
+		got.Targets[1].Path != reader.Path || !got.Targets[1].ReadOnly {
 		t.Error(text)
 	}
 

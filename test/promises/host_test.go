@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 
-	"github.com/hawser-csi/hawser/internal/loop"
+	"github.com/hawser-csi/hawser/internal/linux/loop"
 	"github.com/hawser-csi/hawser/test/harness"
 )
 

@@ -14,7 +14,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/hawser-csi/hawser/internal/loop"
+	"github.com/hawser-csi/hawser/internal/linux/loop"
 	"github.com/hawser-csi/hawser/test/harness"
 	"github.com/hawser-csi/hawser/test/harness/machine"
 )

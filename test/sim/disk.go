@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/hawser-csi/hawser/internal/loop"
+	"github.com/hawser-csi/hawser/internal/linux/loop"
 )
 
 const (

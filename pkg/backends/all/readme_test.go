@@ -5,9 +5,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/hawser-csi/hawser/internal/config"
-	"github.com/hawser-csi/hawser/internal/params"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
+	"github.com/hawser-csi/hawser/pkg/driver/config"
 )
 
 // rows gives a store for each row of the README's table. Its `layout` is for the class.

@@ -9,9 +9,9 @@ import (
 	"net/http"
 	"strings"
 
-	"github.com/hawser-csi/hawser/internal/params"
-	"github.com/hawser-csi/hawser/internal/rest"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/internal/rest"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
 )
 
 // Backend describes the adapter.

@@ -7,7 +7,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/hawser-csi/hawser/internal/statefile"
+	"github.com/hawser-csi/hawser/internal/base/statefile"
 )
 
 // claimVersion begins a claim's file, before the WWID.

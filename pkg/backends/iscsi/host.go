@@ -13,9 +13,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/hawser-csi/hawser/internal/command"
-	"github.com/hawser-csi/hawser/internal/fault"
-	"github.com/hawser-csi/hawser/internal/sysfs"
+	"github.com/hawser-csi/hawser/internal/base/command"
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/linux/sysfs"
 	"github.com/hawser-csi/hawser/pkg/backends"
 )
 

@@ -12,10 +12,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/hawser-csi/hawser/internal/address"
-	"github.com/hawser-csi/hawser/internal/command"
-	"github.com/hawser-csi/hawser/internal/fault"
-	"github.com/hawser-csi/hawser/internal/poll"
+	"github.com/hawser-csi/hawser/internal/base/address"
+	"github.com/hawser-csi/hawser/internal/base/command"
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/poll"
 )
 
 // loginLimit is twice open-iscsi's default time for one attempt.

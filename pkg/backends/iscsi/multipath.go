@@ -11,10 +11,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/hawser-csi/hawser/internal/devmapper"
-	"github.com/hawser-csi/hawser/internal/fault"
-	"github.com/hawser-csi/hawser/internal/poll"
-	"github.com/hawser-csi/hawser/internal/sysfs"
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/poll"
+	"github.com/hawser-csi/hawser/internal/linux/devmapper"
+	"github.com/hawser-csi/hawser/internal/linux/sysfs"
 )
 
 const (

@@ -12,9 +12,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/hawser-csi/hawser/internal/fault"
-	"github.com/hawser-csi/hawser/internal/flight"
-	"github.com/hawser-csi/hawser/internal/sysfs"
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/flight"
+	"github.com/hawser-csi/hawser/internal/linux/sysfs"
 )
 
 const (

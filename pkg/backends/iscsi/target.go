@@ -4,9 +4,9 @@ import (
 	"regexp"
 	"slices"
 
-	"github.com/hawser-csi/hawser/internal/address"
-	"github.com/hawser-csi/hawser/internal/fault"
-	"github.com/hawser-csi/hawser/internal/params"
+	"github.com/hawser-csi/hawser/internal/base/address"
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
 )
 
 const (

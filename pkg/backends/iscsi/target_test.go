@@ -8,9 +8,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/hawser-csi/hawser/internal/fault"
-	"github.com/hawser-csi/hawser/internal/params"
+	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
 )
 
 const testIQN = "iqn.2003-01.example:san"

@@ -5,11 +5,11 @@ import (
 	"errors"
 	"strings"
 
-	"github.com/hawser-csi/hawser/internal/fault"
-	"github.com/hawser-csi/hawser/internal/flight"
-	"github.com/hawser-csi/hawser/internal/params"
-	"github.com/hawser-csi/hawser/internal/rest"
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/flight"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/internal/rest"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
 )
 
 const (

@@ -8,8 +8,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/hawser-csi/hawser/internal/fault"
-	"github.com/hawser-csi/hawser/internal/sysfs"
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/linux/sysfs"
 	"github.com/hawser-csi/hawser/pkg/backends"
 )
 

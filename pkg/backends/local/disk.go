@@ -10,10 +10,10 @@ import (
 	"regexp"
 	"strings"
 
-	"github.com/hawser-csi/hawser/internal/fault"
-	"github.com/hawser-csi/hawser/internal/pathstore"
-	"github.com/hawser-csi/hawser/internal/tree"
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/linux/tree"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/internal/pathstore"
 )
 
 // maxNodeName keeps the handle of a group's snapshot within the contract's limit.

@@ -6,12 +6,12 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/hawser-csi/hawser/internal/lvm"
-	"github.com/hawser-csi/hawser/internal/params"
-	"github.com/hawser-csi/hawser/internal/pathstore"
-	"github.com/hawser-csi/hawser/internal/quota"
-	"github.com/hawser-csi/hawser/internal/tree"
+	"github.com/hawser-csi/hawser/internal/linux/quota"
+	"github.com/hawser-csi/hawser/internal/linux/tree"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/internal/pathstore"
+	"github.com/hawser-csi/hawser/pkg/backends/lvm"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
 )
 
 const imageStep = 1 << 20

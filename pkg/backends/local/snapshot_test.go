@@ -12,9 +12,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/hawser-csi/hawser/internal/fault"
-	"github.com/hawser-csi/hawser/internal/params"
+	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
 	"github.com/hawser-csi/hawser/test/harness"
 	"github.com/hawser-csi/hawser/test/harness/machine"
 )

@@ -10,8 +10,8 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
-	"github.com/hawser-csi/hawser/internal/loop"
-	"github.com/hawser-csi/hawser/internal/tree"
+	"github.com/hawser-csi/hawser/internal/linux/loop"
+	"github.com/hawser-csi/hawser/internal/linux/tree"
 )
 
 // loopsOf returns the loop devices that an image backs, whoever attached them.

@@ -10,11 +10,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/hawser-csi/hawser/internal/fault"
-	"github.com/hawser-csi/hawser/internal/flight"
-	"github.com/hawser-csi/hawser/internal/lease"
-	"github.com/hawser-csi/hawser/internal/pathstore"
-	"github.com/hawser-csi/hawser/internal/tree"
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/flight"
+	"github.com/hawser-csi/hawser/internal/linux/tree"
+	"github.com/hawser-csi/hawser/pkg/backends/internal/lease"
+	"github.com/hawser-csi/hawser/pkg/backends/internal/pathstore"
 	"github.com/hawser-csi/hawser/pkg/mounter"
 )
 

@@ -9,11 +9,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/hawser-csi/hawser/internal/fault"
-	"github.com/hawser-csi/hawser/internal/lease"
-	"github.com/hawser-csi/hawser/internal/pathstore"
-	"github.com/hawser-csi/hawser/internal/tree"
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/linux/tree"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/internal/lease"
+	"github.com/hawser-csi/hawser/pkg/backends/internal/pathstore"
 )
 
 // leaseDir has an empty file, <digest of a handle>.<holder>, for each change that is under way.

@@ -8,10 +8,10 @@ import (
 	"strings"
 	"unicode"
 
-	"github.com/hawser-csi/hawser/internal/address"
-	"github.com/hawser-csi/hawser/internal/params"
-	"github.com/hawser-csi/hawser/internal/pathstore"
+	"github.com/hawser-csi/hawser/internal/base/address"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/internal/pathstore"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
 )
 
 const subDirKey = "subDir"

@@ -8,9 +8,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/hawser-csi/hawser/internal/params"
-	"github.com/hawser-csi/hawser/internal/poll"
+	"github.com/hawser-csi/hawser/internal/base/poll"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
 )
 
 const (

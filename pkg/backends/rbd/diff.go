@@ -11,7 +11,7 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends"
 )
 

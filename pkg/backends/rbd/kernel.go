@@ -10,10 +10,10 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/hawser-csi/hawser/internal/fault"
-	"github.com/hawser-csi/hawser/internal/kmod"
-	"github.com/hawser-csi/hawser/internal/poll"
-	"github.com/hawser-csi/hawser/internal/sysfs"
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/poll"
+	"github.com/hawser-csi/hawser/internal/linux/kmod"
+	"github.com/hawser-csi/hawser/internal/linux/sysfs"
 )
 
 // The kernel is driven through sysfs, because `rbd map` waits for a udev that a pod may not hear.

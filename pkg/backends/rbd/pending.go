@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"context"
 
-	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/base/fault"
 )
 
 // uninterrupted runs work on an image that cannot or must not be cancelled, and may block while Ceph is away.

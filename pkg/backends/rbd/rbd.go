@@ -7,11 +7,11 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/hawser-csi/hawser/internal/address"
-	"github.com/hawser-csi/hawser/internal/flight"
-	"github.com/hawser-csi/hawser/internal/lease"
-	"github.com/hawser-csi/hawser/internal/params"
+	"github.com/hawser-csi/hawser/internal/base/address"
+	"github.com/hawser-csi/hawser/internal/base/flight"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/internal/lease"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
 )
 
 const mebibyte = 1 << 20

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/base/fault"
 )
 
 // retire frees the name of a deleted volume whose image must stay for its snapshots.

@@ -15,8 +15,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/hawser-csi/hawser/internal/command"
-	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/base/command"
+	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends"
 )
 

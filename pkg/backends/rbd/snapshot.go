@@ -7,9 +7,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/hawser-csi/hawser/internal/fault"
-	"github.com/hawser-csi/hawser/internal/lease"
+	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/internal/lease"
 )
 
 // A snapshot is an RBD snapshot of its volume's image, and an empty clone of that with the same name.

@@ -8,7 +8,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/hawser-csi/hawser/internal/poll"
+	"github.com/hawser-csi/hawser/internal/base/poll"
 )
 
 // watchLimit outlasts the watch that a killed program keeps on an image.

@@ -9,10 +9,10 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/hawser-csi/hawser/internal/fault"
-	"github.com/hawser-csi/hawser/internal/lease"
-	"github.com/hawser-csi/hawser/internal/params"
+	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/internal/lease"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
 )
 
 func (s *store) VolumeHandle(name string) string {

@@ -7,8 +7,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/hawser-csi/hawser/internal/fault"
-	"github.com/hawser-csi/hawser/internal/rest"
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/pkg/backends/internal/rest"
 )
 
 // code is one of the array's return codes.

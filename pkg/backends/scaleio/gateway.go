@@ -6,10 +6,10 @@ import (
 	"net/http"
 	"slices"
 
-	"github.com/hawser-csi/hawser/internal/fault"
-	"github.com/hawser-csi/hawser/internal/flight"
-	"github.com/hawser-csi/hawser/internal/rest"
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/flight"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/internal/rest"
 )
 
 // maxSessions bounds what rotated passwords leave behind.

@@ -7,9 +7,9 @@ import (
 	"regexp"
 	"strings"
 
-	"github.com/hawser-csi/hawser/internal/params"
-	"github.com/hawser-csi/hawser/internal/rest"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/internal/rest"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
 )
 
 const (

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/hawser-csi/hawser/internal/fault"
+	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends"
 )
 

@@ -7,11 +7,11 @@ import (
 	"strings"
 	"time"
 
-	"github.com/hawser-csi/hawser/internal/fault"
-	"github.com/hawser-csi/hawser/internal/params"
-	"github.com/hawser-csi/hawser/internal/poll"
-	"github.com/hawser-csi/hawser/internal/statefile"
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/poll"
+	"github.com/hawser-csi/hawser/internal/base/statefile"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
 )
 
 const removalWait = time.Minute

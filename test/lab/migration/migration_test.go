@@ -15,7 +15,7 @@ import (
 	"github.com/hawser-csi/hawser/test/migration"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) { lab.Main(m, "./cmd/kubectl-hawser") }
 
 func fill(t *testing.T, dir string) string {
 	t.Helper()

@@ -1,0 +1,128 @@
+// Package check tries a host and its stores: it runs a private server, and takes a real volume through its life over gRPC.
+package check
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/go-logr/logr"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	"k8s.io/klog/v2"
+
+	"github.com/hawser-csi/hawser/pkg/driver"
+	"github.com/hawser-csi/hawser/pkg/driver/config"
+	"github.com/hawser-csi/hawser/pkg/mounter"
+)
+
+// Run checks the store named only, or each in the options' config. With no config it checks a temporary local store.
+func Run(ctx context.Context, out io.Writer, options driver.Options, only string) error {
+	klog.SetLogger(logr.Discard()) // each failure is printed with its step
+	names := []string{"local"}
+	if options.Config.Stores != nil {
+		if _, err := driver.New(options); err != nil {
+			return err
+		}
+		names = slices.Sorted(maps.Keys(options.Config.Stores))
+	}
+	if only != "" {
+		if !slices.Contains(names, only) {
+			return fmt.Errorf("--store %q is not configured (configured stores: %s)", only, strings.Join(names, ", "))
+		}
+		names = []string{only}
+	}
+	var failed []string
+	for _, name := range names {
+		if err := checkStore(ctx, out, options, name); err != nil {
+			fmt.Fprintf(out, "store %s failed: %v\n", name, err)
+			failed = append(failed, name)
+		}
+	}
+	if len(failed) > 0 {
+		return fmt.Errorf("the check failed for %s", strings.Join(failed, ", "))
+	}
+	fmt.Fprintln(out, "all checks passed")
+	return nil
+}
+
+func checkStore(ctx context.Context, out io.Writer, options driver.Options, name string) error {
+	dir, err := os.MkdirTemp("", "hawser-check-")
+	if err != nil {
+		return err
+	}
+	options.StateDir = filepath.Join(dir, "state")
+	if options.Config.Stores == nil {
+		options.Config = config.Default(options.StateDir)
+	}
+	options.Config.Stores = map[string]config.Store{name: options.Config.Stores[name]}
+	fmt.Fprintf(out, "store %s (%s)\n", name, options.Config.Stores[name]["backend"])
+
+	t := &trial{out: out, dir: dir, store: name}
+	err = t.serve(ctx, options)
+	if t.littered {
+		return errors.Join(err, fmt.Errorf("something could not be cleaned up; `hawser volumes --state-dir %s` shows what is still mounted", options.StateDir))
+	}
+	return errors.Join(err, removeUnmounted(dir))
+}
+
+func (t *trial) serve(ctx context.Context, options driver.Options) error {
+	d, err := driver.New(options)
+	if err != nil {
+		return err
+	}
+	if err := t.inspect(ctx, d); err != nil {
+		return err
+	}
+	socket := filepath.Join(t.dir, "csi.sock")
+	conn, err := grpc.NewClient("unix://"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithConnectParams(quickReconnect))
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+
+	// The server outlives an interrupt, so that the trial can clean up.
+	serverCtx, stopServer := context.WithCancel(context.WithoutCancel(ctx))
+	ctx, stopTrial := context.WithCancel(ctx)
+	served := make(chan error)
+	go func() {
+		defer close(served)
+		err := d.Serve(serverCtx, driver.Endpoints{CSI: socket})
+		stopTrial()
+		served <- err
+	}()
+	err = t.run(ctx, conn)
+	stopServer()
+	return errors.Join(err, <-served)
+}
+
+func (t *trial) inspect(ctx context.Context, d *driver.Driver) (err error) {
+	for _, finding := range d.Inspect(ctx) {
+		label := "note"
+		if !finding.Warning {
+			label, err = "FAIL", errors.New("the host lacks what is listed above")
+		}
+		fmt.Fprintf(t.out, "  %s  %s\n        cure: %s\n", label, finding.Problem, finding.Cure)
+	}
+	return err
+}
+
+// removeUnmounted refuses a tree that has a mount in it, through which a removal would reach a volume or an export.
+func removeUnmounted(dir string) error {
+	err := filepath.WalkDir(dir, func(path string, _ os.DirEntry, err error) error {
+		if point, inspectErr := mounter.Inspect(path); inspectErr != nil || point.Mounted {
+			return fmt.Errorf("%s is still mounted, so %s was left in place", path, dir)
+		}
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return os.RemoveAll(dir)
+}

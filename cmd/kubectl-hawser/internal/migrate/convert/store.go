@@ -1,0 +1,159 @@
+package convert
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/hawser-csi/hawser/pkg/backends/params"
+)
+
+// blank stands for what the old objects do not say. A store that has it is valid, and reaches nothing.
+const blank = "fill-me-in"
+
+// Store is a store as the driver's config file has it.
+type Store struct {
+	Backend            string   `json:"backend"`
+	Monitors           []string `json:"monitors,omitempty"`
+	Pool               string   `json:"pool,omitempty"`
+	Namespace          string   `json:"namespace,omitempty"`
+	User               string   `json:"user,omitempty"`
+	Gateway            string   `json:"gateway,omitempty"`
+	System             string   `json:"system,omitempty"`
+	ProtectionDomain   string   `json:"protectionDomain,omitempty"`
+	StoragePool        string   `json:"storagePool,omitempty"`
+	Endpoint           string   `json:"endpoint,omitempty"`
+	InsecureSkipVerify bool     `json:"insecureSkipVerify,omitempty"`
+	SecretDir          string   `json:"secretDir,omitempty"`
+
+	// secret says what the store's own Secret must hold, if it needs one.
+	secret string
+	advice []string
+}
+
+// ReadStore reads the keys that locate an installed store.
+func ReadStore(keys *params.Set) Store {
+	switch backend := strings.ToLower(keys.String("backend", "")); backend {
+	case "rbd":
+		s := rbdStore(keys.List("monitors"), keys.String("pool", ""), keys.String("user", "admin"))
+		s.Namespace = keys.String("namespace", "")
+		return *s
+	case "scaleio":
+		return *scaleIOStore(keys)
+	default:
+		return Store{Backend: backend, Endpoint: keys.String("endpoint", "")}
+	}
+}
+
+// address is the part of a store's location that may change, since a server can move.
+func (s *Store) address() string { return strings.Join(s.Monitors, ",") + s.Gateway }
+
+// place is the rest of it. In-tree Portworx and Flocker volumes have neither part.
+func (s *Store) place() []string {
+	return []string{s.Backend, s.Pool, s.Namespace, s.User, s.System, s.ProtectionDomain, s.StoragePool}
+}
+
+var notInLabel = regexp.MustCompile(`[^a-z0-9]+`)
+
+// ownName depends on the store's location alone, so that runs on different parts of a cluster agree.
+func (s *Store) ownName() string {
+	if s.address() == "" {
+		return s.Backend
+	}
+	pool := notInLabel.ReplaceAllString(strings.ToLower(cmp.Or(s.Pool, s.StoragePool)), "")
+	digest := sha256.Sum256(fmt.Appendf(nil, "%q %q", s.address(), s.place()))
+	return fmt.Sprintf("%s-%.12s-%x", s.Backend, cmp.Or(pool, "pool"), digest[:4])
+}
+
+// storeName prefers the one installed store that is at the same location.
+func (p *Plan) storeName(s *Store) string {
+	var twins []string
+	for name, installed := range p.installed[networkDriver].Stores {
+		if installed.address() == s.address() && slices.Equal(installed.place(), s.place()) {
+			twins = append(twins, name)
+		}
+	}
+	// Without an address, nothing tells which of several it is.
+	if slices.Contains(twins, s.ownName()) || len(twins) == 0 || len(twins) > 1 && s.address() == "" {
+		return s.ownName()
+	}
+	return slices.Min(twins)
+}
+
+// useStore notes that an object needs a store, and returns the store's name.
+func (p *Plan) useStore(s *Store, user *Outcome) string {
+	name := p.storeName(s)
+	if installed, ok := p.installed[networkDriver].Stores[name]; ok {
+		if err := installed.serves(s); err != nil {
+			user.Lack = fmt.Errorf("the installed store %q %w", name, err)
+		}
+		return name
+	}
+	user.Lack = fmt.Errorf("the installed driver has no store %q; %s", name, installAdvice)
+	if p.stores[name] == nil {
+		p.stores[name] = s
+	}
+	merged := p.stores[name]
+	// If one user of a gateway could check its certificate, all can.
+	merged.InsecureSkipVerify = merged.InsecureSkipVerify && s.InsecureSkipVerify
+	if merged.secret = cmp.Or(merged.secret, s.secret); merged.secret != "" {
+		merged.SecretDir = "/etc/hawser/secrets/" + name
+	}
+	return name
+}
+
+// serves checks that an installed store is the one wanted, and not just one of that name.
+func (s *Store) serves(wanted *Store) error {
+	if strings.Contains(s.Endpoint+s.ProtectionDomain+s.StoragePool, blank) {
+		return fmt.Errorf("still says %q; fill that in and upgrade the release", blank)
+	}
+	for i, want := range wanted.place() {
+		if have := s.place()[i]; have != want && want != blank {
+			return fmt.Errorf("has %q where %q is needed", have, want)
+		}
+	}
+	return nil
+}
+
+// Installation is what the drivers in a cluster are set up for, by driver name.
+type Installation map[string]Driver
+
+// Driver is what one installed driver is set up for.
+type Driver struct {
+	Stores map[string]Store
+	// Static is nil if the installation does not say, as when the chart did not make it.
+	Static *Static
+}
+
+const installAdvice = "write the values with --values-file, and add them to the Helm release"
+
+// lacks checks that a driver is installed and set up for some storage outside its stores.
+func (in Installation) lacks(driverName, value string, has func(Static) bool) error {
+	driver, installed := in[driverName]
+	if !installed {
+		return fmt.Errorf("the driver %s is not installed; %s", driverName, installAdvice)
+	}
+	if driver.Static != nil && !has(*driver.Static) {
+		return fmt.Errorf("the driver was installed without %s; %s", value, installAdvice)
+	}
+	return nil
+}
+
+// localPaths adds the installed paths to the needed ones, since Helm replaces a list and does not merge it.
+func (in Installation) localPaths(needed []string) []string {
+	if len(needed) == 0 {
+		return nil
+	}
+	paths := slices.Clone(needed)
+	for driver := range maps.Values(in) {
+		if driver.Static != nil {
+			paths = append(paths, driver.Static.LocalPaths...)
+		}
+	}
+	slices.Sort(paths)
+	return slices.Compact(paths)
+}

@@ -1,0 +1,83 @@
+// Package flight lets callers leave work that cannot be cancelled, such as a system call on a dead server,
+// and keeps such work from piling up threads.
+package flight
+
+import (
+	"context"
+	"fmt"
+	"runtime/debug"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+)
+
+// Await returns the result of work, or a fault.Unavailable that names the awaited if ctx ends first. Work that has begun goes on.
+func Await(ctx context.Context, awaited string, work func() error) error {
+	if ctx.Err() != nil {
+		return silent(ctx, awaited)
+	}
+	return launch(ctx, awaited, work)
+}
+
+func launch(ctx context.Context, awaited string, work func() error) error {
+	done := make(chan error, 1)
+	go func() { done <- guard(work) }()
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+		return silent(ctx, awaited)
+	}
+}
+
+func silent(ctx context.Context, awaited string) error {
+	return fault.Unavailable.Errorf("%s did not answer in time: %w", awaited, ctx.Err())
+}
+
+// guard is needed because a call's own recovery does not reach other goroutines.
+func guard(work func() error) (err error) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = fmt.Errorf("a bug in Hawser stopped this call; please report it: %v\n%s", cause, debug.Stack())
+		}
+	}()
+	return work()
+}
+
+// Slots admits a few pieces of work at a time. With one slot it is a lock that callers can stop waiting for.
+type Slots struct {
+	taken   chan struct{}
+	awaited string
+}
+
+// NewSlots makes slots for work on what awaited names.
+func NewSlots(count int, awaited string) Slots { return Slots{make(chan struct{}, count), awaited} }
+
+// Do runs work, which must end with ctx, once a slot is free.
+func (s Slots) Do(ctx context.Context, work func() error) error {
+	if err := s.take(ctx); err != nil {
+		return err
+	}
+	return s.holding(work)
+}
+
+// Await is Do for work that may outlast ctx. It keeps its slot until it ends.
+func (s Slots) Await(ctx context.Context, work func() error) error {
+	if err := s.take(ctx); err != nil {
+		return err
+	}
+	return launch(ctx, s.awaited, func() error { return s.holding(work) })
+}
+
+func (s Slots) take(ctx context.Context) error {
+	select {
+	case s.taken <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return fault.Unavailable.Errorf("earlier calls are still waiting for %s: %w", s.awaited, ctx.Err())
+	}
+}
+
+func (s Slots) holding(work func() error) error {
+	defer func() { <-s.taken }()
+	return work()
+}

@@ -1,0 +1,52 @@
+// Package poll waits for things that give no signal when they happen.
+package poll
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+)
+
+const (
+	shortestPause = 200 * time.Microsecond
+	longestPause  = time.Second
+)
+
+// While repeats step for as long as its error is passing and there is time, and returns its last result.
+func While(ctx context.Context, limit time.Duration, passing error, step func() error) error {
+	for start := time.Now(); ; {
+		began := time.Now()
+		if err := step(); !errors.Is(err, passing) || began.Sub(start) >= limit || !rest(ctx, start, began) {
+			return err
+		}
+	}
+}
+
+// rest adds little to a wait of any length, and yet outlasts the step several times, so that it slows neither a server nor the node.
+func rest(ctx context.Context, start, stepBegan time.Time) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(min(max(shortestPause, time.Since(start)/8, 4*time.Since(stepBegan)), longestPause)):
+		return true
+	}
+}
+
+var errNotYet = errors.New("not yet")
+
+// Until calls check until it is done or fails.
+// When the limit passes or ctx ends first, it returns a fault.Unavailable that says what was awaited.
+func Until(ctx context.Context, limit time.Duration, awaited string, check func() (done bool, err error)) error {
+	err := While(ctx, limit, errNotYet, func() error {
+		if done, err := check(); done || err != nil {
+			return err
+		}
+		return errNotYet
+	})
+	if errors.Is(err, errNotYet) {
+		return fault.Unavailable.Errorf("gave up waiting for %s", awaited)
+	}
+	return err
+}

@@ -1,0 +1,93 @@
+// Package lease keeps two controllers from changing one thing in a store at once.
+//
+// The driver's own locks end at its process, and a controller that has lost its leadership goes on with the calls
+// that it had begun. What one controller takes for the remains of a killed call may thus be the other's work.
+package lease
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"time"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+)
+
+// Term is how long a store honours a lease after its last renewal, and so how long a lost controller is in the way.
+const Term = time.Minute
+
+// ErrLost is the cause of a context whose lease was not renewed in time. Its work must not even undo what it did.
+var ErrLost = errors.New("the store did not renew this controller's lease in time")
+
+// Lease is a store's means of giving one thing to one holder.
+type Lease interface {
+	// Take gives the holder a whole Term from now, whether or not it has the lease. Another's is a fault.Busy.
+	Take(ctx context.Context) error
+	// Release leaves nothing of the lease in the store.
+	Release(ctx context.Context) error
+}
+
+// Hold runs work under the lease. The context that work gets ends well before anyone else can take it.
+func Hold(ctx context.Context, l Lease, work func(context.Context) error) error {
+	return hold(ctx, l, Term, work, nil)
+}
+
+// HoldToFree is Hold for work that makes room. In a store too full to note a lease, it goes without.
+func HoldToFree(ctx context.Context, l Lease, work func(context.Context) error) error {
+	return hold(ctx, l, Term, work, fault.NoSpace)
+}
+
+func hold(ctx context.Context, l Lease, term time.Duration, work func(context.Context) error, excuse error) error {
+	// The last quarter of a term is for requests that are already on their way to the store.
+	trusted, renewEvery := term*3/4, term/6
+	held, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	expiry := time.AfterFunc(trusted, func() { cancel(ErrLost) })
+	defer expiry.Stop()
+
+	if err := l.Take(held); err != nil {
+		if errors.Is(err, excuse) {
+			return work(ctx)
+		}
+		return explain(held, err)
+	}
+	done, stopped := make(chan struct{}), make(chan struct{})
+	go func() {
+		defer close(stopped)
+		for {
+			select {
+			case <-done:
+				return
+			case <-held.Done():
+				return
+			case <-time.After(renewEvery):
+			}
+			asked := time.Now()
+			if err := l.Take(held); err == nil || errors.Is(err, excuse) {
+				expiry.Reset(trusted - time.Since(asked))
+			}
+		}
+	}()
+	err := func() error {
+		defer func() { close(done); <-stopped }() // a renewal must not follow the release
+		return work(held)
+	}()
+	if held.Err() != nil { // the lease may be another's by now, and otherwise runs out
+		return explain(held, cmp.Or(err, held.Err()))
+	}
+	// A failed release is retried with the call, since nothing else would remove the lease.
+	if failure := l.Release(held); failure != nil {
+		return fault.Unavailable.Errorf("giving up the controller's lease: %v", errors.Join(failure, err))
+	}
+	return err
+}
+
+func explain(held context.Context, err error) error {
+	if Lost(held) {
+		return fault.Unavailable.Errorf("%w: %v", ErrLost, err) // Hides NotFound, which a delete takes for success.
+	}
+	return err
+}
+
+// Lost reports whether ctx has ended because its lease did.
+func Lost(ctx context.Context) bool { return errors.Is(context.Cause(ctx), ErrLost) }

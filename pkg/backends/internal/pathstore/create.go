@@ -1,0 +1,145 @@
+package pathstore
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/linux/quota"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+const (
+	// Programs on raw devices often assume small sectors. Filesystems get large ones, which allow direct I/O on any disk.
+	smallSector = 512
+	largeSector = 4096
+	// openToAll lets a pod write whichever user it runs as.
+	openToAll = 0o777
+)
+
+// Class is what a StorageClass asks of its volumes.
+type Class struct {
+	Layout Layout
+	// Path is where to keep the volume. It must pass CheckPath, or be empty for a name after the handle.
+	Path string
+	// Mode is that of a directory. If it is zero, a copy keeps its source's and a new directory is open to all.
+	Mode     uint32
+	OnDelete Disposal
+	// Fuzzy accepts copies of the volume that were taken while it changed.
+	Fuzzy bool
+}
+
+// Make is backends.Provisioner's Create, for a class that the adapter has read.
+func (s *Store) Make(ctx context.Context, req backends.CreateRequest, class Class) (backends.Volume, Entry, error) {
+	e, err := within(ctx, s, making, req.Handle, func(in session) (Entry, error) {
+		r, err := in.read(req.Handle)
+		if err == nil {
+			err = in.settle(r)
+		} else if errors.Is(err, os.ErrNotExist) {
+			r, err = in.makeVolume(ctx, req, class)
+		}
+		if err != nil {
+			return Entry{}, err
+		}
+		if r.Layout != class.Layout {
+			return Entry{}, fault.Exists.Errorf("a volume of this name has the layout %s", r.Layout)
+		}
+		return in.examine(r)
+	})
+	return e.volume(), e, err
+}
+
+func (s session) makeVolume(ctx context.Context, req backends.CreateRequest, class Class) (record, error) {
+	r := s.newRecord(req.Handle, cmp.Or(class.Path, req.Handle))
+	r.Layout, r.Size, r.OnDelete, r.Fuzzy = class.Layout, req.Size, class.OnDelete, class.Fuzzy
+	r.FromVolume, r.FromSnapshot = req.Origin.Volume, req.Origin.Snapshot
+	if kindOf(r.Handle) != volumeKind || !r.sound(r.Handle) {
+		return r, fault.Invalid.Errorf("a volume %q cannot be kept at %q", r.Handle, r.Path)
+	}
+	from, err := s.origin(req)
+	switch {
+	case err != nil:
+		return r, err
+	case from != nil && from.Layout != r.Layout:
+		return r, fault.Invalid.Errorf("the source has the layout %s; use a class with that layout", from.Layout)
+	case from != nil:
+		r.SectorSize, r.Size = from.SectorSize, max(r.Size, from.Size)
+	case r.Layout == Image && req.Access.Block:
+		r.SectorSize = smallSector
+	case r.Layout == Image:
+		r.SectorSize = largeSector
+	default:
+		class.Mode = cmp.Or(class.Mode, openToAll)
+	}
+	release, err := s.admit(Entry{record: record{Handle: r.Handle}}, r.Size)
+	if err != nil {
+		return r, err
+	}
+	defer release()
+	err = s.build(ctx, &r, func(work string) error { return s.fillVolume(ctx, &r, work, from, class.Mode, req.Writers) })
+	return r, err
+}
+
+// origin returns what the volume is to be copied from, if anything.
+func (s session) origin(req backends.CreateRequest) (*source, error) {
+	var from source
+	var err error
+	switch {
+	case req.Origin.Volume != "":
+		from, err = s.volumeSource(req.Origin.Volume)
+	case req.Origin.Snapshot != "":
+		from, err = s.snapshotSource(req.Origin.Snapshot)
+	default:
+		return nil, nil
+	}
+	return &from, err
+}
+
+func (s session) fillVolume(ctx context.Context, r *record, work string, from *source, mode uint32, writers backends.Writers) error {
+	prepare := func() (err error) {
+		if r.Layout == Directory {
+			r.Project, err = s.makeDirectory(work)
+		}
+		return err
+	}
+	var err error
+	if from == nil {
+		err = prepare()
+	} else {
+		err = s.capture(ctx, writers, work, prepare, []transfer{{*from, work}})
+	}
+	if err == nil {
+		err = s.resize(*r, work)
+	}
+	if err != nil || r.Layout == Image {
+		return err
+	}
+	dir, err := s.top.Sub(work)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	if mode != 0 {
+		if err := unix.Fchmod(dir.Fd(), mode); err != nil {
+			return err
+		}
+	}
+	return unix.Fsync(dir.Fd())
+}
+
+// makeDirectory makes an empty directory, in a project of its own if the filesystem enforces their quotas.
+func (s session) makeDirectory(path string) (quota.Project, error) {
+	if err := s.top.MkdirAll(path, 0o700); err != nil || !quota.Enforced(s.top.Fd()) {
+		return 0, err
+	}
+	dir, err := s.top.Sub(path)
+	if err != nil {
+		return 0, err
+	}
+	defer dir.Close()
+	return quota.Assign(dir.Fd(), path)
+}

@@ -1,0 +1,192 @@
+package pathstore
+
+import (
+	"encoding/json"
+	"errors"
+	"os"
+	"regexp"
+	"slices"
+	"time"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/statefile"
+	"github.com/hawser-csi/hawser/internal/linux/quota"
+	"github.com/hawser-csi/hawser/internal/linux/tree"
+)
+
+const (
+	formatVersion = 1
+	maxRecord     = 1 << 20
+)
+
+// kind starts a handle, and says what it names.
+type kind string
+
+const (
+	volumeKind   kind = "vol-"
+	snapshotKind kind = "snap-"
+	groupKind    kind = "group-"
+)
+
+var handlePattern = regexp.MustCompile(`^(vol-|snap-|group-)[a-z2-7]{24}(-[a-z0-9.-]{1,60})?$`)
+
+// kindOf returns the kind of a handle that a store could have made, or else nothing.
+func kindOf(handle string) kind {
+	if match := handlePattern.FindStringSubmatch(handle); match != nil {
+		return kind(match[1])
+	}
+	return ""
+}
+
+func (s *Store) handle(k kind, name string) string { return string(k) + s.Env.Digest(name) + s.Suffix }
+
+// Layout is the form that a volume's data takes.
+type Layout string
+
+// The layouts.
+const (
+	Image     Layout = "image"
+	Directory Layout = "directory"
+)
+
+// Disposal is what deleting a volume does with its data.
+type Disposal string
+
+// The disposals. The empty one deletes too.
+const (
+	Delete  Disposal = "delete"
+	Retain  Disposal = "retain"
+	Archive Disposal = "archive"
+)
+
+// Shape is what a copy must know of the data that it came from.
+type Shape struct {
+	Layout Layout `json:"layout,omitempty"`
+	Size   int64  `json:"size,omitempty"`
+	// SectorSize is that of an image's device. A filesystem may not mount under another.
+	SectorSize uint32 `json:"sectorSize,omitempty"`
+}
+
+// record describes a volume, or with Members a snapshot or a group.
+type record struct {
+	versioned
+	Handle  string    `json:"handle"`
+	Cluster string    `json:"cluster,omitempty"`
+	Store   string    `json:"store"`
+	Created time.Time `json:"created"`
+	Path    string    `json:"path"`
+
+	Shape
+	FromVolume   string        `json:"fromVolume,omitempty"`
+	FromSnapshot string        `json:"fromSnapshot,omitempty"`
+	OnDelete     Disposal      `json:"onDelete,omitempty"`
+	Fuzzy        bool          `json:"allowFuzzyCopy,omitempty"`
+	Project      quota.Project `json:"project,omitempty"`
+
+	Members []member `json:"members,omitempty"`
+}
+
+// member is the copy of one volume in a snapshot or group.
+type member struct {
+	Volume string `json:"volume"`
+	Shape
+}
+
+func (s *Store) newRecord(handle, path string) record {
+	return record{
+		versioned: versioned{formatVersion},
+		Handle:    handle, Cluster: s.Env.Cluster, Store: s.Env.Store, Created: time.Now().UTC(), Path: path,
+	}
+}
+
+func recordFile(handle string) string { return recordsDir + "/" + handle }
+func workPath(handle string) string   { return workDir + "/" + handle }
+
+// sound keeps a record that was edited or damaged from pointing at what is not its own.
+func (r record) sound(handle string) bool {
+	if kindOf(handle) != volumeKind {
+		return r.Handle == handle && r.Path == snapshotPath(handle) && len(r.Members) > 0
+	}
+	return r.Handle == handle && (r.Path == handle || CheckPath(r.Path) == nil)
+}
+
+// read returns the record of something that exists. Otherwise the error is os.ErrNotExist.
+func (s session) read(handle string) (record, error) {
+	r, err := s.readEvenUnfinished(handle)
+	if err != nil {
+		return record{}, err
+	}
+	unfinished, err := s.top.Exists(workPath(handle))
+	if unfinished {
+		return record{}, os.ErrNotExist
+	}
+	return r, err
+}
+
+func (s session) readEvenUnfinished(handle string) (r record, err error) {
+	if kindOf(handle) == "" {
+		return record{}, os.ErrNotExist
+	}
+	if err := load(s.top, recordFile(handle), &r); err != nil {
+		return record{}, err
+	}
+	if !r.sound(handle) {
+		return record{}, damaged(recordFile(handle), errors.New("it describes something else"))
+	}
+	return r, nil
+}
+
+// absent turns os.ErrNotExist into the host's explanation.
+func (s *Store) absent(handle string, err error) error {
+	if errors.Is(err, os.ErrNotExist) {
+		return s.Host.Absent(handle)
+	}
+	return err
+}
+
+// handles lists what has a record of one of these kinds.
+func (s session) handles(kinds ...kind) ([]string, error) {
+	names, err := s.top.Names(recordsDir)
+	var handles []string
+	for _, name := range names {
+		if slices.Contains(kinds, kindOf(name)) {
+			handles = append(handles, name)
+		}
+	}
+	return handles, tree.IgnoreMissing(err)
+}
+
+func (s *Store) made(r record) bool { return r.Cluster == s.Env.Cluster && r.Store == s.Env.Store }
+
+type versioned struct {
+	Version int `json:"version"`
+}
+
+// document is what a store keeps in a file.
+type document interface{ record | marker | place }
+
+func load[T document](dir tree.Dir, name string, into *T) error {
+	data, err := dir.ReadFile(name, maxRecord)
+	if err != nil {
+		return err
+	}
+	switch err := statefile.Decode(data, formatVersion, into); {
+	case errors.Is(err, statefile.ErrVersion):
+		return fault.Precondition.Errorf("%s: %w", name, err)
+	case err != nil:
+		return damaged(name, err)
+	}
+	return nil
+}
+
+func damaged(name string, cause error) error {
+	return fault.Precondition.Errorf("%s is damaged (%w); restore it, or remove it and tidy up by hand", name, cause)
+}
+
+func save[T document](dir tree.Dir, name string, value *T) error {
+	data, err := json.Marshal(value)
+	if err != nil {
+		return err
+	}
+	return dir.WriteFile(name, append(data, '\n'))
+}

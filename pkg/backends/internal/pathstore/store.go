@@ -1,0 +1,230 @@
+// Package pathstore keeps volumes and their snapshots under one directory, on local disk or in an NFS export.
+//
+//	<volume>                    a volume's image file or directory
+//	.hawser/store.json          the marker
+//	.hawser/records/<handle>    what is known of a volume, snapshot or group
+//	.hawser/snapshots/<handle>  the copies that a snapshot or group holds
+//	.hawser/places/<hash>       the owner of a directory that is not named after its volume
+//	.hawser/work/<handle>       data being made or removed
+//
+// Data is made in work, recorded, and then moved to its place; removal takes the same steps backwards.
+// So a volume exists if it has a record and nothing in work, whenever a process was killed.
+package pathstore
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/linux/tree"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+const (
+	metaDir      = ".hawser"
+	markerFile   = metaDir + "/store.json"
+	recordsDir   = metaDir + "/records"
+	snapshotsDir = metaDir + "/snapshots"
+	placesDir    = metaDir + "/places"
+	workDir      = metaDir + "/work"
+	// memoFile, in Env.Dir, is this server's copy of the marker. It tells a new store from one whose disk is missing.
+	memoFile = "marker.json"
+)
+
+// Host is what differs between local disk and NFS.
+type Host interface {
+	// Enter runs work in the store's top directory. It may return before work does, with an error,
+	// and must then keep other work from changing the same handle. The handle is empty for work that changes nothing.
+	Enter(ctx context.Context, changing string, work func(top tree.Dir) error) error
+	// Absent explains why the store has nothing under this handle.
+	Absent(handle string) error
+	// Release agrees to the deletion of a volume, or returns a fault.InUse. A snapshot or group comes with no layout.
+	Release(top tree.Dir, e Entry) error
+}
+
+// Sizing says which sizes a store agrees to.
+type Sizing int
+
+const (
+	// AnySize refuses none.
+	AnySize Sizing = iota
+	// FitsFree refuses a volume that could not be filled now.
+	FitsFree
+	// FitsUnpromised refuses a volume that could not be filled along with all the others.
+	FitsUnpromised
+)
+
+// Store has the methods of the adapter contract that local disk and NFS share.
+type Store struct {
+	Env  backends.Env
+	Host Host
+	// Where names the top directory in messages.
+	Where string
+	// Suffix ends every handle.
+	Suffix string
+	Sizing Sizing
+
+	marking sync.Mutex
+	// placing covers the check that a chosen directory is free, and its taking.
+	placing sync.Mutex
+	// admitting guards admitted: the sizes agreed to and perhaps not yet recorded, by handle.
+	admitting sync.Mutex
+	admitted  map[string]int64
+}
+
+// intent is what a call means to do, which decides what it makes of a store that has no marker.
+type intent int
+
+const (
+	reading  intent = iota // finds it empty
+	making                 // marks it
+	removing               // fails, since the data may be on a disk that is missing
+)
+
+// session is one call's access to the store.
+type session struct {
+	*Store
+	top tree.Dir
+}
+
+// within runs work in a store that is known to be the right one.
+func within[T any](ctx context.Context, s *Store, why intent, changing string, work func(session) (T, error)) (T, error) {
+	var result, none T
+	err := s.Host.Enter(ctx, changing, func(top tree.Dir) (err error) {
+		in := session{s, top}
+		if err = in.checkMarker(why); err == nil {
+			result, err = work(in)
+		}
+		return err
+	})
+	if err != nil {
+		return none, classify(err)
+	}
+	return result, nil
+}
+
+// change is within for work that has no result.
+func (s *Store) change(ctx context.Context, why intent, handle string, work func(session) error) error {
+	_, err := within(ctx, s, why, handle, func(in session) (struct{}, error) { return struct{}{}, work(in) })
+	return err
+}
+
+// Classify gives a kind to the failure of a system call in a store.
+func Classify(err error) error { return classify(err) }
+
+func classify(err error) error {
+	if fault.Of(err) != "" {
+		return err
+	}
+	errno, _ := errors.AsType[unix.Errno](err)
+	switch errno {
+	case unix.ENOSPC, unix.EDQUOT:
+		return fault.NoSpace.Errorf("%w", err)
+	case unix.EFBIG:
+		return fault.OutOfRange.Errorf("the store's filesystem cannot hold a file of this size: %w", err)
+	case unix.ELOOP:
+		return fault.Precondition.Errorf("a symlink is in the way, and none is followed: %w", err)
+	case unix.EXDEV, unix.EBUSY:
+		return fault.InUse.Errorf("something is mounted inside the store; unmount it: %w", err)
+	case unix.EACCES, unix.EPERM, unix.EROFS:
+		return fault.Precondition.Errorf("the store must be writable by root (on NFS, export it rw and no_root_squash): %w", err)
+	default:
+		return err
+	}
+}
+
+// Ping checks that the store's directory is there and is the right one.
+func (s *Store) Ping(ctx context.Context, _ backends.Secrets) error {
+	return s.change(ctx, reading, "", func(session) error { return nil })
+}
+
+// Marked is Ping, and also reports whether anything was ever made in the store.
+func (s *Store) Marked(ctx context.Context) (bool, error) {
+	return within(ctx, s, reading, "", func(in session) (bool, error) { return in.top.Exists(markerFile) })
+}
+
+type marker struct {
+	versioned
+	ID string `json:"id"`
+}
+
+func (s session) checkMarker(why intent) error {
+	s.marking.Lock()
+	defer s.marking.Unlock()
+	memo, err := s.recall()
+	if err != nil {
+		return err
+	}
+	var found marker
+	if err := tree.IgnoreMissing(load(s.top, markerFile, &found)); err != nil {
+		return err
+	}
+	switch {
+	case memo.ID != "" && found.ID != memo.ID:
+		return fault.Precondition.Errorf("%s does not hold the marker %s that it had: mount the right disk or export there, or remove %s to start afresh",
+			s.Where, markerFile, filepath.Join(s.Env.Dir, memoFile))
+	case found.ID == "" && why == removing:
+		return fault.Precondition.Errorf("%s has no marker %s: mount the right disk or export there", s.Where, markerFile)
+	case found.ID == "" && why == making:
+		if found, err = s.mark(); err != nil {
+			return err
+		}
+	}
+	if found.ID == memo.ID {
+		return nil
+	}
+	return s.remember(found)
+}
+
+func (s session) mark() (marker, error) {
+	for _, dir := range []string{recordsDir, snapshotsDir, placesDir, workDir} {
+		if err := s.top.MkdirAll(dir, 0o700); err != nil {
+			return marker{}, err
+		}
+	}
+	m := marker{versioned{formatVersion}, rand.Text()}
+	draft := markerFile + "." + m.ID
+	if err := save(s.top, draft, &m); err != nil {
+		return marker{}, err
+	}
+	// Unlike a rename, a link never replaces the marker that another controller has just made.
+	err := unix.Linkat(s.top.Fd(), draft, s.top.Fd(), markerFile, 0)
+	if errors.Is(err, unix.EEXIST) {
+		err = load(s.top, markerFile, &m)
+	} else if err != nil { // a filesystem without hard links
+		err = s.top.Rename(draft, markerFile)
+	}
+	if err := errors.Join(err, s.top.RemoveFile(draft), s.top.Sync(metaDir)); err != nil {
+		return marker{}, err
+	}
+	return m, s.top.Sync(".")
+}
+
+// recall returns the marker that this server has seen, if it has seen one.
+func (s *Store) recall() (memo marker, err error) {
+	state, err := tree.OpenDir(s.Env.Dir)
+	if err != nil {
+		return memo, tree.IgnoreMissing(err)
+	}
+	defer state.Close()
+	err = load(state, memoFile, &memo)
+	return memo, tree.IgnoreMissing(err)
+}
+
+func (s *Store) remember(m marker) error {
+	if err := os.MkdirAll(s.Env.Dir, 0o700); err != nil {
+		return err
+	}
+	state, err := tree.OpenDir(s.Env.Dir)
+	if err != nil {
+		return err
+	}
+	defer state.Close()
+	return save(state, memoFile, &m)
+}

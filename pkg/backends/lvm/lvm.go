@@ -1,0 +1,93 @@
+// Package lvm keeps local volumes and their snapshots as thin volumes in an LVM pool.
+// What it knows of each is in the logical volume's tags, which LVM writes along with the volume itself.
+package lvm
+
+import (
+	"context"
+	"regexp"
+	"sync/atomic"
+
+	"github.com/hawser-csi/hawser/internal/base/flight"
+	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
+)
+
+// extentBytes is LVM's default. A volume group with larger extents rounds sizes up further.
+const extentBytes = 4 << 20
+
+// Home ties handles to the node that made them.
+type Home struct {
+	// Suffix ends every handle.
+	Suffix string
+	// Absent explains why the store has nothing under a handle.
+	Absent func(handle string) error
+	// Leaving is called before anything is deleted.
+	Leaving func(handle string) error
+}
+
+type store struct {
+	env   backends.Env
+	home  Home
+	group string
+	pool  string
+	// turn admits one change at a time, as LVM's own lock would. One whose caller has left goes on.
+	turn flight.Slots
+	// disks holds the group's physical volumes, as --devices takes them, once they are known.
+	disks atomic.Pointer[string]
+}
+
+var _ interface {
+	backends.Provisioner
+	backends.Lister
+	backends.Expander
+	backends.Gauge
+	backends.Snapshotter
+	backends.SnapshotLister
+	backends.GroupSnapshotter
+	backends.Rescanner
+	backends.Examiner
+	backends.Recoverer
+} = (*store)(nil)
+
+// Open reads the keys volumeGroup and thinPool.
+func Open(env backends.Env, keys *params.Set, home Home) backends.Store {
+	return &store{
+		env: env, home: home, turn: flight.NewSlots(1, "LVM"),
+		group: readName(keys, "volumeGroup", "the LVM volume group that holds the thin pool"),
+		pool:  readName(keys, "thinPool", "the thin pool's name within the volume group"),
+	}
+}
+
+var validName = regexp.MustCompile(`^[\w+.][\w+.-]{0,126}$`)
+
+func readName(keys *params.Set, key, wanted string) string {
+	name := keys.Required(key, wanted)
+	if name != "" && !validName.MatchString(name) {
+		keys.Fail(key, "%q is not an LVM name, which has only letters, digits and + _ . -", name)
+	}
+	return name
+}
+
+func (*store) Traits(*params.Set) backends.Traits {
+	return backends.Traits{NodeLocal: true, Device: true, SizeStep: extentBytes}
+}
+
+func (s *store) Ping(ctx context.Context, _ backends.Secrets) error {
+	_, err := s.survey(ctx)
+	return err
+}
+
+func (s *store) Inspect(ctx context.Context) []backends.Finding {
+	findings := append(backends.NeedPrograms("lvm2", "lvm", "dmsetup"), backends.NeedPrograms("thin-provisioning-tools", "thin_check")...)
+	// Ping reports a pool that cannot be read.
+	if in, err := s.survey(ctx); err == nil && in.pool.Zeroes != yes {
+		findings = append(findings, backends.Finding{
+			Problem: "the thin pool does not zero new blocks, so a volume can read what deleted ones held",
+			Cure:    "lvchange --zero y " + s.path(s.pool),
+			Warning: true,
+		})
+	}
+	return findings
+}
+
+func (s *store) path(volume string) string { return s.group + "/" + volume }

@@ -1,0 +1,160 @@
+package lvm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/linux/devmapper"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+// A staged volume is used through a gate: a linear mapping over the whole logical volume. lvm cannot take
+// a snapshot of a volume that is frozen or suspended itself, but it can while the gate above it is.
+
+func (s *store) gatePrefix() string { return "hawser.v1." + s.env.Store + "." }
+
+func (s *store) gate(handle string) string { return s.gatePrefix() + s.env.Digest(handle) }
+
+// note names the logical volume that Connect activated, if any.
+type note struct {
+	Activated string `json:"activated"`
+}
+
+func (s *store) Connect(ctx context.Context, req backends.ConnectRequest) (backends.Source, error) {
+	return change(ctx, s, func(in inventory) (backends.Source, error) {
+		v, err := in.volume(req.Handle)
+		if err != nil {
+			return backends.Source{}, err
+		}
+		if gate := devmapper.Named(s.gate(req.Handle)); gate != "" && gate.Attribute("size") != "0" {
+			return backends.Source{Device: gate.Path()}, nil
+		}
+		// A volume that the host activated stays active afterwards.
+		if v.ours() || v.Active != yes {
+			if err = req.Note.Save(note{Activated: v.Name}); err == nil {
+				err = s.lvm(ctx, "lvchange", "--activate", "y", "--ignoreactivationskip", s.path(v.Name))
+			}
+		}
+		if err != nil {
+			return backends.Source{}, err
+		}
+		gate, err := s.openGate(ctx, v, req.Access.ReadOnly)
+		return backends.Source{Device: gate.Path()}, err
+	})
+}
+
+func gateTable(v volume, readOnly bool) []string {
+	device := v.device()
+	args := []string{"--table", fmt.Sprintf("0 %s linear %s 0", device.Attribute("size"), device.Attribute("dev"))}
+	if readOnly {
+		args = append(args, "--readonly")
+	}
+	return args
+}
+
+func (s *store) openGate(ctx context.Context, v volume, readOnly bool) (devmapper.Device, error) {
+	if v.device() == "" {
+		return "", fault.Precondition.Errorf("%s did not become active; see activation/volume_list in lvm.conf", s.path(v.Name))
+	}
+	name := s.gate(v.handle())
+	// With a UUID that starts like its own, LVM does not look for physical volumes in what users write.
+	create := append([]string{"create", name, "--uuid", "LVM-" + name}, gateTable(v, readOnly)...)
+	err := dmsetup(ctx, create...)
+	if err != nil && dmsetup(ctx, "remove", name) == nil { // a killed dmsetup had left one with no table
+		err = dmsetup(ctx, create...)
+	}
+	if v.Open == yes && err != nil {
+		err = fault.InUse.Errorf("the host is using %s: %w", s.path(v.Name), err)
+	}
+	return devmapper.Named(name), err
+}
+
+func (s *store) Disconnect(ctx context.Context, link backends.Link) error {
+	var noted note
+	if err := link.Note.Load(&noted); err != nil {
+		return err
+	}
+	return s.turn.Await(ctx, func() error {
+		name := s.gate(link.Handle)
+		if err := dmsetup(ctx, "remove", "--retry", name); devmapper.Named(name) != "" {
+			return fault.InUse.Errorf("the volume's device is still open: %w", err)
+		}
+		if noted.Activated == "" {
+			return nil
+		}
+		if err := s.lvm(ctx, "lvchange", "--activate", "n", s.path(noted.Activated)); devmapper.Named(s.mapperName(noted.Activated)) != "" {
+			s.disks.Store(nil) // in case the group has moved off them
+			return fault.InUse.Errorf("%s is still active: %w", s.path(noted.Activated), err)
+		}
+		return nil
+	})
+}
+
+// mapperName returns the device-mapper name of a logical volume.
+func (s *store) mapperName(volume string) string {
+	return strings.ReplaceAll(s.group, "-", "--") + "-" + strings.ReplaceAll(volume, "-", "--")
+}
+
+// Rescan widens the gate to its volume.
+func (s *store) Rescan(ctx context.Context, link backends.Link, _ int64) error {
+	return s.apply(ctx, func(in inventory) error {
+		v, err := in.volume(link.Handle)
+		name := s.gate(link.Handle)
+		gate := devmapper.Named(name)
+		if err != nil || gate == "" || gate.Attribute("size") == v.device().Attribute("size") {
+			return err
+		}
+		if err := dmsetup(ctx, append([]string{"reload", name}, gateTable(v, gate.Attribute("ro") == yes)...)...); err != nil {
+			return err
+		}
+		return dmsetup(ctx, "resume", "--nolockfs", name)
+	})
+}
+
+// whileHeld runs work while the volumes' gates hold back all I/O, that of raw block users too.
+func (s *store) whileHeld(ctx context.Context, handles []string, work func() error) error {
+	var gates []string
+	for _, handle := range handles {
+		if devmapper.Named(s.gate(handle)) != "" {
+			gates = append(gates, s.gate(handle))
+		}
+	}
+	if gates == nil {
+		return work()
+	}
+	err := dmsetup(ctx, append([]string{"suspend", "--nolockfs"}, gates...)...)
+	if err == nil {
+		err = work()
+	}
+	return errors.Join(err, dmsetup(ctx, append([]string{"resume"}, gates...)...))
+}
+
+// Recover resumes the volumes and gates that a killed driver left suspended.
+func (s *store) Recover(ctx context.Context) error {
+	var err error
+	var stuck bool
+	for _, device := range devmapper.All() {
+		switch name := device.Attribute("dm/name"); {
+		case !device.Suspended():
+		case strings.HasPrefix(name, s.gatePrefix()):
+			err = errors.Join(err, dmsetup(ctx, "resume", name))
+		default:
+			stuck = stuck || strings.HasPrefix(name, s.mapperName(""))
+		}
+	}
+	if stuck {
+		err = errors.Join(err, s.apply(ctx, func(inventory) error { return nil }))
+	}
+	return err
+}
+
+func (s *store) Examine(ctx context.Context, _ backends.Link) []backends.Problem {
+	in, err := s.survey(ctx)
+	if err != nil {
+		return []backends.Problem{{Severity: backends.Degraded, Reason: "PoolFailed", Message: err.Error()}}
+	}
+	return in.problems()
+}

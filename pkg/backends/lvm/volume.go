@@ -1,0 +1,173 @@
+package lvm
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
+)
+
+// The kinds of handle.
+const (
+	volumeKind   = "vol-"
+	snapshotKind = "snap-"
+	groupKind    = "group-"
+)
+
+func (s *store) newHandle(kind, name string) string { return kind + s.env.Digest(name) + s.home.Suffix }
+
+func (s *store) VolumeHandle(name string) string { return s.newHandle(volumeKind, name) }
+
+// name returns the name of the logical volume to make for a handle. The node's name would make it too long.
+func (s *store) name(handle string) string {
+	return "hawser-" + strings.TrimSuffix(handle, s.home.Suffix)
+}
+
+// create makes an inactive thin volume, which the host does not activate at boot.
+func (in inventory) create(ctx context.Context, handle string, args ...string) error {
+	return in.lvm(ctx, slices.Concat([]string{
+		"lvcreate", "--yes", "--name", in.name(handle), "--setactivationskip", "y", "--activate", "n", "--permission", "rw",
+		handleTag.add(handle), clusterTag.add(in.env.Digest("")),
+	}, args)...)
+}
+
+func (in inventory) describe(v volume) backends.Volume {
+	described := backends.Volume{Handle: v.handle(), Size: v.Size, Problems: in.problems()}
+	if v.ours() {
+		described.Origin = &backends.Origin{Volume: v.tag(fromVolumeTag), Snapshot: v.tag(fromSnapshotTag)}
+	}
+	return described
+}
+
+func (s *store) Volume(ctx context.Context, ref backends.Ref) (backends.Volume, error) {
+	in, err := s.survey(ctx)
+	if err != nil {
+		return backends.Volume{}, err
+	}
+	v, err := in.volume(ref.Handle)
+	return in.describe(v), err
+}
+
+func (s *store) Volumes(ctx context.Context, _ backends.Secrets) ([]backends.Volume, error) {
+	in, err := s.survey(ctx)
+	var volumes []backends.Volume
+	for _, v := range in.thin {
+		if v.tag(clusterTag) == s.env.Digest("") && !v.isSnapshot() {
+			volumes = append(volumes, in.describe(v))
+		}
+	}
+	return volumes, err
+}
+
+func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backends.Volume, error) {
+	return change(ctx, s, func(in inventory) (described backends.Volume, err error) {
+		v, exists := in.lookup(req.Handle)
+		if !exists {
+			if err = in.makeVolume(ctx, req); err == nil {
+				v, err = s.reread(ctx, req.Handle)
+			}
+		}
+		if asked, _ := strconv.ParseInt(v.tag(sizeTag), 10, 64); err == nil && v.Size < asked {
+			v, err = in.extend(ctx, v, asked)
+		}
+		return in.describe(v), err
+	})
+}
+
+func (in inventory) makeVolume(ctx context.Context, req backends.CreateRequest) error {
+	size := sizeTag.add(strconv.FormatInt(req.Size, 10))
+	switch {
+	case req.Origin.Volume != "":
+		source, err := in.volume(req.Origin.Volume)
+		if err = cmp.Or(err, in.admit(req.Size-source.Size)); err != nil {
+			return err
+		}
+		return req.Writers.Pause(func() error {
+			return in.create(ctx, req.Handle, size, fromVolumeTag.add(source.handle()), "--snapshot", in.path(source.Name))
+		})
+	case req.Origin.Snapshot != "":
+		source, err := in.snapshot(req.Origin.Snapshot)
+		if err = cmp.Or(err, in.admit(req.Size-source.Size)); err != nil {
+			return err
+		}
+		return in.create(ctx, req.Handle, size, fromSnapshotTag.add(source.handle()), "--snapshot", in.path(source.Name))
+	default:
+		if err := in.admit(req.Size); err != nil {
+			return err
+		}
+		return in.create(ctx, req.Handle, size, "--virtualsize", bytes(req.Size), "--thinpool", in.path(in.pool.Name))
+	}
+}
+
+// admit refuses new room that could not be filled now.
+func (in inventory) admit(room int64) error {
+	if free := in.free(); room > free || free == 0 {
+		return fault.NoSpace.Errorf("the thin pool %s has only %d bytes free; grow it with lvextend", in.path(in.pool.Name), free)
+	}
+	return nil
+}
+
+func bytes(size int64) string { return strconv.FormatInt(size, 10) + "b" }
+
+func (in inventory) extend(ctx context.Context, v volume, size int64) (volume, error) {
+	if err := in.lvm(ctx, "lvextend", "--size", bytes(size), in.path(v.Name)); err != nil {
+		return v, err
+	}
+	return in.reread(ctx, v.handle())
+}
+
+func (s *store) Expand(ctx context.Context, ref backends.Ref, size int64) (int64, error) {
+	return change(ctx, s, func(in inventory) (int64, error) {
+		v, err := in.volume(ref.Handle)
+		if err == nil && v.Size < size {
+			if err = in.admit(size - v.Size); err == nil {
+				v, err = in.extend(ctx, v, size)
+			}
+		}
+		return v.Size, err
+	})
+}
+
+func (s *store) Delete(ctx context.Context, ref backends.Ref) error {
+	return s.apply(ctx, func(in inventory) error {
+		v, err := in.volume(ref.Handle)
+		if err != nil || !v.ours() {
+			return err
+		}
+		return in.remove(ctx, v)
+	})
+}
+
+func (in inventory) remove(ctx context.Context, volumes ...volume) error {
+	args := []string{"lvremove", "--yes"}
+	for _, v := range volumes {
+		if v.Open == yes {
+			return fault.InUse.Errorf("%s is in use; unstage it first", in.path(v.Name))
+		}
+		if err := in.home.Leaving(v.handle()); err != nil {
+			return err
+		}
+		args = append(args, in.path(v.Name))
+	}
+	if len(volumes) == 0 {
+		return nil
+	}
+	return in.lvm(ctx, args...)
+}
+
+// Available leaves out what volumes have been promised and have yet to write.
+func (s *store) Available(ctx context.Context, _ *params.Set, _ backends.Secrets) (int64, error) {
+	in, err := s.survey(ctx)
+	unpromised := in.pool.Size
+	for _, v := range in.thin {
+		if !v.isSnapshot() {
+			unpromised -= v.Size
+		}
+	}
+	return max(0, min(unpromised, in.free())), err
+}

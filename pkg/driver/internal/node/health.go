@@ -1,0 +1,193 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"k8s.io/mount-utils"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/mounter"
+)
+
+// lookLimit is how long a filesystem may take to answer before it counts as not responding.
+const lookLimit = 20 * time.Second
+
+// sight is what a mount answers when it is asked in earnest, which involves its server.
+type sight struct {
+	mounter.Point
+	mounter.Usage
+	err error
+}
+
+// look spends at most one thread on a mount, however many callers give up on it.
+func (n *Node) look(ctx context.Context, path string) (sight, error) {
+	ctx, cancel := context.WithTimeout(ctx, lookLimit)
+	defer cancel()
+	seen, err := n.probes.Share(ctx, path, func() (s sight) {
+		if s.Point, s.err = mounter.Inspect(path); s.Mounted && s.Broken == nil {
+			if s.Usage, s.err = mounter.Measure(path); mount.IsCorruptedMnt(s.err) {
+				s.Broken, s.err = s.err, nil
+			}
+		}
+		return s
+	})
+	if err != nil {
+		return sight{}, fault.Unavailable.Errorf("the filesystem at %s does not answer; its server may be down", path)
+	}
+	return seen, seen.err
+}
+
+// locate returns the volume, and its record for path, which is its staging path or one of its targets.
+func (n *Node) locate(id, path string) (staged, mountRecord, error) {
+	volume, err := n.staged(id, fault.NotFound)
+	if err != nil {
+		return staged{}, mountRecord{}, err
+	}
+	if path = n.AsRecorded(id, path); path == volume.Staging {
+		return volume, mountRecord{Path: volume.mountPoint()}, nil
+	}
+	if target, ok := n.mountAt(path); ok && target.Volume == id {
+		return volume, target, nil
+	}
+	return staged{}, mountRecord{}, fault.NotFound.Errorf("it is neither staged nor published at %s", path)
+}
+
+// Usage measures the volume that is mounted at path. A raw device has only a total of bytes.
+func (n *Node) Usage(ctx context.Context, id, path string) (usage mounter.Usage, raw bool, err error) {
+	volume, target, err := n.locate(id, path)
+	if err != nil {
+		return usage, false, err
+	}
+	seen, err := n.look(ctx, target.Path)
+	switch {
+	case err != nil:
+		return usage, false, err
+	case seen.Broken != nil:
+		return usage, false, fault.Precondition.Errorf("its mount no longer works; restart its pod: %w", seen.Broken)
+	case !volume.showsAt(target, seen.Point):
+		return usage, false, fault.NotFound.Errorf("it is no longer mounted at %s", path)
+	}
+	return volume.usage(seen), volume.Use.Block, nil
+}
+
+func (v staged) usage(seen sight) mounter.Usage {
+	if v.Use.Block {
+		return mounter.Usage{Bytes: mounter.Amount{Total: v.Device.Size()}}
+	}
+	return seen.Usage
+}
+
+// Report is a volume's record beside what the kernel says of it.
+type Report struct {
+	ID       string   `json:"id"`
+	Store    string   `json:"store"`
+	Backend  string   `json:"backend"`
+	Source   string   `json:"source"`
+	Staging  string   `json:"stagingPath"`
+	Block    bool     `json:"block"`
+	ReadOnly bool     `json:"readOnly"`
+	Size     int64    `json:"sizeBytes"`
+	Used     int64    `json:"usedBytes"`
+	Targets  []Target `json:"targets"`
+	// Problems is empty when the kernel agrees with the record and the adapter sees no fault.
+	Problems []backends.Problem `json:"problems"`
+}
+
+// Target is a path at which a volume is published.
+type Target struct {
+	Path     string `json:"path"`
+	SubPath  string `json:"subPath,omitempty"`
+	ReadOnly bool   `json:"readOnly"`
+}
+
+// Add notes a problem, unless one with its reason is already there.
+func (r *Report) Add(problem backends.Problem) {
+	for _, noted := range r.Problems {
+		if noted.Reason == problem.Reason {
+			return
+		}
+	}
+	r.Problems = append(r.Problems, problem)
+}
+
+func (r *Report) addf(severity backends.Severity, reason, format string, args ...any) {
+	r.Add(backends.Problem{Severity: severity, Reason: reason, Message: fmt.Sprintf(format, args...)})
+}
+
+// Examine compares a record with the kernel. A mount that has not answered when ctx ends is reported as such.
+func (n *Node) Examine(ctx context.Context, record Record, storage Storage) Report {
+	volume, connected := n.connected(record)
+	report := Report{
+		ID: record.ID, Store: record.Store, Backend: record.Backend, Source: volume.Source, Staging: record.Staging,
+		Block: record.Use.Block, ReadOnly: record.Use.ReadOnly, Targets: []Target{}, Problems: []backends.Problem{},
+	}
+	if !connected {
+		report.addf(backends.Inaccessible, "MountLost", "it is not mounted at %s: the node restarted, or a stage or unstage has not finished", record.Staging)
+		return report
+	}
+	if volume.onDevice() && !volume.Disk.Present() {
+		report.addf(backends.Inaccessible, "DeviceMissing", "%s has gone", volume.Disk.Path)
+	}
+	seen, answered := n.examineMount(ctx, &report, volume, mountRecord{Path: volume.mountPoint()})
+	if volume.shows(seen.Point) {
+		usage := volume.usage(seen)
+		report.Size, report.Used = usage.Bytes.Total, usage.Bytes.Used
+		volume.examineFilesystem(&report, usage)
+	}
+	for _, target := range n.targetsOf(record.ID) {
+		report.Targets = append(report.Targets, Target{Path: target.Path, SubPath: string(target.Use.SubPath), ReadOnly: target.Use.ReadOnly})
+		if answered {
+			_, answered = n.examineMount(ctx, &report, volume, target)
+		}
+	}
+	if examiner, ok := storage.Adapter.(backends.Examiner); ok && answered {
+		for _, problem := range n.askAdapter(ctx, examiner, n.link(&record, storage), record.ID) {
+			report.Add(problem)
+		}
+	}
+	return report
+}
+
+func (v staged) examineFilesystem(report *Report, usage mounter.Usage) {
+	const cure = "see the kernel's log, then restart its pod"
+	switch count, halted := v.Device.Ext4Faults(); {
+	case v.Use.ReadOnly:
+	case usage.ReadOnly || halted:
+		report.addf(backends.Degraded, "FilesystemReadOnly", "the filesystem no longer takes writes; %s", cure)
+	case count > 0:
+		report.addf(backends.Degraded, "FilesystemErrors", "the filesystem has met %d errors, and may no longer take writes; %s", count, cure)
+	}
+}
+
+func (n *Node) examineMount(ctx context.Context, report *Report, volume staged, target mountRecord) (seen sight, answered bool) {
+	seen, err := n.look(ctx, target.Path)
+	switch {
+	case errors.Is(err, fault.Unavailable):
+		report.addf(backends.Inaccessible, "NotResponding", "%v", err)
+		return seen, false
+	case errors.Is(seen.Broken, unix.ESTALE):
+		report.addf(backends.Inaccessible, "StaleHandle", "the server no longer knows the directory mounted at %s", target.Path)
+	case err != nil || seen.Broken != nil:
+		report.addf(backends.Inaccessible, "MountBroken", "%v", errors.Join(err, seen.Broken))
+	case !volume.showsAt(target, seen.Point):
+		report.addf(backends.Inaccessible, "MountLost", "it is no longer mounted at %s", target.Path)
+	}
+	return seen, true
+}
+
+func (n *Node) askAdapter(ctx context.Context, examiner backends.Examiner, link backends.Link, id string) []backends.Problem {
+	problems, err := n.examinations.Share(ctx, id, func() []backends.Problem {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), lookLimit)
+		defer cancel()
+		return examiner.Examine(ctx, link)
+	})
+	if err != nil {
+		return []backends.Problem{{Severity: backends.Degraded, Reason: "NotResponding", Message: "its store did not answer in time"}}
+	}
+	return problems
+}

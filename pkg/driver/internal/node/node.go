@@ -1,0 +1,204 @@
+// Package node stages and publishes volumes on this host, and keeps the records that let any later process undo that.
+//
+// Records say what to look for and the kernel says what is so. The caller runs one changing call at a time on a volume.
+package node
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/flight"
+	"github.com/hawser-csi/hawser/internal/base/statefile"
+	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/mounter"
+)
+
+// Node holds this host's records, in memory and in the state directory.
+type Node struct {
+	dir  string
+	boot string
+	// litter is the files of mounts that went with an earlier boot, or were never made.
+	litter       []string
+	probes       flight.Group[sight]
+	examinations flight.Group[[]backends.Problem]
+
+	mu      sync.Mutex
+	volumes map[string]Record          // by id
+	damaged map[string]error           // by file
+	mounts  map[string]mountRecord     // by path
+	targets map[string]map[string]bool // paths by volume id
+	devices map[blockDevice]int        // how many volumes are staged from each
+	// stunted holds the volumes whose last growth failed, and whether a pod has asked for each since.
+	stunted map[string]bool
+}
+
+// Storage is the way to a volume's adapter.
+type Storage struct {
+	Adapter backends.Store
+	Handle  string
+	// Secrets reads the store's secretDir.
+	Secrets func() (backends.Secrets, error)
+}
+
+// Load reads the records in stateDir, and changes nothing.
+func Load(stateDir string) (*Node, error) {
+	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	if err != nil {
+		return nil, err
+	}
+	n := &Node{
+		dir: stateDir, boot: strings.TrimSpace(string(boot)),
+		volumes: map[string]Record{}, damaged: map[string]error{}, mounts: map[string]mountRecord{},
+		targets: map[string]map[string]bool{}, devices: map[blockDevice]int{}, stunted: map[string]bool{},
+	}
+	if err := n.load(); err != nil {
+		return nil, fmt.Errorf("read the state directory: %w", err)
+	}
+	return n, nil
+}
+
+// Prepare readies the state directory for a server.
+func (n *Node) Prepare() error {
+	var errs []error
+	for _, dir := range []string{volumesDir, mountsDir, frozenDir} {
+		errs = append(errs, os.MkdirAll(filepath.Join(n.dir, dir), 0o700))
+	}
+	unfinished, _ := filepath.Glob(filepath.Join(n.dir, volumesDir, ".?*"))
+	for _, file := range append(unfinished, n.litter...) {
+		errs = append(errs, statefile.Remove(file))
+	}
+	n.litter = nil
+	return errors.Join(errs...)
+}
+
+// Records returns every readable record in order of id, and an error for each of the others.
+func (n *Node) Records() (records []Record, damaged []error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for _, record := range n.volumes {
+		records = append(records, record)
+	}
+	slices.SortFunc(records, func(a, b Record) int { return strings.Compare(a.ID, b.ID) })
+	for file, cause := range n.damaged {
+		damaged = append(damaged, damagedError(file, cause))
+	}
+	return records, damaged
+}
+
+func (n *Node) link(record *Record, storage Storage) backends.Link {
+	return backends.Link{Handle: storage.Handle, Note: note{n, record}, Secrets: storage.Secrets}
+}
+
+func (n *Node) index(mount mountRecord) {
+	n.unindex(mount.Path)
+	n.mounts[mount.Path] = mount
+	if mount.Connection != nil {
+		n.devices[mount.Connection.Device]++
+		return
+	}
+	if n.targets[mount.Volume] == nil {
+		n.targets[mount.Volume] = map[string]bool{}
+	}
+	n.targets[mount.Volume][mount.Path] = true
+}
+
+func (n *Node) unindex(path string) {
+	id := n.mounts[path].Volume
+	if c := n.mounts[path].Connection; c != nil {
+		if n.devices[c.Device]--; n.devices[c.Device] == 0 {
+			delete(n.devices, c.Device)
+		}
+	}
+	delete(n.mounts, path)
+	if delete(n.targets[id], path); len(n.targets[id]) == 0 {
+		delete(n.targets, id)
+	}
+}
+
+func (n *Node) mountAt(path string) (mountRecord, bool) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	mount, ok := n.mounts[path]
+	return mount, ok
+}
+
+func (n *Node) targetCount(id string) int {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return len(n.targets[id])
+}
+
+func (n *Node) targetsOf(id string) []mountRecord {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	var targets []mountRecord
+	for path := range n.targets[id] {
+		targets = append(targets, n.mounts[path])
+	}
+	slices.SortFunc(targets, func(a, b mountRecord) int { return strings.Compare(a.Path, b.Path) })
+	return targets
+}
+
+// staged is a volume whose stage finished since the host booted. Its mounts may have gone since.
+type staged struct {
+	Record
+	connection
+}
+
+func (n *Node) connected(record Record) (staged, bool) {
+	mount, ok := n.mountAt(record.Staging)
+	if !ok || mount.Volume != record.ID || mount.Connection == nil {
+		return staged{Record: record}, false
+	}
+	return staged{record, *mount.Connection}, true
+}
+
+// staged returns the volume, or an error of the given kind if it is not staged.
+func (n *Node) staged(id string, otherwise fault.Kind) (staged, error) {
+	record, _, err := n.Record(id)
+	if err != nil {
+		return staged{}, err
+	}
+	volume, ok := n.connected(record)
+	if !ok {
+		return staged{}, otherwise.Errorf("it is not staged on this node")
+	}
+	return volume, nil
+}
+
+// mountPoint is where the volume is mounted: one level below the staging path, since kubelet does not unstage
+// a path that shares its filesystem with another mount, and hangs on one whose server is dead.
+// A raw device is bound to a file, so that the kernel shows it to be staged too.
+func (r Record) mountPoint() string {
+	switch {
+	case r.Use.Block:
+		return filepath.Join(r.Staging, deviceEntry)
+	case mounted(r.Staging): // by release 0.1.0, and not yet taken over
+		return r.Staging
+	}
+	return filepath.Join(r.Staging, filesystemEntry)
+}
+
+// The entries of a staging path.
+const (
+	deviceEntry     = "device"
+	filesystemEntry = "volume"
+)
+
+// stagedAt reports whether anything is mounted where a volume that was staged at path would be.
+func stagedAt(path string) bool {
+	return mounted(path) || mounted(filepath.Join(path, filesystemEntry)) || mounted(filepath.Join(path, deviceEntry))
+}
+
+func (r Record) mapping() mounter.Mapping { return mounter.Mapping("hawser-" + digest(r.ID)) }
+
+func mounted(path string) bool {
+	point, err := mounter.Inspect(path)
+	return err != nil || point.Mounted // in doubt, it is
+}

@@ -1,0 +1,95 @@
+package server
+
+import (
+	"cmp"
+	"context"
+	"maps"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"k8s.io/klog/v2"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+func (d controllerServer) ControllerPublishVolume(ctx context.Context, req *csi.ControllerPublishVolumeRequest) (*csi.ControllerPublishVolumeResponse, error) {
+	if err := require(given("volume id", req.GetVolumeId()), given("node id", req.GetNodeId())); err != nil {
+		return nil, err
+	}
+	u, err := d.useOf(ctx, req, nil)
+	if err != nil {
+		return nil, err
+	}
+	node, err := parseNodeID(req.GetNodeId())
+	if err != nil || !has[backends.Attacher](u.store) {
+		return &csi.ControllerPublishVolumeResponse{PublishContext: publishContext(req, nil)}, err
+	}
+	ref, err := u.store.ref(ctx, u.handle, req.GetSecrets())
+	if err := cmp.Or(err, d.locks.lock(ctx, req.GetVolumeId())); err != nil {
+		return nil, err
+	}
+	d.holdersOf(ctx, u.store, req.GetVolumeId()).add(ctx, node)
+	// The request's own readonly is ignored, as the spec allows: it is one pod's wish, and the attachment serves them all.
+	attachment, err := u.store.adapter.(backends.Attacher).Attach(ctx, backends.AttachRequest{Ref: ref, Node: node, Access: u.access.Access, Params: u.params})
+	return &csi.ControllerPublishVolumeResponse{PublishContext: publishContext(req, attachment)}, err
+}
+
+// sharedKey tells the node that the volume is ReadWriteMany. The attacher goes by all of a PV's access modes,
+// but kubelet by the first alone, which may be ReadOnlyMany or ReadWriteOnce.
+const sharedKey = "csi.hawser.io/read-write-many"
+
+func publishContext(req *csi.ControllerPublishVolumeRequest, attachment backends.Attachment) map[string]string {
+	if req.GetVolumeCapability().GetAccessMode().GetMode() != csi.VolumeCapability_AccessMode_MULTI_NODE_MULTI_WRITER {
+		return attachment
+	}
+	shared := map[string]string{sharedKey: "true"}
+	maps.Copy(shared, attachment)
+	return shared
+}
+
+// attachedAs gives a capability the access mode with which the volume was attached.
+func attachedAs(capability *csi.VolumeCapability, attachment backends.Attachment) *csi.VolumeCapability {
+	if attachment[sharedKey] == "" {
+		return capability
+	}
+	return &csi.VolumeCapability{
+		AccessType: capability.GetAccessType(),
+		AccessMode: &csi.VolumeCapability_AccessMode{Mode: csi.VolumeCapability_AccessMode_MULTI_NODE_MULTI_WRITER},
+	}
+}
+
+// ControllerUnpublishVolume pays no heed to the request's reason: the backend shows whether the node has let go.
+func (d controllerServer) ControllerUnpublishVolume(ctx context.Context, req *csi.ControllerUnpublishVolumeRequest) (*csi.ControllerUnpublishVolumeResponse, error) {
+	response := &csi.ControllerUnpublishVolumeResponse{}
+	s, handle, err := d.find(ctx, volumeID, req.GetVolumeId())
+	var node backends.Node // none means all
+	if err == nil && req.GetNodeId() != "" {
+		node, err = parseNodeID(req.GetNodeId())
+	}
+	if err != nil || !has[backends.Attacher](s) {
+		return response, fault.NotFound.Ignore(err)
+	}
+	ref, err := s.ref(ctx, handle, req.GetSecrets())
+	if err := cmp.Or(err, d.locks.lock(ctx, req.GetVolumeId())); err != nil {
+		return nil, err
+	}
+	return response, d.detach(ctx, s, ref, node)
+}
+
+// detach withdraws the node's access under every identity that it has had the volume with.
+func (d *Driver) detach(ctx context.Context, s *store, ref backends.Ref, node backends.Node) error {
+	id := volumeID.encode(s.name, ref.Handle)
+	holders := d.holdersOf(ctx, s, id)
+	for _, identity := range append(holders.formerly(node), node) {
+		fenced, err := s.adapter.(backends.Attacher).Detach(ctx, ref, identity)
+		if fenced {
+			d.metrics.fences.WithLabelValues(s.name).Inc()
+			klog.InfoS("Cut off a node that had not let go", "volume", id, "node", node.Name)
+		}
+		if fault.NotFound.Ignore(err) != nil {
+			return err
+		}
+	}
+	holders.remove(ctx, node)
+	return nil
+}

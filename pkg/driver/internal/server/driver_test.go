@@ -1,0 +1,161 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/all"
+	"github.com/hawser-csi/hawser/pkg/driver/config"
+)
+
+func driverFor(text string, mode Mode) (*Driver, error) {
+	parsed, err := config.Parse([]byte(text))
+	if err != nil {
+		return nil, err
+	}
+	return New(Options{Config: parsed, Backends: all.Backends(), Name: DefaultName, Mode: mode, NodeName: "node", StateDir: "/nonexistent"})
+}
+
+func mustDriver(t *testing.T, text string, mode Mode) *Driver {
+	t.Helper()
+	d, err := driverFor(text, mode)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return d
+}
+
+func wantText(t *testing.T, err error, texts ...string) {
+	t.Helper()
+	for _, text := range texts {
+		if err == nil || !strings.Contains(err.Error(), text) {
+			t.Errorf("%q is missing from: %v", text, err)
+		}
+	}
+}
+
+const twoStores = "stores: {disk: {backend: local, path: /disk}, shares: {backend: NFS, server: nas.example, path: /export/}}"
+
+func TestConfigErrorsNameStoreKeyAndValues(t *testing.T) {
+	_, err := driverFor("stores: {a: {backend: ceph}, b: {backend: local, pth: /x}, c: {backend: local, path: /x, secretDir: x}}", ModeAll)
+	wantText(t, err, `store "a": key "backend"`, "rbd", `store "b"`, `unknown key "pth"`, "path", `store "c": key "secretDir"`)
+}
+
+func TestClassMistakesAreFoundAtOnce(t *testing.T) {
+	d := mustDriver(t, twoStores, ModeAll)
+	if err := d.ValidateClass(map[string]string{"Store ": " Disk", "LAYOUT": "Image", "fstype": "XFS", "encrypted": "True", "subPath": ""}); err != nil {
+		t.Error(err)
+	}
+	for _, c := range []struct{ key, value, want string }{
+		{"store", "", "disk, shares"}, {"store", "dsk", "disk, shares"}, {"layuot", "image", "layout"}, {"layout", "file", "image, directory"},
+		{"fsType", "ntfs", "ext4, xfs"}, {"subPath", "../x", `".."`}, {"mkfsOptions", "/dev/sda", "mkfsOptions"}, {"backend", "nfs", "unknown key"},
+	} {
+		parameters := map[string]string{"store": "disk"}
+		parameters[c.key] = c.value
+		err := d.ValidateClass(parameters)
+		if wantText(t, err, c.want); codeOf(err) != codes.InvalidArgument {
+			t.Errorf("%s=%s: got %v", c.key, c.value, err)
+		}
+	}
+	wantText(t, d.ValidateClass(map[string]string{"store": "shares", "encrypted": "true"}), "block device")
+	wantText(t, d.ValidateVolume("v1:shares:x", map[string]string{"backend": "nfs", "server": "other.example", "path": "/"}), "backend")
+}
+
+func TestDeleteOfAnUnconfiguredStoreIsNoOK(t *testing.T) {
+	d := controllerServer{Driver: mustDriver(t, twoStores, ModeAll)}
+	if _, err := d.DeleteVolume(t.Context(), &csi.DeleteVolumeRequest{VolumeId: "v1:gone:x"}); codeOf(err) != codes.FailedPrecondition {
+		t.Errorf("got %v", err)
+	}
+	for _, foreign := range []string{"pvc-1", "s1:disk:x", "v2:disk:x", "v1:../..:x"} {
+		if _, err := d.DeleteVolume(t.Context(), &csi.DeleteVolumeRequest{VolumeId: foreign}); err != nil {
+			t.Errorf("%s: %v", foreign, err)
+		}
+	}
+}
+
+func TestOnlyTheNodeGrowsLocalVolumes(t *testing.T) {
+	for mode, want := range map[Mode]bool{ModeAll: true, ModeController: false} {
+		offers, _ := controllerServer{Driver: mustDriver(t, "stores: {disk: {backend: local, path: /disk}}", mode)}.ControllerGetCapabilities(t.Context(), nil)
+		if got := strings.Contains(offers.String(), "EXPAND_VOLUME"); got != want {
+			t.Errorf("--mode %s offers %v", mode, offers)
+		}
+	}
+}
+
+func TestSecretLookup(t *testing.T) {
+	s := &store{secretDir: t.TempDir()}
+	lookUp := func(request map[string]string, want backends.Secrets) {
+		t.Helper()
+		if got, err := s.secrets(t.Context(), request); err != nil || !maps.Equal(got, want) {
+			t.Errorf("with %v: got %v, %v", request, got, err)
+		}
+	}
+	if _, err := s.secrets(t.Context(), nil); !errors.Is(err, fault.Precondition) {
+		t.Errorf("an empty secretDir gave %v", err)
+	}
+	lookUp(map[string]string{"key": "asked\n"}, backends.Secrets{"key": "asked"})
+	for name, value := range map[string]string{"username": "stored\r\n", "password": "old", "ca.crt": "ca", ".hidden": "x"} {
+		if err := os.WriteFile(filepath.Join(s.secretDir, name), []byte(value), 0o600); err != nil {
+			t.Fatal(err)
+		}
+	}
+	lookUp(nil, backends.Secrets{"username": "stored", "password": "old", "ca.crt": "ca"})
+	lookUp(map[string]string{"password": "asked"}, backends.Secrets{"password": "asked", "ca.crt": "ca"})
+	if err := os.WriteFile(filepath.Join(s.secretDir, "password"), []byte("rotated"), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	lookUp(map[string]string{"passphrase": "p"}, backends.Secrets{"username": "stored", "password": "rotated", "ca.crt": "ca", "passphrase": "p"})
+}
+
+// intercept runs work as the handler of a DeleteVolume.
+func intercept(ctx context.Context, d *Driver, work func(context.Context) error) error {
+	request := &csi.DeleteVolumeRequest{VolumeId: "v1:disk:x", Secrets: map[string]string{"key": `canary"1`}}
+	_, err := d.interceptUnary(ctx, request, &grpc.UnaryServerInfo{FullMethod: csi.Controller_DeleteVolume_FullMethodName},
+		func(ctx context.Context, _ any) (any, error) {
+			if _, _, err := d.claim(ctx, volumeID, request.GetVolumeId(), nil); err != nil {
+				return nil, err
+			}
+			return nil, work(ctx)
+		})
+	return err
+}
+
+func TestPanicIsAnErrorThatFreesTheVolume(t *testing.T) {
+	d := mustDriver(t, twoStores, ModeAll)
+	err := intercept(t.Context(), d, func(context.Context) error { panic(`with canary"1`) })
+	if wantText(t, err, `store "disk", volume "v1:disk:x"`, "with "+hidden); status.Code(err) != codes.Internal {
+		t.Errorf("got %v", err)
+	}
+	err = intercept(t.Context(), d, func(context.Context) error { return fault.Denied.Errorf("bad key %q", `canary"1`) })
+	if wantText(t, err, `bad key "`+hidden); status.Code(err) != codes.Unauthenticated {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestRequestsAreLoggedWithoutWhatMayBeSecret(t *testing.T) {
+	canary := map[string]string{"k": "canary"}
+	capability := &csi.VolumeCapability{AccessType: &csi.VolumeCapability_Mount{Mount: &csi.VolumeCapability_MountVolume{MountFlags: []string{"canary"}}}}
+	for _, request := range []any{
+		&csi.NodePublishVolumeRequest{VolumeId: "the-id", Secrets: canary, VolumeContext: canary, PublishContext: canary, VolumeCapability: capability},
+		&csi.CreateVolumeRequest{Name: "the-id", Parameters: canary, MutableParameters: canary, VolumeCapabilities: []*csi.VolumeCapability{capability}},
+	} {
+		if text := loggable(request).String(); strings.Contains(text, "canary") || !strings.Contains(text, "the-id") {
+			t.Error(text)
+		}
+	}
+	if canary["k"] != "canary" || capability.GetMount().GetMountFlags()[0] != "canary" {
+		t.Error("logging changed the request")
+	}
+}

@@ -1,0 +1,140 @@
+package server
+
+import (
+	"context"
+	"slices"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/protobuf/types/known/wrapperspb"
+
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+// The services share one Driver. Each is its own type only so that its methods stay out of the package's API.
+type (
+	identityServer struct {
+		csi.UnimplementedIdentityServer
+		*Driver
+	}
+	controllerServer struct {
+		csi.UnimplementedControllerServer
+		*Driver
+	}
+	groupServer struct {
+		csi.UnimplementedGroupControllerServer
+		*Driver
+	}
+	metadataServer struct {
+		csi.UnimplementedSnapshotMetadataServer
+		*Driver
+	}
+	// nodeInfoServer is the part of the Node service that a controller answers too, because the resizer asks it.
+	nodeInfoServer struct {
+		csi.UnimplementedNodeServer
+		*Driver
+	}
+	nodeServer struct{ nodeInfoServer }
+)
+
+func (d identityServer) GetPluginInfo(context.Context, *csi.GetPluginInfoRequest) (*csi.GetPluginInfoResponse, error) {
+	return &csi.GetPluginInfoResponse{Name: d.options.Name, VendorVersion: d.options.Version}, nil
+}
+
+// Probe asks no store: restarting the driver would not mend one, and would stop the others.
+func (identityServer) Probe(context.Context, *csi.ProbeRequest) (*csi.ProbeResponse, error) {
+	return &csi.ProbeResponse{Ready: wrapperspb.Bool(true)}, nil
+}
+
+func (d *Driver) someStore(able func(*store) bool) bool { return slices.ContainsFunc(d.stores, able) }
+
+// everyStoreUnaided reports whether every store is able, in a call that brings no secrets.
+func (d *Driver) everyStoreUnaided(able func(*store) bool) bool {
+	return len(d.stores) > 0 && !d.someStore(func(s *store) bool { return !able(s) || !selfSufficient(s) || !d.reaches(s) })
+}
+
+// attaches does not ask whether a store needs it: the attacher reads this once, and stores come and go.
+func (d *Driver) attaches() bool {
+	return len(d.stores) == 0 || d.someStore(func(s *store) bool { return !isLocal(s) })
+}
+
+// offered lists the keys whose value is true.
+func offered[T ~int32](abilities map[T]bool) []T {
+	var list []T
+	for ability, present := range abilities {
+		if present {
+			list = append(list, ability)
+		}
+	}
+	slices.Sort(list)
+	return list
+}
+
+func (d identityServer) GetPluginCapabilities(context.Context, *csi.GetPluginCapabilitiesRequest) (*csi.GetPluginCapabilitiesResponse, error) {
+	response := &csi.GetPluginCapabilitiesResponse{Capabilities: []*csi.PluginCapability{{
+		Type: &csi.PluginCapability_VolumeExpansion_{VolumeExpansion: &csi.PluginCapability_VolumeExpansion{Type: csi.PluginCapability_VolumeExpansion_ONLINE}},
+	}}}
+	// Snapshots state no topology: csi-sanity compares one by protobuf's private fields, and so fails any driver that does.
+	for _, service := range offered(map[csi.PluginCapability_Service_Type]bool{
+		csi.PluginCapability_Service_CONTROLLER_SERVICE:               true,
+		csi.PluginCapability_Service_VOLUME_ACCESSIBILITY_CONSTRAINTS: d.hasTopology(),
+		csi.PluginCapability_Service_GROUP_CONTROLLER_SERVICE:         d.someStore(has[backends.GroupSnapshotter]),
+		csi.PluginCapability_Service_SNAPSHOT_METADATA_SERVICE:        d.someStore(has[backends.ChangeTracker]),
+	}) {
+		response.Capabilities = append(response.Capabilities, &csi.PluginCapability{
+			Type: &csi.PluginCapability_Service_{Service: &csi.PluginCapability_Service{Type: service}},
+		})
+	}
+	return response, nil
+}
+
+func (d controllerServer) ControllerGetCapabilities(context.Context, *csi.ControllerGetCapabilitiesRequest) (*csi.ControllerGetCapabilitiesResponse, error) {
+	response := &csi.ControllerGetCapabilitiesResponse{}
+	for _, rpc := range offered(map[csi.ControllerServiceCapability_RPC_Type]bool{
+		csi.ControllerServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER: true,
+		csi.ControllerServiceCapability_RPC_CREATE_DELETE_VOLUME:     d.someStore(has[backends.Provisioner]),
+		csi.ControllerServiceCapability_RPC_PUBLISH_UNPUBLISH_VOLUME: d.attaches(),
+		csi.ControllerServiceCapability_RPC_GET_CAPACITY:             d.someStore(func(s *store) bool { return has[backends.Gauge](s) && selfSufficient(s) }),
+		csi.ControllerServiceCapability_RPC_EXPAND_VOLUME:            d.someStore(func(s *store) bool { return has[backends.Expander](s) && d.reaches(s) }),
+		csi.ControllerServiceCapability_RPC_MODIFY_VOLUME:            d.someStore(has[backends.Modifier]),
+		csi.ControllerServiceCapability_RPC_CREATE_DELETE_SNAPSHOT:   d.someStore(has[backends.Snapshotter]),
+		csi.ControllerServiceCapability_RPC_CLONE_VOLUME:             d.someStore(has[backends.Snapshotter]),
+		csi.ControllerServiceCapability_RPC_GET_SNAPSHOT:             d.someStore(has[backends.Snapshotter]),
+		csi.ControllerServiceCapability_RPC_GET_VOLUME:               d.everyStoreUnaided(has[backends.Provisioner]),
+		csi.ControllerServiceCapability_RPC_GET_VOLUME_HEALTH:        d.everyStoreUnaided(has[backends.Provisioner]),
+		csi.ControllerServiceCapability_RPC_LIST_VOLUMES:             d.everyStoreUnaided(has[backends.Lister]),
+		csi.ControllerServiceCapability_RPC_LIST_VOLUME_HEALTH:       d.everyStoreUnaided(has[backends.Lister]),
+		csi.ControllerServiceCapability_RPC_LIST_SNAPSHOTS:           d.everyStoreUnaided(has[backends.SnapshotLister]),
+	}) {
+		response.Capabilities = append(response.Capabilities, &csi.ControllerServiceCapability{
+			Type: &csi.ControllerServiceCapability_Rpc{Rpc: &csi.ControllerServiceCapability_RPC{Type: rpc}},
+		})
+	}
+	return response, nil
+}
+
+func (d groupServer) GroupControllerGetCapabilities(context.Context, *csi.GroupControllerGetCapabilitiesRequest) (*csi.GroupControllerGetCapabilitiesResponse, error) {
+	response := &csi.GroupControllerGetCapabilitiesResponse{}
+	if d.someStore(has[backends.GroupSnapshotter]) {
+		response.Capabilities = []*csi.GroupControllerServiceCapability{{Type: &csi.GroupControllerServiceCapability_Rpc{
+			Rpc: &csi.GroupControllerServiceCapability_RPC{Type: csi.GroupControllerServiceCapability_RPC_CREATE_DELETE_GET_VOLUME_GROUP_SNAPSHOT},
+		}}}
+	}
+	return response, nil
+}
+
+func (nodeInfoServer) NodeGetCapabilities(context.Context, *csi.NodeGetCapabilitiesRequest) (*csi.NodeGetCapabilitiesResponse, error) {
+	response := &csi.NodeGetCapabilitiesResponse{}
+	for _, rpc := range []csi.NodeServiceCapability_RPC_Type{
+		csi.NodeServiceCapability_RPC_STAGE_UNSTAGE_VOLUME,
+		csi.NodeServiceCapability_RPC_GET_VOLUME_STATS,
+		csi.NodeServiceCapability_RPC_EXPAND_VOLUME,
+		csi.NodeServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER,
+		csi.NodeServiceCapability_RPC_GET_VOLUME_HEALTH,
+		csi.NodeServiceCapability_RPC_GET_STORAGE_HEALTH,
+	} {
+		response.Capabilities = append(response.Capabilities, &csi.NodeServiceCapability{
+			Type: &csi.NodeServiceCapability_Rpc{Rpc: &csi.NodeServiceCapability_RPC{Type: rpc}},
+		})
+	}
+	return response, nil
+}

@@ -1,0 +1,54 @@
+package server
+
+import (
+	"context"
+	"slices"
+
+	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/mounter"
+)
+
+// Inspect says what this host lacks for the driver's stores.
+func (d *Driver) Inspect(ctx context.Context) []backends.Finding {
+	var findings []backends.Finding
+	if !mounter.CanMount() {
+		findings = append(findings, backends.Finding{Problem: "mounting volumes needs root", Cure: "run this with sudo, or in a privileged pod"})
+	}
+	if !mounter.KernelIsRecent() {
+		findings = append(findings, backends.Finding{Problem: "the kernel has no mount_setattr", Cure: "use Linux 5.12 or later"})
+	}
+	if d.someStore(func(s *store) bool { return s.traits.Device }) {
+		findings = append(findings, deviceFindings(d.someStore(func(s *store) bool { return s.traits.Filesystem == mounter.XFS }))...)
+	}
+	for _, s := range d.stores {
+		findings = append(findings, s.adapter.Inspect(ctx)...)
+		if auditor, ok := s.adapter.(backends.Auditor); ok {
+			if secrets, err := s.secrets(ctx, nil); err == nil { // else every call says so
+				findings = append(findings, auditor.Audit(ctx, secrets)...)
+			}
+		}
+	}
+	return findings
+}
+
+func deviceFindings(xfsByDefault bool) []backends.Finding {
+	findings := slices.Concat(
+		backends.NeedPrograms("util-linux", "blkid"),
+		backends.NeedPrograms("mount", "mount"),
+		backends.NeedPrograms("e2fsprogs", "mkfs.ext4", "e2fsck", "resize2fs"),
+	)
+	for _, finding := range backends.NeedPrograms("xfsprogs", "mkfs.xfs", "xfs_growfs") {
+		finding.Problem, finding.Warning = finding.Problem+", which xfs volumes need", !xfsByDefault
+		findings = append(findings, finding)
+	}
+	for _, finding := range backends.NeedPrograms("cryptsetup-bin", "cryptsetup") {
+		finding.Problem, finding.Warning = finding.Problem+", which encrypted volumes need", true
+		findings = append(findings, finding)
+	}
+	if mounter.CanMount() && !mounter.CanGrowMountedExt4() {
+		findings = append(findings, backends.Finding{
+			Problem: "without CAP_SYS_RESOURCE an ext4 grows only when it is next staged", Cure: "grant that capability, or use xfs", Warning: true,
+		})
+	}
+	return findings
+}

@@ -1,0 +1,123 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+// tokenPrefix is followed by the last id of a page, so that creates and deletes between pages skip nothing.
+const tokenPrefix = "after:"
+
+type pageRequest interface {
+	GetMaxEntries() int32
+	GetStartingToken() string
+}
+
+func page[T any](items []T, idOf func(T) string, req pageRequest) (entries []T, nextToken string, err error) {
+	after, ours := strings.CutPrefix(req.GetStartingToken(), tokenPrefix)
+	limit := int(req.GetMaxEntries())
+	switch {
+	case limit < 0:
+		return nil, "", fault.Invalid.Errorf("max_entries cannot be negative")
+	case !ours && after != "":
+		return nil, "", fault.Busy.Errorf("the starting token %.200q is not one of Hawser's; list again from the start", after)
+	}
+	items = slices.DeleteFunc(items, func(item T) bool { return idOf(item) <= after })
+	slices.SortFunc(items, func(a, b T) int { return strings.Compare(idOf(a), idOf(b)) })
+	if limit == 0 || limit >= len(items) {
+		return items, "", nil
+	}
+	return items[:limit], tokenPrefix + idOf(items[limit-1]), nil
+}
+
+// gather asks several stores at once, and fails if any does: a short list would pass for volumes that have gone.
+// The request's secrets are used only when it is clear which store they are for.
+func gather[T any](ctx context.Context, stores []*store, secrets map[string]string, ask func(*store, backends.Secrets) ([]T, error)) ([]T, error) {
+	if len(stores) > 1 {
+		secrets = nil
+	}
+	lists, errs := make([][]T, len(stores)), make([]error, len(stores))
+	eachAtOnce(stores, func(i int, s *store) {
+		credentials, err := s.secrets(ctx, secrets)
+		if err == nil {
+			lists[i], err = ask(s, credentials)
+		}
+		errs[i] = s.named(err)
+	})
+	return slices.Concat(lists...), errors.Join(errs...)
+}
+
+func (s *store) volumes(ctx context.Context, secrets backends.Secrets) ([]backends.Volume, error) {
+	lister, err := ability[backends.Lister](s, "list its volumes")
+	if err != nil {
+		return nil, err
+	}
+	return lister.Volumes(ctx, secrets)
+}
+
+func (d controllerServer) ListVolumes(ctx context.Context, req *csi.ListVolumesRequest) (*csi.ListVolumesResponse, error) {
+	entries, err := gather(ctx, d.stores, nil, func(s *store, secrets backends.Secrets) (entries []*csi.ListVolumesResponse_Entry, err error) {
+		volumes, err := s.volumes(ctx, secrets)
+		for _, volume := range volumes {
+			entries = append(entries, &csi.ListVolumesResponse_Entry{Volume: d.describeVolume(s, volume)})
+		}
+		return entries, err
+	})
+	if err != nil {
+		return nil, err
+	}
+	entries, next, err := page(entries, func(e *csi.ListVolumesResponse_Entry) string { return e.GetVolume().GetVolumeId() }, req)
+	return &csi.ListVolumesResponse{Entries: entries, NextToken: next}, err
+}
+
+func (d controllerServer) ListSnapshots(ctx context.Context, req *csi.ListSnapshotsRequest) (*csi.ListSnapshotsResponse, error) {
+	snapshots, err := d.candidateSnapshots(ctx, req)
+	if fault.NotFound.Ignore(err) != nil {
+		return nil, err
+	}
+	var entries []*csi.ListSnapshotsResponse_Entry
+	for _, snapshot := range snapshots {
+		if source := req.GetSourceVolumeId(); source == "" || source == snapshot.GetSourceVolumeId() {
+			entries = append(entries, &csi.ListSnapshotsResponse_Entry{Snapshot: snapshot})
+		}
+	}
+	entries, next, err := page(entries, func(e *csi.ListSnapshotsResponse_Entry) string { return e.GetSnapshot().GetSnapshotId() }, req)
+	return &csi.ListSnapshotsResponse{Entries: entries, NextToken: next}, err
+}
+
+// candidateSnapshots asks only the stores that the request's filters can match.
+func (d *Driver) candidateSnapshots(ctx context.Context, req *csi.ListSnapshotsRequest) ([]*csi.Snapshot, error) {
+	if req.GetSnapshotId() != "" {
+		s, _, snapshot, err := d.lookUpSnapshot(ctx, req.GetSnapshotId(), req.GetSecrets())
+		if err != nil {
+			return nil, err
+		}
+		return []*csi.Snapshot{s.describeSnapshot(snapshot)}, nil
+	}
+	stores := d.stores
+	if req.GetSourceVolumeId() != "" {
+		s, _, err := d.find(ctx, volumeID, req.GetSourceVolumeId())
+		if err != nil {
+			return nil, err
+		}
+		stores = []*store{s}
+	}
+	return gather(ctx, stores, req.GetSecrets(), func(s *store, secrets backends.Secrets) (described []*csi.Snapshot, err error) {
+		lister, err := ability[backends.SnapshotLister](s, "list its snapshots")
+		if err != nil {
+			return nil, err
+		}
+		snapshots, err := lister.Snapshots(ctx, secrets)
+		for _, snapshot := range snapshots {
+			described = append(described, s.describeSnapshot(snapshot))
+		}
+		return described, recast(err, fault.NotFound, fault.Precondition)
+	})
+}

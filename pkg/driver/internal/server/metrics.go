@@ -1,0 +1,153 @@
+package server
+
+import (
+	"context"
+	"net/http"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	dto "github.com/prometheus/client_model/go"
+	"google.golang.org/grpc/codes"
+
+	"github.com/hawser-csi/hawser/internal/base/flight"
+	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
+)
+
+// metrics counts calls as they end, and looks at everything else when it is scraped. No label names a volume.
+type metrics struct {
+	driver   *Driver
+	duration *prometheus.HistogramVec
+	fences   *prometheus.CounterVec
+}
+
+var (
+	inFlightMetric  = gaugeNamed("hawser_calls_in_flight", "Calls whose work has not ended.")
+	oldestMetric    = gaugeNamed("hawser_oldest_call_age_seconds", "Age of the oldest call in flight.")
+	stagedMetric    = gaugeNamed("hawser_staged_volumes", "Volumes staged on this node.", "store")
+	unhealthyMetric = gaugeNamed("hawser_unhealthy_volumes", "Staged volumes that have a problem.", "store", "reason")
+	reachableMetric = gaugeNamed("hawser_store_reachable", "Whether the store answered during this scrape.", "store")
+	availableMetric = gaugeNamed("hawser_store_capacity_available_bytes", "Space left for new volumes.", "store")
+)
+
+func gaugeNamed(name, help string, labels ...string) *prometheus.Desc {
+	return prometheus.NewDesc(name, help, labels, nil)
+}
+
+func newMetrics(d *Driver) *metrics {
+	m := &metrics{
+		driver: d,
+		duration: prometheus.NewHistogramVec(prometheus.HistogramOpts{
+			Name: "hawser_call_duration_seconds", Help: "Time from a call's arrival to the end of its work.",
+			Buckets: []float64{.001, .005, .025, .1, .25, 1, 2.5, 10, 30, 120, 600},
+		}, []string{"method", "store", "code"}),
+		fences: prometheus.NewCounterVec(prometheus.CounterOpts{
+			Name: "hawser_fences_total", Help: "Nodes cut off from a volume that they had not let go of.",
+		}, []string{"store"}),
+	}
+	for _, s := range d.stores {
+		m.fences.WithLabelValues(s.name) // from zero, so that the first one shows as an increase
+	}
+	return m
+}
+
+func (m *metrics) observe(c *call, code codes.Code) {
+	m.duration.WithLabelValues(c.method, c.storeLabel(), code.String()).Observe(time.Since(c.began).Seconds())
+}
+
+func (m *metrics) handler() http.Handler {
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(m.duration, m.fences)
+	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	// The registry runs its collectors side by side, so dead mounts and dead stores share one wait.
+	registry.MustRegister(scraper(m.collectCalls), scraper(m.collectVolumes), scraper(m.collectStores))
+	// Scrapes share one look, and each ends with its caller. With promhttp's own CoalesceGather they would all wait
+	// it out, and one slow reader would keep its figures in use.
+	var looks flight.Group[gathered]
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		look, err := looks.Share(r.Context(), "", func() (g gathered) {
+			g.families, g.err = registry.Gather()
+			return g
+		})
+		if err != nil {
+			http.Error(w, err.Error(), http.StatusServiceUnavailable)
+			return
+		}
+		promhttp.HandlerFor(look, promhttp.HandlerOpts{}).ServeHTTP(w, r)
+	})
+}
+
+// gathered is what one look found.
+type gathered struct {
+	families []*dto.MetricFamily
+	err      error
+}
+
+func (g gathered) Gather() ([]*dto.MetricFamily, error) { return g.families, g.err }
+
+func scrapeContext() context.Context { return (&call{method: "Scrape"}).context(context.Background()) }
+
+// scraper is a collector that does not describe itself, since that would take a scrape.
+type scraper func(gauge gaugeFunc)
+
+type gaugeFunc func(desc *prometheus.Desc, value float64, labels ...string)
+
+func (scraper) Describe(chan<- *prometheus.Desc) {}
+
+func (s scraper) Collect(out chan<- prometheus.Metric) {
+	s(func(desc *prometheus.Desc, value float64, labels ...string) {
+		out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, labels...)
+	})
+}
+
+func (m *metrics) collectCalls(gauge gaugeFunc) {
+	count, oldest := m.driver.calls.census()
+	gauge(inFlightMetric, float64(count))
+	gauge(oldestMetric, oldest.Seconds())
+}
+
+func (m *metrics) collectVolumes(gauge gaugeFunc) {
+	if m.driver.options.Mode == ModeController {
+		return
+	}
+	staged, unhealthy := map[string]float64{}, map[[2]string]float64{}
+	for _, s := range m.driver.stores {
+		staged[s.name] = 0
+	}
+	for _, report := range m.driver.examineAll(scrapeContext()) {
+		staged[report.Store]++
+		for _, problem := range report.Problems {
+			unhealthy[[2]string{report.Store, problem.Reason}]++
+		}
+	}
+	for store, count := range staged {
+		gauge(stagedMetric, count, store)
+	}
+	for labels, count := range unhealthy {
+		gauge(unhealthyMetric, count, labels[:]...)
+	}
+}
+
+// collectStores leaves network stores to the controller, so that a scrape of every node does not log in to each.
+func (m *metrics) collectStores(gauge gaugeFunc) {
+	d := m.driver
+	ctx, cancel := briefly(scrapeContext())
+	defer cancel()
+	eachAtOnce(d.stores, func(_ int, s *store) {
+		if !selfSufficient(s) || !d.reaches(s) || d.options.Mode == ModeNode && !isLocal(s) {
+			return
+		}
+		if d.ping(ctx, s, nil) != nil {
+			gauge(reachableMetric, 0, s.name)
+			return
+		}
+		gauge(reachableMetric, 1, s.name)
+		if has[backends.Gauge](s) {
+			if available, err := (class{store: s, params: params.New(nil)}).available(ctx); err == nil {
+				gauge(availableMetric, float64(available), s.name)
+			}
+		}
+	})
+}

@@ -1,0 +1,189 @@
+package server
+
+import (
+	"cmp"
+	"context"
+	"path/filepath"
+	"strings"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc/codes"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/node"
+	"github.com/hawser-csi/hawser/pkg/mounter"
+)
+
+// cleanPath checks a path that the driver is to mount on.
+func cleanPath(name, path string) (string, error) {
+	if err := require(given(name, path)); err != nil {
+		return "", err
+	}
+	if !filepath.IsAbs(path) || filepath.Clean(path) == "/" || strings.ContainsRune(path, 0) {
+		return "", fault.Invalid.Errorf("the %s %q is not an absolute path below the root", name, path)
+	}
+	return filepath.Clean(path), nil
+}
+
+// claimPath checks and locks a volume and the path that the call mounts or unmounts.
+func (d *Driver) claimPath(ctx context.Context, id, name, path string) (string, error) {
+	path, err := cleanPath(name, path)
+	if err := cmp.Or(require(given("volume id", id)), err); err != nil {
+		return "", err
+	}
+	path = d.node.AsRecorded(id, path)
+	return path, d.locks.lock(ctx, id, path)
+}
+
+// storage finds a volume's adapter from its id and this node's record alone. It has none for a volume that is unknown.
+func (d *Driver) storage(ctx context.Context, id string) (*store, node.Storage, error) {
+	record, known, _ := d.node.Record(id) // the node reports a damaged record where it matters
+	if s := d.statics[record.Backend]; known && record.Store == "" && s != nil {
+		callOf(ctx).concerns(s)
+		return s, s.storage(ctx, record.Handle), nil
+	}
+	s, handle, err := d.find(ctx, volumeID, id)
+	if err != nil {
+		return nil, node.Storage{}, err
+	}
+	return s, s.storage(ctx, handle), nil
+}
+
+func (s *store) storage(ctx context.Context, handle string) node.Storage {
+	return node.Storage{Adapter: s.adapter, Handle: handle, Secrets: func() (backends.Secrets, error) { return s.secrets(ctx, nil) }}
+}
+
+func (d nodeServer) NodeStageVolume(ctx context.Context, req *csi.NodeStageVolumeRequest) (*csi.NodeStageVolumeResponse, error) {
+	path, err := d.claimPath(ctx, req.GetVolumeId(), "staging path", req.GetStagingTargetPath())
+	if err != nil {
+		return nil, err
+	}
+	return &csi.NodeStageVolumeResponse{}, d.node.Unsettled(req.GetVolumeId(), path, d.stage(ctx, req, path))
+}
+
+func (d nodeServer) stage(ctx context.Context, req *csi.NodeStageVolumeRequest, path string) error {
+	u, err := d.useOf(ctx, req, req.GetPublishContext())
+	if err != nil {
+		return recast(err, fault.Unsupported, fault.Precondition)
+	}
+	ref, err := u.store.ref(ctx, u.handle, req.GetSecrets())
+	if err != nil {
+		return err
+	}
+	err = d.node.Stage(ctx, node.StageRequest{
+		ID: req.GetVolumeId(), Store: u.store.name, Backend: u.store.backend, Path: path,
+		Node:    filepath.Join(d.options.Config.Cluster, d.options.NodeName),
+		Storage: u.store.storage(ctx, u.handle), Filesystem: u.access.filesystem, Encrypted: u.encrypted,
+		Connect: backends.ConnectRequest{
+			Ref: ref, Access: u.access.Access, Params: u.params, Attachment: req.GetPublishContext(), MountFlags: u.access.filesystem.Flags,
+		},
+	})
+	return recast(err, fault.Elsewhere, fault.NotFound)
+}
+
+func (d nodeServer) NodeUnstageVolume(ctx context.Context, req *csi.NodeUnstageVolumeRequest) (*csi.NodeUnstageVolumeResponse, error) {
+	path, err := d.claimPath(ctx, req.GetVolumeId(), "staging path", req.GetStagingTargetPath())
+	if err != nil {
+		return nil, err
+	}
+	_, storage, err := d.storage(ctx, req.GetVolumeId())
+	if fault.NotFound.Ignore(err) != nil {
+		return nil, err
+	}
+	return &csi.NodeUnstageVolumeResponse{}, d.node.Unstage(ctx, req.GetVolumeId(), path, storage)
+}
+
+func (d nodeServer) NodePublishVolume(ctx context.Context, req *csi.NodePublishVolumeRequest) (*csi.NodePublishVolumeResponse, error) {
+	target, err := d.claimPath(ctx, req.GetVolumeId(), "target path", req.GetTargetPath())
+	if err != nil {
+		return nil, err
+	}
+	return &csi.NodePublishVolumeResponse{}, d.node.Unsettled(req.GetVolumeId(), target, d.publish(ctx, req, target))
+}
+
+func (d nodeServer) publish(ctx context.Context, req *csi.NodePublishVolumeRequest, target string) error {
+	u, err := d.useOf(ctx, req, req.GetPublishContext())
+	if err != nil {
+		return recast(err, fault.Unsupported, fault.Precondition)
+	}
+	subPath, err := expandSubPath(u.subPath, req.GetVolumeContext())
+	if err != nil {
+		return err
+	}
+	staging, err := cleanPath("staging path", req.GetStagingTargetPath())
+	if err != nil {
+		return fault.Precondition.Errorf("%w", err)
+	}
+	staging = d.node.AsRecorded(req.GetVolumeId(), staging)
+	return d.node.Publish(ctx, node.PublishRequest{
+		ID: req.GetVolumeId(), Staging: staging, Target: target, SubPath: subPath, Flags: u.access.filesystem.Flags,
+		Block: u.access.Block, ReadOnly: u.access.ReadOnly || req.GetReadonly(), Exclusive: u.access.exclusive,
+	})
+}
+
+func (d nodeServer) NodeUnpublishVolume(ctx context.Context, req *csi.NodeUnpublishVolumeRequest) (*csi.NodeUnpublishVolumeResponse, error) {
+	target, err := d.claimPath(ctx, req.GetVolumeId(), "target path", req.GetTargetPath())
+	if err != nil {
+		return nil, err
+	}
+	_, _, err = d.storage(ctx, req.GetVolumeId()) // a pod may end although its store has left the config
+	return &csi.NodeUnpublishVolumeResponse{}, d.node.Unpublish(ctx, req.GetVolumeId(), target, err == nil)
+}
+
+func (d nodeServer) NodeGetVolumeStats(ctx context.Context, req *csi.NodeGetVolumeStatsRequest) (*csi.NodeGetVolumeStatsResponse, error) {
+	if err := require(given("volume id", req.GetVolumeId()), given("volume path", req.GetVolumePath())); err != nil {
+		return nil, err
+	}
+	if _, _, err := d.storage(ctx, req.GetVolumeId()); err != nil {
+		return nil, err
+	}
+	usage, raw, err := d.node.Usage(ctx, req.GetVolumeId(), filepath.Clean(req.GetVolumePath()))
+	response := &csi.NodeGetVolumeStatsResponse{Usage: []*csi.VolumeUsage{describeAmount(csi.VolumeUsage_BYTES, usage.Bytes)}}
+	if !raw {
+		response.Usage = append(response.Usage, describeAmount(csi.VolumeUsage_INODES, usage.Inodes))
+	}
+	return response, err
+}
+
+func describeAmount(unit csi.VolumeUsage_Unit, amount mounter.Amount) *csi.VolumeUsage {
+	return &csi.VolumeUsage{Unit: unit, Total: amount.Total, Used: amount.Used, Available: amount.Available}
+}
+
+func (d nodeServer) NodeExpandVolume(ctx context.Context, req *csi.NodeExpandVolumeRequest) (*csi.NodeExpandVolumeResponse, error) {
+	id := req.GetVolumeId()
+	if err := cmp.Or(require(given("volume id", id), given("volume path", req.GetVolumePath())), d.locks.lock(ctx, id)); err != nil {
+		return nil, err
+	}
+	s, storage, err := d.storage(ctx, id)
+	if err != nil {
+		return nil, err
+	}
+	if _, _, err := d.node.Usage(ctx, id, filepath.Clean(req.GetVolumePath())); err != nil {
+		return nil, err
+	}
+	size, err := s.expandIfLocal(ctx, storage.Handle, req.GetCapacityRange())
+	if err == nil {
+		size, err = d.node.Grow(ctx, id, size, storage)
+	}
+	// FailedPrecondition is the one failure after which kubelet starts the pod. It then tries again only at the next mount.
+	if d.node.KeepsPodWaiting(id, err) || lasting(err, req.GetCapacityRange()) {
+		err = fault.Precondition.Errorf("%w; the volume serves at its old size, and growth is tried again when its pod next starts", err)
+	}
+	return &csi.NodeExpandVolumeResponse{CapacityBytes: size}, err
+}
+
+// lasting reports whether a sound request for growth met a failure that a retry will not mend.
+func lasting(err error, capacity *csi.CapacityRange) bool {
+	code := codeOf(err)
+	return code == codes.ResourceExhausted || code == codes.Internal || code == codes.OutOfRange && capacity.GetLimitBytes() == 0
+}
+
+// expandIfLocal grows a volume that no controller can reach, and returns the size that the node must see.
+func (s *store) expandIfLocal(ctx context.Context, handle string, capacity *csi.CapacityRange) (int64, error) {
+	size, err := sizeFor(capacity, s.traits.SizeStep, 0, 0)
+	if err != nil || !isLocal(s) {
+		return capacity.GetRequiredBytes(), err
+	}
+	return s.expand(ctx, backends.Ref{Handle: handle}, size, capacity)
+}

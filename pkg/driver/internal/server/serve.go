@@ -1,0 +1,150 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+	"k8s.io/klog/v2"
+
+	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/node"
+	"github.com/hawser-csi/hawser/pkg/mounter"
+)
+
+const (
+	// drainLimit and stopLimit together fit into a pod's default grace period.
+	drainLimit = 20 * time.Second
+	stopLimit  = 3 * time.Second
+	// maxRequestBytes is far above anything that the spec's own limits allow.
+	maxRequestBytes = 1 << 20
+)
+
+// Endpoints say where a driver listens.
+type Endpoints struct {
+	// CSI is unix:///PATH, or just the path.
+	CSI string
+	// HTTP, if set, is the host and port for /healthz and /metrics.
+	HTTP string
+	// KubeletDir, if set, is where the driver registers itself.
+	KubeletDir string
+}
+
+// Serve answers calls until ctx ends, then lets those in flight finish.
+func (d *Driver) Serve(ctx context.Context, endpoints Endpoints) error {
+	socket, err := socketPath(endpoints.CSI)
+	if err != nil {
+		return err
+	}
+	listener, err := listenUnix(socket)
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+	d.resumeWriters()
+	register := endpoints.KubeletDir != "" && d.options.Mode != ModeController
+	if register {
+		if err := mounter.CheckPropagation(endpoints.KubeletDir); err != nil {
+			return fmt.Errorf("--kubelet-dir: %w; give kubelet's own directory (kubeletDir in the chart), "+
+				"mounted with mountPropagation: Bidirectional", err)
+		}
+	}
+	if err := d.loadNode(); err != nil {
+		return err
+	}
+
+	server := d.newServer()
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return server.Serve(listener) })
+	if endpoints.HTTP != "" {
+		group.Go(func() error { return d.serveHTTP(ctx, endpoints.HTTP) })
+	}
+	if register {
+		r := registrar{name: d.options.Name, endpoint: socket}
+		group.Go(func() error { return r.run(ctx, endpoints.KubeletDir) })
+	}
+	klog.InfoS("Serving", "driver", d.options.Name, "version", d.options.Version,
+		"endpoint", socket, "mode", d.options.Mode, "stores", d.storeNames())
+	<-ctx.Done()
+	d.drain(server)
+	if err := group.Wait(); !errors.Is(err, grpc.ErrServerStopped) {
+		return err
+	}
+	return nil
+}
+
+// resumeWriters ends the pauses of snapshots that were cut short.
+// Devices come first, since a thaw writes to its device.
+func (d *Driver) resumeWriters() {
+	if d.options.Mode == ModeController {
+		return
+	}
+	for _, s := range d.stores {
+		if recoverer, ok := s.adapter.(backends.Recoverer); ok {
+			if err := recoverer.Recover(context.Background()); err != nil {
+				klog.ErrorS(s.named(err), "A volume may still be paused")
+			}
+		}
+	}
+	node.ThawAll(d.options.StateDir)
+}
+
+func (d *Driver) loadNode() (err error) {
+	if d.options.Mode == ModeController {
+		d.node = &node.Node{}
+		return nil
+	}
+	if d.node, err = node.Load(d.options.StateDir); err != nil {
+		return err
+	}
+	if err := d.node.Prepare(); err != nil {
+		return fmt.Errorf("--state-dir: %w", err)
+	}
+	d.node.TakeOver(context.Background())
+	d.saveProfile(d.lastTags())
+	return nil
+}
+
+func (d *Driver) newServer() *grpc.Server {
+	server := grpc.NewServer(grpc.UnaryInterceptor(d.interceptUnary), grpc.StreamInterceptor(d.interceptStream),
+		grpc.MaxRecvMsgSize(maxRequestBytes))
+	csi.RegisterIdentityServer(server, identityServer{Driver: d})
+	if d.options.Mode == ModeController {
+		csi.RegisterNodeServer(server, nodeInfoServer{Driver: d})
+	} else {
+		csi.RegisterNodeServer(server, nodeServer{nodeInfoServer{Driver: d}})
+	}
+	if d.options.Mode != ModeNode {
+		csi.RegisterControllerServer(server, controllerServer{Driver: d})
+		csi.RegisterGroupControllerServer(server, groupServer{Driver: d})
+		csi.RegisterSnapshotMetadataServer(server, metadataServer{Driver: d})
+	}
+	return server
+}
+
+// drain waits for work whose callers have left as well. What it has to cut short is safe to retry.
+func (d *Driver) drain(server *grpc.Server) {
+	klog.InfoS("Stopping")
+	stopped := make(chan struct{})
+	go func() {
+		defer close(stopped)
+		server.GracefulStop()
+	}()
+	if !d.calls.awaitIdle(drainLimit) {
+		d.calls.cancelAll()
+		d.calls.awaitIdle(stopLimit)
+	}
+	select {
+	case <-stopped:
+	case <-time.After(stopLimit):
+		server.Stop()
+	}
+	d.resumeWriters()
+	if err := d.closeStores(); err != nil {
+		klog.ErrorS(err, "A store did not close")
+	}
+}

@@ -1,0 +1,103 @@
+package server
+
+import (
+	"context"
+	"strings"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
+)
+
+const takeSnapshots = "take snapshots"
+
+func (d controllerServer) CreateSnapshot(ctx context.Context, req *csi.CreateSnapshotRequest) (*csi.CreateSnapshotResponse, error) {
+	s, snapshotter, request, err := d.planSnapshot(ctx, req)
+	if err != nil {
+		return nil, err
+	}
+	if request.Writers, err = d.holdForCopy(ctx, s, snapshotID.encode(s.name, request.Handle), request.Volume); err != nil {
+		return nil, err
+	}
+	snapshot, err := snapshotter.CreateSnapshot(ctx, request)
+	if err != nil {
+		return nil, outcomeUnknown(err)
+	}
+	if snapshot.Volume != request.Volume {
+		return nil, fault.Exists.Errorf("the snapshot %q already exists, of another volume", req.GetName())
+	}
+	return &csi.CreateSnapshotResponse{Snapshot: s.describeSnapshot(snapshot)}, nil
+}
+
+func (d *Driver) planSnapshot(ctx context.Context, req *csi.CreateSnapshotRequest) (s *store, snapshotter backends.Snapshotter, request backends.SnapshotRequest, err error) {
+	if err := require(given("name", req.GetName()), given("source volume id", req.GetSourceVolumeId())); err != nil {
+		return nil, nil, request, err
+	}
+	if s, request.Ref, err = d.refer(ctx, volumeID, req.GetSourceVolumeId(), req.GetSecrets()); err != nil {
+		return nil, nil, request, err
+	}
+	if snapshotter, err = ability[backends.Snapshotter](s, takeSnapshots); err != nil {
+		return nil, nil, request, err
+	}
+	request.Volume, request.Handle = request.Handle, snapshotter.SnapshotHandle(req.GetName())
+	return s, snapshotter, request, s.checkSnapshotClass(req.GetParameters())
+}
+
+// checkSnapshotClass accepts only a store that is the source's: snapshots have no settings.
+func (s *store) checkSnapshotClass(parameters map[string]string) error {
+	p := params.New(parameters)
+	if name := p.String("store", s.name); !strings.EqualFold(name, s.name) {
+		p.Fail("store", "%q is not the source's store; leave it out", name)
+	}
+	return p.Err()
+}
+
+func (d controllerServer) DeleteSnapshot(ctx context.Context, req *csi.DeleteSnapshotRequest) (*csi.DeleteSnapshotResponse, error) {
+	s, ref, err := d.claim(ctx, snapshotID, req.GetSnapshotId(), req.GetSecrets())
+	if err != nil {
+		return &csi.DeleteSnapshotResponse{}, fault.NotFound.Ignore(err)
+	}
+	snapshotter, err := ability[backends.Snapshotter](s, takeSnapshots)
+	if err != nil {
+		return nil, err
+	}
+	if has[backends.GroupSnapshotter](s) {
+		if snapshot, err := snapshotter.Snapshot(ctx, ref); err == nil && snapshot.Group != "" {
+			return nil, fault.Invalid.Errorf("it is part of the group %s; delete the group", groupID.encode(s.name, snapshot.Group))
+		}
+	}
+	return &csi.DeleteSnapshotResponse{}, fault.NotFound.Ignore(snapshotter.DeleteSnapshot(ctx, ref))
+}
+
+func (d controllerServer) GetSnapshot(ctx context.Context, req *csi.GetSnapshotRequest) (*csi.GetSnapshotResponse, error) {
+	s, _, snapshot, err := d.lookUpSnapshot(ctx, req.GetSnapshotId(), req.GetSecrets())
+	if err != nil {
+		return nil, err
+	}
+	return &csi.GetSnapshotResponse{Snapshot: s.describeSnapshot(snapshot)}, nil
+}
+
+func (d *Driver) lookUpSnapshot(ctx context.Context, id string, secrets map[string]string) (s *store, ref backends.Ref, snapshot backends.Snapshot, err error) {
+	if s, ref, err = d.refer(ctx, snapshotID, id, secrets); err != nil {
+		return nil, ref, snapshot, err
+	}
+	snapshotter, err := ability[backends.Snapshotter](s, takeSnapshots)
+	if err == nil {
+		snapshot, err = snapshotter.Snapshot(ctx, ref)
+	}
+	return s, ref, snapshot, recast(err, fault.Elsewhere, fault.NotFound)
+}
+
+func (s *store) describeSnapshot(snapshot backends.Snapshot) *csi.Snapshot {
+	described := &csi.Snapshot{
+		SnapshotId: snapshotID.encode(s.name, snapshot.Handle), SourceVolumeId: volumeID.encode(s.name, snapshot.Volume),
+		SizeBytes: snapshot.Size, CreationTime: timestamppb.New(snapshot.Created), ReadyToUse: true,
+	}
+	if snapshot.Group != "" {
+		described.GroupSnapshotId = groupID.encode(s.name, snapshot.Group)
+	}
+	return described
+}

@@ -94,6 +94,8 @@ type Traits struct {
 	MinSize int64
 	// Filesystem is the type to make when none is asked for. Empty means ext4.
 	Filesystem string
+	// ShareType is the Type of the Share that Connect yields, if it does. An fsType may name it, or a version of it.
+	ShareType string
 }
 
 // Secrets are a store's credentials: the request's, or else those in its secretDir. Final line breaks are trimmed.

@@ -4,8 +4,12 @@ package flight
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"runtime/debug"
+	"sync"
+
+	"k8s.io/klog/v2"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 )
@@ -20,7 +24,7 @@ func Await(ctx context.Context, awaited string, work func() error) error {
 
 func launch(ctx context.Context, awaited string, work func() error) error {
 	done := make(chan error, 1)
-	go func() { done <- guard(work) }()
+	go func() { done <- Guard(work) }()
 	select {
 	case err := <-done:
 		return err
@@ -33,14 +37,26 @@ func silent(ctx context.Context, awaited string) error {
 	return fault.Unavailable.Errorf("%s did not answer in time: %w", awaited, ctx.Err())
 }
 
-// guard is needed because a call's own recovery does not reach other goroutines.
-func guard(work func() error) (err error) {
+// Guard turns a panic of work into an error. Each goroutine needs its own.
+func Guard(work func() error) (err error) {
 	defer func() {
 		if cause := recover(); cause != nil {
-			err = fmt.Errorf("a bug in Hawser stopped this call; please report it: %v\n%s", cause, debug.Stack())
+			klog.ErrorDepth(1, "Panic:\n", string(debug.Stack())) // the cause may hold a secret, so only the error has it
+			err = fmt.Errorf("a bug in Hawser stopped this call; please report it with the driver's log: %v", cause)
 		}
 	}()
 	return work()
+}
+
+// Each visits all items at once, so that a slow one delays no other, and joins their errors in order.
+func Each[T any](items []T, visit func(int, T) error) error {
+	errs := make([]error, len(items))
+	var group sync.WaitGroup
+	for i, item := range items {
+		group.Go(func() { errs[i] = Guard(func() error { return visit(i, item) }) })
+	}
+	group.Wait()
+	return errors.Join(errs...)
 }
 
 // Slots admits a few pieces of work at a time. With one slot it is a lock that callers can stop waiting for.

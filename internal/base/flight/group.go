@@ -6,15 +6,16 @@ import (
 )
 
 // Group runs at most one call at a time for each key. The zero value is ready.
-// Its methods fail only if ctx ends first, and the call then goes on.
+// Its methods fail only if the call panics, or if ctx ends first; the call then goes on.
 type Group[T any] struct {
 	mu    sync.Mutex
 	calls map[string]*call[T]
 }
 
 type call[T any] struct {
-	done   chan struct{}
-	result T
+	done     chan struct{}
+	result   T
+	panicked error
 }
 
 // Share starts work, or joins the call that is running for key, and returns its result.
@@ -70,7 +71,10 @@ func (g *Group[T]) join(key string, work func() T) (c *call[T], started bool) {
 	g.calls[key] = c
 	go func() {
 		defer close(c.done)
-		c.result = work()
+		c.panicked = Guard(func() error {
+			c.result = work()
+			return nil
+		})
 		g.mu.Lock()
 		defer g.mu.Unlock()
 		if g.calls[key] == c {
@@ -83,7 +87,7 @@ func (g *Group[T]) join(key string, work func() T) (c *call[T], started bool) {
 func (c *call[T]) wait(ctx context.Context) (result T, err error) {
 	select {
 	case <-c.done:
-		return c.result, nil
+		return c.result, c.panicked
 	case <-ctx.Done():
 		return result, ctx.Err()
 	}

@@ -18,6 +18,8 @@ func Backend() backends.Backend {
 	return backends.Backend{Name: "nfs", Open: open, Static: func(backends.Env) backends.Store { return static{} }}
 }
 
+var traits = backends.Traits{MultiNode: true, ShareType: "nfs"}
+
 // client is what every NFS volume has in common on a node, where the driver does the mounting.
 type client struct{}
 
@@ -58,7 +60,7 @@ func open(env backends.Env, keys *params.Set) backends.Store {
 
 func (s store) Traits(p *params.Set) backends.Traits {
 	s.readClass(p)
-	return backends.Traits{MultiNode: true}
+	return traits
 }
 
 func (s store) Create(ctx context.Context, req backends.CreateRequest) (backends.Volume, error) {
@@ -110,7 +112,7 @@ func readStatic(p *params.Set) export {
 
 func (static) Traits(p *params.Set) backends.Traits {
 	readStatic(p)
-	return backends.Traits{MultiNode: true}
+	return traits
 }
 
 func (static) Connect(_ context.Context, req backends.ConnectRequest) (backends.Source, error) {

@@ -3,24 +3,25 @@ package node
 import (
 	"context"
 	"errors"
+	"fmt"
 	"path/filepath"
-
-	"k8s.io/klog/v2"
 
 	"github.com/hawser-csi/hawser/pkg/mounter"
 )
 
 // TakeOver moves each mount that release 0.1.0 made at a staging path to one level below it.
 // Pods have mounts of their own, and notice nothing. A mount that cannot be moved goes on serving where it is.
-func (n *Node) TakeOver(ctx context.Context) {
+func (n *Node) TakeOver(ctx context.Context) error {
 	records, _ := n.Records()
+	var errs []error
 	for _, record := range records {
 		if volume, ok := n.connected(record); ok && !record.Use.Block {
 			if err := volume.takeOver(ctx); err != nil {
-				klog.ErrorS(err, "A mount of an earlier release could not be moved, so kubelet may not unstage it", "volume", record.ID)
+				errs = append(errs, fmt.Errorf("kubelet may not unstage %s, whose mount could not be moved: %w", record.ID, err))
 			}
 		}
 	}
+	return errors.Join(errs...)
 }
 
 // parking is where the mount waits while the staging path is made a plain directory, so that no kill loses it.

@@ -9,6 +9,8 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 	"github.com/hawser-csi/hawser/pkg/mounter"
 )
 
@@ -41,43 +43,43 @@ func readCapability(ctx context.Context, capability *csi.VolumeCapability) (acce
 		return a, err
 	}
 	flags, err := mounter.ParseFlags(capability.GetMount().GetMountFlags())
-	callOf(ctx).secrets.learnFlags(flags)
+	operation.ConcealFlags(ctx, flags)
 	a.ReadOnly = a.ReadOnly || flags.ReadOnly()
 	a.filesystem.Flags = flags
 	return a, err
 }
 
-// access checks that the class can serve a capability.
-func (c class) access(ctx context.Context, capability *csi.VolumeCapability) (access, error) {
+// accessOf checks that the class can serve a capability.
+func accessOf(ctx context.Context, c catalog.Class, capability *csi.VolumeCapability) (access, error) {
 	a, err := readCapability(ctx, capability)
 	if err != nil {
 		return a, err
 	}
-	a.ReadOnly = a.ReadOnly || c.readOnly
+	a.ReadOnly = a.ReadOnly || c.ReadOnly
 	switch {
-	case a.Block && !c.traits.Device && !c.traits.RawBlock:
-		return a, fault.Unsupported.Errorf("these %s volumes are directories, so they cannot be raw block volumes", c.store.backend)
-	case a.Block && c.subPath != "":
+	case a.Block && !c.Traits.Device && !c.Traits.RawBlock:
+		return a, fault.Unsupported.Errorf("these %s volumes are directories, so they cannot be raw block volumes", c.Store.Backend)
+	case a.Block && c.SubPath != "":
 		return a, fault.Invalid.Errorf("a raw block volume has no subPath")
-	case a.MultiNode && !c.traits.MultiNode:
-		return a, fault.Unsupported.Errorf("these %s volumes serve one node at a time, not many nodes; use ReadWriteOnce or ReadWriteOncePod", c.store.backend)
-	case a.MultiNode && !a.ReadOnly && !a.Block && c.traits.Device:
+	case a.MultiNode && !c.Traits.MultiNode:
+		return a, fault.Unsupported.Errorf("these %s volumes serve one node at a time, not many nodes; use ReadWriteOnce or ReadWriteOncePod", c.Store.Backend)
+	case a.MultiNode && !a.ReadOnly && !a.Block && c.Traits.Device:
 		return a, fault.Unsupported.Errorf("ext4 and xfs are corrupted when several nodes write; use ReadWriteOnce, ReadOnlyMany, or a raw block volume")
 	}
 	flags := a.filesystem.Flags
 	if !a.Block {
-		a.filesystem, err = c.mkfs(capability.GetMount().GetFsType())
+		a.filesystem, err = c.Filesystem(capability.GetMount().GetFsType())
 	}
-	a.filesystem.Flags, a.filesystem.ReadOnly, a.filesystem.Shared = flags, a.ReadOnly, c.traits.MultiNode
+	a.filesystem.Flags, a.filesystem.ReadOnly, a.filesystem.Shared = flags, a.ReadOnly, c.Traits.MultiNode
 	a.Filesystem = a.filesystem.Type
 	return a, err
 }
 
 // widestAccess checks each capability, and returns one access that covers them all.
-func (c class) widestAccess(ctx context.Context, capabilities []*csi.VolumeCapability) (access, error) {
+func widestAccess(ctx context.Context, c catalog.Class, capabilities []*csi.VolumeCapability) (access, error) {
 	widest := access{Access: backends.Access{ReadOnly: true}}
 	for _, capability := range capabilities {
-		a, err := c.access(ctx, capability)
+		a, err := accessOf(ctx, c, capability)
 		if err != nil {
 			return widest, err
 		}
@@ -91,15 +93,15 @@ func (c class) widestAccess(ctx context.Context, capabilities []*csi.VolumeCapab
 }
 
 // minSize is the smallest volume of the class that can hold what the driver will put on it.
-func (c class) minSize(a access) int64 {
+func minSize(c catalog.Class, a access) int64 {
 	var size int64
-	if c.traits.Device && (a.filesystem.Default != "" || c.encrypted) {
+	if c.Traits.Device && (a.filesystem.Default != "" || c.Encrypted) {
 		size = mounter.MinSize(a.filesystem.Default)
 	}
-	if c.encrypted {
+	if c.Encrypted {
 		size += mounter.LUKSHeaderBytes
 	}
-	return max(size, c.traits.MinSize)
+	return max(size, c.Traits.MinSize)
 }
 
 // sizeFor returns the smallest size in the range that is at least floor and a multiple of step.
@@ -123,4 +125,29 @@ func sizeFor(r *csi.CapacityRange, step, floor, usual int64) (int64, error) {
 
 func withinRange(size int64, r *csi.CapacityRange) bool {
 	return size >= r.GetRequiredBytes() && (r.GetLimitBytes() == 0 || size <= r.GetLimitBytes())
+}
+
+// volumeRequest is a request to attach, stage or publish a volume.
+type volumeRequest interface {
+	GetVolumeId() string
+	GetVolumeContext() map[string]string
+	GetVolumeCapability() *csi.VolumeCapability
+}
+
+// volumeUse is a volume, and a way of using it that its class allows.
+type volumeUse struct {
+	catalog.Class
+	handle string
+	access access
+}
+
+// volumeUseOf checks all of the attributes at every call, since a misspelt subPath would publish the whole volume.
+func (d *Driver) volumeUseOf(ctx context.Context, req volumeRequest, attachment backends.Attachment) (u volumeUse, err error) {
+	if err := require(field{"volume capability", req.GetVolumeCapability() != nil}); err != nil {
+		return u, err
+	}
+	if u.Class, u.handle, err = d.catalog.VolumeClass(ctx, req.GetVolumeId(), req.GetVolumeContext()); err == nil {
+		u.access, err = accessOf(ctx, u.Class, attachedAs(req.GetVolumeCapability(), attachment))
+	}
+	return u, err
 }

@@ -10,27 +10,29 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 )
 
 func (d controllerServer) ControllerPublishVolume(ctx context.Context, req *csi.ControllerPublishVolumeRequest) (*csi.ControllerPublishVolumeResponse, error) {
 	if err := require(given("volume id", req.GetVolumeId()), given("node id", req.GetNodeId())); err != nil {
 		return nil, err
 	}
-	u, err := d.useOf(ctx, req, nil)
+	u, err := d.volumeUseOf(ctx, req, nil)
 	if err != nil {
 		return nil, err
 	}
-	node, err := parseNodeID(req.GetNodeId())
-	if err != nil || !has[backends.Attacher](u.store) {
+	node, err := catalog.ParseNodeID(req.GetNodeId())
+	if err != nil || !catalog.Has[backends.Attacher](u.Store) {
 		return &csi.ControllerPublishVolumeResponse{PublishContext: publishContext(req, nil)}, err
 	}
-	ref, err := u.store.ref(ctx, u.handle, req.GetSecrets())
-	if err := cmp.Or(err, d.locks.lock(ctx, req.GetVolumeId())); err != nil {
+	ref, err := u.Store.Ref(ctx, u.handle, req.GetSecrets())
+	if err := cmp.Or(err, operation.Lock(ctx, req.GetVolumeId())); err != nil {
 		return nil, err
 	}
-	d.holdersOf(ctx, u.store, req.GetVolumeId()).add(ctx, node)
+	u.Store.Holders(ctx, req.GetVolumeId()).Add(ctx, node)
 	// The request's own readonly is ignored, as the spec allows: it is one pod's wish, and the attachment serves them all.
-	attachment, err := u.store.adapter.(backends.Attacher).Attach(ctx, backends.AttachRequest{Ref: ref, Node: node, Access: u.access.Access, Params: u.params})
+	attachment, err := u.Store.Adapter.(backends.Attacher).Attach(ctx, backends.AttachRequest{Ref: ref, Node: node, Access: u.access.Access, Params: u.Params})
 	return &csi.ControllerPublishVolumeResponse{PublishContext: publishContext(req, attachment)}, err
 }
 
@@ -61,35 +63,35 @@ func attachedAs(capability *csi.VolumeCapability, attachment backends.Attachment
 // ControllerUnpublishVolume pays no heed to the request's reason: the backend shows whether the node has let go.
 func (d controllerServer) ControllerUnpublishVolume(ctx context.Context, req *csi.ControllerUnpublishVolumeRequest) (*csi.ControllerUnpublishVolumeResponse, error) {
 	response := &csi.ControllerUnpublishVolumeResponse{}
-	s, handle, err := d.find(ctx, volumeID, req.GetVolumeId())
+	s, handle, err := d.catalog.Resolve(ctx, catalog.VolumeID, req.GetVolumeId())
 	var node backends.Node // none means all
 	if err == nil && req.GetNodeId() != "" {
-		node, err = parseNodeID(req.GetNodeId())
+		node, err = catalog.ParseNodeID(req.GetNodeId())
 	}
-	if err != nil || !has[backends.Attacher](s) {
+	if err != nil || !catalog.Has[backends.Attacher](s) {
 		return response, fault.NotFound.Ignore(err)
 	}
-	ref, err := s.ref(ctx, handle, req.GetSecrets())
-	if err := cmp.Or(err, d.locks.lock(ctx, req.GetVolumeId())); err != nil {
+	ref, err := s.Ref(ctx, handle, req.GetSecrets())
+	if err := cmp.Or(err, operation.Lock(ctx, req.GetVolumeId())); err != nil {
 		return nil, err
 	}
 	return response, d.detach(ctx, s, ref, node)
 }
 
 // detach withdraws the node's access under every identity that it has had the volume with.
-func (d *Driver) detach(ctx context.Context, s *store, ref backends.Ref, node backends.Node) error {
-	id := volumeID.encode(s.name, ref.Handle)
-	holders := d.holdersOf(ctx, s, id)
-	for _, identity := range append(holders.formerly(node), node) {
-		fenced, err := s.adapter.(backends.Attacher).Detach(ctx, ref, identity)
+func (d *Driver) detach(ctx context.Context, s *catalog.Store, ref backends.Ref, node backends.Node) error {
+	id := catalog.VolumeID.Encode(s.Name, ref.Handle)
+	holders := s.Holders(ctx, id)
+	for _, identity := range append(holders.Formerly(node), node) {
+		fenced, err := s.Adapter.(backends.Attacher).Detach(ctx, ref, identity)
 		if fenced {
-			d.metrics.fences.WithLabelValues(s.name).Inc()
+			d.metrics.fences.WithLabelValues(s.Name).Inc()
 			klog.InfoS("Cut off a node that had not let go", "volume", id, "node", node.Name)
 		}
 		if fault.NotFound.Ignore(err) != nil {
 			return err
 		}
 	}
-	holders.remove(ctx, node)
+	holders.Remove(ctx, node)
 	return nil
 }

@@ -9,6 +9,8 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 )
 
 // maxRangesPerMessage keeps a message far below gRPC's limit of 4 MiB.
@@ -42,8 +44,8 @@ func (d metadataServer) GetMetadataDelta(req *csi.GetMetadataDeltaRequest, strea
 
 // streamRanges sends at least one message, so that the caller learns the volume's size.
 func (d *Driver) streamRanges(ctx context.Context, req rangesRequest, baseID, targetID string, send func(int64, []*csi.BlockMetadata) error) error {
-	callOf(ctx).subject = fmt.Sprintf("snapshot %.200q", targetID)
-	callOf(ctx).secrets.learnRequest(req)
+	operation.SetSubject(ctx, fmt.Sprintf("snapshot %.200q", targetID))
+	operation.Conceal(ctx, secretsOf(req)...)
 	tracker, request, size, err := d.planChanges(ctx, req, baseID, targetID)
 	if err != nil {
 		return err
@@ -76,7 +78,7 @@ func (d *Driver) planChanges(ctx context.Context, req rangesRequest, baseID, tar
 	if err != nil {
 		return nil, request, 0, err
 	}
-	if tracker, err = ability[backends.ChangeTracker](s, "track changed blocks"); err != nil {
+	if tracker, err = catalog.Ability[backends.ChangeTracker](s, "track changed blocks"); err != nil {
 		return nil, request, 0, err
 	}
 	request = backends.ChangesRequest{Ref: ref, From: req.GetStartingOffset()}
@@ -84,18 +86,18 @@ func (d *Driver) planChanges(ctx context.Context, req rangesRequest, baseID, tar
 		return nil, request, 0, fault.OutOfRange.Errorf("the offset %d is outside the volume's %d bytes", request.From, target.Size)
 	}
 	if baseID != "" {
-		if request.Base, err = s.baseOf(ctx, ref, target, baseID); err != nil {
+		if request.Base, err = baseOf(ctx, s, ref, target, baseID); err != nil {
 			return nil, request, 0, err
 		}
 	}
-	return tracker, request, target.Size, d.locks.share(ctx, targetID, cmp.Or(baseID, targetID))
+	return tracker, request, target.Size, operation.Share(ctx, targetID, cmp.Or(baseID, targetID))
 }
 
-func (s *store) baseOf(ctx context.Context, ref backends.Ref, target backends.Snapshot, baseID string) (handle string, err error) {
-	if ref.Handle, err = s.handleIn(snapshotID, baseID); err != nil {
+func baseOf(ctx context.Context, s *catalog.Store, ref backends.Ref, target backends.Snapshot, baseID string) (handle string, err error) {
+	if ref.Handle, err = s.HandleIn(catalog.SnapshotID, baseID); err != nil {
 		return "", err
 	}
-	base, err := s.adapter.(backends.Snapshotter).Snapshot(ctx, ref)
+	base, err := s.Adapter.(backends.Snapshotter).Snapshot(ctx, ref)
 	if err == nil && base.Volume != target.Volume {
 		err = fault.Invalid.Errorf("the base %q is a snapshot of another volume", baseID)
 	}

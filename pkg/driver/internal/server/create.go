@@ -9,11 +9,13 @@ import (
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/params"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 )
 
 // creation is a CreateVolume request that has been checked.
 type creation struct {
-	class       class
+	class       catalog.Class
 	provisioner backends.Provisioner
 	request     backends.CreateRequest
 	access      access
@@ -26,8 +28,8 @@ func (d controllerServer) CreateVolume(ctx context.Context, req *csi.CreateVolum
 	if err != nil {
 		return nil, err
 	}
-	s := c.class.store
-	if c.request.Writers, err = d.holdForCopy(ctx, s, volumeID.encode(s.name, c.request.Handle), c.request.Origin.Volume); err != nil {
+	s := c.class.Store
+	if c.request.Writers, err = d.holdForCopy(ctx, s, catalog.VolumeID.Encode(s.Name, c.request.Handle), c.request.Origin.Volume); err != nil {
 		return nil, err
 	}
 	volume, err := d.create(ctx, c, req.GetCapacityRange())
@@ -40,7 +42,7 @@ func (d controllerServer) CreateVolume(ctx context.Context, req *csi.CreateVolum
 	}
 	volume.Origin = &c.request.Origin
 	described := d.describeVolume(s, volume)
-	described.VolumeContext = attributesOf(req.GetParameters(), volume.Attributes)
+	described.VolumeContext = catalog.AttributesOf(req.GetParameters(), volume.Attributes)
 	return &csi.CreateVolumeResponse{Volume: described}, nil
 }
 
@@ -49,57 +51,57 @@ func (d *Driver) planCreation(ctx context.Context, req *csi.CreateVolumeRequest)
 		return c, err
 	}
 	parameters := req.GetParameters()
-	if c.class, err = d.classOf(ctx, parameters); err != nil {
+	if c.class, err = d.catalog.Class(ctx, parameters); err != nil {
 		return c, err
 	}
-	s := c.class.store
-	if c.provisioner, err = ability[backends.Provisioner](s, "create volumes; it serves existing ones"); err != nil {
+	s := c.class.Store
+	if c.provisioner, err = catalog.Ability[backends.Provisioner](s, "create volumes; it serves existing ones"); err != nil {
 		return c, err
 	}
-	if c.access, err = c.class.widestAccess(ctx, req.GetVolumeCapabilities()); err != nil {
+	if c.access, err = widestAccess(ctx, c.class, req.GetVolumeCapabilities()); err != nil {
 		return c, err
 	}
 	if len(req.GetMutableParameters()) > 0 {
-		if c.modify, err = s.planChange(req.GetMutableParameters()); err != nil {
+		if c.modify, err = planChange(s, req.GetMutableParameters()); err != nil {
 			return c, err
 		}
 	}
 	c.request = backends.CreateRequest{
-		Ref: backends.Ref{Handle: c.provisioner.VolumeHandle(req.GetName())}, Name: req.GetName(), Access: c.access.Access, Params: c.class.params,
+		Ref: backends.Ref{Handle: c.provisioner.VolumeHandle(req.GetName())}, Name: req.GetName(), Access: c.access.Access, Params: c.class.Params,
 		Claim: backends.Claim{
-			Namespace: parameters[kubernetesKey+"pvc/namespace"], Name: parameters[kubernetesKey+"pvc/name"], Volume: parameters[kubernetesKey+"pv/name"],
+			Namespace: parameters[catalog.KubernetesKey+"pvc/namespace"], Name: parameters[catalog.KubernetesKey+"pvc/name"], Volume: parameters[catalog.KubernetesKey+"pv/name"],
 		},
 	}
-	if c.request.Origin, err = s.originOf(req.GetVolumeContentSource()); err != nil {
+	if c.request.Origin, err = originOf(s, req.GetVolumeContentSource()); err != nil {
 		return c, err
 	}
 	if err := d.checkPlacement(s, req.GetAccessibilityRequirements()); err != nil {
 		return c, err
 	}
-	c.request.Secrets, err = s.secrets(ctx, req.GetSecrets())
+	c.request.Secrets, err = s.Secrets(ctx, req.GetSecrets())
 	return c, err
 }
 
-func (s *store) originOf(source *csi.VolumeContentSource) (origin backends.Origin, err error) {
+func originOf(s *catalog.Store, source *csi.VolumeContentSource) (origin backends.Origin, err error) {
 	if source == nil {
 		return origin, nil
 	}
-	if _, err := ability[backends.Snapshotter](s, "restore snapshots or clone volumes"); err != nil {
+	if _, err := catalog.Ability[backends.Snapshotter](s, "restore snapshots or clone volumes"); err != nil {
 		return origin, err
 	}
 	switch {
 	case source.GetSnapshot().GetSnapshotId() != "":
-		origin.Snapshot, err = s.handleIn(snapshotID, source.GetSnapshot().GetSnapshotId())
+		origin.Snapshot, err = s.HandleIn(catalog.SnapshotID, source.GetSnapshot().GetSnapshotId())
 	case source.GetVolume().GetVolumeId() != "":
-		origin.Volume, err = s.handleIn(volumeID, source.GetVolume().GetVolumeId())
+		origin.Volume, err = s.HandleIn(catalog.VolumeID, source.GetVolume().GetVolumeId())
 	default:
 		err = fault.Invalid.Errorf("the content source names neither a snapshot nor a volume")
 	}
 	return origin, err
 }
 
-func (s *store) planChange(mutable map[string]string) (func(context.Context, backends.Ref) error, error) {
-	modifier, err := ability[backends.Modifier](s, "take mutable parameters")
+func planChange(s *catalog.Store, mutable map[string]string) (func(context.Context, backends.Ref) error, error) {
+	modifier, err := catalog.Ability[backends.Modifier](s, "take mutable parameters")
 	if err != nil {
 		return nil, err
 	}
@@ -110,7 +112,7 @@ func (s *store) planChange(mutable map[string]string) (func(context.Context, bac
 
 func (d *Driver) create(ctx context.Context, c creation, capacity *csi.CapacityRange) (backends.Volume, error) {
 	originSize, originErr := d.sizeOfOrigin(ctx, c)
-	size, err := sizeFor(capacity, c.class.traits.SizeStep, c.class.minSize(c.access), cmp.Or(originSize, defaultSize))
+	size, err := sizeFor(capacity, c.class.Traits.SizeStep, minSize(c.class, c.access), cmp.Or(originSize, defaultSize))
 	if err := cmp.Or(err, fault.NotFound.Ignore(originErr)); err != nil {
 		return backends.Volume{}, err
 	}
@@ -143,46 +145,46 @@ func (c creation) finish(ctx context.Context, volume backends.Volume, capacity *
 
 // sizeOfOrigin also keeps a snapshot from being deleted during its restore.
 func (d *Driver) sizeOfOrigin(ctx context.Context, c creation) (int64, error) {
-	s, origin := c.class.store, c.request.Origin
+	s, origin := c.class.Store, c.request.Origin
 	switch {
 	case origin.Volume != "":
 		source, err := c.provisioner.Volume(ctx, backends.Ref{Handle: origin.Volume, Secrets: c.request.Secrets})
 		return source.Size, err
 	case origin.Snapshot != "":
-		if err := d.locks.share(ctx, snapshotID.encode(s.name, origin.Snapshot)); err != nil {
+		if err := operation.Share(ctx, catalog.SnapshotID.Encode(s.Name, origin.Snapshot)); err != nil {
 			return 0, err
 		}
-		source, err := s.adapter.(backends.Snapshotter).Snapshot(ctx, backends.Ref{Handle: origin.Snapshot, Secrets: c.request.Secrets})
+		source, err := s.Adapter.(backends.Snapshotter).Snapshot(ctx, backends.Ref{Handle: origin.Snapshot, Secrets: c.request.Secrets})
 		return source.Size, err
 	}
 	return 0, nil
 }
 
 // holdForCopy locks the id that is being made and the volumes that it is copied from, and returns their writers on this node.
-func (d *Driver) holdForCopy(ctx context.Context, s *store, made string, sources ...string) (backends.Writers, error) {
+func (d *Driver) holdForCopy(ctx context.Context, s *catalog.Store, made string, sources ...string) (backends.Writers, error) {
 	var ids []string
 	for _, handle := range sources {
 		if handle != "" {
-			ids = append(ids, volumeID.encode(s.name, handle))
+			ids = append(ids, catalog.VolumeID.Encode(s.Name, handle))
 		}
 	}
-	if err := d.locks.lock(ctx, append(ids, made)...); err != nil {
+	if err := operation.Lock(ctx, append(ids, made)...); err != nil {
 		return nil, err
 	}
 	return d.node.Writers(ids...)
 }
 
-func (d *Driver) describeVolume(s *store, volume backends.Volume) *csi.Volume {
-	described := &csi.Volume{VolumeId: volumeID.encode(s.name, volume.Handle), CapacityBytes: volume.Size, AccessibleTopology: d.topologyOf(s)}
+func (d *Driver) describeVolume(s *catalog.Store, volume backends.Volume) *csi.Volume {
+	described := &csi.Volume{VolumeId: catalog.VolumeID.Encode(s.Name, volume.Handle), CapacityBytes: volume.Size, AccessibleTopology: d.topologyOf(s)}
 	switch origin := volume.Origin; {
 	case origin == nil:
 	case origin.Snapshot != "":
 		described.ContentSource = &csi.VolumeContentSource{Type: &csi.VolumeContentSource_Snapshot{
-			Snapshot: &csi.VolumeContentSource_SnapshotSource{SnapshotId: snapshotID.encode(s.name, origin.Snapshot)},
+			Snapshot: &csi.VolumeContentSource_SnapshotSource{SnapshotId: catalog.SnapshotID.Encode(s.Name, origin.Snapshot)},
 		}}
 	case origin.Volume != "":
 		described.ContentSource = &csi.VolumeContentSource{Type: &csi.VolumeContentSource_Volume{
-			Volume: &csi.VolumeContentSource_VolumeSource{VolumeId: volumeID.encode(s.name, origin.Volume)},
+			Volume: &csi.VolumeContentSource_VolumeSource{VolumeId: catalog.VolumeID.Encode(s.Name, origin.Volume)},
 		}}
 	}
 	return described

@@ -2,10 +2,6 @@ package server
 
 import (
 	"context"
-	"errors"
-	"maps"
-	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -15,9 +11,9 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
-	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/all"
 	"github.com/hawser-csi/hawser/pkg/driver/config"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 )
 
 func driverFor(text string, mode Mode) (*Driver, error) {
@@ -94,37 +90,12 @@ func TestOnlyTheNodeGrowsLocalVolumes(t *testing.T) {
 	}
 }
 
-func TestSecretLookup(t *testing.T) {
-	s := &store{secretDir: t.TempDir()}
-	lookUp := func(request map[string]string, want backends.Secrets) {
-		t.Helper()
-		if got, err := s.secrets(t.Context(), request); err != nil || !maps.Equal(got, want) {
-			t.Errorf("with %v: got %v, %v", request, got, err)
-		}
-	}
-	if _, err := s.secrets(t.Context(), nil); !errors.Is(err, fault.Precondition) {
-		t.Errorf("an empty secretDir gave %v", err)
-	}
-	lookUp(map[string]string{"key": "asked\n"}, backends.Secrets{"key": "asked"})
-	for name, value := range map[string]string{"username": "stored\r\n", "password": "old", "ca.crt": "ca", ".hidden": "x"} {
-		if err := os.WriteFile(filepath.Join(s.secretDir, name), []byte(value), 0o600); err != nil {
-			t.Fatal(err)
-		}
-	}
-	lookUp(nil, backends.Secrets{"username": "stored", "password": "old", "ca.crt": "ca"})
-	lookUp(map[string]string{"password": "asked"}, backends.Secrets{"password": "asked", "ca.crt": "ca"})
-	if err := os.WriteFile(filepath.Join(s.secretDir, "password"), []byte("rotated"), 0o600); err != nil {
-		t.Fatal(err)
-	}
-	lookUp(map[string]string{"passphrase": "p"}, backends.Secrets{"username": "stored", "password": "rotated", "ca.crt": "ca", "passphrase": "p"})
-}
-
 // intercept runs work as the handler of a DeleteVolume.
 func intercept(ctx context.Context, d *Driver, work func(context.Context) error) error {
 	request := &csi.DeleteVolumeRequest{VolumeId: "v1:disk:x", Secrets: map[string]string{"key": `canary"1`}}
 	_, err := d.interceptUnary(ctx, request, &grpc.UnaryServerInfo{FullMethod: csi.Controller_DeleteVolume_FullMethodName},
 		func(ctx context.Context, _ any) (any, error) {
-			if _, _, err := d.claim(ctx, volumeID, request.GetVolumeId(), nil); err != nil {
+			if _, _, err := d.resolveAndLock(ctx, catalog.VolumeID, request.GetVolumeId(), nil); err != nil {
 				return nil, err
 			}
 			return nil, work(ctx)

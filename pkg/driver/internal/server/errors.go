@@ -45,6 +45,13 @@ func codeOf(err error) codes.Code {
 	return codes.Internal
 }
 
+func statusOf(err error) error {
+	if err == nil {
+		return nil
+	}
+	return status.Error(codeOf(err), err.Error())
+}
+
 // recast gives an error of one kind another, for the calls whose table in the spec differs from the rest.
 func recast(err error, from, to fault.Kind) error {
 	if fault.Of(err) == from {

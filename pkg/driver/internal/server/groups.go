@@ -9,6 +9,8 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 )
 
 const takeGroups = "take group snapshots"
@@ -19,41 +21,41 @@ func (d groupServer) CreateVolumeGroupSnapshot(ctx context.Context, req *csi.Cre
 	if err != nil {
 		return nil, err
 	}
-	if request.Writers, err = d.holdForCopy(ctx, s, groupID.encode(s.name, request.Handle), request.Volumes...); err != nil {
+	if request.Writers, err = d.holdForCopy(ctx, s, catalog.GroupID.Encode(s.Name, request.Handle), request.Volumes...); err != nil {
 		return nil, err
 	}
 	group, err := grouper.CreateGroup(ctx, request)
 	if err != nil {
 		return nil, outcomeUnknown(err)
 	}
-	described := s.describeGroup(group)
+	described := describeGroup(s, group)
 	if !sameMembers(described, (*csi.Snapshot).GetSourceVolumeId, sources) {
 		return nil, fault.Exists.Errorf("it already exists, of other volumes")
 	}
 	return &csi.CreateVolumeGroupSnapshotResponse{GroupSnapshot: described}, nil
 }
 
-func (d *Driver) planGroup(ctx context.Context, req *csi.CreateVolumeGroupSnapshotRequest, sources []string) (s *store, grouper backends.GroupSnapshotter, request backends.GroupRequest, err error) {
+func (d *Driver) planGroup(ctx context.Context, req *csi.CreateVolumeGroupSnapshotRequest, sources []string) (s *catalog.Store, grouper backends.GroupSnapshotter, request backends.GroupRequest, err error) {
 	if err := require(given("name", req.GetName()), field{"source volume ids", len(sources) > 0}); err != nil {
 		return nil, nil, request, err
 	}
-	if s, request.Ref, err = d.refer(ctx, volumeID, sources[0], req.GetSecrets()); err != nil {
+	if s, request.Ref, err = d.catalog.ResolveRef(ctx, catalog.VolumeID, sources[0], req.GetSecrets()); err != nil {
 		return nil, nil, request, err
 	}
-	if grouper, err = ability[backends.GroupSnapshotter](s, takeGroups); err != nil {
+	if grouper, err = catalog.Ability[backends.GroupSnapshotter](s, takeGroups); err != nil {
 		return nil, nil, request, err
 	}
 	request.Handle, request.Volumes = grouper.GroupHandle(req.GetName()), make([]string, len(sources))
 	for i, id := range sources {
-		if request.Volumes[i], err = s.handleIn(volumeID, id); err != nil {
+		if request.Volumes[i], err = s.HandleIn(catalog.VolumeID, id); err != nil {
 			return nil, nil, request, recast(err, fault.Invalid, fault.Precondition)
 		}
 	}
-	return s, grouper, request, s.checkSnapshotClass(req.GetParameters())
+	return s, grouper, request, checkSnapshotClass(s, req.GetParameters())
 }
 
 func (d groupServer) GetVolumeGroupSnapshot(ctx context.Context, req *csi.GetVolumeGroupSnapshotRequest) (*csi.GetVolumeGroupSnapshotResponse, error) {
-	s, ref, err := d.refer(ctx, groupID, req.GetGroupSnapshotId(), req.GetSecrets())
+	s, ref, err := d.catalog.ResolveRef(ctx, catalog.GroupID, req.GetGroupSnapshotId(), req.GetSecrets())
 	if err != nil {
 		return nil, err
 	}
@@ -65,7 +67,7 @@ func (d groupServer) GetVolumeGroupSnapshot(ctx context.Context, req *csi.GetVol
 }
 
 func (d groupServer) DeleteVolumeGroupSnapshot(ctx context.Context, req *csi.DeleteVolumeGroupSnapshotRequest) (*csi.DeleteVolumeGroupSnapshotResponse, error) {
-	s, ref, err := d.claim(ctx, groupID, req.GetGroupSnapshotId(), req.GetSecrets())
+	s, ref, err := d.resolveAndLock(ctx, catalog.GroupID, req.GetGroupSnapshotId(), req.GetSecrets())
 	if err != nil {
 		return &csi.DeleteVolumeGroupSnapshotResponse{}, fault.NotFound.Ignore(err)
 	}
@@ -78,15 +80,15 @@ func (d groupServer) DeleteVolumeGroupSnapshot(ctx context.Context, req *csi.Del
 		if named := req.GetSnapshotIds(); len(named) > 0 && !slices.Contains(named, member.GetSnapshotId()) {
 			return nil, fault.Invalid.Errorf("the snapshot ids given are not the group's")
 		}
-		if err := d.locks.lock(ctx, member.GetSnapshotId()); err != nil {
+		if err := operation.Lock(ctx, member.GetSnapshotId()); err != nil {
 			return nil, err
 		}
 	}
-	return &csi.DeleteVolumeGroupSnapshotResponse{}, fault.NotFound.Ignore(s.adapter.(backends.GroupSnapshotter).DeleteGroup(ctx, ref))
+	return &csi.DeleteVolumeGroupSnapshotResponse{}, fault.NotFound.Ignore(s.Adapter.(backends.GroupSnapshotter).DeleteGroup(ctx, ref))
 }
 
-func (d *Driver) lookUpGroup(ctx context.Context, s *store, ref backends.Ref) (*csi.VolumeGroupSnapshot, error) {
-	grouper, err := ability[backends.GroupSnapshotter](s, takeGroups)
+func (d *Driver) lookUpGroup(ctx context.Context, s *catalog.Store, ref backends.Ref) (*csi.VolumeGroupSnapshot, error) {
+	grouper, err := catalog.Ability[backends.GroupSnapshotter](s, takeGroups)
 	if err != nil {
 		return nil, err
 	}
@@ -94,13 +96,13 @@ func (d *Driver) lookUpGroup(ctx context.Context, s *store, ref backends.Ref) (*
 	if err != nil {
 		return nil, err
 	}
-	return s.describeGroup(group), nil
+	return describeGroup(s, group), nil
 }
 
-func (s *store) describeGroup(group backends.Group) *csi.VolumeGroupSnapshot {
-	described := &csi.VolumeGroupSnapshot{GroupSnapshotId: groupID.encode(s.name, group.Handle), CreationTime: timestamppb.New(group.Created), ReadyToUse: true}
+func describeGroup(s *catalog.Store, group backends.Group) *csi.VolumeGroupSnapshot {
+	described := &csi.VolumeGroupSnapshot{GroupSnapshotId: catalog.GroupID.Encode(s.Name, group.Handle), CreationTime: timestamppb.New(group.Created), ReadyToUse: true}
 	for _, snapshot := range group.Snapshots {
-		described.Snapshots = append(described.Snapshots, s.describeSnapshot(snapshot))
+		described.Snapshots = append(described.Snapshots, describeSnapshot(s, snapshot))
 	}
 	return described
 }

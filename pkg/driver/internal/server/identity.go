@@ -8,6 +8,7 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 )
 
 // The services share one Driver. Each is its own type only so that its methods stay out of the package's API.
@@ -45,16 +46,18 @@ func (identityServer) Probe(context.Context, *csi.ProbeRequest) (*csi.ProbeRespo
 	return &csi.ProbeResponse{Ready: wrapperspb.Bool(true)}, nil
 }
 
-func (d *Driver) someStore(able func(*store) bool) bool { return slices.ContainsFunc(d.stores, able) }
+func (d *Driver) someStore(able func(*catalog.Store) bool) bool {
+	return slices.ContainsFunc(d.catalog.Stores, able)
+}
 
 // everyStoreUnaided reports whether every store is able, in a call that brings no secrets.
-func (d *Driver) everyStoreUnaided(able func(*store) bool) bool {
-	return len(d.stores) > 0 && !d.someStore(func(s *store) bool { return !able(s) || !selfSufficient(s) || !d.reaches(s) })
+func (d *Driver) everyStoreUnaided(able func(*catalog.Store) bool) bool {
+	return len(d.catalog.Stores) > 0 && !d.someStore(func(s *catalog.Store) bool { return !able(s) || !s.SelfSufficient() || !d.reaches(s) })
 }
 
 // attaches does not ask whether a store needs it: the attacher reads this once, and stores come and go.
 func (d *Driver) attaches() bool {
-	return len(d.stores) == 0 || d.someStore(func(s *store) bool { return !isLocal(s) })
+	return len(d.catalog.Stores) == 0 || d.someStore(func(s *catalog.Store) bool { return !s.NodeLocal() })
 }
 
 // offered lists the keys whose value is true.
@@ -77,8 +80,8 @@ func (d identityServer) GetPluginCapabilities(context.Context, *csi.GetPluginCap
 	for _, service := range offered(map[csi.PluginCapability_Service_Type]bool{
 		csi.PluginCapability_Service_CONTROLLER_SERVICE:               true,
 		csi.PluginCapability_Service_VOLUME_ACCESSIBILITY_CONSTRAINTS: d.hasTopology(),
-		csi.PluginCapability_Service_GROUP_CONTROLLER_SERVICE:         d.someStore(has[backends.GroupSnapshotter]),
-		csi.PluginCapability_Service_SNAPSHOT_METADATA_SERVICE:        d.someStore(has[backends.ChangeTracker]),
+		csi.PluginCapability_Service_GROUP_CONTROLLER_SERVICE:         d.someStore(catalog.Has[backends.GroupSnapshotter]),
+		csi.PluginCapability_Service_SNAPSHOT_METADATA_SERVICE:        d.someStore(catalog.Has[backends.ChangeTracker]),
 	}) {
 		response.Capabilities = append(response.Capabilities, &csi.PluginCapability{
 			Type: &csi.PluginCapability_Service_{Service: &csi.PluginCapability_Service{Type: service}},
@@ -91,19 +94,19 @@ func (d controllerServer) ControllerGetCapabilities(context.Context, *csi.Contro
 	response := &csi.ControllerGetCapabilitiesResponse{}
 	for _, rpc := range offered(map[csi.ControllerServiceCapability_RPC_Type]bool{
 		csi.ControllerServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER: true,
-		csi.ControllerServiceCapability_RPC_CREATE_DELETE_VOLUME:     d.someStore(has[backends.Provisioner]),
+		csi.ControllerServiceCapability_RPC_CREATE_DELETE_VOLUME:     d.someStore(catalog.Has[backends.Provisioner]),
 		csi.ControllerServiceCapability_RPC_PUBLISH_UNPUBLISH_VOLUME: d.attaches(),
-		csi.ControllerServiceCapability_RPC_GET_CAPACITY:             d.someStore(func(s *store) bool { return has[backends.Gauge](s) && selfSufficient(s) }),
-		csi.ControllerServiceCapability_RPC_EXPAND_VOLUME:            d.someStore(func(s *store) bool { return has[backends.Expander](s) && d.reaches(s) }),
-		csi.ControllerServiceCapability_RPC_MODIFY_VOLUME:            d.someStore(has[backends.Modifier]),
-		csi.ControllerServiceCapability_RPC_CREATE_DELETE_SNAPSHOT:   d.someStore(has[backends.Snapshotter]),
-		csi.ControllerServiceCapability_RPC_CLONE_VOLUME:             d.someStore(has[backends.Snapshotter]),
-		csi.ControllerServiceCapability_RPC_GET_SNAPSHOT:             d.someStore(has[backends.Snapshotter]),
-		csi.ControllerServiceCapability_RPC_GET_VOLUME:               d.everyStoreUnaided(has[backends.Provisioner]),
-		csi.ControllerServiceCapability_RPC_GET_VOLUME_HEALTH:        d.everyStoreUnaided(has[backends.Provisioner]),
-		csi.ControllerServiceCapability_RPC_LIST_VOLUMES:             d.everyStoreUnaided(has[backends.Lister]),
-		csi.ControllerServiceCapability_RPC_LIST_VOLUME_HEALTH:       d.everyStoreUnaided(has[backends.Lister]),
-		csi.ControllerServiceCapability_RPC_LIST_SNAPSHOTS:           d.everyStoreUnaided(has[backends.SnapshotLister]),
+		csi.ControllerServiceCapability_RPC_GET_CAPACITY:             d.someStore(func(s *catalog.Store) bool { return catalog.Has[backends.Gauge](s) && s.SelfSufficient() }),
+		csi.ControllerServiceCapability_RPC_EXPAND_VOLUME:            d.someStore(func(s *catalog.Store) bool { return catalog.Has[backends.Expander](s) && d.reaches(s) }),
+		csi.ControllerServiceCapability_RPC_MODIFY_VOLUME:            d.someStore(catalog.Has[backends.Modifier]),
+		csi.ControllerServiceCapability_RPC_CREATE_DELETE_SNAPSHOT:   d.someStore(catalog.Has[backends.Snapshotter]),
+		csi.ControllerServiceCapability_RPC_CLONE_VOLUME:             d.someStore(catalog.Has[backends.Snapshotter]),
+		csi.ControllerServiceCapability_RPC_GET_SNAPSHOT:             d.someStore(catalog.Has[backends.Snapshotter]),
+		csi.ControllerServiceCapability_RPC_GET_VOLUME:               d.everyStoreUnaided(catalog.Has[backends.Provisioner]),
+		csi.ControllerServiceCapability_RPC_GET_VOLUME_HEALTH:        d.everyStoreUnaided(catalog.Has[backends.Provisioner]),
+		csi.ControllerServiceCapability_RPC_LIST_VOLUMES:             d.everyStoreUnaided(catalog.Has[backends.Lister]),
+		csi.ControllerServiceCapability_RPC_LIST_VOLUME_HEALTH:       d.everyStoreUnaided(catalog.Has[backends.Lister]),
+		csi.ControllerServiceCapability_RPC_LIST_SNAPSHOTS:           d.everyStoreUnaided(catalog.Has[backends.SnapshotLister]),
 	}) {
 		response.Capabilities = append(response.Capabilities, &csi.ControllerServiceCapability{
 			Type: &csi.ControllerServiceCapability_Rpc{Rpc: &csi.ControllerServiceCapability_RPC{Type: rpc}},
@@ -114,7 +117,7 @@ func (d controllerServer) ControllerGetCapabilities(context.Context, *csi.Contro
 
 func (d groupServer) GroupControllerGetCapabilities(context.Context, *csi.GroupControllerGetCapabilitiesRequest) (*csi.GroupControllerGetCapabilitiesResponse, error) {
 	response := &csi.GroupControllerGetCapabilitiesResponse{}
-	if d.someStore(has[backends.GroupSnapshotter]) {
+	if d.someStore(catalog.Has[backends.GroupSnapshotter]) {
 		response.Capabilities = []*csi.GroupControllerServiceCapability{{Type: &csi.GroupControllerServiceCapability_Rpc{
 			Rpc: &csi.GroupControllerServiceCapability_RPC{Type: csi.GroupControllerServiceCapability_RPC_CREATE_DELETE_GET_VOLUME_GROUP_SNAPSHOT},
 		}}}

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 	"github.com/hawser-csi/hawser/pkg/mounter"
 )
 
@@ -17,13 +18,13 @@ func (d *Driver) Inspect(ctx context.Context) []backends.Finding {
 	if !mounter.KernelIsRecent() {
 		findings = append(findings, backends.Finding{Problem: "the kernel has no mount_setattr", Cure: "use Linux 5.12 or later"})
 	}
-	if d.someStore(func(s *store) bool { return s.traits.Device }) {
-		findings = append(findings, deviceFindings(d.someStore(func(s *store) bool { return s.traits.Filesystem == mounter.XFS }))...)
+	if d.someStore(func(s *catalog.Store) bool { return s.Traits.Device }) {
+		findings = append(findings, deviceFindings(d.someStore(func(s *catalog.Store) bool { return s.Traits.Filesystem == mounter.XFS }))...)
 	}
-	for _, s := range d.stores {
-		findings = append(findings, s.adapter.Inspect(ctx)...)
-		if auditor, ok := s.adapter.(backends.Auditor); ok {
-			if secrets, err := s.secrets(ctx, nil); err == nil { // else every call says so
+	for _, s := range d.catalog.Stores {
+		findings = append(findings, s.Adapter.Inspect(ctx)...)
+		if auditor, ok := s.Adapter.(backends.Auditor); ok {
+			if secrets, err := s.Secrets(ctx, nil); err == nil { // else every call says so
 				findings = append(findings, auditor.Audit(ctx, secrets)...)
 			}
 		}

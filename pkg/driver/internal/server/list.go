@@ -2,14 +2,15 @@ package server
 
 import (
 	"context"
-	"errors"
 	"slices"
 	"strings"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/flight"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 )
 
 // tokenPrefix is followed by the last id of a page, so that creates and deletes between pages skip nothing.
@@ -39,23 +40,23 @@ func page[T any](items []T, idOf func(T) string, req pageRequest) (entries []T, 
 
 // gather asks several stores at once, and fails if any does: a short list would pass for volumes that have gone.
 // The request's secrets are used only when it is clear which store they are for.
-func gather[T any](ctx context.Context, stores []*store, secrets map[string]string, ask func(*store, backends.Secrets) ([]T, error)) ([]T, error) {
+func gather[T any](ctx context.Context, stores []*catalog.Store, secrets map[string]string, ask func(*catalog.Store, backends.Secrets) ([]T, error)) ([]T, error) {
 	if len(stores) > 1 {
 		secrets = nil
 	}
-	lists, errs := make([][]T, len(stores)), make([]error, len(stores))
-	eachAtOnce(stores, func(i int, s *store) {
-		credentials, err := s.secrets(ctx, secrets)
+	lists := make([][]T, len(stores))
+	err := flight.Each(stores, func(i int, s *catalog.Store) error {
+		credentials, err := s.Secrets(ctx, secrets)
 		if err == nil {
 			lists[i], err = ask(s, credentials)
 		}
-		errs[i] = s.named(err)
+		return s.Named(err)
 	})
-	return slices.Concat(lists...), errors.Join(errs...)
+	return slices.Concat(lists...), err
 }
 
-func (s *store) volumes(ctx context.Context, secrets backends.Secrets) ([]backends.Volume, error) {
-	lister, err := ability[backends.Lister](s, "list its volumes")
+func listVolumes(ctx context.Context, s *catalog.Store, secrets backends.Secrets) ([]backends.Volume, error) {
+	lister, err := catalog.Ability[backends.Lister](s, "list its volumes")
 	if err != nil {
 		return nil, err
 	}
@@ -63,8 +64,8 @@ func (s *store) volumes(ctx context.Context, secrets backends.Secrets) ([]backen
 }
 
 func (d controllerServer) ListVolumes(ctx context.Context, req *csi.ListVolumesRequest) (*csi.ListVolumesResponse, error) {
-	entries, err := gather(ctx, d.stores, nil, func(s *store, secrets backends.Secrets) (entries []*csi.ListVolumesResponse_Entry, err error) {
-		volumes, err := s.volumes(ctx, secrets)
+	entries, err := gather(ctx, d.catalog.Stores, nil, func(s *catalog.Store, secrets backends.Secrets) (entries []*csi.ListVolumesResponse_Entry, err error) {
+		volumes, err := listVolumes(ctx, s, secrets)
 		for _, volume := range volumes {
 			entries = append(entries, &csi.ListVolumesResponse_Entry{Volume: d.describeVolume(s, volume)})
 		}
@@ -99,24 +100,24 @@ func (d *Driver) candidateSnapshots(ctx context.Context, req *csi.ListSnapshotsR
 		if err != nil {
 			return nil, err
 		}
-		return []*csi.Snapshot{s.describeSnapshot(snapshot)}, nil
+		return []*csi.Snapshot{describeSnapshot(s, snapshot)}, nil
 	}
-	stores := d.stores
+	stores := d.catalog.Stores
 	if req.GetSourceVolumeId() != "" {
-		s, _, err := d.find(ctx, volumeID, req.GetSourceVolumeId())
+		s, _, err := d.catalog.Resolve(ctx, catalog.VolumeID, req.GetSourceVolumeId())
 		if err != nil {
 			return nil, err
 		}
-		stores = []*store{s}
+		stores = []*catalog.Store{s}
 	}
-	return gather(ctx, stores, req.GetSecrets(), func(s *store, secrets backends.Secrets) (described []*csi.Snapshot, err error) {
-		lister, err := ability[backends.SnapshotLister](s, "list its snapshots")
+	return gather(ctx, stores, req.GetSecrets(), func(s *catalog.Store, secrets backends.Secrets) (described []*csi.Snapshot, err error) {
+		lister, err := catalog.Ability[backends.SnapshotLister](s, "list its snapshots")
 		if err != nil {
 			return nil, err
 		}
 		snapshots, err := lister.Snapshots(ctx, secrets)
 		for _, snapshot := range snapshots {
-			described = append(described, s.describeSnapshot(snapshot))
+			described = append(described, describeSnapshot(s, snapshot))
 		}
 		return described, recast(err, fault.NotFound, fault.Precondition)
 	})

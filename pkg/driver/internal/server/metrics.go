@@ -12,8 +12,9 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/hawser-csi/hawser/internal/base/flight"
-	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/params"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 )
 
 // metrics counts calls as they end, and looks at everything else when it is scraped. No label names a volume.
@@ -47,14 +48,15 @@ func newMetrics(d *Driver) *metrics {
 			Name: "hawser_fences_total", Help: "Nodes cut off from a volume that they had not let go of.",
 		}, []string{"store"}),
 	}
-	for _, s := range d.stores {
-		m.fences.WithLabelValues(s.name) // from zero, so that the first one shows as an increase
+	for _, s := range d.catalog.Stores {
+		m.fences.WithLabelValues(s.Name) // from zero, so that the first one shows as an increase
 	}
 	return m
 }
 
-func (m *metrics) observe(c *call, code codes.Code) {
-	m.duration.WithLabelValues(c.method, c.storeLabel(), code.String()).Observe(time.Since(c.began).Seconds())
+func (m *metrics) observe(op *operation.Operation, code codes.Code) {
+	store, _ := op.About()
+	m.duration.WithLabelValues(op.Name, store, code.String()).Observe(time.Since(op.Began).Seconds())
 }
 
 func (m *metrics) handler() http.Handler {
@@ -62,7 +64,8 @@ func (m *metrics) handler() http.Handler {
 	registry.MustRegister(m.duration, m.fences)
 	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	// The registry runs its collectors side by side, so dead mounts and dead stores share one wait.
-	registry.MustRegister(scraper(m.collectCalls), scraper(m.collectVolumes), scraper(m.collectStores))
+	registry.MustRegister(scraper{m.driver, m.collectCalls}, scraper{m.driver, m.collectVolumes},
+		scraper{m.driver, m.collectStores})
 	// Scrapes share one look, and each ends with its caller. With promhttp's own CoalesceGather they would all wait
 	// it out, and one slow reader would keep its figures in use.
 	var looks flight.Group[gathered]
@@ -87,36 +90,45 @@ type gathered struct {
 
 func (g gathered) Gather() ([]*dto.MetricFamily, error) { return g.families, g.err }
 
-func scrapeContext() context.Context { return (&call{method: "Scrape"}).context(context.Background()) }
-
 // scraper is a collector that does not describe itself, since that would take a scrape.
-type scraper func(gauge gaugeFunc)
+type scraper struct {
+	driver  *Driver
+	collect func(context.Context, gaugeFunc) error
+}
 
 type gaugeFunc func(desc *prometheus.Desc, value float64, labels ...string)
 
 func (scraper) Describe(chan<- *prometheus.Desc) {}
 
 func (s scraper) Collect(out chan<- prometheus.Metric) {
-	s(func(desc *prometheus.Desc, value float64, labels ...string) {
-		out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, labels...)
+	s.driver.background(context.Background(), "Scrape", func(ctx context.Context) error {
+		return s.collect(ctx, func(desc *prometheus.Desc, value float64, labels ...string) {
+			out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, labels...)
+		})
 	})
 }
 
-func (m *metrics) collectCalls(gauge gaugeFunc) {
-	count, oldest := m.driver.calls.census()
-	gauge(inFlightMetric, float64(count))
-	gauge(oldestMetric, oldest.Seconds())
+func (m *metrics) collectCalls(_ context.Context, gauge gaugeFunc) error {
+	var count, oldest float64
+	for _, op := range m.driver.runner.Running() {
+		if !op.Background {
+			count, oldest = count+1, max(oldest, time.Since(op.Began).Seconds())
+		}
+	}
+	gauge(inFlightMetric, count)
+	gauge(oldestMetric, oldest)
+	return nil
 }
 
-func (m *metrics) collectVolumes(gauge gaugeFunc) {
+func (m *metrics) collectVolumes(ctx context.Context, gauge gaugeFunc) error {
 	if m.driver.options.Mode == ModeController {
-		return
+		return nil
 	}
 	staged, unhealthy := map[string]float64{}, map[[2]string]float64{}
-	for _, s := range m.driver.stores {
-		staged[s.name] = 0
+	for _, s := range m.driver.catalog.Stores {
+		staged[s.Name] = 0
 	}
-	for _, report := range m.driver.examineAll(scrapeContext()) {
+	for _, report := range m.driver.examineAll(ctx) {
 		staged[report.Store]++
 		for _, problem := range report.Problems {
 			unhealthy[[2]string{report.Store, problem.Reason}]++
@@ -128,26 +140,25 @@ func (m *metrics) collectVolumes(gauge gaugeFunc) {
 	for labels, count := range unhealthy {
 		gauge(unhealthyMetric, count, labels[:]...)
 	}
+	return nil
 }
 
 // collectStores leaves network stores to the controller, so that a scrape of every node does not log in to each.
-func (m *metrics) collectStores(gauge gaugeFunc) {
+func (m *metrics) collectStores(ctx context.Context, gauge gaugeFunc) error {
 	d := m.driver
-	ctx, cancel := briefly(scrapeContext())
+	ctx, cancel := withHealthTimeout(ctx)
 	defer cancel()
-	eachAtOnce(d.stores, func(_ int, s *store) {
-		if !selfSufficient(s) || !d.reaches(s) || d.options.Mode == ModeNode && !isLocal(s) {
-			return
-		}
-		if d.ping(ctx, s, nil) != nil {
-			gauge(reachableMetric, 0, s.name)
-			return
-		}
-		gauge(reachableMetric, 1, s.name)
-		if has[backends.Gauge](s) {
-			if available, err := (class{store: s, params: params.New(nil)}).available(ctx); err == nil {
-				gauge(availableMetric, float64(available), s.name)
+	return flight.Each(d.catalog.Stores, func(_ int, s *catalog.Store) error {
+		switch {
+		case !s.SelfSufficient() || !d.reaches(s) || d.options.Mode == ModeNode && !s.NodeLocal():
+		case s.Ping(ctx, nil) != nil:
+			gauge(reachableMetric, 0, s.Name)
+		default:
+			gauge(reachableMetric, 1, s.Name)
+			if bytes, err := available(ctx, catalog.Class{Store: s, Params: params.New(nil)}); err == nil {
+				gauge(availableMetric, float64(bytes), s.Name)
 			}
 		}
+		return nil
 	})
 }

@@ -11,7 +11,9 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/node"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 	"github.com/hawser-csi/hawser/pkg/mounter"
 )
 
@@ -26,36 +28,36 @@ func cleanPath(name, path string) (string, error) {
 	return filepath.Clean(path), nil
 }
 
-// claimPath checks and locks a volume and the path that the call mounts or unmounts.
-func (d *Driver) claimPath(ctx context.Context, id, name, path string) (string, error) {
+// lockPath checks and locks a volume and the path that the call mounts or unmounts.
+func (d *Driver) lockPath(ctx context.Context, id, name, path string) (string, error) {
 	path, err := cleanPath(name, path)
 	if err := cmp.Or(require(given("volume id", id)), err); err != nil {
 		return "", err
 	}
 	path = d.node.AsRecorded(id, path)
-	return path, d.locks.lock(ctx, id, path)
+	return path, operation.Lock(ctx, id, path)
 }
 
 // storage finds a volume's adapter from its id and this node's record alone. It has none for a volume that is unknown.
-func (d *Driver) storage(ctx context.Context, id string) (*store, node.Storage, error) {
+func (d *Driver) storage(ctx context.Context, id string) (*catalog.Store, node.Storage, error) {
 	record, known, _ := d.node.Record(id) // the node reports a damaged record where it matters
-	if s := d.statics[record.Backend]; known && record.Store == "" && s != nil {
-		callOf(ctx).concerns(s)
-		return s, s.storage(ctx, record.Handle), nil
+	if s := d.catalog.Static(record.Backend); known && record.Store == "" && s != nil {
+		operation.SetStore(ctx, s.Label())
+		return s, storageOf(ctx, s, record.Handle), nil
 	}
-	s, handle, err := d.find(ctx, volumeID, id)
+	s, handle, err := d.catalog.Resolve(ctx, catalog.VolumeID, id)
 	if err != nil {
 		return nil, node.Storage{}, err
 	}
-	return s, s.storage(ctx, handle), nil
+	return s, storageOf(ctx, s, handle), nil
 }
 
-func (s *store) storage(ctx context.Context, handle string) node.Storage {
-	return node.Storage{Adapter: s.adapter, Handle: handle, Secrets: func() (backends.Secrets, error) { return s.secrets(ctx, nil) }}
+func storageOf(ctx context.Context, s *catalog.Store, handle string) node.Storage {
+	return node.Storage{Adapter: s.Adapter, Handle: handle, Secrets: func() (backends.Secrets, error) { return s.Secrets(ctx, nil) }}
 }
 
 func (d nodeServer) NodeStageVolume(ctx context.Context, req *csi.NodeStageVolumeRequest) (*csi.NodeStageVolumeResponse, error) {
-	path, err := d.claimPath(ctx, req.GetVolumeId(), "staging path", req.GetStagingTargetPath())
+	path, err := d.lockPath(ctx, req.GetVolumeId(), "staging path", req.GetStagingTargetPath())
 	if err != nil {
 		return nil, err
 	}
@@ -63,27 +65,27 @@ func (d nodeServer) NodeStageVolume(ctx context.Context, req *csi.NodeStageVolum
 }
 
 func (d nodeServer) stage(ctx context.Context, req *csi.NodeStageVolumeRequest, path string) error {
-	u, err := d.useOf(ctx, req, req.GetPublishContext())
+	u, err := d.volumeUseOf(ctx, req, req.GetPublishContext())
 	if err != nil {
 		return recast(err, fault.Unsupported, fault.Precondition)
 	}
-	ref, err := u.store.ref(ctx, u.handle, req.GetSecrets())
+	ref, err := u.Store.Ref(ctx, u.handle, req.GetSecrets())
 	if err != nil {
 		return err
 	}
 	err = d.node.Stage(ctx, node.StageRequest{
-		ID: req.GetVolumeId(), Store: u.store.name, Backend: u.store.backend, Path: path,
+		ID: req.GetVolumeId(), Store: u.Store.Name, Backend: u.Store.Backend, Path: path,
 		Node:    filepath.Join(d.options.Config.Cluster, d.options.NodeName),
-		Storage: u.store.storage(ctx, u.handle), Filesystem: u.access.filesystem, Encrypted: u.encrypted,
+		Storage: storageOf(ctx, u.Store, u.handle), Filesystem: u.access.filesystem, Encrypted: u.Encrypted,
 		Connect: backends.ConnectRequest{
-			Ref: ref, Access: u.access.Access, Params: u.params, Attachment: req.GetPublishContext(), MountFlags: u.access.filesystem.Flags,
+			Ref: ref, Access: u.access.Access, Params: u.Params, Attachment: req.GetPublishContext(), MountFlags: u.access.filesystem.Flags,
 		},
 	})
 	return recast(err, fault.Elsewhere, fault.NotFound)
 }
 
 func (d nodeServer) NodeUnstageVolume(ctx context.Context, req *csi.NodeUnstageVolumeRequest) (*csi.NodeUnstageVolumeResponse, error) {
-	path, err := d.claimPath(ctx, req.GetVolumeId(), "staging path", req.GetStagingTargetPath())
+	path, err := d.lockPath(ctx, req.GetVolumeId(), "staging path", req.GetStagingTargetPath())
 	if err != nil {
 		return nil, err
 	}
@@ -95,7 +97,7 @@ func (d nodeServer) NodeUnstageVolume(ctx context.Context, req *csi.NodeUnstageV
 }
 
 func (d nodeServer) NodePublishVolume(ctx context.Context, req *csi.NodePublishVolumeRequest) (*csi.NodePublishVolumeResponse, error) {
-	target, err := d.claimPath(ctx, req.GetVolumeId(), "target path", req.GetTargetPath())
+	target, err := d.lockPath(ctx, req.GetVolumeId(), "target path", req.GetTargetPath())
 	if err != nil {
 		return nil, err
 	}
@@ -103,11 +105,11 @@ func (d nodeServer) NodePublishVolume(ctx context.Context, req *csi.NodePublishV
 }
 
 func (d nodeServer) publish(ctx context.Context, req *csi.NodePublishVolumeRequest, target string) error {
-	u, err := d.useOf(ctx, req, req.GetPublishContext())
+	u, err := d.volumeUseOf(ctx, req, req.GetPublishContext())
 	if err != nil {
 		return recast(err, fault.Unsupported, fault.Precondition)
 	}
-	subPath, err := expandSubPath(u.subPath, req.GetVolumeContext())
+	subPath, err := catalog.ExpandSubPath(u.SubPath, req.GetVolumeContext())
 	if err != nil {
 		return err
 	}
@@ -123,7 +125,7 @@ func (d nodeServer) publish(ctx context.Context, req *csi.NodePublishVolumeReque
 }
 
 func (d nodeServer) NodeUnpublishVolume(ctx context.Context, req *csi.NodeUnpublishVolumeRequest) (*csi.NodeUnpublishVolumeResponse, error) {
-	target, err := d.claimPath(ctx, req.GetVolumeId(), "target path", req.GetTargetPath())
+	target, err := d.lockPath(ctx, req.GetVolumeId(), "target path", req.GetTargetPath())
 	if err != nil {
 		return nil, err
 	}
@@ -152,7 +154,7 @@ func describeAmount(unit csi.VolumeUsage_Unit, amount mounter.Amount) *csi.Volum
 
 func (d nodeServer) NodeExpandVolume(ctx context.Context, req *csi.NodeExpandVolumeRequest) (*csi.NodeExpandVolumeResponse, error) {
 	id := req.GetVolumeId()
-	if err := cmp.Or(require(given("volume id", id), given("volume path", req.GetVolumePath())), d.locks.lock(ctx, id)); err != nil {
+	if err := cmp.Or(require(given("volume id", id), given("volume path", req.GetVolumePath())), operation.Lock(ctx, id)); err != nil {
 		return nil, err
 	}
 	s, storage, err := d.storage(ctx, id)
@@ -162,7 +164,7 @@ func (d nodeServer) NodeExpandVolume(ctx context.Context, req *csi.NodeExpandVol
 	if _, _, err := d.node.Usage(ctx, id, filepath.Clean(req.GetVolumePath())); err != nil {
 		return nil, err
 	}
-	size, err := s.expandIfLocal(ctx, storage.Handle, req.GetCapacityRange())
+	size, err := expandIfLocal(ctx, s, storage.Handle, req.GetCapacityRange())
 	if err == nil {
 		size, err = d.node.Grow(ctx, id, size, storage)
 	}
@@ -180,10 +182,10 @@ func lasting(err error, capacity *csi.CapacityRange) bool {
 }
 
 // expandIfLocal grows a volume that no controller can reach, and returns the size that the node must see.
-func (s *store) expandIfLocal(ctx context.Context, handle string, capacity *csi.CapacityRange) (int64, error) {
-	size, err := sizeFor(capacity, s.traits.SizeStep, 0, 0)
-	if err != nil || !isLocal(s) {
+func expandIfLocal(ctx context.Context, s *catalog.Store, handle string, capacity *csi.CapacityRange) (int64, error) {
+	size, err := sizeFor(capacity, s.Traits.SizeStep, 0, 0)
+	if err != nil || !s.NodeLocal() {
 		return capacity.GetRequiredBytes(), err
 	}
-	return s.expand(ctx, backends.Ref{Handle: handle}, size, capacity)
+	return expand(ctx, s, backends.Ref{Handle: handle}, size, capacity)
 }

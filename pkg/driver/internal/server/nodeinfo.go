@@ -2,7 +2,6 @@ package server
 
 import (
 	"context"
-	"errors"
 	"maps"
 	"path/filepath"
 	"sync"
@@ -12,9 +11,11 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/flight"
 	"github.com/hawser-csi/hawser/internal/base/statefile"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/driver/config"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 )
 
 // identifyLimit keeps one dead store from holding up the node's registration.
@@ -63,7 +64,7 @@ func (d nodeServer) NodeGetInfo(ctx context.Context, _ *csi.NodeGetInfoRequest) 
 		maps.Copy(tags, d.lastTags())
 		maps.Copy(tags, fresh)
 	}
-	id, err := encodeNodeID(backends.Node{Name: d.options.NodeName, Tags: tags})
+	id, err := catalog.EncodeNodeID(backends.Node{Name: d.options.NodeName, Tags: tags})
 	if err != nil {
 		return nil, fault.Precondition.Errorf("%w", err)
 	}
@@ -77,11 +78,11 @@ func (d nodeServer) NodeGetInfo(ctx context.Context, _ *csi.NodeGetInfoRequest) 
 
 // maxVolumes is one figure for all stores, as Kubernetes takes it. So a store with no limit lifts the others'.
 func (d *Driver) maxVolumes() (total int64) {
-	for _, s := range d.stores {
-		if s.traits.MaxPerNode == 0 {
+	for _, s := range d.catalog.Stores {
+		if s.Traits.MaxPerNode == 0 {
 			return 0
 		}
-		total += s.traits.MaxPerNode
+		total += s.Traits.MaxPerNode
 	}
 	return total
 }
@@ -89,26 +90,23 @@ func (d *Driver) maxVolumes() (total int64) {
 func (d *Driver) identify(ctx context.Context) (map[string]string, error) {
 	ctx, cancel := context.WithTimeout(ctx, identifyLimit)
 	defer cancel()
-	var (
-		mu   sync.Mutex
-		tags = map[string]string{}
-		errs []error
-	)
-	eachAtOnce(d.stores, func(_ int, s *store) {
-		identifier, ok := s.adapter.(backends.Identifier)
+	var mu sync.Mutex
+	tags := map[string]string{}
+	return tags, flight.Each(d.catalog.Stores, func(_ int, s *catalog.Store) error {
+		identifier, ok := s.Adapter.(backends.Identifier)
 		if !ok {
-			return
+			return nil
 		}
-		var key, value string
-		secrets, err := s.secrets(ctx, nil)
-		if err == nil {
-			key, value, err = identifier.Identify(ctx, secrets)
+		secrets, err := s.Secrets(ctx, nil)
+		if err != nil {
+			return s.Named(err)
 		}
+		key, value, err := identifier.Identify(ctx, secrets)
 		mu.Lock()
 		defer mu.Unlock()
-		if errs = append(errs, s.named(err)); err == nil {
+		if err == nil {
 			tags[key] = value
 		}
+		return s.Named(err)
 	})
-	return tags, errors.Join(errs...)
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/node"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 	"github.com/hawser-csi/hawser/pkg/mounter"
 )
 
@@ -68,7 +69,7 @@ func (d *Driver) Serve(ctx context.Context, endpoints Endpoints) error {
 		group.Go(func() error { return r.run(ctx, endpoints.KubeletDir) })
 	}
 	klog.InfoS("Serving", "driver", d.options.Name, "version", d.options.Version,
-		"endpoint", socket, "mode", d.options.Mode, "stores", d.storeNames())
+		"endpoint", socket, "mode", d.options.Mode, "stores", d.catalog)
 	<-ctx.Done()
 	d.drain(server)
 	if err := group.Wait(); !errors.Is(err, grpc.ErrServerStopped) {
@@ -83,11 +84,12 @@ func (d *Driver) resumeWriters() {
 	if d.options.Mode == ModeController {
 		return
 	}
-	for _, s := range d.stores {
-		if recoverer, ok := s.adapter.(backends.Recoverer); ok {
-			if err := recoverer.Recover(context.Background()); err != nil {
-				klog.ErrorS(s.named(err), "A volume may still be paused")
-			}
+	for _, s := range d.catalog.Stores {
+		if recoverer, ok := s.Adapter.(backends.Recoverer); ok {
+			d.background(context.Background(), "Recover", func(ctx context.Context) error {
+				operation.SetStore(ctx, s.Name)
+				return recoverer.Recover(ctx)
+			})
 		}
 	}
 	node.ThawAll(d.options.StateDir)
@@ -104,7 +106,7 @@ func (d *Driver) loadNode() (err error) {
 	if err := d.node.Prepare(); err != nil {
 		return fmt.Errorf("--state-dir: %w", err)
 	}
-	d.node.TakeOver(context.Background())
+	d.background(context.Background(), "TakeOver", d.node.TakeOver)
 	d.saveProfile(d.lastTags())
 	return nil
 }
@@ -134,17 +136,14 @@ func (d *Driver) drain(server *grpc.Server) {
 		defer close(stopped)
 		server.GracefulStop()
 	}()
-	if !d.calls.awaitIdle(drainLimit) {
-		d.calls.cancelAll()
-		d.calls.awaitIdle(stopLimit)
-	}
+	d.runner.Drain(drainLimit, stopLimit)
 	select {
 	case <-stopped:
 	case <-time.After(stopLimit):
 		server.Stop()
 	}
 	d.resumeWriters()
-	if err := d.closeStores(); err != nil {
+	if err := d.catalog.Close(); err != nil {
 		klog.ErrorS(err, "A store did not close")
 	}
 }

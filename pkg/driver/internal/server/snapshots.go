@@ -10,6 +10,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/params"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 )
 
 const takeSnapshots = "take snapshots"
@@ -19,7 +20,7 @@ func (d controllerServer) CreateSnapshot(ctx context.Context, req *csi.CreateSna
 	if err != nil {
 		return nil, err
 	}
-	if request.Writers, err = d.holdForCopy(ctx, s, snapshotID.encode(s.name, request.Handle), request.Volume); err != nil {
+	if request.Writers, err = d.holdForCopy(ctx, s, catalog.SnapshotID.Encode(s.Name, request.Handle), request.Volume); err != nil {
 		return nil, err
 	}
 	snapshot, err := snapshotter.CreateSnapshot(ctx, request)
@@ -29,44 +30,44 @@ func (d controllerServer) CreateSnapshot(ctx context.Context, req *csi.CreateSna
 	if snapshot.Volume != request.Volume {
 		return nil, fault.Exists.Errorf("the snapshot %q already exists, of another volume", req.GetName())
 	}
-	return &csi.CreateSnapshotResponse{Snapshot: s.describeSnapshot(snapshot)}, nil
+	return &csi.CreateSnapshotResponse{Snapshot: describeSnapshot(s, snapshot)}, nil
 }
 
-func (d *Driver) planSnapshot(ctx context.Context, req *csi.CreateSnapshotRequest) (s *store, snapshotter backends.Snapshotter, request backends.SnapshotRequest, err error) {
+func (d *Driver) planSnapshot(ctx context.Context, req *csi.CreateSnapshotRequest) (s *catalog.Store, snapshotter backends.Snapshotter, request backends.SnapshotRequest, err error) {
 	if err := require(given("name", req.GetName()), given("source volume id", req.GetSourceVolumeId())); err != nil {
 		return nil, nil, request, err
 	}
-	if s, request.Ref, err = d.refer(ctx, volumeID, req.GetSourceVolumeId(), req.GetSecrets()); err != nil {
+	if s, request.Ref, err = d.catalog.ResolveRef(ctx, catalog.VolumeID, req.GetSourceVolumeId(), req.GetSecrets()); err != nil {
 		return nil, nil, request, err
 	}
-	if snapshotter, err = ability[backends.Snapshotter](s, takeSnapshots); err != nil {
+	if snapshotter, err = catalog.Ability[backends.Snapshotter](s, takeSnapshots); err != nil {
 		return nil, nil, request, err
 	}
 	request.Volume, request.Handle = request.Handle, snapshotter.SnapshotHandle(req.GetName())
-	return s, snapshotter, request, s.checkSnapshotClass(req.GetParameters())
+	return s, snapshotter, request, checkSnapshotClass(s, req.GetParameters())
 }
 
 // checkSnapshotClass accepts only a store that is the source's: snapshots have no settings.
-func (s *store) checkSnapshotClass(parameters map[string]string) error {
+func checkSnapshotClass(s *catalog.Store, parameters map[string]string) error {
 	p := params.New(parameters)
-	if name := p.String("store", s.name); !strings.EqualFold(name, s.name) {
+	if name := p.String("store", s.Name); !strings.EqualFold(name, s.Name) {
 		p.Fail("store", "%q is not the source's store; leave it out", name)
 	}
 	return p.Err()
 }
 
 func (d controllerServer) DeleteSnapshot(ctx context.Context, req *csi.DeleteSnapshotRequest) (*csi.DeleteSnapshotResponse, error) {
-	s, ref, err := d.claim(ctx, snapshotID, req.GetSnapshotId(), req.GetSecrets())
+	s, ref, err := d.resolveAndLock(ctx, catalog.SnapshotID, req.GetSnapshotId(), req.GetSecrets())
 	if err != nil {
 		return &csi.DeleteSnapshotResponse{}, fault.NotFound.Ignore(err)
 	}
-	snapshotter, err := ability[backends.Snapshotter](s, takeSnapshots)
+	snapshotter, err := catalog.Ability[backends.Snapshotter](s, takeSnapshots)
 	if err != nil {
 		return nil, err
 	}
-	if has[backends.GroupSnapshotter](s) {
+	if catalog.Has[backends.GroupSnapshotter](s) {
 		if snapshot, err := snapshotter.Snapshot(ctx, ref); err == nil && snapshot.Group != "" {
-			return nil, fault.Invalid.Errorf("it is part of the group %s; delete the group", groupID.encode(s.name, snapshot.Group))
+			return nil, fault.Invalid.Errorf("it is part of the group %s; delete the group", catalog.GroupID.Encode(s.Name, snapshot.Group))
 		}
 	}
 	return &csi.DeleteSnapshotResponse{}, fault.NotFound.Ignore(snapshotter.DeleteSnapshot(ctx, ref))
@@ -77,27 +78,27 @@ func (d controllerServer) GetSnapshot(ctx context.Context, req *csi.GetSnapshotR
 	if err != nil {
 		return nil, err
 	}
-	return &csi.GetSnapshotResponse{Snapshot: s.describeSnapshot(snapshot)}, nil
+	return &csi.GetSnapshotResponse{Snapshot: describeSnapshot(s, snapshot)}, nil
 }
 
-func (d *Driver) lookUpSnapshot(ctx context.Context, id string, secrets map[string]string) (s *store, ref backends.Ref, snapshot backends.Snapshot, err error) {
-	if s, ref, err = d.refer(ctx, snapshotID, id, secrets); err != nil {
+func (d *Driver) lookUpSnapshot(ctx context.Context, id string, secrets map[string]string) (s *catalog.Store, ref backends.Ref, snapshot backends.Snapshot, err error) {
+	if s, ref, err = d.catalog.ResolveRef(ctx, catalog.SnapshotID, id, secrets); err != nil {
 		return nil, ref, snapshot, err
 	}
-	snapshotter, err := ability[backends.Snapshotter](s, takeSnapshots)
+	snapshotter, err := catalog.Ability[backends.Snapshotter](s, takeSnapshots)
 	if err == nil {
 		snapshot, err = snapshotter.Snapshot(ctx, ref)
 	}
 	return s, ref, snapshot, recast(err, fault.Elsewhere, fault.NotFound)
 }
 
-func (s *store) describeSnapshot(snapshot backends.Snapshot) *csi.Snapshot {
+func describeSnapshot(s *catalog.Store, snapshot backends.Snapshot) *csi.Snapshot {
 	described := &csi.Snapshot{
-		SnapshotId: snapshotID.encode(s.name, snapshot.Handle), SourceVolumeId: volumeID.encode(s.name, snapshot.Volume),
+		SnapshotId: catalog.SnapshotID.Encode(s.Name, snapshot.Handle), SourceVolumeId: catalog.VolumeID.Encode(s.Name, snapshot.Volume),
 		SizeBytes: snapshot.Size, CreationTime: timestamppb.New(snapshot.Created), ReadyToUse: true,
 	}
 	if snapshot.Group != "" {
-		described.GroupSnapshotId = groupID.encode(s.name, snapshot.Group)
+		described.GroupSnapshotId = catalog.GroupID.Encode(s.Name, snapshot.Group)
 	}
 	return described
 }

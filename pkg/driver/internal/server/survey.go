@@ -9,8 +9,11 @@ import (
 	"sync"
 	"time"
 
+	"github.com/hawser-csi/hawser/internal/base/flight"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/node"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 )
 
 // Survey reports on the volumes that a server with this state directory has staged.
@@ -35,31 +38,39 @@ func Survey(ctx context.Context, stateDir string, kinds []backends.Backend) ([]n
 	if d.node, err = node.Load(stateDir); err != nil {
 		return nil, err
 	}
-	ctx = (&call{method: "Survey"}).context(ctx)
-	reports := d.examineAll(ctx)
-	inUse := func(s *store) bool {
-		return selfSufficient(s) && slices.ContainsFunc(reports, func(r node.Report) bool { return r.Store == s.name })
+	var reports []node.Report
+	spec := operation.Spec{Name: "Survey", Limit: shortLimit, Background: true}
+	err = d.runner.Run(ctx, spec, func(ctx context.Context) error {
+		reports = d.examineAll(ctx)
+		d.addUnreachable(ctx, reports)
+		return d.catalog.Close()
+	})
+	return reports, err
+}
+
+func (d *Driver) addUnreachable(ctx context.Context, reports []node.Report) {
+	inUse := func(s *catalog.Store) bool {
+		return s.SelfSufficient() && slices.ContainsFunc(reports, func(r node.Report) bool { return r.Store == s.Name })
 	}
 	for s, err := range d.pingAll(ctx, nil, inUse) {
 		for i := range reports {
-			if err != nil && reports[i].Store == s.name {
+			if err != nil && reports[i].Store == s.Name {
 				reports[i].Add(unreachable(ctx, s, err))
 			}
 		}
 	}
-	return reports, d.closeStores()
 }
 
 // examineAll reports on every volume of this node, within healthLimit.
 func (d *Driver) examineAll(ctx context.Context) []node.Report {
-	ctx, cancel := briefly(ctx)
+	ctx, cancel := withHealthTimeout(ctx)
 	defer cancel()
 	records, damaged := d.node.Records()
 	reports := make([]node.Report, len(records))
 	eachInTurn(records, func(i int, record node.Record) {
 		_, storage, err := d.storage(ctx, record.ID)
 		reports[i] = d.node.Examine(ctx, record, storage)
-		reports[i].Store = (&store{name: record.Store, backend: record.Backend}).label()
+		reports[i].Store = (&catalog.Store{Name: record.Store, Backend: record.Backend}).Label()
 		if err != nil {
 			reports[i].Add(degraded(ctx, "StoreNotConfigured", err))
 		}
@@ -72,7 +83,7 @@ func (d *Driver) examineAll(ctx context.Context) []node.Report {
 }
 
 func degraded(ctx context.Context, reason string, err error) backends.Problem {
-	message := callOf(ctx).secrets.redact(err.Error())
+	message := operation.Redact(ctx, err.Error())
 	return backends.Problem{Severity: backends.Degraded, Reason: reason, Message: message}
 }
 
@@ -86,7 +97,10 @@ func eachInTurn[T any](items []T, visit func(int, T)) {
 		done := make(chan struct{})
 		group.Go(func() {
 			defer close(done)
-			visit(i, item)
+			_ = flight.Guard(func() error { // which logs the panic
+				visit(i, item)
+				return nil
+			})
 		})
 		select {
 		case <-done:

@@ -8,6 +8,7 @@ import (
 	"github.com/container-storage-interface/spec/lib/go/csi"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 )
 
 // topologyKey names the node that holds a local volume.
@@ -23,7 +24,9 @@ func topologyValue(node string) string {
 }
 
 // hasTopology holds for a server with no stores too, since the static local volumes that it serves are pinned by the label.
-func (d *Driver) hasTopology() bool { return len(d.stores) == 0 || d.someStore(isLocal) }
+func (d *Driver) hasTopology() bool {
+	return len(d.catalog.Stores) == 0 || d.someStore((*catalog.Store).NodeLocal)
+}
 
 func (d *Driver) here() *csi.Topology {
 	return &csi.Topology{Segments: map[string]string{topologyKey: topologyValue(d.options.NodeName)}}
@@ -36,15 +39,15 @@ func (d *Driver) includesHere(topology *csi.Topology) bool {
 }
 
 // topologyOf says where the store's volumes can be used. Nothing means everywhere.
-func (d *Driver) topologyOf(s *store) []*csi.Topology {
-	if !isLocal(s) {
+func (d *Driver) topologyOf(s *catalog.Store) []*csi.Topology {
+	if !s.NodeLocal() {
 		return nil
 	}
 	return []*csi.Topology{d.here()}
 }
 
-func (d *Driver) checkPlacement(s *store, requirement *csi.TopologyRequirement) error {
-	if requisite := requirement.GetRequisite(); isLocal(s) && len(requisite) > 0 && !slices.ContainsFunc(requisite, d.includesHere) {
+func (d *Driver) checkPlacement(s *catalog.Store, requirement *csi.TopologyRequirement) error {
+	if requisite := requirement.GetRequisite(); s.NodeLocal() && len(requisite) > 0 && !slices.ContainsFunc(requisite, d.includesHere) {
 		return fault.NoSpace.Errorf("this server keeps local data on the node %s, which the request does not allow", d.options.NodeName)
 	}
 	return nil

@@ -8,14 +8,16 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 )
 
 func (d controllerServer) DeleteVolume(ctx context.Context, req *csi.DeleteVolumeRequest) (*csi.DeleteVolumeResponse, error) {
-	s, ref, err := d.claim(ctx, volumeID, req.GetVolumeId(), req.GetSecrets())
+	s, ref, err := d.resolveAndLock(ctx, catalog.VolumeID, req.GetVolumeId(), req.GetSecrets())
 	if err != nil {
 		return &csi.DeleteVolumeResponse{}, fault.NotFound.Ignore(err)
 	}
-	provisioner, err := ability[backends.Provisioner](s, "delete volumes; use the reclaim policy Retain")
+	provisioner, err := catalog.Ability[backends.Provisioner](s, "delete volumes; use the reclaim policy Retain")
 	if err != nil {
 		return nil, recast(err, fault.Unsupported, fault.Precondition)
 	}
@@ -25,10 +27,10 @@ func (d controllerServer) DeleteVolume(ctx context.Context, req *csi.DeleteVolum
 	return &csi.DeleteVolumeResponse{}, fault.NotFound.Ignore(provisioner.Delete(ctx, ref))
 }
 
-// lookUp returns a volume. A store that only serves existing volumes cannot tell, and is taken at the id's word.
-func (s *store) lookUp(ctx context.Context, ref backends.Ref) (backends.Volume, error) {
-	provisioner, ok := s.adapter.(backends.Provisioner)
-	if !ok || s.name == "" {
+// lookUpVolume returns a volume. A store that only serves existing volumes cannot tell, and is taken at the id's word.
+func lookUpVolume(ctx context.Context, s *catalog.Store, ref backends.Ref) (backends.Volume, error) {
+	provisioner, ok := s.Adapter.(backends.Provisioner)
+	if !ok || s.Name == "" {
 		return backends.Volume{Handle: ref.Handle}, nil
 	}
 	volume, err := provisioner.Volume(ctx, ref)
@@ -37,11 +39,11 @@ func (s *store) lookUp(ctx context.Context, ref backends.Ref) (backends.Volume, 
 }
 
 func (d controllerServer) ControllerGetVolume(ctx context.Context, req *csi.ControllerGetVolumeRequest) (*csi.ControllerGetVolumeResponse, error) {
-	s, ref, err := d.refer(ctx, volumeID, req.GetVolumeId(), nil)
+	s, ref, err := d.catalog.ResolveRef(ctx, catalog.VolumeID, req.GetVolumeId(), nil)
 	if err != nil {
 		return nil, err
 	}
-	volume, err := s.lookUp(ctx, ref)
+	volume, err := lookUpVolume(ctx, s, ref)
 	return &csi.ControllerGetVolumeResponse{Volume: d.describeVolume(s, volume), Status: &csi.ControllerGetVolumeResponse_VolumeStatus{}}, err
 }
 
@@ -49,20 +51,20 @@ func (d controllerServer) ValidateVolumeCapabilities(ctx context.Context, req *c
 	if err := require(given("volume id", req.GetVolumeId()), field{"volume capabilities", len(req.GetVolumeCapabilities()) > 0}); err != nil {
 		return nil, err
 	}
-	c, handle, err := d.volumeClass(ctx, req.GetVolumeId(), req.GetVolumeContext())
+	c, handle, err := d.catalog.VolumeClass(ctx, req.GetVolumeId(), req.GetVolumeContext())
 	if err != nil {
 		return nil, err
 	}
-	ref, err := c.store.ref(ctx, handle, req.GetSecrets())
+	ref, err := c.Store.Ref(ctx, handle, req.GetSecrets())
 	if err != nil {
 		return nil, err
 	}
-	volume, err := c.store.lookUp(ctx, ref)
+	volume, err := lookUpVolume(ctx, c.Store, ref)
 	if err != nil {
 		return nil, err
 	}
 	if objection := d.objection(ctx, req, volume); objection != nil {
-		return &csi.ValidateVolumeCapabilitiesResponse{Message: callOf(ctx).secrets.redact(objection.Error())}, nil
+		return &csi.ValidateVolumeCapabilitiesResponse{Message: operation.Redact(ctx, objection.Error())}, nil
 	}
 	return &csi.ValidateVolumeCapabilitiesResponse{Confirmed: &csi.ValidateVolumeCapabilitiesResponse_Confirmed{
 		VolumeContext: req.GetVolumeContext(), VolumeCapabilities: req.GetVolumeCapabilities(),
@@ -72,12 +74,12 @@ func (d controllerServer) ValidateVolumeCapabilities(ctx context.Context, req *c
 
 // objection says why the volume cannot be used as asked. Its own attributes decide, where the request leaves them out.
 func (d *Driver) objection(ctx context.Context, req *csi.ValidateVolumeCapabilitiesRequest, volume backends.Volume) error {
-	c, _, err := d.volumeClass(ctx, req.GetVolumeId(), attributesOf(attributesOf(req.GetParameters(), req.GetVolumeContext()), volume.Attributes))
+	c, _, err := d.catalog.VolumeClass(ctx, req.GetVolumeId(), catalog.AttributesOf(catalog.AttributesOf(req.GetParameters(), req.GetVolumeContext()), volume.Attributes))
 	if err == nil {
-		_, err = c.widestAccess(ctx, req.GetVolumeCapabilities())
+		_, err = widestAccess(ctx, c, req.GetVolumeCapabilities())
 	}
 	if err == nil && len(req.GetMutableParameters()) > 0 {
-		_, err = c.store.planChange(req.GetMutableParameters())
+		_, err = planChange(c.Store, req.GetMutableParameters())
 	}
 	return err
 }
@@ -86,20 +88,20 @@ func (d controllerServer) ControllerExpandVolume(ctx context.Context, req *csi.C
 	if err := require(field{"capacity range", req.GetCapacityRange() != nil}); err != nil {
 		return nil, err
 	}
-	s, ref, err := d.claim(ctx, volumeID, req.GetVolumeId(), req.GetSecrets())
+	s, ref, err := d.resolveAndLock(ctx, catalog.VolumeID, req.GetVolumeId(), req.GetSecrets())
 	if err != nil {
 		return nil, err
 	}
-	size, err := sizeFor(req.GetCapacityRange(), s.traits.SizeStep, 0, 0)
+	size, err := sizeFor(req.GetCapacityRange(), s.Traits.SizeStep, 0, 0)
 	if err == nil && d.reaches(s) { // else the node grows it
-		size, err = s.expand(ctx, ref, size, req.GetCapacityRange())
+		size, err = expand(ctx, s, ref, size, req.GetCapacityRange())
 	}
-	onNode := s.traits.Device || req.GetVolumeCapability().GetBlock() != nil
+	onNode := s.Traits.Device || req.GetVolumeCapability().GetBlock() != nil
 	return &csi.ControllerExpandVolumeResponse{CapacityBytes: size, NodeExpansionRequired: onNode}, err
 }
 
-func (s *store) expand(ctx context.Context, ref backends.Ref, size int64, capacity *csi.CapacityRange) (int64, error) {
-	expander, err := ability[backends.Expander](s, "grow volumes")
+func expand(ctx context.Context, s *catalog.Store, ref backends.Ref, size int64, capacity *csi.CapacityRange) (int64, error) {
+	expander, err := catalog.Ability[backends.Expander](s, "grow volumes")
 	if err != nil {
 		return 0, err
 	}
@@ -113,11 +115,11 @@ func (s *store) expand(ctx context.Context, ref backends.Ref, size int64, capaci
 }
 
 func (d controllerServer) ControllerModifyVolume(ctx context.Context, req *csi.ControllerModifyVolumeRequest) (*csi.ControllerModifyVolumeResponse, error) {
-	s, ref, err := d.claim(ctx, volumeID, req.GetVolumeId(), req.GetSecrets())
+	s, ref, err := d.resolveAndLock(ctx, catalog.VolumeID, req.GetVolumeId(), req.GetSecrets())
 	if err != nil {
 		return nil, err
 	}
-	change, err := s.planChange(req.GetMutableParameters())
+	change, err := planChange(s, req.GetMutableParameters())
 	if err != nil {
 		return nil, err
 	}
@@ -125,29 +127,29 @@ func (d controllerServer) ControllerModifyVolume(ctx context.Context, req *csi.C
 }
 
 func (d controllerServer) GetCapacity(ctx context.Context, req *csi.GetCapacityRequest) (*csi.GetCapacityResponse, error) {
-	c, err := d.classOf(ctx, req.GetParameters())
+	c, err := d.catalog.Class(ctx, req.GetParameters())
 	if err != nil {
 		return nil, err
 	}
-	if isLocal(c.store) && !d.includesHere(req.GetAccessibleTopology()) {
+	if c.Store.NodeLocal() && !d.includesHere(req.GetAccessibleTopology()) {
 		return &csi.GetCapacityResponse{}, nil
 	}
 	for _, capability := range req.GetVolumeCapabilities() {
 		// The provisioner asks with a capability that has no access mode, which is merely invalid.
-		if _, err := c.access(ctx, capability); fault.Of(err) == fault.Unsupported {
+		if _, err := accessOf(ctx, c, capability); fault.Of(err) == fault.Unsupported {
 			return &csi.GetCapacityResponse{}, nil
 		}
 	}
-	available, err := c.available(ctx)
-	return &csi.GetCapacityResponse{AvailableCapacity: available}, err
+	bytes, err := available(ctx, c)
+	return &csi.GetCapacityResponse{AvailableCapacity: bytes}, err
 }
 
-func (c class) available(ctx context.Context) (int64, error) {
-	gauge, err := ability[backends.Gauge](c.store, "report its capacity")
-	secrets, secretsErr := c.store.secrets(ctx, nil)
+func available(ctx context.Context, c catalog.Class) (int64, error) {
+	gauge, err := catalog.Ability[backends.Gauge](c.Store, "report its capacity")
+	secrets, secretsErr := c.Store.Secrets(ctx, nil)
 	if err := cmp.Or(err, secretsErr); err != nil {
 		return 0, err
 	}
-	available, err := gauge.Available(ctx, c.params, secrets)
+	available, err := gauge.Available(ctx, c.Params, secrets)
 	return max(available, 0), err
 }

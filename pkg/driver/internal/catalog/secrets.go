@@ -1,4 +1,4 @@
-package server
+package catalog
 
 import (
 	"context"
@@ -16,6 +16,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/base/bounded"
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 )
 
 const (
@@ -29,10 +30,10 @@ const (
 // notCredentials are the keys that a request and a secretDir may supply apart from the rest.
 var notCredentials = []string{"passphrase", "ca.crt"}
 
-// secrets returns the request's credentials, or else the store's. The two are never mixed.
-func (s *store) secrets(ctx context.Context, request map[string]string) (backends.Secrets, error) {
+// Secrets returns the request's credentials, or else the store's. The two are never mixed.
+func (s *Store) Secrets(ctx context.Context, request map[string]string) (backends.Secrets, error) {
 	secrets, err := readSecretDir(s.secretDir)
-	callOf(ctx).secrets.learn(slices.Collect(maps.Values(secrets))...)
+	operation.Conceal(ctx, slices.Collect(maps.Values(secrets))...)
 	if slices.ContainsFunc(slices.Collect(maps.Keys(request)), isCredential) {
 		maps.DeleteFunc(secrets, func(key, _ string) bool { return isCredential(key) })
 	} else if err != nil {
@@ -46,8 +47,8 @@ func (s *store) secrets(ctx context.Context, request map[string]string) (backend
 
 func isCredential(key string) bool { return !slices.Contains(notCredentials, key) }
 
-// selfSufficient reports whether the store can be reached by a call that brings no secrets.
-func selfSufficient(s *store) bool { return !s.traits.NeedsSecrets || s.secretDir != "" }
+// SelfSufficient reports whether the store can be reached by a call that brings no secrets.
+func (s *Store) SelfSufficient() bool { return !s.Traits.NeedsSecrets || s.secretDir != "" }
 
 // readSecretDir reads a mounted Secret: a file for each key, beside kubelet's own entries, which start with a dot.
 func readSecretDir(dir string) (backends.Secrets, error) {

@@ -1,4 +1,4 @@
-package server
+package catalog
 
 import (
 	"fmt"
@@ -18,20 +18,23 @@ const (
 	maxNodeIDBytes = 256
 )
 
-// idKind starts an id: a letter for what it names, and the version of its format.
-type idKind string
+// IDKind starts an id: a letter for what it names, and the version of its format.
+type IDKind string
 
+// The kinds of id.
 const (
-	volumeID   idKind = "v1"
-	snapshotID idKind = "s1"
-	groupID    idKind = "g1"
+	VolumeID   IDKind = "v1"
+	SnapshotID IDKind = "s1"
+	GroupID    IDKind = "g1"
 )
 
-var idNouns = map[idKind]string{volumeID: "volume id", snapshotID: "snapshot id", groupID: "group snapshot id"}
+var idNouns = map[IDKind]string{VolumeID: "volume id", SnapshotID: "snapshot id", GroupID: "group snapshot id"}
 
-func (k idKind) encode(store, handle string) string { return string(k) + ":" + store + ":" + handle }
+// Encode makes an id.
+func (k IDKind) Encode(store, handle string) string { return string(k) + ":" + store + ":" + handle }
 
-func (k idKind) parse(id string) (store, handle string, ok bool) {
+// Parse takes an id apart, if it is of this kind.
+func (k IDKind) Parse(id string) (store, handle string, ok bool) {
 	rest, ok := strings.CutPrefix(id, string(k)+":")
 	store, handle, _ = strings.Cut(rest, ":")
 	if !ok || len(id) > maxIDBytes || !config.IsStoreName(store) || handle == "" || strings.ContainsFunc(handle, unicode.IsControl) {
@@ -45,8 +48,8 @@ var (
 	nodeTag  = regexp.MustCompile(`^([a-z0-9]+)=([^,[:space:][:cntrl:]]+)$`)
 )
 
-// encodeNodeID gives v1:NAME, then ",KEY=VALUE" for each tag.
-func encodeNodeID(node backends.Node) (string, error) {
+// EncodeNodeID gives v1:NAME, then ",KEY=VALUE" for each tag.
+func EncodeNodeID(node backends.Node) (string, error) {
 	if !nodeName.MatchString(node.Name) {
 		return "", fmt.Errorf("the node name %q must be letters, digits, dots and dashes", node.Name)
 	}
@@ -64,7 +67,8 @@ func encodeNodeID(node backends.Node) (string, error) {
 	return id, nil
 }
 
-func parseNodeID(id string) (backends.Node, error) {
+// ParseNodeID undoes EncodeNodeID.
+func ParseNodeID(id string) (backends.Node, error) {
 	rest, ok := strings.CutPrefix(id, "v1:")
 	parts := strings.Split(rest, ",")
 	node := backends.Node{Name: parts[0], Tags: map[string]string{}}

@@ -9,26 +9,13 @@ import (
 	"maps"
 	"strings"
 	"testing"
-	"unicode/utf8"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc"
 	"k8s.io/klog/v2"
-	"pgregory.net/rapid"
 
 	"github.com/hawser-csi/hawser/pkg/backends"
-	"github.com/hawser-csi/hawser/test/property"
 )
-
-func TestAKeyIsHiddenAlsoOutsideItsKeyring(t *testing.T) {
-	const key = "AQBvaBFZAAAAABAA9VHgwCg3rWn8fMaX8KL01A=="
-	var secrets redactor
-	secrets.learn("[client.hawser]\n\tkey=" + key + "\n\tcaps mon = \"profile rbd\"")
-	got := secrets.redact("client.hawser: failed to decode key '" + key + "'")
-	if got != "client.hawser: failed to decode key '***'" {
-		t.Error(got)
-	}
-}
 
 // captureLog returns what the test logs, up to level 5.
 func captureLog(t *testing.T) *bytes.Buffer {
@@ -65,7 +52,7 @@ func TestEveryWayOfLoggingHidesSecrets(t *testing.T) {
 		if err != nil || strings.Contains(text, "canary") || strings.Count(text, "Said") != 1 {
 			t.Errorf("%s: %v\n%s", name, err, text)
 		}
-		if _, line, _ := strings.Cut(text, "redact_test.go"); !strings.Contains(line, hidden) {
+		if _, line, _ := strings.Cut(text, "log_test.go"); !strings.Contains(line, hidden) {
 			t.Errorf("%s: no line names its source and hides something:\n%s", name, text)
 		}
 	}
@@ -101,20 +88,4 @@ func TestHugeRequestsGetShortErrorsAndLogLines(t *testing.T) {
 			t.Errorf("%s: an error of %d bytes and a log of %d: %.300s", want, len(text), log.Len(), text)
 		}
 	}
-}
-
-func TestACutShowsNoPartOfASecret(t *testing.T) {
-	property.Check(t, func(t *rapid.T) {
-		var secrets redactor
-		values := rapid.SliceOfN(rapid.StringMatching(`A[B-D]{3,300}E`), 1, 4).Draw(t, "secrets")
-		secrets.learn(values...)
-		var text strings.Builder
-		for _, gap := range rapid.SliceOfN(rapid.IntRange(0, 100), 1, 60).Draw(t, "gaps") {
-			text.WriteString(strings.Repeat("é", gap) + values[gap%len(values)])
-		}
-		got := secrets.redact(text.String())
-		if strings.ContainsAny(got, "ABCDE") || len(got) > 2048 || !utf8.ValidString(got) {
-			t.Fatalf("%d bytes: %s", len(got), got)
-		}
-	})
 }

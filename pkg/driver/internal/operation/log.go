@@ -1,7 +1,6 @@
-package server
+package operation
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -10,14 +9,9 @@ import (
 	"k8s.io/klog/v2"
 )
 
-// context returns ctx for the call's work. Its logger hides the call's secrets, and cuts what is too long.
-func (c *call) context(ctx context.Context) context.Context {
-	return klog.NewContext(context.WithValue(ctx, callKey{}, c), logr.New(redactingSink{call: c}))
-}
-
-// redactingSink redacts as it writes a line, since the call may learn a secret after it was given to WithValues.
+// redactingSink redacts as it writes a line, since the operation may learn a secret after it was given to WithValues.
 type redactingSink struct {
-	call   *call
+	op     *Operation
 	values []any
 	depth  int
 }
@@ -30,14 +24,14 @@ func (redactingSink) Init(logr.RuntimeInfo) {}
 func (redactingSink) Enabled(level int) bool { return klog.V(klog.Level(level)).Enabled() }
 
 func (s redactingSink) Info(_ int, message string, keysAndValues ...any) {
-	klog.InfoSDepth(ownFrames+s.depth, s.call.secrets.redact(message), s.redact(keysAndValues)...)
+	klog.InfoSDepth(ownFrames+s.depth, s.op.secrets.redact(message), s.redact(keysAndValues)...)
 }
 
 func (s redactingSink) Error(err error, message string, keysAndValues ...any) {
 	if err != nil {
-		err = errors.New(s.call.secrets.redact(err.Error()))
+		err = errors.New(s.op.secrets.redact(err.Error()))
 	}
-	klog.ErrorSDepth(ownFrames+s.depth, err, s.call.secrets.redact(message), s.redact(keysAndValues)...)
+	klog.ErrorSDepth(ownFrames+s.depth, err, s.op.secrets.redact(message), s.redact(keysAndValues)...)
 }
 
 func (s redactingSink) WithValues(keysAndValues ...any) logr.LogSink {
@@ -59,7 +53,8 @@ func (s redactingSink) redact(keysAndValues []any) []any {
 		if data, ok := value.([]byte); ok {
 			value = string(data)
 		}
-		all[i] = s.call.secrets.redact(fmt.Sprintf("%+v", value))
+		all[i] = s.op.secrets.redact(fmt.Sprintf("%+v", value))
 	}
-	return append(all, "method", s.call.method, "store", s.call.storeLabel(), "about", s.call.subject)
+	store, subject := s.op.About()
+	return append(all, "method", s.op.Name, "store", store, "about", subject)
 }

@@ -1,16 +1,11 @@
-package server
+package operation
 
 import (
-	"fmt"
+	"context"
 	"regexp"
 	"strconv"
 	"strings"
 	"sync"
-
-	"github.com/container-storage-interface/spec/lib/go/csi"
-	"github.com/kubernetes-csi/csi-lib-utils/protosanitizer"
-	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/reflect/protoreflect"
 
 	"github.com/hawser-csi/hawser/internal/base/bounded"
 )
@@ -25,7 +20,7 @@ const (
 // longWord matches a key within a longer secret, such as a keyring, which a program may quote by itself.
 var longWord = regexp.MustCompile(`[\w+/]{20,}=*`)
 
-// redactor removes the secrets that a call has seen from whatever the call says.
+// redactor removes the secrets that an operation has seen from whatever it says.
 type redactor struct {
 	mu     sync.Mutex
 	values map[string]bool
@@ -48,21 +43,20 @@ func (r *redactor) learn(values ...string) {
 	}
 }
 
-func (r *redactor) learnRequest(request any) {
-	if carrier, ok := request.(interface{ GetSecrets() map[string]string }); ok {
-		for _, value := range carrier.GetSecrets() {
-			r.learn(value)
+// Conceal keeps values out of whatever the operation says from now on.
+func Conceal(ctx context.Context, values ...string) { of(ctx).secrets.learn(values...) }
+
+// ConcealFlags is Conceal for the values of mount flags.
+func ConcealFlags(ctx context.Context, flags []string) {
+	for _, flag := range flags {
+		if _, value, _ := strings.Cut(flag, "="); len(value) >= minFlagValueBytes {
+			Conceal(ctx, strings.Trim(value, `"`))
 		}
 	}
 }
 
-func (r *redactor) learnFlags(flags []string) {
-	for _, flag := range flags {
-		if _, value, _ := strings.Cut(flag, "="); len(value) >= minFlagValueBytes {
-			r.learn(strings.Trim(value, `"`))
-		}
-	}
-}
+// Redact is for a text that leaves the operation other than as its error or through its logger.
+func Redact(ctx context.Context, text string) string { return of(ctx).secrets.redact(text) }
 
 // redact makes a text fit to leave the driver: short, and without secrets.
 func (r *redactor) redact(text string) string {
@@ -96,38 +90,4 @@ func (r *redactor) hide(text string, from, to int) string {
 		}
 	}
 	return shown.String()[:min(shown.Len(), to-from)] // the stars may be longer than a secret's stump
-}
-
-// loggable prints a request. protosanitizer hides only the fields marked secret,
-// so the others that may hold one are blanked first.
-func loggable(request any) fmt.Stringer {
-	message, ok := request.(proto.Message)
-	if ok {
-		message = proto.Clone(message)
-		blank(message.ProtoReflect())
-	}
-	return protosanitizer.StripSecrets(message)
-}
-
-func blank(message protoreflect.Message) {
-	if mount, ok := message.Interface().(*csi.VolumeCapability_MountVolume); ok && len(mount.MountFlags) > 0 {
-		mount.MountFlags = []string{hidden}
-	}
-	message.Range(func(field protoreflect.FieldDescriptor, value protoreflect.Value) bool {
-		switch {
-		case field.IsMap():
-			value.Map().Range(func(key protoreflect.MapKey, _ protoreflect.Value) bool {
-				value.Map().Set(key, protoreflect.ValueOfString(hidden))
-				return true
-			})
-		case field.Message() == nil:
-		case field.IsList():
-			for i := range value.List().Len() {
-				blank(value.List().Get(i).Message())
-			}
-		default:
-			blank(value.Message())
-		}
-		return true
-	})
 }

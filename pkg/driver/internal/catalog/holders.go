@@ -1,4 +1,4 @@
-package server
+package catalog
 
 import (
 	"context"
@@ -16,11 +16,11 @@ import (
 
 const holdersVersion = 1
 
-// holders notes the identities under which nodes were given a volume. Some stores know a node only by such a tag,
+// Holders notes the identities under which nodes were given a volume. Some stores know a node only by such a tag,
 // and a node that is reinstalled comes back with its old name and a new tag.
 //
 // A note that cannot be kept is only logged: the node's present tag usually does, and a second writer is refused in any case.
-type holders struct {
+type Holders struct {
 	Version int      `json:"version"`
 	Nodes   []holder `json:"nodes"`
 
@@ -37,21 +37,21 @@ func (h holder) is(node backends.Node) bool {
 	return h.Name == node.Name && maps.Equal(h.Tags, node.Tags)
 }
 
-// holdersOf reads the note of a volume that the call has locked.
-func (d *Driver) holdersOf(ctx context.Context, s *store, id string) holders {
-	if !has[backends.Identifier](s) {
-		return holders{}
+// Holders reads the note of a volume that the call has locked.
+func (s *Store) Holders(ctx context.Context, id string) Holders {
+	if !Has[backends.Identifier](s) {
+		return Holders{}
 	}
-	h := holders{Version: holdersVersion, file: filepath.Join(d.options.StateDir, "holders", d.env(s.name).Digest(id)+".json")}
+	h := Holders{Version: holdersVersion, file: filepath.Join(s.stateDir, "holders", s.env.Digest(id)+".json")}
 	if err := statefile.Load(h.file, holdersVersion, &h); err != nil && !errors.Is(err, os.ErrNotExist) {
 		klog.FromContext(ctx).Error(err, "Could not read the note of the volume's holders", "file", h.file)
-		return holders{}
+		return Holders{}
 	}
 	return h
 }
 
-// formerly returns the other identities that the node has had the volume with.
-func (h holders) formerly(node backends.Node) (identities []backends.Node) {
+// Formerly returns the other identities that the node has had the volume with.
+func (h Holders) Formerly(node backends.Node) (identities []backends.Node) {
 	for _, noted := range h.Nodes {
 		if noted.Name == node.Name && !noted.is(node) {
 			identities = append(identities, backends.Node(noted))
@@ -60,20 +60,21 @@ func (h holders) formerly(node backends.Node) (identities []backends.Node) {
 	return identities
 }
 
-func (h holders) add(ctx context.Context, node backends.Node) {
+// Add notes the node.
+func (h Holders) Add(ctx context.Context, node backends.Node) {
 	if !slices.ContainsFunc(h.Nodes, func(noted holder) bool { return noted.is(node) }) {
 		h.Nodes = append(h.Nodes, holder(node))
 		h.save(ctx)
 	}
 }
 
-// remove forgets the node, or every node if it has no name.
-func (h holders) remove(ctx context.Context, node backends.Node) {
+// Remove forgets the node, or every node if it has no name.
+func (h Holders) Remove(ctx context.Context, node backends.Node) {
 	h.Nodes = slices.DeleteFunc(h.Nodes, func(noted holder) bool { return node.Name == "" || noted.Name == node.Name })
 	h.save(ctx)
 }
 
-func (h holders) save(ctx context.Context) {
+func (h Holders) save(ctx context.Context) {
 	var err error
 	switch {
 	case h.file == "":

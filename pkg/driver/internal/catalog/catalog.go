@@ -1,0 +1,97 @@
+// Package catalog knows the configured stores, and leads from an id or a class's parameters to one of them.
+package catalog
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
+	"github.com/hawser-csi/hawser/pkg/driver/config"
+)
+
+// Catalog is the stores of one config.
+type Catalog struct {
+	// Stores are sorted by name.
+	Stores []*Store
+	// statics serve the volumes that their attributes describe, by backend.
+	statics map[string]*Store
+}
+
+// Open checks every store's keys. It touches neither the host nor the network.
+func Open(file config.Config, kinds []backends.Backend, node, stateDir string) (*Catalog, error) {
+	c := &Catalog{statics: map[string]*Store{}}
+	var errs []error
+	for _, name := range slices.Sorted(maps.Keys(file.Stores)) {
+		env := backends.Env{Store: name, Cluster: file.Cluster, Node: node, Dir: filepath.Join(stateDir, "stores", name)}
+		s := &Store{Name: name, env: env, stateDir: stateDir}
+		errs = append(errs, s.Named(s.open(kinds, params.New(file.Stores[name]))))
+		c.Stores = append(c.Stores, s)
+	}
+	for _, kind := range kinds {
+		if kind.Static != nil {
+			env := backends.Env{Cluster: file.Cluster, Node: node, Dir: filepath.Join(stateDir, "static", kind.Name)}
+			c.statics[kind.Name] = &Store{Backend: kind.Name, Adapter: kind.Static(env)}
+		}
+	}
+	return c, errors.Join(errs...)
+}
+
+func (s *Store) open(kinds []backends.Backend, keys *params.Set) error {
+	var names []string
+	for _, kind := range kinds {
+		names = append(names, kind.Name)
+	}
+	asked := keys.String("backend", "")
+	i := slices.Index(names, strings.ToLower(asked))
+	if i < 0 {
+		return fmt.Errorf(`key "backend": %q is not one of %s`, asked, strings.Join(names, ", "))
+	}
+	s.Backend, s.secretDir = names[i], keys.String("secretDir", "")
+	if s.secretDir != "" && !filepath.IsAbs(s.secretDir) {
+		keys.Fail("secretDir", "%q is not an absolute path", s.secretDir)
+	}
+	s.Adapter = kinds[i].Open(s.env, keys)
+	if err := keys.Err(); err != nil {
+		return err
+	}
+	s.Traits = s.Adapter.Traits(params.New(nil))
+	return nil
+}
+
+// Close closes the adapters that ask for it.
+func (c *Catalog) Close() error {
+	var errs []error
+	for _, s := range slices.AppendSeq(slices.Clone(c.Stores), maps.Values(c.statics)) {
+		if closer, ok := s.Adapter.(io.Closer); ok {
+			errs = append(errs, s.Named(closer.Close()))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// String lists the stores' names.
+func (c *Catalog) String() string {
+	var names []string
+	for _, s := range c.Stores {
+		names = append(names, s.Name)
+	}
+	return cmp.Or(strings.Join(names, ", "), "none")
+}
+
+// Named returns the store of this name, or nil.
+func (c *Catalog) Named(name string) *Store {
+	if i := slices.IndexFunc(c.Stores, func(s *Store) bool { return s.Name == name }); i >= 0 {
+		return c.Stores[i]
+	}
+	return nil
+}
+
+// Static returns the store of a backend's static volumes, or nil.
+func (c *Catalog) Static(backend string) *Store { return c.statics[backend] }

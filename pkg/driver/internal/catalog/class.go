@@ -1,0 +1,164 @@
+package catalog
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
+	"github.com/hawser-csi/hawser/pkg/mounter"
+)
+
+// KubernetesKey starts the parameters and attributes that the sidecars and kubelet add.
+const KubernetesKey = "csi.storage.k8s.io/"
+
+// Class is a StorageClass's parameters, or a volume's attributes, once they are checked.
+type Class struct {
+	Store  *Store
+	Traits backends.Traits
+	// Params are for the adapter to read again.
+	Params    *params.Set
+	Encrypted bool
+	ReadOnly  bool
+	// SubPath may hold variables.
+	SubPath string
+
+	fsType      string
+	mkfsOptions string
+}
+
+// Class reads a StorageClass's parameters.
+func (c *Catalog) Class(ctx context.Context, parameters map[string]string) (Class, error) {
+	p := params.New(parameters)
+	name := strings.ToLower(p.String("store", ""))
+	s := c.Named(name)
+	switch {
+	case name == "" && len(c.Stores) == 1:
+		s = c.Stores[0]
+	case name == "":
+		return Class{}, fault.Invalid.Errorf(`the parameter "store" is required (configured stores: %s)`, c)
+	case s == nil:
+		return Class{}, fault.Invalid.Errorf(`the parameter "store": %q is not configured (configured stores: %s)`, name, c)
+	}
+	operation.SetStore(ctx, s.Label())
+	return s.readClass(p)
+}
+
+// VolumeClass reads a volume's attributes, and returns its handle. An attribute "backend" makes it static, in no store.
+func (c *Catalog) VolumeClass(ctx context.Context, id string, attributes map[string]string) (class Class, handle string, err error) {
+	p := params.New(attributes)
+	var s *Store
+	if _, _, ours := VolumeID.Parse(id); ours || !p.Has("backend") {
+		if s, handle, err = c.Resolve(ctx, VolumeID, id); err != nil {
+			return Class{}, "", err
+		}
+		if name := p.String("store", s.Name); !strings.EqualFold(name, s.Name) {
+			p.Fail("store", "%q is not the store in the volume's handle", name)
+		}
+	} else if s, handle = c.statics[strings.ToLower(p.String("backend", ""))], id; s == nil {
+		return Class{}, "", fault.Invalid.Errorf(`the attribute "backend": %q is not one of %s; other volumes need a store, and a handle of the form v1:STORE:NAME`,
+			p.String("backend", ""), strings.Join(slices.Sorted(maps.Keys(c.statics)), ", "))
+	}
+	operation.SetStore(ctx, s.Label())
+	if strings.EqualFold(attributes[KubernetesKey+"ephemeral"], "true") {
+		return Class{}, "", fault.Invalid.Errorf("inline ephemeral volumes are not served; use a PersistentVolumeClaim")
+	}
+	class, err = s.readClass(p)
+	return class, handle, err
+}
+
+func (s *Store) readClass(p *params.Set) (Class, error) {
+	c := Class{
+		Store: s, Params: p, Traits: s.Adapter.Traits(p),
+		fsType: p.String("fsType", ""), mkfsOptions: p.String("mkfsOptions", ""),
+		Encrypted: p.Bool("encrypted", false), SubPath: p.String("subPath", ""),
+	}
+	if s.Name == "" {
+		c.ReadOnly = p.Bool("readOnly", false)
+	}
+	if _, err := c.filesystemType(c.fsType); err != nil {
+		p.Fail("fsType", "%v", err)
+	}
+	if c.Encrypted && !c.mayBeDevice() {
+		p.Fail("encrypted", "only volumes on a block device can be encrypted, and these are directories")
+	}
+	if c.mkfsOptions != "" && !c.mayBeDevice() {
+		p.Fail("mkfsOptions", "Hawser does not format these volumes")
+	}
+	if _, err := ExpandSubPath(c.SubPath, map[string]string{KubernetesKey + "pod.name": "pod", KubernetesKey + "pod.namespace": "namespace"}); err != nil {
+		p.Fail("subPath", "%v", err)
+	}
+	return c, p.Err()
+}
+
+// mayBeDevice allows for a static local path, which only the node can tell to be a device.
+func (c Class) mayBeDevice() bool { return c.Traits.Device || c.Store.Name == "" && c.Traits.RawBlock }
+
+// filesystemType returns the type that text asks for, or none.
+func (c Class) filesystemType(text string) (string, error) {
+	switch fsType := strings.ToLower(strings.TrimSpace(text)); {
+	case fsType == "", fsType == mounter.Ext4, fsType == mounter.XFS:
+		return fsType, nil
+	case c.Traits.ShareType != "" && strings.HasPrefix(fsType, c.Traits.ShareType):
+		return "", nil
+	}
+	return "", fault.Invalid.Errorf("the filesystem %q is not one of ext4, xfs", text)
+}
+
+// Filesystem returns how a blank volume would be formatted, given the type that a request asks for.
+func (c Class) Filesystem(asked string) (fs mounter.Filesystem, err error) {
+	fromClass, _ := c.filesystemType(c.fsType)
+	if fs.Type, err = c.filesystemType(cmp.Or(asked, fromClass)); err != nil {
+		return fs, err
+	}
+	if fromClass != "" && fs.Type != fromClass {
+		return fs, fault.Invalid.Errorf("the filesystem is given both as %s and, in the key \"fsType\", as %s; keep one", fs.Type, fromClass)
+	}
+	fs.Default = cmp.Or(fs.Type, c.Traits.Filesystem, mounter.Ext4)
+	if fs.Mkfs, err = mounter.ParseMkfsOptions(fs.Default, c.mkfsOptions); err != nil {
+		return fs, fault.Invalid.Errorf(`key "mkfsOptions": %w`, err)
+	}
+	return fs, nil
+}
+
+var variable = regexp.MustCompile(`\$\{[^}]*\}?`)
+
+// ExpandSubPath fills in the pod's name and namespace, which kubelet puts among the attributes.
+func ExpandSubPath(template string, attributes map[string]string) (mounter.SubPath, error) {
+	var err error
+	expanded := variable.ReplaceAllStringFunc(template, func(match string) string {
+		if match != "${pod.name}" && match != "${pod.namespace}" {
+			err = fmt.Errorf("%s in subPath is not one of ${pod.name}, ${pod.namespace}", match)
+			return ""
+		}
+		value := attributes[KubernetesKey+match[2:len(match)-1]]
+		if value == "" || value == "." || strings.Contains(value, "/") {
+			err = fmt.Errorf("%s in subPath is %q, not a name; the CSIDriver needs podInfoOnMount: true", match, value)
+		}
+		return value
+	})
+	if err != nil {
+		return "", fault.Invalid.Errorf("%w", err)
+	}
+	return mounter.ParseSubPath(expanded)
+}
+
+// AttributesOf makes a volume's attributes from its class's parameters and what its adapter chose.
+func AttributesOf(parameters, chosen map[string]string) map[string]string {
+	attributes := map[string]string{}
+	overridden := params.New(chosen)
+	for key, value := range parameters {
+		if !params.Reserved(key) && !overridden.Has(key) {
+			attributes[key] = value
+		}
+	}
+	maps.Copy(attributes, chosen)
+	return attributes
+}

@@ -1,0 +1,105 @@
+// Package operation is the one way to run work, for a CSI call or in the background.
+// An operation owns its locks, its deadline and the secrets that it has seen, and survives its own panics.
+package operation
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"sync"
+	"time"
+)
+
+// Spec describes work before it begins.
+type Spec struct {
+	// Name is a CSI method's, or another word in the same style.
+	Name string
+	// Subject is the volume, snapshot or group, and Store its store, as far as they are known yet.
+	Subject, Store string
+	// Secrets are hidden from the start.
+	Secrets []string
+	Limit   time.Duration
+	// Detached work goes on when its caller leaves, so that a retry finds it done.
+	Detached bool
+	// Background work has no CSI caller.
+	Background bool
+	// Ended, if set, is told the outcome once the locks are free.
+	Ended func(*Operation, error)
+}
+
+// Operation is work from its start until its end, which may be after its caller has left.
+type Operation struct {
+	Name       string
+	Began      time.Time
+	Background bool
+
+	runner  *Runner
+	cancel  context.CancelFunc
+	secrets redactor
+	// locks are the keys that it holds. The runner's mutex guards them.
+	locks []string
+
+	mu             sync.Mutex
+	subject, store string
+}
+
+type contextKey struct{}
+
+// of returns the operation that ctx belongs to. A check that runs outside any gets one that can take no lock.
+func of(ctx context.Context) *Operation {
+	if op, ok := ctx.Value(contextKey{}).(*Operation); ok {
+		return op
+	}
+	return &Operation{}
+}
+
+// SetStore names the store in the operation's errors, log lines and metrics.
+func SetStore(ctx context.Context, store string) {
+	op := of(ctx)
+	op.mu.Lock()
+	defer op.mu.Unlock()
+	op.store = store
+}
+
+// SetSubject is SetStore for a subject that was not known at the start.
+func SetSubject(ctx context.Context, subject string) {
+	op := of(ctx)
+	op.mu.Lock()
+	defer op.mu.Unlock()
+	op.subject = subject
+}
+
+// About returns the operation's store and subject. Either may be empty.
+func (op *Operation) About() (store, subject string) {
+	op.mu.Lock()
+	defer op.mu.Unlock()
+	return op.store, op.subject
+}
+
+// explain makes an error fit to leave the driver. It keeps its kind.
+func (op *Operation) explain(err error) error {
+	if err == nil {
+		return nil
+	}
+	var about []string
+	store, subject := op.About()
+	if store != "" {
+		about = append(about, fmt.Sprintf("store %q", store))
+	}
+	if subject != "" {
+		about = append(about, subject)
+	}
+	message := op.secrets.redact(err.Error())
+	if len(about) > 0 {
+		message = strings.Join(about, ", ") + ": " + message
+	}
+	return explained{message, err}
+}
+
+type explained struct {
+	message string
+	cause   error
+}
+
+func (e explained) Error() string { return e.message }
+func (e explained) Unwrap() error { return e.cause }

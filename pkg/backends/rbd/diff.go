@@ -51,7 +51,7 @@ func (c session) diff(ctx context.Context, base, handle string, emit func(backen
 	}
 	output, input := io.Pipe()
 	cmd.Output, cmd.Limit = input, bulkLimit
-	c.bulkSlots = c.diffSlots
+	c.queue = c.diffSlots
 
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()

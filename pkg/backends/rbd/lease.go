@@ -3,8 +3,11 @@ package rbd
 import (
 	"context"
 	"errors"
+	"slices"
 	"strconv"
+	"strings"
 	"syscall"
+	"time"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends/internal/lease"
@@ -21,18 +24,43 @@ type imageLease struct {
 }
 
 func (c session) lease(image string) imageLease {
-	c.slots = c.leaseSlots
+	c.queue = c.leaseSlots
 	return imageLease{c, leasePrefix + image}
 }
 
-// Take is refused by a full pool, and not held back, because of --force-full.
+// fullPoolDelay is how long a lock may take before the pool is suspected of being full.
+const fullPoolDelay = 3 * time.Second
+
+// Take has to find out by itself that the pool is full, since rados then waits for room and says nothing.
 func (l imageLease) Take(ctx context.Context) error {
-	_, err := l.rados(ctx, "lock", "get", l.object, lockName, "--lock-type", "shared", "--force-full",
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer time.AfterFunc(fullPoolDelay, func() {
+		if l.as(l.user, l.secrets).poolFull(ctx) {
+			cancel(fault.NoSpace)
+		}
+	}).Stop()
+	_, err := l.rados(ctx, "lock", "get", l.object, lockName, "--lock-type", "shared",
 		"--lock-tag", l.controller.Name(), "--lock-duration", strconv.Itoa(int(lease.Term.Seconds())))
+	if err != nil && errors.Is(context.Cause(ctx), fault.NoSpace) {
+		return fault.NoSpace.Errorf("the pool %s is full or at its quota; add room, or delete volumes", l.pool)
+	}
 	if errors.Is(err, syscall.EBUSY) {
 		return fault.Busy.Errorf("another controller is working on it, or was until less than %v ago", lease.Term)
 	}
 	return err
+}
+
+// poolFull is false if the monitors do not say.
+func (c session) poolFull(ctx context.Context) bool {
+	type pool struct {
+		Name  string `json:"pool_name"`
+		Flags string `json:"flags_names"`
+	}
+	pools, _ := decode[[]pool](c.ceph(ctx, "osd", "pool", "ls", "detail", "--format", "json"))
+	return slices.ContainsFunc(pools, func(p pool) bool {
+		return p.Name == c.pool && slices.Contains(strings.Split(p.Flags, ","), "full")
+	})
 }
 
 func (l imageLease) Release(ctx context.Context) error { return l.removeObject(ctx, l.object) }

@@ -17,6 +17,7 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/base/command"
 	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/flight"
 	"github.com/hawser-csi/hawser/pkg/backends"
 )
 
@@ -33,6 +34,8 @@ type session struct {
 	*store
 	user    string
 	secrets backends.Secrets
+	// queue, if set, replaces the store's usual slots.
+	queue flight.Slots
 }
 
 func (s *store) as(user string, secrets backends.Secrets) session {
@@ -87,6 +90,7 @@ func (c session) run(ctx context.Context, cmd command.Command) ([]byte, error) {
 	if cmd.Limit == bulkLimit {
 		slots = c.bulkSlots
 	}
+	slots = cmp.Or(c.queue, slots)
 	cmd.Stdin = key
 	cmd.Args = slices.Concat(cmd.Args, []string{
 		"--conf", "/dev/null", "--keyring", "/dev/null", "--keyfile", "-", "--name", "client." + c.user,

@@ -69,7 +69,7 @@ type Store interface {
 
 // Auditor is a Store that can foresee faults which a volume's ordinary life does not meet, such as a right that only a fence needs.
 type Auditor interface {
-	// Audit changes nothing. It leaves a store that cannot be reached to Ping.
+	// Audit leaves nothing behind. It leaves a store that cannot be reached to Ping.
 	Audit(ctx context.Context, secrets Secrets) []Finding
 }
 

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
 	"strings"
 	"syscall"
 
@@ -13,12 +12,8 @@ import (
 	"github.com/hawser-csi/hawser/pkg/backends"
 )
 
-const (
-	// blocklistSeconds is five years. After Ceph's default of an hour, a frozen node could write again.
-	blocklistSeconds = "157680000"
-	// cephLockName is the lock of the feature exclusive-lock.
-	cephLockName = "rbd_lock"
-)
+// blocklistSeconds is five years. After Ceph's default of an hour, a frozen node could write again.
+const blocklistSeconds = "157680000"
 
 // fence blocklists every client before it changes the metadata, which waits for whoever has librbd's exclusive lock.
 func (c session) fence(ctx context.Context, img image, clients []client) error {
@@ -27,16 +22,12 @@ func (c session) fence(ctx context.Context, img image, clients []client) error {
 			return fault.Precondition.Errorf("the image's metadata %q names no single client; "+
 				"remove it with `rbd image-meta remove`", clientEntry(img.ID, cl.address))
 		}
-		err := c.blocklist(ctx, cl.address)
-		if errors.Is(err, syscall.EACCES) {
-			err = fmt.Errorf("%w; to allow it, run %s", err, c.fenceCure())
-		}
-		if err != nil {
+		if err := c.blocklist(ctx, cl.address, blocklistSeconds); err != nil {
 			return fmt.Errorf("%s did not unmap the image, and its client %s could not be blocklisted: %w",
 				cl.Holder, cl.address, err)
 		}
 	}
-	if err := c.breakCephLock(ctx, img, clients); err != nil {
+	if err := c.takeCephLockFrom(ctx, img, clients); err != nil {
 		return err
 	}
 	for _, cl := range clients {
@@ -47,31 +38,12 @@ func (c session) fence(ctx context.Context, img image, clients []client) error {
 	return nil
 }
 
-func (c session) blocklist(ctx context.Context, address string) error {
-	_, err := c.ceph(ctx, "osd", "blocklist", "add", address, blocklistSeconds)
+func (c session) blocklist(ctx context.Context, address, seconds string) error {
+	_, err := c.ceph(ctx, "osd", "blocklist", "add", address, seconds)
+	if errors.Is(err, syscall.EACCES) {
+		return fmt.Errorf("%w; to allow it, run %s", err, c.fenceCure())
+	}
 	return err
-}
-
-// breakCephLock takes the exclusive lock from a client that is blocklisted. Left to do that, librbd or the next
-// node's kernel would blocklist the client again, for an hour in place of the years.
-func (c session) breakCephLock(ctx context.Context, img image, fenced []client) error {
-	if !slices.Contains(img.Features, "exclusive-lock") {
-		return nil
-	}
-	held, err := decode[lock](c.rados(ctx, "lock", "info", header(img.ID), cephLockName))
-	if err != nil {
-		return err
-	}
-	for _, l := range held.Lockers {
-		if !slices.ContainsFunc(fenced, func(cl client) bool { return canonical(cl.address) == canonical(l.Address) }) {
-			continue
-		}
-		_, err := c.rados(ctx, "lock", "break", header(img.ID), cephLockName, l.Client, "--lock-cookie="+string(l.Holder))
-		if ignore(err, syscall.ENOENT) != nil {
-			return fmt.Errorf("breaking the exclusive lock of %s: %w", l.Address, err)
-		}
-	}
-	return nil
 }
 
 // canonical is needed because the kernel spells IPv6 in full, and Ceph may put a protocol first.
@@ -97,11 +69,14 @@ func (c session) fenceCure() string {
 	return fmt.Sprintf("`ceph auth caps client.%s mon 'profile rbd' osd '%s'`, with any other caps that it has", c.user, osd)
 }
 
-// Audit asks to blocklist what is no address. The monitor checks the user's caps before it reads that.
+// nobody is a client that cannot exist: its host is the first address of a network kept for documentation.
+const nobody = "192.0.2.0:0/1"
+
+// Audit blocklists nobody for a second, since a user with the usual caps may not read them.
 func (s *store) Audit(ctx context.Context, secrets backends.Secrets) []backends.Finding {
 	c := s.as(s.user, secrets)
 	// A wrong key is EACCES too, and the other checks report it.
-	if s.Ping(ctx, secrets) != nil || !errors.Is(c.blocklist(ctx, "hawser-check/1"), syscall.EACCES) {
+	if s.Ping(ctx, secrets) != nil || !errors.Is(c.blocklist(ctx, nobody, "1"), syscall.EACCES) {
 		return nil
 	}
 	return []backends.Finding{{

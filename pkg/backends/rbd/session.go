@@ -107,24 +107,26 @@ func (c session) run(ctx context.Context, cmd command.Command) ([]byte, error) {
 	return out, err
 }
 
-// rbdCommand makes clones that let their parents be deleted first.
+// rbdCommand makes clones that let their parents be deleted first, and gives a client that librbd itself cuts off
+// the same long expiry as a fence does. Ceph never extends an entry that is in the blocklist.
 func rbdCommand(args ...string) command.Command {
 	return command.Command{Name: "rbd", Args: slices.Concat(args, []string{
 		"--rbd_default_clone_format", "2",
 		"--rbd_move_parent_to_trash_on_remove", "true",
 		"--rbd_move_to_trash_on_remove", "false",
+		"--rbd_blocklist_expire_seconds", blocklistSeconds,
 	})}
 }
 
 func (c session) rbd(ctx context.Context, args ...string) ([]byte, error) {
-	return c.run(ctx, rbdCommand(args...))
+	return c.runPastDeadOwner(ctx, rbdCommand(args...))
 }
 
 // bulk runs an rbd command whose time grows with the image.
 func (c session) bulk(ctx context.Context, args ...string) ([]byte, error) {
 	cmd := rbdCommand(args...)
 	cmd.Limit = bulkLimit
-	return c.run(ctx, cmd)
+	return c.runPastDeadOwner(ctx, cmd)
 }
 
 func (c session) rados(ctx context.Context, args ...string) ([]byte, error) {

@@ -160,9 +160,12 @@ func TestCheckWarnsOfAUserThatCannotFence(t *testing.T) {
 			t.Errorf("with mon '%s':\n%s", caps, report)
 		}
 	}
-	if now := blocklist(t); !slices.Equal(now, before) {
-		t.Errorf("the blocklist went from %q to %q", before, now)
-	}
+	harness.Eventually(t, func() error {
+		if now := blocklist(t); !slices.Equal(now, before) {
+			return fmt.Errorf("the blocklist went from %q to %q", before, now)
+		}
+		return nil
+	})
 }
 
 // Ceph gives an image exclusive-lock unless told otherwise, and a node that loses power keeps that lock.
@@ -183,7 +186,7 @@ func TestANodeThatDiedWithCephsOwnLockIsDetached(t *testing.T) {
 		_, err := machine.Local.Shell(`rbd status "$1" | grep none`, p.spec(imageOf(volumes[1].ID)))
 		return err
 	})
-	snapshot(t, volumes[1]) // for which librbd itself breaks the lock
+	snapshot(t, volumes[1]) // which needs the lock before any detach has freed it
 	for _, v := range volumes {
 		harness.Must(t, v.Detach(t.Context(), a))
 		pod := v.Mount(t, b)

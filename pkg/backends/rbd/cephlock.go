@@ -1,0 +1,99 @@
+package rbd
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/hawser-csi/hawser/internal/base/command"
+)
+
+// cephLockName is the lock of the feature exclusive-lock. Its owner keeps it when it dies.
+const cephLockName = "rbd_lock"
+
+func (c session) cephLock(ctx context.Context, imageID string) (lock, error) {
+	return decode[lock](c.rados(ctx, "lock", "info", header(imageID), cephLockName))
+}
+
+func (c session) breakCephLock(ctx context.Context, imageID string, owner locker) error {
+	_, err := c.rados(ctx, "lock", "break", header(imageID), cephLockName, owner.Client,
+		"--lock-cookie="+string(owner.Holder))
+	if ignore(err, syscall.ENOENT) != nil {
+		return fmt.Errorf("breaking the exclusive lock of %s: %w", owner.Address, err)
+	}
+	return nil
+}
+
+// takeCephLockFrom breaks the lock of a fenced client, whose watch would otherwise have to run out first.
+func (c session) takeCephLockFrom(ctx context.Context, img image, fenced []client) error {
+	if !slices.Contains(img.Features, "exclusive-lock") {
+		return nil
+	}
+	held, err := c.cephLock(ctx, img.ID)
+	for _, owner := range held.Lockers {
+		if slices.ContainsFunc(fenced, func(cl client) bool { return canonical(cl.address) == canonical(owner.Address) }) {
+			err = errors.Join(err, c.breakCephLock(ctx, img.ID, owner))
+		}
+	}
+	return err
+}
+
+// runPastDeadOwner runs rbd, and does for it what Ceph 16's cannot once it is given an expiry: cut off
+// the lock's dead owner, which may be a node, a client outside Hawser, or an rbd that was killed.
+func (c session) runPastDeadOwner(ctx context.Context, cmd command.Command) ([]byte, error) {
+	out, failure := c.run(ctx, cmd)
+	if failure == nil || !strings.Contains(failure.Error(), "failed to blocklist lock owner") {
+		return out, failure
+	}
+	id, err := c.subject(ctx, cmd.Args)
+	if err == nil {
+		err = c.evictDeadOwner(ctx, id)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("the image's exclusive lock has a dead owner, which could not be cut off: %w", err)
+	}
+	return c.run(ctx, cmd)
+}
+
+// subject returns the id of the first image in a command's arguments.
+func (c session) subject(ctx context.Context, args []string) (string, error) {
+	for i, arg := range args {
+		if arg == "--image-id" {
+			return args[i+1], nil
+		}
+		if strings.HasPrefix(arg, c.spec("")+"/") {
+			spec, _, _ := strings.Cut(arg, "@")
+			img, err := decode[image](c.run(ctx, rbdCommand("info", "--format", "json", spec)))
+			return img.ID, err
+		}
+	}
+	return "", errors.New("the command names no image")
+}
+
+// evictDeadOwner judges as librbd does: an owner that is alive watches the image.
+func (c session) evictDeadOwner(ctx context.Context, imageID string) error {
+	held, err := c.cephLock(ctx, imageID)
+	if err != nil {
+		return err
+	}
+	watchers, err := c.rados(ctx, "listwatchers", header(imageID))
+	if err != nil {
+		return err
+	}
+	for _, owner := range held.Lockers {
+		address := canonical(owner.Address)
+		if slices.Contains(strings.Fields(string(watchers)), owner.Client) || !clientAddress.MatchString(address) {
+			continue
+		}
+		if err := c.blocklist(ctx, address, blocklistSeconds); err != nil {
+			return err
+		}
+		if err := c.breakCephLock(ctx, imageID, owner); err != nil {
+			return err
+		}
+	}
+	return nil
+}

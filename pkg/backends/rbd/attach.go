@@ -50,7 +50,7 @@ func (l lock) heldBy(h holder) bool {
 
 func header(imageID string) string { return "rbd_header." + imageID }
 
-func (c session) lock(ctx context.Context, imageID string) (lock, error) {
+func (c cli) lock(ctx context.Context, imageID string) (lock, error) {
 	return decode[lock](c.rados(ctx, "lock", "info", header(imageID), lockName))
 }
 
@@ -65,7 +65,7 @@ var clientAddress = regexp.MustCompile(`^[\d[][\da-f.:\]]+/0*[1-9]\d*$`)
 
 func clientEntry(imageID, address string) string { return clientKey + imageID + "." + address }
 
-func (c session) clients(ctx context.Context, name, imageID string) ([]client, error) {
+func (c cli) clients(ctx context.Context, name, imageID string) ([]client, error) {
 	meta, err := c.metadata(ctx, name)
 	if err != nil {
 		return nil, err
@@ -84,7 +84,7 @@ func (c session) clients(ctx context.Context, name, imageID string) ([]client, e
 	return clients, nil
 }
 
-func (c session) forgetClient(ctx context.Context, name, imageID, address string) error {
+func (c cli) forgetClient(ctx context.Context, name, imageID, address string) error {
 	_, err := c.rbd(ctx, "image-meta", "remove", c.spec(name), clientEntry(imageID, address))
 	return ignore(err, syscall.ENOENT)
 }
@@ -120,7 +120,7 @@ func (s *store) Attach(ctx context.Context, req backends.AttachRequest) (backend
 }
 
 // acquire takes the lock for me, and returns its state.
-func (c session) acquire(ctx context.Context, img image, me holder, shared bool) (lock, error) {
+func (c cli) acquire(ctx context.Context, img image, me holder, shared bool) (lock, error) {
 	kind := "exclusive"
 	if shared {
 		kind = "shared"
@@ -146,7 +146,7 @@ func (c session) acquire(ctx context.Context, img image, me holder, shared bool)
 	}
 }
 
-func (c session) release(ctx context.Context, img image, held lock, chosen func(holder) bool) error {
+func (c cli) release(ctx context.Context, img image, held lock, chosen func(holder) bool) error {
 	for _, l := range held.Lockers {
 		if !chosen(l.Holder) {
 			continue
@@ -186,7 +186,7 @@ func (s *store) Detach(ctx context.Context, ref backends.Ref, node backends.Node
 }
 
 // checkUnused sees the users that `rbd rm` does not: a frozen node's watch expires, and a read-only mapping has none.
-func (c session) checkUnused(ctx context.Context, img image) error {
+func (c cli) checkUnused(ctx context.Context, img image) error {
 	held, err := c.lock(ctx, img.ID)
 	if err != nil {
 		return err

@@ -14,11 +14,11 @@ import (
 // cephLockName is the lock of the feature exclusive-lock. Its owner keeps it when it dies.
 const cephLockName = "rbd_lock"
 
-func (c session) cephLock(ctx context.Context, imageID string) (lock, error) {
+func (c cli) cephLock(ctx context.Context, imageID string) (lock, error) {
 	return decode[lock](c.rados(ctx, "lock", "info", header(imageID), cephLockName))
 }
 
-func (c session) breakCephLock(ctx context.Context, imageID string, owner locker) error {
+func (c cli) breakCephLock(ctx context.Context, imageID string, owner locker) error {
 	_, err := c.rados(ctx, "lock", "break", header(imageID), cephLockName, owner.Client,
 		"--lock-cookie="+string(owner.Holder))
 	if ignore(err, syscall.ENOENT) != nil {
@@ -28,7 +28,7 @@ func (c session) breakCephLock(ctx context.Context, imageID string, owner locker
 }
 
 // takeCephLockFrom breaks the lock of a fenced client, whose watch would otherwise have to run out first.
-func (c session) takeCephLockFrom(ctx context.Context, img image, fenced []client) error {
+func (c cli) takeCephLockFrom(ctx context.Context, img image, fenced []client) error {
 	if !slices.Contains(img.Features, "exclusive-lock") {
 		return nil
 	}
@@ -43,7 +43,7 @@ func (c session) takeCephLockFrom(ctx context.Context, img image, fenced []clien
 
 // runPastDeadOwner runs rbd, and does for it what Ceph 16's cannot once it is given an expiry: cut off
 // the lock's dead owner, which may be a node, a client outside Hawser, or an rbd that was killed.
-func (c session) runPastDeadOwner(ctx context.Context, cmd command.Command) ([]byte, error) {
+func (c cli) runPastDeadOwner(ctx context.Context, cmd command.Command) ([]byte, error) {
 	out, failure := c.run(ctx, cmd)
 	if failure == nil || !strings.Contains(failure.Error(), "failed to blocklist lock owner") {
 		return out, failure
@@ -59,7 +59,7 @@ func (c session) runPastDeadOwner(ctx context.Context, cmd command.Command) ([]b
 }
 
 // subject returns the id of the first image in a command's arguments.
-func (c session) subject(ctx context.Context, args []string) (string, error) {
+func (c cli) subject(ctx context.Context, args []string) (string, error) {
 	for i, arg := range args {
 		if arg == "--image-id" {
 			return args[i+1], nil
@@ -74,7 +74,7 @@ func (c session) subject(ctx context.Context, args []string) (string, error) {
 }
 
 // evictDeadOwner judges as librbd does: an owner that is alive watches the image.
-func (c session) evictDeadOwner(ctx context.Context, imageID string) error {
+func (c cli) evictDeadOwner(ctx context.Context, imageID string) error {
 	held, err := c.cephLock(ctx, imageID)
 	if err != nil {
 		return err

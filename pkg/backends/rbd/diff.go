@@ -40,7 +40,7 @@ type change struct {
 }
 
 // diff passes on the changes as it reads them, since a large image can have millions.
-func (c session) diff(ctx context.Context, base, handle string, emit func(backends.Extent) error) error {
+func (c cli) diff(ctx context.Context, base, handle string, emit func(backends.Extent) error) error {
 	target, err := c.loadSnapshot(ctx, handle)
 	if err != nil {
 		return err

@@ -16,7 +16,7 @@ import (
 const blocklistSeconds = "157680000"
 
 // fence blocklists every client before it changes the metadata, which waits for whoever has librbd's exclusive lock.
-func (c session) fence(ctx context.Context, img image, clients []client) error {
+func (c cli) fence(ctx context.Context, img image, clients []client) error {
 	for _, cl := range clients {
 		if !clientAddress.MatchString(cl.address) {
 			return fault.Precondition.Errorf("the image's metadata %q names no single client; "+
@@ -38,7 +38,7 @@ func (c session) fence(ctx context.Context, img image, clients []client) error {
 	return nil
 }
 
-func (c session) blocklist(ctx context.Context, address, seconds string) error {
+func (c cli) blocklist(ctx context.Context, address, seconds string) error {
 	_, err := c.ceph(ctx, "osd", "blocklist", "add", address, seconds)
 	if errors.Is(err, syscall.EACCES) {
 		return fmt.Errorf("%w; to allow it, run %s", err, c.fenceCure())
@@ -58,7 +58,7 @@ func canonical(client string) string {
 	return host + "/" + nonce
 }
 
-func (c session) fenceCure() string {
+func (c cli) fenceCure() string {
 	osd := "profile rbd pool=" + c.pool
 	if c.namespace != "" {
 		osd += " namespace=" + c.namespace

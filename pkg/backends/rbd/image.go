@@ -82,18 +82,18 @@ func (r recorded) depth() int {
 // clusterPrefix starts the names of one kind of image that this cluster makes.
 func (s *store) clusterPrefix(kind string) string { return kind + s.env.Digest("")[:6] + "-" }
 
-func (c session) info(ctx context.Context, name string) (image, error) {
+func (c cli) info(ctx context.Context, name string) (image, error) {
 	if err := c.settle(ctx, name); err != nil {
 		return image{}, err
 	}
 	return decode[image](c.rbd(ctx, "info", "--format", "json", c.spec(name)))
 }
 
-func (c session) metadata(ctx context.Context, name string) (map[string]string, error) {
+func (c cli) metadata(ctx context.Context, name string) (map[string]string, error) {
 	return decode[map[string]string](c.rbd(ctx, "image-meta", "list", "--format", "json", c.spec(name)))
 }
 
-func (c session) setMetadata(ctx context.Context, name, key string, value any) error {
+func (c cli) setMetadata(ctx context.Context, name, key string, value any) error {
 	text, err := json.Marshal(value)
 	if err != nil {
 		return err
@@ -102,7 +102,7 @@ func (c session) setMetadata(ctx context.Context, name, key string, value any) e
 	return err
 }
 
-func (c session) load(ctx context.Context, name string) (recorded, error) {
+func (c cli) load(ctx context.Context, name string) (recorded, error) {
 	img, err := c.info(ctx, name)
 	if err != nil || img.Format == 1 {
 		return recorded{image: img}, err
@@ -117,7 +117,7 @@ func (c session) load(ctx context.Context, name string) (recorded, error) {
 
 // ensure returns the finished image of this name. If there is none, it clears any remains and calls build.
 // The caller holds the image's lease, without which the remains could be another controller's work.
-func (c session) ensure(ctx context.Context, name string, build func() (record, error)) (recorded, error) {
+func (c cli) ensure(ctx context.Context, name string, build func() (record, error)) (recorded, error) {
 	found, err := c.load(ctx, name)
 	if found.record != nil || ignore(err, syscall.ENOENT) != nil {
 		return found, err
@@ -142,7 +142,7 @@ func (c session) ensure(ctx context.Context, name string, build func() (record, 
 }
 
 // clear removes whatever there is of an image and of the snapshot that was taken for it. img may be empty.
-func (c session) clear(ctx context.Context, img image, name string) error {
+func (c cli) clear(ctx context.Context, img image, name string) error {
 	if img.Name == "" {
 		return c.finishRemoval(ctx, name)
 	}
@@ -153,7 +153,7 @@ func (c session) clear(ctx context.Context, img image, name string) error {
 }
 
 // finishRemoval is for an image that info cannot find, as it cannot after a removal that was cut short.
-func (c session) finishRemoval(ctx context.Context, name string) error {
+func (c cli) finishRemoval(ctx context.Context, name string) error {
 	if err := c.remove(ctx, name); err != nil {
 		return ignore(err, syscall.ENOENT)
 	}
@@ -161,11 +161,11 @@ func (c session) finishRemoval(ctx context.Context, name string) error {
 }
 
 // discard removes an image. One that has clones waits in Ceph's trash, and goes with the last of them.
-func (c session) discard(ctx context.Context, name string) error {
+func (c cli) discard(ctx context.Context, name string) error {
 	return ignore(c.remove(ctx, name), syscall.ENOENT)
 }
 
-func (c session) remove(ctx context.Context, name string) error {
+func (c cli) remove(ctx context.Context, name string) error {
 	err := c.rework(ctx, "rm", name)
 	if errors.Is(err, syscall.EBUSY) {
 		return fault.InUse.Errorf("a client has the image open; `rbd status %s` names it: %w", c.spec(name), err)
@@ -174,13 +174,13 @@ func (c session) remove(ctx context.Context, name string) error {
 }
 
 // rework runs rm or flatten.
-func (c session) rework(ctx context.Context, verb, name string) error {
+func (c cli) rework(ctx context.Context, verb, name string) error {
 	_, err := c.bulk(ctx, verb, "--no-progress", c.spec(name))
 	return err
 }
 
 // branch clones source through a snapshot that has the clone's name.
-func (c session) branch(ctx context.Context, source image, name string, options ...string) error {
+func (c cli) branch(ctx context.Context, source image, name string, options ...string) error {
 	if !slices.Contains(source.Features, "layering") {
 		return fault.Precondition.Errorf("the image %s lacks the feature layering, which snapshots and clones need; `rbd migration` can add it", source.Name)
 	}
@@ -197,7 +197,7 @@ func (c session) branch(ctx context.Context, source image, name string, options 
 }
 
 // takeSnapshot replaces one that a killed call has left. The node may not have heard of that, and would write into it.
-func (c session) takeSnapshot(ctx context.Context, snapshot string) error {
+func (c cli) takeSnapshot(ctx context.Context, snapshot string) error {
 	_, err := c.rbd(ctx, "snap", "create", "--no-progress", snapshot)
 	if !errors.Is(err, syscall.EEXIST) {
 		return err
@@ -211,7 +211,7 @@ func (c session) takeSnapshot(ctx context.Context, snapshot string) error {
 
 // unbranch removes the snapshot that branch took for child, which Ceph keeps out of sight while clones need it.
 // If that was the last snapshot of a retired image, the image goes too.
-func (c session) unbranch(ctx context.Context, child image) error {
+func (c cli) unbranch(ctx context.Context, child image) error {
 	if child.Parent == nil || child.Parent.Trash {
 		return nil
 	}
@@ -225,7 +225,7 @@ func (c session) unbranch(ctx context.Context, child image) error {
 	return c.reap(ctx, child.Parent.ID)
 }
 
-func (c session) resize(ctx context.Context, name string, size int64) error {
+func (c cli) resize(ctx context.Context, name string, size int64) error {
 	if _, err := c.rbd(ctx, "resize", "--no-progress", "--size", sizeArgument(size), c.spec(name)); err != nil {
 		return fmt.Errorf("growing to %d bytes: %w", size, err)
 	}

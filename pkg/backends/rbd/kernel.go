@@ -106,7 +106,7 @@ func (m *mapping) readOptions(options string) {
 	}
 }
 
-func (c session) mapRequest(ctx context.Context, image string, readOnly bool) (string, error) {
+func (c cli) mapRequest(ctx context.Context, image string, readOnly bool) (string, error) {
 	key, err := c.key()
 	if err != nil {
 		return "", err
@@ -129,7 +129,7 @@ func (c session) mapRequest(ctx context.Context, image string, readOnly bool) (s
 	return strings.Join([]string{monitors, options, c.pool, image, "-", c.mark()}, " "), nil
 }
 
-func (c session) mapImage(ctx context.Context, image string, readOnly bool) (*mapping, error) {
+func (c cli) mapImage(ctx context.Context, image string, readOnly bool) (*mapping, error) {
 	request, err := c.mapRequest(ctx, image, readOnly)
 	if err != nil {
 		return nil, err

@@ -19,11 +19,11 @@ const leasePrefix = "hawser.v1.lease."
 // imageLease is a shared lock with the holder as its tag. Ceph admits only lockers with one tag, so each run
 // of rados, which is a new client, can add to the holder's time and to nobody else's.
 type imageLease struct {
-	session
+	cli
 	object string
 }
 
-func (c session) lease(image string) imageLease {
+func (c cli) lease(image string) imageLease {
 	c.queue = c.leaseSlots
 	return imageLease{c, leasePrefix + image}
 }
@@ -52,7 +52,7 @@ func (l imageLease) Take(ctx context.Context) error {
 }
 
 // poolFull is false if the monitors do not say.
-func (c session) poolFull(ctx context.Context) bool {
+func (c cli) poolFull(ctx context.Context) bool {
 	type pool struct {
 		Name  string `json:"pool_name"`
 		Flags string `json:"flags_names"`
@@ -66,7 +66,7 @@ func (c session) poolFull(ctx context.Context) bool {
 func (l imageLease) Release(ctx context.Context) error { return l.removeObject(ctx, l.object) }
 
 // removeObject works in a full pool too.
-func (c session) removeObject(ctx context.Context, object string) error {
+func (c cli) removeObject(ctx context.Context, object string) error {
 	_, err := c.rados(ctx, "rm", object, "--force-full")
 	return ignore(err, syscall.ENOENT)
 }

@@ -47,7 +47,7 @@ func (s *store) Connect(ctx context.Context, req backends.ConnectRequest) (backe
 }
 
 // connect replaces what an interrupted call has left, since that client may have been blocklisted meanwhile.
-func (c session) connect(ctx context.Context, left *mapping, req backends.ConnectRequest) (*mapping, error) {
+func (c cli) connect(ctx context.Context, left *mapping, req backends.ConnectRequest) (*mapping, error) {
 	if left != nil {
 		if err := c.disconnect(ctx, left); err != nil {
 			return nil, err
@@ -68,7 +68,7 @@ func (c session) connect(ctx context.Context, left *mapping, req backends.Connec
 	return m, req.Note.Save(note{Client: m.address})
 }
 
-func (c session) checkNotFenced(ctx context.Context, m *mapping) error {
+func (c cli) checkNotFenced(ctx context.Context, m *mapping) error {
 	if m.readOnly {
 		return nil
 	}
@@ -80,7 +80,7 @@ func (c session) checkNotFenced(ctx context.Context, m *mapping) error {
 }
 
 // signOn records the mapping's client, so that Detach can cut it off long after its watch has expired.
-func (c session) signOn(ctx context.Context, m *mapping) error {
+func (c cli) signOn(ctx context.Context, m *mapping) error {
 	if m.imageID == "" {
 		return errFormat1(m.image)
 	}
@@ -88,7 +88,7 @@ func (c session) signOn(ctx context.Context, m *mapping) error {
 }
 
 // checkMayWrite must come after signOn. It refuses a node that does not hold the lock, or has mapped the image by other means.
-func (c session) checkMayWrite(ctx context.Context, m *mapping) error {
+func (c cli) checkMayWrite(ctx context.Context, m *mapping) error {
 	if twin := m.twin(); twin != "" {
 		return fault.InUse.Errorf("this node also has the image mapped as %s; unmap that first", twin)
 	}

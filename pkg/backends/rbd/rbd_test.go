@@ -73,14 +73,14 @@ func TestKeyForms(t *testing.T) {
 		{"key": testKey, "passphrase": "x"}, {"userKey": testKey, "userID": "x"}, {"anything": " " + testKey + "\r"},
 		{"keyring": "[client.a]\r\n\tkey = " + testKey + "\r\n\tcaps mon = \"profile rbd\""},
 	} {
-		if got, err := (session{secrets: secrets}).key(); got != testKey {
+		if got, err := (cli{secrets: secrets}).key(); got != testKey {
 			t.Errorf("%q: got %q, error %v", secrets, got, err)
 		}
 	}
 	for _, secrets := range []backends.Secrets{
 		nil, {"a": testKey, "b": testKey}, {"key": testKey + ",ro"}, {"key": base64.StdEncoding.EncodeToString([]byte(testKey))},
 	} {
-		if _, err := (session{secrets: secrets}).key(); !errors.Is(err, fault.Denied) || strings.Contains(err.Error(), testKey) {
+		if _, err := (cli{secrets: secrets}).key(); !errors.Is(err, fault.Denied) || strings.Contains(err.Error(), testKey) {
 			t.Errorf("%q: got error %v", secrets, err)
 		}
 	}

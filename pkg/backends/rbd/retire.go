@@ -10,7 +10,7 @@ import (
 )
 
 // retire frees the name of a deleted volume whose image must stay for its snapshots.
-func (c session) retire(ctx context.Context, img image) error {
+func (c cli) retire(ctx context.Context, img image) error {
 	snapshots, err := decode[[]struct {
 		Name string `json:"name"`
 	}](c.rbd(ctx, "snap", "ls", "--format", "json", c.spec(img.Name)))
@@ -29,7 +29,7 @@ func (c session) retire(ctx context.Context, img image) error {
 }
 
 // reap removes the retired image with this id, if there is one and it has no snapshot left.
-func (c session) reap(ctx context.Context, id string) error {
+func (c cli) reap(ctx context.Context, id string) error {
 	err := ignore(c.discard(ctx, retiredPrefix+id), syscall.ENOTEMPTY)
 	if errors.Is(err, fault.InUse) {
 		return fault.Busy.Errorf("another call is using the deleted volume's image: %w", err)
@@ -42,7 +42,7 @@ func nameObject(image string) string { return "rbd_id." + image }
 
 // mendRename settles a retire that was killed, and reports whether that has retired the image. Ceph renames in three
 // writes, and cannot resume: it copies the name's object, changes the pool's directory, and removes the old object.
-func (c session) mendRename(ctx context.Context, img image) (retired bool, err error) {
+func (c cli) mendRename(ctx context.Context, img image) (retired bool, err error) {
 	_, err = c.rados(ctx, "getomapval", "rbd_directory", "name_"+img.Name, "/dev/null")
 	switch {
 	case err == nil:

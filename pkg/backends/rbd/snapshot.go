@@ -31,7 +31,7 @@ func (r recorded) whole() bool {
 	return r.record != nil && r.Parent != nil && r.Parent.Snapshot == r.Name
 }
 
-func (c session) loadSnapshot(ctx context.Context, handle string) (recorded, error) {
+func (c cli) loadSnapshot(ctx context.Context, handle string) (recorded, error) {
 	if err := checkSnapshot(handle); err != nil {
 		return recorded{}, err
 	}
@@ -80,7 +80,7 @@ func (s *store) CreateSnapshot(ctx context.Context, req backends.SnapshotRequest
 	return made.snapshot(), nil
 }
 
-func (c session) buildSnapshot(ctx context.Context, req backends.SnapshotRequest) (record, error) {
+func (c cli) buildSnapshot(ctx context.Context, req backends.SnapshotRequest) (record, error) {
 	source, err := c.loadVolume(ctx, req.Volume)
 	if err != nil {
 		return record{}, err

@@ -22,7 +22,7 @@ type trashed struct {
 
 // sweepTrash removes deleted volumes that no clone needs. `rbd rm` removes them after their last clone,
 // but if it is killed meanwhile, the next one no longer finds them.
-func (c session) sweepTrash(ctx context.Context) error {
+func (c cli) sweepTrash(ctx context.Context) error {
 	all, err := decode[[]trashed](c.rbd(ctx, "trash", "ls", "--all", "--format", "json", c.spec("")))
 	if err != nil {
 		return err
@@ -45,7 +45,7 @@ func (c session) sweepTrash(ctx context.Context) error {
 	return nil
 }
 
-func (c session) removeIfAbandoned(ctx context.Context, id string, keptForClones bool) error {
+func (c cli) removeIfAbandoned(ctx context.Context, id string, keptForClones bool) error {
 	snapshots, err := decode[[]struct{}](c.rbd(ctx, c.byID(id, "snap", "ls", "--all", "--format", "json")...))
 	halfRemoved := errors.Is(err, syscall.ENOENT)
 	if !halfRemoved && (err != nil || !keptForClones || len(snapshots) > 0) {

@@ -27,14 +27,14 @@ func checkVolume(handle string) error {
 	return nil
 }
 
-func (c session) volumeInfo(ctx context.Context, handle string) (image, error) {
+func (c cli) volumeInfo(ctx context.Context, handle string) (image, error) {
 	if err := checkVolume(handle); err != nil {
 		return image{}, err
 	}
 	return c.info(ctx, handle)
 }
 
-func (c session) loadVolume(ctx context.Context, handle string) (recorded, error) {
+func (c cli) loadVolume(ctx context.Context, handle string) (recorded, error) {
 	if err := checkVolume(handle); err != nil {
 		return recorded{}, err
 	}
@@ -72,7 +72,7 @@ func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backend
 	return made.volume(), err
 }
 
-func (c session) create(ctx context.Context, req backends.CreateRequest, options []string) (recorded, error) {
+func (c cli) create(ctx context.Context, req backends.CreateRequest, options []string) (recorded, error) {
 	made, err := c.ensure(ctx, req.Handle, func() (record, error) {
 		depth, err := c.build(ctx, req, options)
 		return record{Volume: req.Origin.Volume, Snapshot: req.Origin.Snapshot, Created: time.Now().UTC(), Depth: depth}, err
@@ -87,7 +87,7 @@ func (c session) create(ctx context.Context, req backends.CreateRequest, options
 }
 
 // build makes the image at its full size, and returns its depth.
-func (c session) build(ctx context.Context, req backends.CreateRequest, options []string) (depth int, err error) {
+func (c cli) build(ctx context.Context, req backends.CreateRequest, options []string) (depth int, err error) {
 	var source recorded
 	switch {
 	case req.Origin.Volume != "":
@@ -117,7 +117,7 @@ func (s *store) Delete(ctx context.Context, ref backends.Ref) error {
 	return lease.HoldToFree(ctx, c.lease(ref.Handle), func(ctx context.Context) error { return c.delete(ctx, ref.Handle) })
 }
 
-func (c session) delete(ctx context.Context, name string) error {
+func (c cli) delete(ctx context.Context, name string) error {
 	img, err := c.info(ctx, name)
 	if errors.Is(err, fault.NotFound) {
 		if err := c.finishRemoval(ctx, name); err != nil {
@@ -149,7 +149,7 @@ func (c session) delete(ctx context.Context, name string) error {
 }
 
 // checkUnwatched makes the check that `rbd rm` does not reach on an image with snapshots.
-func (c session) checkUnwatched(ctx context.Context, img image) error {
+func (c cli) checkUnwatched(ctx context.Context, img image) error {
 	status, err := decode[struct {
 		Watchers []struct {
 			Address string `json:"address"`

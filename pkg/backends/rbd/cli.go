@@ -29,8 +29,8 @@ const (
 	bulkLimit = 6 * time.Hour
 )
 
-// session runs Ceph's programs as one user. They read no file of the host's.
-type session struct {
+// cli runs Ceph's programs as one user. They read no file of the host's.
+type cli struct {
 	*store
 	user    string
 	secrets backends.Secrets
@@ -38,8 +38,8 @@ type session struct {
 	queue flight.Slots
 }
 
-func (s *store) as(user string, secrets backends.Secrets) session {
-	return session{store: s, user: user, secrets: secrets}
+func (s *store) as(user string, secrets backends.Secrets) cli {
+	return cli{store: s, user: user, secrets: secrets}
 }
 
 // spec returns the full name of an image, or of the store itself if image is empty.
@@ -55,7 +55,7 @@ func (s *store) byID(id string, args ...string) []string {
 var keyringEntry = regexp.MustCompile(`(?m)^\s*key\s*=\s*(\S+)`)
 
 // key returns the user's cephx key: the entry `key`, or else the only entry. Either may be a keyring of one user.
-func (c session) key() (string, error) {
+func (c cli) key() (string, error) {
 	key := cmp.Or(c.secrets["key"], c.secrets["userKey"])
 	if len(c.secrets) == 1 {
 		for _, key = range c.secrets {
@@ -77,7 +77,7 @@ func (c session) key() (string, error) {
 	return base64.StdEncoding.EncodeToString(raw), nil
 }
 
-func (c session) run(ctx context.Context, cmd command.Command) ([]byte, error) {
+func (c cli) run(ctx context.Context, cmd command.Command) ([]byte, error) {
 	key, err := c.key()
 	if err != nil {
 		return nil, err
@@ -118,18 +118,18 @@ func rbdCommand(args ...string) command.Command {
 	})}
 }
 
-func (c session) rbd(ctx context.Context, args ...string) ([]byte, error) {
+func (c cli) rbd(ctx context.Context, args ...string) ([]byte, error) {
 	return c.runPastDeadOwner(ctx, rbdCommand(args...))
 }
 
 // bulk runs an rbd command whose time grows with the image.
-func (c session) bulk(ctx context.Context, args ...string) ([]byte, error) {
+func (c cli) bulk(ctx context.Context, args ...string) ([]byte, error) {
 	cmd := rbdCommand(args...)
 	cmd.Limit = bulkLimit
 	return c.runPastDeadOwner(ctx, cmd)
 }
 
-func (c session) rados(ctx context.Context, args ...string) ([]byte, error) {
+func (c cli) rados(ctx context.Context, args ...string) ([]byte, error) {
 	// Without --no-mon-config, rados hides why it could not connect.
 	args = slices.Concat(args, []string{"--pool", c.pool, "--no-mon-config"})
 	if c.namespace != "" {
@@ -138,7 +138,7 @@ func (c session) rados(ctx context.Context, args ...string) ([]byte, error) {
 	return c.run(ctx, command.Command{Name: "rados", Args: args})
 }
 
-func (c session) ceph(ctx context.Context, args ...string) ([]byte, error) {
+func (c cli) ceph(ctx context.Context, args ...string) ([]byte, error) {
 	return c.run(ctx, command.Command{Name: "ceph", Args: args})
 }
 
@@ -165,7 +165,7 @@ func (r refusal) Unwrap() error { return r.errno }
 // printedErrno finds the errno in the words of rados and ceph, which exit with 1 for most failures.
 var printedErrno = regexp.MustCompile(`(?:\(|errno |error -?)(\d+)\b`)
 
-func (c session) classify(program string, err error) error {
+func (c cli) classify(program string, err error) error {
 	errno := syscall.Errno(command.ExitCode(err))
 	if found := printedErrno.FindAllStringSubmatch(err.Error(), -1); program != "rbd" && found != nil {
 		number, _ := strconv.ParseUint(found[len(found)-1][1], 10, 16)
@@ -184,7 +184,7 @@ func (c session) classify(program string, err error) error {
 var missingPlace = regexp.MustCompile(`error opening (\w+ )?pool|namespace '.*' does not exist|data pool .* does not exist|couldn't connect`)
 
 // explain gives a kind to an error that wraps an errno from Ceph or from the kernel's client.
-func (c session) explain(err error) error {
+func (c cli) explain(err error) error {
 	errno, _ := errors.AsType[syscall.Errno](err)
 	switch errno {
 	case syscall.ENOENT:

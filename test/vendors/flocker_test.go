@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
 
 	"github.com/hawser-csi/hawser/test/conformance"
@@ -119,4 +120,27 @@ func TestFlockerDatasetOfANodeThatHasGone(t *testing.T) {
 		}
 		return nil
 	})
+}
+
+// An agent loses sight of its own mount of a dataset as soon as that is bound elsewhere.
+func TestFlockerDatasetInUse(t *testing.T) {
+	t.Parallel()
+	s, cluster := startFlocker(t)
+	d := s.run(t, 2)
+	v := d.Volume(t, harness.Claim{})
+	pod := v.Mount(t, d.Node)
+	want(t, "health", controllerHealth(t, d, v), "")
+	listed, err := d.Controller.ControllerListVolumeHealth(t.Context(), &csi.ControllerListVolumeHealthRequest{})
+	if strings.Contains(listed.String(), "DatasetNotMounted") || err != nil {
+		t.Errorf("listed %v, error %v", listed, err)
+	}
+	harness.Must(t, v.Attach(harness.Once(t.Context()), d.Node))
+	harness.Must(t, v.Stage(harness.Once(t.Context()), d.Node))
+	pod.Write(t, "still attached")
+
+	cluster.Move(handle(v), "node2")
+	if pod.TryWrite("after the move") == nil {
+		t.Error("the lease stopped another tool's move, which the docs say that it does not")
+	}
+	want(t, "health after another tool's move", controllerHealth(t, d, v), "DatasetMoved")
 }

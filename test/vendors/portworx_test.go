@@ -39,13 +39,16 @@ func TestPortworxCreate(t *testing.T) {
 	s, cluster := startPortworx(t, false)
 	d := s.run(t, 1)
 	plain := d.Volume(t, harness.Claim{Size: 1})
-	defaults := portworxsim.Spec{Size: harness.GiB, HALevel: 1, Format: "FS_TYPE_EXT4", Cos: "LOW", IOProfile: "IO_PROFILE_AUTO", AggregationLevel: 1}
+	defaults := portworxsim.Spec{
+		Size: harness.GiB, HALevel: 1, Format: "FS_TYPE_EXT4", Cos: "LOW", IOProfile: "IO_PROFILE_AUTO",
+		AggregationLevel: 1, Xattr: "COW_ON_DEMAND", Fastpath: true,
+	}
 	want(t, "the default spec", cluster.Volume(handle(plain)).Spec, defaults)
 
 	tuned := d.Volume(t, harness.Claim{Parameters: map[string]string{
 		"fs": "XFS", "repl": "2", "block_size": "32", "priority_io": "3", "snap_interval": "70", "aggregation_level": "auto", "journal": "True",
 		"io_profile": "db_remote", "secret_key": "vault-key", "nodes": "a;b", "group": "db", "io_throttle_wr_bw": "10", "labels": "team=a b, tier=1",
-		"csi.storage.k8s.io/pvc/name": "data-db-0",
+		"csi.storage.k8s.io/pvc/name": "data-db-0", "cow_ondemand": "false", "fastpath": "false",
 	}})
 	spec := portworxsim.Spec{
 		Size: harness.GiB, HALevel: 2, Format: "FS_TYPE_XFS", BlockSize: 32768, Cos: "HIGH", SnapshotInterval: 70, AggregationLevel: math.MaxUint32,
@@ -90,6 +93,22 @@ func TestPortworxGrowthAndClones(t *testing.T) {
 	}
 	single := d.Volume(t, harness.Claim{FromVolume: shared.ID, Size: shared.Size})
 	want(t, "sharing of a single-node clone", cluster.Volume(handle(single)).Spec.Sharedv4, false)
+}
+
+func TestPortworxSingleNodeCopyOfASharedVolumeHasOneWriter(t *testing.T) {
+	t.Parallel()
+	s, _ := startPortworx(t, false)
+	d := s.run(t, 2)
+	for _, sharing := range []string{"shared", "sharedv4"} {
+		source := d.Volume(t, harness.Claim{Parameters: map[string]string{sharing: "true"}})
+		snapshot, err := source.Snapshot(t.Context(), "")
+		harness.Must(t, err)
+		for _, claim := range []harness.Claim{{FromVolume: source.ID}, {FromSnapshot: snapshot.GetSnapshotId()}} {
+			v := d.Volume(t, claim)
+			v.Mount(t, d.Nodes[0])
+			harness.WantCode(t, v.Stage(t.Context(), d.Nodes[1]), codes.FailedPrecondition, "node1")
+		}
+	}
 }
 
 func TestPortworxModify(t *testing.T) {

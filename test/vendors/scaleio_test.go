@@ -60,6 +60,23 @@ func TestScaleIOVersionsAndSessions(t *testing.T) {
 	}
 }
 
+// Each generation of the array has its own codes for a mapping that exists already, or no longer.
+func TestScaleIOMappingThatAnotherControllerChangedFirst(t *testing.T) {
+	t.Parallel()
+	for _, version := range []string{"3.6", "4.5"} {
+		t.Run(version, func(t *testing.T) {
+			s, array := startScaleIO(t, version)
+			d := s.run(t, 1)
+			v := d.Volume(t, harness.Claim{})
+			s.Overtake("MappedSdc ")
+			harness.Must(t, v.Attach(harness.Once(t.Context()), d.Node))
+			want(t, "mappings", array.MappedTo(handle(v)), []string{"node1"})
+			harness.Must(t, v.Detach(harness.Once(t.Context()), d.Node))
+			want(t, "mappings", len(array.MappedTo(handle(v))), 0)
+		})
+	}
+}
+
 func TestScaleIOCreate(t *testing.T) {
 	t.Parallel()
 	s, array := startScaleIO(t, "")

@@ -33,11 +33,14 @@ type dataset struct {
 	Deleted  bool              `json:"deleted,omitzero"`
 }
 
-// state is what the agents see of a dataset. It has no primary or path while it is mounted nowhere.
+// state is what the agents see of a dataset. It has no primary or path while it is mounted nowhere,
+// nor while it is staged: an agent keeps only the last mount point of a device, and that is then not its own.
 type state struct {
 	ID            string `json:"dataset_id"`
 	Primary, Path string
 }
+
+func (s state) unplaced() bool { return s.ID != "" && s.Primary == "" }
 
 type lease struct {
 	Dataset string `json:"dataset_id"`

@@ -9,8 +9,10 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"k8s.io/klog/v2"
+	mountutils "k8s.io/mount-utils"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/base/poll"
@@ -23,6 +25,10 @@ const (
 	uuidTag = "flk"
 	// pathKey is the attachment's key for where the agent has mounted the dataset.
 	pathKey = "path"
+	// mountRoot is where an agent mounts, unless it was built to use another place.
+	mountRoot = "/flocker"
+	// pathWait is how long a dataset that is at its node already gets to show its path, which one in use never does.
+	pathWait = 2 * time.Second
 )
 
 // Attach takes the lease first, which keeps any other node from pulling the dataset away, and then moves it.
@@ -38,15 +44,19 @@ func (s *store) Attach(ctx context.Context, req backends.AttachRequest) (backend
 	if err := a.acquire(ctx, d, target); err != nil {
 		return nil, err
 	}
-	if d.Primary != target {
+	moved := d.Primary != target
+	if moved {
 		if err := a.move(ctx, d, target); err != nil {
 			a.undoLease(ctx, d, err)
 			return nil, err
 		}
 	}
 	var seen state
+	start := time.Now()
 	err = poll.Until(ctx, agentWait, "the dataset "+d.ID+" to be mounted on "+req.Node.Name+agentAdvice, func() (bool, error) {
-		seen, err = a.state(ctx, d)
+		if seen, err = a.state(ctx, d); !moved && seen.unplaced() && time.Since(start) > pathWait {
+			seen = state{Primary: target, Path: filepath.Join(mountRoot, d.ID)} // which Connect confirms
+		}
 		return seen.Primary == target && seen.Path != "", err
 	})
 	return backends.Attachment{pathKey: seen.Path}, err
@@ -149,9 +159,23 @@ func (s *store) Connect(_ context.Context, req backends.ConnectRequest) (backend
 	}
 	point, err := mounter.Inspect(path)
 	if err == nil && !point.Mounted {
+		if other, found := mountNamed(filepath.Base(path)); found && filepath.Dir(path) == mountRoot {
+			return backends.Source{Directory: other}, nil
+		}
 		err = fault.Precondition.Errorf("the dataset's path %s is not a mount; check flocker-dataset-agent, and that the host's mounts under %s reach the driver", path, filepath.Dir(path))
 	}
 	return backends.Source{Directory: path}, err
+}
+
+// mountNamed finds the agent's mount of a dataset where Attach had to assume its path.
+func mountNamed(datasetID string) (string, bool) {
+	mounts, _ := mountutils.ParseMountInfo("/proc/self/mountinfo")
+	for _, m := range mounts {
+		if filepath.Base(m.MountPoint) == datasetID && m.Root == "/" {
+			return m.MountPoint, true
+		}
+	}
+	return "", false
 }
 
 // Disconnect has nothing to undo: the mount is the agent's.

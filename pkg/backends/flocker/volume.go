@@ -40,8 +40,8 @@ func (s *store) Volume(ctx context.Context, ref backends.Ref) (backends.Volume, 
 	if err != nil {
 		return backends.Volume{}, err
 	}
-	seen, err := a.state(ctx, d)
-	return d.describe(ref.Handle, seen), err
+	now, err := a.status(ctx)
+	return d.describe(ref.Handle, now.problems(d)), err
 }
 
 func (s *store) Volumes(ctx context.Context, secrets backends.Secrets) ([]backends.Volume, error) {
@@ -50,29 +50,19 @@ func (s *store) Volumes(ctx context.Context, secrets backends.Secrets) ([]backen
 	if err != nil {
 		return nil, err
 	}
-	states, err := list[state](ctx, a, "/state/datasets")
-	seen := make(map[string]state, len(states))
-	for _, entry := range states {
-		seen[entry.ID] = entry
-	}
+	now, err := a.status(ctx)
 	var ours []backends.Volume
 	owner := s.env.Owner()
 	for _, d := range all {
 		if !d.Deleted && d.Metadata[ownerKey] == owner {
-			ours = append(ours, d.describe(d.Metadata[nameKey], seen[d.ID]))
+			ours = append(ours, d.describe(d.Metadata[nameKey], now.problems(d)))
 		}
 	}
 	return ours, err
 }
 
-func (d dataset) describe(handle string, seen state) backends.Volume {
-	described := backends.Volume{Handle: handle, Size: d.Size, Origin: &backends.Origin{}}
-	if seen.Path == "" {
-		described.Problems = []backends.Problem{{
-			Severity: backends.Inaccessible, Reason: "DatasetNotMounted", Message: "no Flocker agent reports the dataset as mounted",
-		}}
-	}
-	return described
+func (d dataset) describe(handle string, problems []backends.Problem) backends.Volume {
+	return backends.Volume{Handle: handle, Size: d.Size, Origin: &backends.Origin{}, Problems: problems}
 }
 
 func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backends.Volume, error) {
@@ -84,12 +74,11 @@ func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backend
 	if err != nil {
 		return backends.Volume{}, err
 	}
-	var seen state
 	err = poll.Until(ctx, agentWait, "a node to make the dataset "+d.ID+agentAdvice, func() (bool, error) {
-		seen, err = a.state(ctx, d)
+		seen, err := a.state(ctx, d)
 		return seen.ID != "", err
 	})
-	return d.describe(req.Handle, seen), err
+	return d.describe(req.Handle, nil), err
 }
 
 // configure makes sure that the configuration has the dataset.

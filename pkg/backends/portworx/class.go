@@ -16,7 +16,7 @@ const (
 	noFilesystem    = "none"
 )
 
-// class holds the StorageClass parameters, with the in-tree plugin's defaults, which the SDK does not apply.
+// class holds the StorageClass parameters, with the defaults of Portworx's own drivers, which the SDK does not apply.
 type class struct {
 	spec       spec
 	filesystem string
@@ -44,6 +44,8 @@ func readClass(p *params.Set) class {
 			Sticky:           p.Bool("sticky", false),
 			Journal:          p.Bool("journal", false),
 			NoDiscard:        p.Bool("nodiscard", false),
+			Xattr: readXattr(p),
+			Fastpath: p.Bool("fastpath", true),
 			Encrypted:        p.Bool("secure", false) || p.Has("secret_key"),
 			KeyName:          p.String("secret_key", ""),
 			ReplicaSet:       replicaSet{readNodes(p)},
@@ -88,6 +90,13 @@ func readBlockSize(p *params.Set) int64 {
 		p.Fail("block_size", "%q is not a power of two such as 4096 or 32k", text)
 	}
 	return size
+}
+
+func readXattr(p *params.Set) string {
+	if p.Bool("cow_ondemand", true) {
+		return "COW_ON_DEMAND"
+	}
+	return ""
 }
 
 func readAggregation(p *params.Set) int64 {

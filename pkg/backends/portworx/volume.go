@@ -133,7 +133,7 @@ func (a api) finishClone(ctx context.Context, v volume, wanted spec) error {
 		c.Size = wanted.Size
 	}
 	if wanted.shared() != v.Spec.shared() {
-		c.SharedV4 = new(wanted.shared())
+		c.Shared, c.SharedV4 = changed(v.Spec.Shared, wanted.Shared), changed(v.Spec.SharedV4, wanted.SharedV4)
 	}
 	err := a.update(ctx, v, c, map[string]string{unfinishedLabel: "false"})
 	if err == nil || fault.Passing(err) {
@@ -150,6 +150,13 @@ func (a api) finishClone(ctx context.Context, v volume, wanted spec) error {
 		klog.FromContext(ctx).Error(err, "Could not remove an unfinished clone", "volume", v.Locator.Name)
 	}
 	return err
+}
+
+func changed(from, to bool) *bool {
+	if from == to {
+		return nil
+	}
+	return &to
 }
 
 func (s *store) Delete(ctx context.Context, ref backends.Ref) error {

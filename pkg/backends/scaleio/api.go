@@ -3,8 +3,10 @@ package scaleio
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net/url"
+	"slices"
 	"strings"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
@@ -187,17 +189,32 @@ func (a api) snapshotVolumes(ctx context.Context, writable bool, defs ...snapsho
 }
 
 func (a api) addMapping(ctx context.Context, v volume, sdcID, accessMode string, multiple bool) error {
-	return except(a.act(ctx, v, "addMappedSdc", struct {
+	err := a.act(ctx, v, "addMappedSdc", struct {
 		SdcID    string `json:"sdcId"`
 		Multiple string `json:"allowMultipleMappings"`
 		Access   string `json:"accessMode,omitempty"`
-	}{sdcID, strings.ToUpper(fmt.Sprint(multiple)), accessMode}), codeAlreadyMapped)
+	}{sdcID, strings.ToUpper(fmt.Sprint(multiple)), accessMode})
+	return a.unlessMappingIs(ctx, v, sdcID, true, err)
 }
 
 func (a api) removeMapping(ctx context.Context, v volume, sdcID string) error {
-	return except(a.act(ctx, v, "removeMappedSdc", struct {
+	err := a.act(ctx, v, "removeMappedSdc", struct {
 		SdcID string `json:"sdcId"`
-	}{sdcID}), codeNotMapped, codeNoSuchMapping)
+	}{sdcID})
+	return a.unlessMappingIs(ctx, v, sdcID, false, err)
+}
+
+// unlessMappingIs drops a refusal if the mapping is as it was wanted. The codes for that differ between versions.
+func (a api) unlessMappingIs(ctx context.Context, v volume, sdcID string, wanted bool, err error) error {
+	if _, refused := errors.AsType[refusal](err); !refused {
+		return err
+	}
+	now, lookErr := a.findByID(ctx, v.ID)
+	mapped := slices.ContainsFunc(now.MappedSdcInfo, func(m mapping) bool { return m.SdcID == sdcID })
+	if lookErr == nil && mapped == wanted {
+		return nil
+	}
+	return cmp.Or(lookErr, err)
 }
 
 func (a api) setLimits(ctx context.Context, v volume, sdcID string, l limits) error {

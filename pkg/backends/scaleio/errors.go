@@ -15,11 +15,8 @@ import (
 type code int
 
 const (
-	codeNotFound      code = 3
-	codeAlreadyMapped code = 81
-	codeNotMapped     code = 84
-	codeRemoving      code = 212
-	codeNoSuchMapping code = 4039
+	codeNotFound code = 3
+	codeRemoving code = 212
 )
 
 // kinds classifies the codes. Plain "not found" is left out, since it does not say what is missing.

@@ -2,6 +2,7 @@
 package flockersim
 
 import (
+	"cmp"
 	"crypto/tls"
 	"errors"
 	"fmt"
@@ -195,7 +196,7 @@ func (c *Cluster) converge() {
 	for _, d := range c.datasets {
 		switch primary := c.node(d.primary); {
 		case d.mountedOn != nil:
-			if (d.deleted || d.mountedOn != primary) && c.leases[d.id] != d.mountedOn.uuid && c.Check(d.unmount()) {
+			if (d.deleted || d.mountedOn != primary) && !c.keptByLease(d) && c.Check(d.unmount()) {
 				c.Later(c.converge)
 			}
 		case d.deleted && d.disk != nil && primary != nil: // no other agent would
@@ -205,6 +206,39 @@ func (c *Cluster) converge() {
 			c.Check(c.mount(d, primary))
 		}
 	}
+}
+
+func (c *Cluster) keptByLease(d *dataset) bool {
+	return c.leases[d.id] == d.mountedOn.uuid && c.seenMounted(d)
+}
+
+// seenMounted is false once the dataset is bound anywhere, since an agent keeps only a device's last mount point.
+func (c *Cluster) seenMounted(d *dataset) bool {
+	if d.mountedOn == nil {
+		return false
+	}
+	table, err := os.ReadFile(fmt.Sprintf("/proc/%d/mounts", cmp.Or(int(d.mountedOn.machine), os.Getpid())))
+	c.Check(err)
+	last := ""
+	for line := range strings.Lines(string(table)) {
+		if fields := strings.Fields(line); fields[0] == d.device.Path {
+			last = fields[1]
+		}
+	}
+	return last == d.path()
+}
+
+// Move is another tool's request to move a dataset, which looks at no lease.
+func (c *Cluster) Move(name, nodeName string) {
+	c.Lock()
+	defer c.Unlock()
+	to := c.nodes[slices.IndexFunc(c.nodes, func(n *node) bool { return n.name == nodeName })]
+	for _, d := range c.datasets {
+		if d.metadata["name"] == name {
+			d.primary = to.uuid
+		}
+	}
+	c.converge()
 }
 
 func (d *dataset) path() string { return filepath.Join(d.mountedOn.dir, d.id) }

@@ -69,7 +69,7 @@ func (c *Cluster) listState() any {
 	list := []sim.Object{}
 	for _, d := range c.datasets {
 		entry := sim.Object{"dataset_id": d.id, "maximum_size": d.size}
-		if d.mountedOn != nil {
+		if c.seenMounted(d) {
 			entry["primary"], entry["path"] = d.mountedOn.uuid, d.path()
 		}
 		if d.disk != nil {

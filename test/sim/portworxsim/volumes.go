@@ -38,6 +38,8 @@ type Spec struct {
 	Sticky           bool   `json:"sticky,omitzero"`
 	Journal          bool   `json:"journal,omitzero"`
 	Nodiscard        bool   `json:"nodiscard,omitzero"`
+	Xattr string `json:"xattr,omitzero"`
+	Fastpath bool `json:"fp_preference,omitzero"`
 	ReplicaSet       struct {
 		Nodes []string `json:"nodes"`
 	} `json:"replica_set,omitzero"`
@@ -57,6 +59,7 @@ type Throttle struct {
 
 var (
 	formats  = regexp.MustCompile(`^(|FS_TYPE_(NONE|EXT4|XFS))$`)
+	xattrs = regexp.MustCompile(`^(|UNSPECIFIED|COW_ON_DEMAND)$`)
 	classes  = regexp.MustCompile(`^(|NONE|LOW|MEDIUM|HIGH)$`)
 	profiles = regexp.MustCompile(`^(|IO_PROFILE_(SEQUENTIAL|RANDOM|DB|DB_REMOTE|CMS|SYNC_SHARED|AUTO|NONE|JOURNAL|AUTO_JOURNAL))$`)
 )
@@ -171,7 +174,7 @@ func (c *Cluster) create(r *http.Request, req struct {
 	Spec   Spec              `json:"spec"`
 }) sim.Answer {
 	s := req.Spec
-	if req.Name == "" || s.Size <= 0 || s.HALevel < 1 || s.HALevel > 3 ||
+	if req.Name == "" || s.Size <= 0 || s.HALevel < 1 || s.HALevel > 3 || !xattrs.MatchString(s.Xattr) ||
 		!formats.MatchString(s.Format) || !classes.MatchString(s.Cos) || !profiles.MatchString(s.IOProfile) {
 		return c.malformed("create %+v", req)
 	}
@@ -265,6 +268,7 @@ type specUpdate struct {
 	HALevel  *int64    `json:"ha_level,string"`
 	Nodes    *sim.None `json:"replica_set"`
 	Cos      *string   `json:"cos"`
+	Shared *bool `json:"shared"`
 	Sharedv4 *bool     `json:"sharedv4"`
 	Throttle *Throttle `json:"io_throttle"`
 }
@@ -276,6 +280,7 @@ func (c *Cluster) update(r *http.Request, req struct {
 	return c.with(r, r.PathValue("id"), func(v *volume) sim.Answer {
 		s, change := v.Spec, req.Spec
 		s.Size, s.HALevel, s.Cos = *cmp.Or(change.Size, &s.Size), *cmp.Or(change.HALevel, &s.HALevel), *cmp.Or(change.Cos, &s.Cos)
+		s.Shared = *cmp.Or(change.Shared, &s.Shared)
 		s.Sharedv4, s.Throttle = *cmp.Or(change.Sharedv4, &s.Sharedv4), *cmp.Or(change.Throttle, &s.Throttle)
 		switch step := s.HALevel - v.Spec.HALevel; {
 		case s.Size < v.Spec.Size, s.HALevel < 1, step*step > 1, step != 0 && change.Nodes == nil, !classes.MatchString(s.Cos):

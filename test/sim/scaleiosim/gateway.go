@@ -37,6 +37,10 @@ var (
 	oneMappingOnly = refusal{297, "NOT_ALLOWED_MORE_THAN_ONE_MAPPING", "This volume is already mapped and may not be mapped to additional SDCs."}
 	noSpace        = refusal{300, "TOO_MUCH_THIN_CAPACITY", "Requested volume size exceeds the volume allocation limit"}
 	internalError  = refusal{1, "ERROR", "Error"}
+
+	// Of these, only the numbers are known to be PowerFlex 4's.
+	alreadyMappedToHost = refusal{4037, "ALREADY_MAPPED", "The volume is already mapped to this host"}
+	notMappedToHost     = refusal{4039, "NOT_MAPPED", "The volume is not mapped to this host"}
 )
 
 // refuse answers in the shape of the gateway's version. Every refusal is a 500, not-found included.

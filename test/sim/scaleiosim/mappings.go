@@ -49,6 +49,8 @@ func (a *Array) addMapping(v *volume, req struct {
 		return a.malformed("addMappedSdc %+v", req)
 	case s == nil:
 		return a.refuse(sdcNotFound)
+	case v.mappings[s] != nil && a.since("4"):
+		return a.refuse(alreadyMappedToHost)
 	case v.mappings[s] != nil:
 		return a.refuse(alreadyMapped)
 	case len(v.mappings) > 0 && !multiple:
@@ -75,6 +77,8 @@ func (a *Array) removeMapping(v *volume, req struct {
 	switch {
 	case s == nil:
 		return a.refuse(sdcNotFound)
+	case v.mappings[s] == nil && a.since("4"):
+		return a.refuse(notMappedToHost)
 	case v.mappings[s] == nil:
 		return a.refuse(notMapped)
 	}

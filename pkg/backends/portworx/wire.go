@@ -43,8 +43,8 @@ type spec struct {
 	NoDiscard        bool       `json:"nodiscard,omitzero"`
 	Encrypted        bool       `json:"encrypted,omitzero"`
 	KeyName          string     `json:"passphrase,omitzero"`
-	Xattr string `json:"xattr,omitzero"`
-	Fastpath bool `json:"fp_preference,omitzero"`
+	Xattr            string     `json:"xattr,omitzero"`
+	Fastpath         bool       `json:"fp_preference,omitzero"`
 	ReplicaSet       replicaSet `json:"replica_set,omitzero"`
 	Group            group      `json:"group,omitzero"`
 	Throttle         *throttle  `json:"io_throttle,omitzero"`
@@ -57,7 +57,7 @@ type change struct {
 	// Nodes is empty beside Replicas, so that Portworx chooses. Left out, it would be the nodes that the volume was made on.
 	Nodes    *struct{} `json:"replica_set,omitzero"`
 	Priority string    `json:"cos,omitzero"`
-	Shared *bool `json:"shared,omitzero"`
+	Shared   *bool     `json:"shared,omitzero"`
 	SharedV4 *bool     `json:"sharedv4,omitzero"`
 	Throttle *throttle `json:"io_throttle,omitzero"`
 }

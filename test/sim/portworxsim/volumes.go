@@ -38,8 +38,8 @@ type Spec struct {
 	Sticky           bool   `json:"sticky,omitzero"`
 	Journal          bool   `json:"journal,omitzero"`
 	Nodiscard        bool   `json:"nodiscard,omitzero"`
-	Xattr string `json:"xattr,omitzero"`
-	Fastpath bool `json:"fp_preference,omitzero"`
+	Xattr            string `json:"xattr,omitzero"`
+	Fastpath         bool   `json:"fp_preference,omitzero"`
 	ReplicaSet       struct {
 		Nodes []string `json:"nodes"`
 	} `json:"replica_set,omitzero"`
@@ -59,7 +59,7 @@ type Throttle struct {
 
 var (
 	formats  = regexp.MustCompile(`^(|FS_TYPE_(NONE|EXT4|XFS))$`)
-	xattrs = regexp.MustCompile(`^(|UNSPECIFIED|COW_ON_DEMAND)$`)
+	xattrs   = regexp.MustCompile(`^(|UNSPECIFIED|COW_ON_DEMAND)$`)
 	classes  = regexp.MustCompile(`^(|NONE|LOW|MEDIUM|HIGH)$`)
 	profiles = regexp.MustCompile(`^(|IO_PROFILE_(SEQUENTIAL|RANDOM|DB|DB_REMOTE|CMS|SYNC_SHARED|AUTO|NONE|JOURNAL|AUTO_JOURNAL))$`)
 )
@@ -268,7 +268,7 @@ type specUpdate struct {
 	HALevel  *int64    `json:"ha_level,string"`
 	Nodes    *sim.None `json:"replica_set"`
 	Cos      *string   `json:"cos"`
-	Shared *bool `json:"shared"`
+	Shared   *bool     `json:"shared"`
 	Sharedv4 *bool     `json:"sharedv4"`
 	Throttle *Throttle `json:"io_throttle"`
 }

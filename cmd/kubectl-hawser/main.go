@@ -11,6 +11,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/migrate"
+	"github.com/hawser-csi/hawser/internal/base/bounded"
 )
 
 func main() {
@@ -20,9 +21,11 @@ func main() {
 		Annotations:       map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl hawser"},
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
 		SilenceUsage:      true,
+		SilenceErrors:     true,
 	}
 	root.AddCommand(migrateCommand())
-	if root.Execute() != nil {
+	if err := root.Execute(); err != nil {
+		root.PrintErrln(root.ErrPrefix(), bounded.Text(err.Error()))
 		os.Exit(1)
 	}
 }
@@ -47,11 +50,15 @@ stores that they need to standard error.`,
 		},
 	}
 	flags := cmd.Flags()
-	flags.StringArrayVarP(&run.Files, "filename", "f", nil, "read this YAML or JSON `file`, of at most 32 MiB, and not the cluster; - is standard input")
+	flags.StringArrayVarP(&run.Files, "filename", "f", nil,
+		"read this YAML or JSON `file`, of at most 32 MiB, and not the cluster; - is standard input")
 	flags.StringVar(&run.ValuesFile, "values-file", "", "write the stores to this `file`, as Helm values")
-	flags.BoolVar(&run.Apply, "apply", false, "swap the objects in the cluster, and finish any swaps that were interrupted")
-	flags.StringVar(&run.SaveDir, "save-dir", "hawser-migration", "the `directory` in which --apply saves each object first")
-	flags.StringArrayVar(&run.Rollback, "rollback", nil, "put back the in-tree objects from this saved file or directory `path`")
+	flags.BoolVar(&run.Apply, "apply", false,
+		"swap the objects in the cluster, and finish any swaps that were interrupted")
+	flags.StringVar(&run.SaveDir, "save-dir", "hawser-migration",
+		"the `directory` in which --apply saves each object first")
+	flags.StringArrayVar(&run.Rollback, "rollback", nil,
+		"put back the in-tree objects from this saved file or directory `path`")
 	flags.DurationVar(&run.Timeout, "timeout", 5*time.Minute, "how long the swap of one object may take")
 	for _, other := range []string{"filename", "values-file", "save-dir"} {
 		cmd.MarkFlagsMutuallyExclusive("rollback", other)
@@ -62,7 +69,8 @@ stores that they need to standard error.`,
 
 func connectionFlags(cmd *cobra.Command) func() (*rest.Config, error) {
 	rules, overrides := clientcmd.NewDefaultClientConfigLoadingRules(), &clientcmd.ConfigOverrides{}
-	cmd.Flags().StringVar(&rules.ExplicitPath, clientcmd.RecommendedConfigPathFlag, "", "Path to the kubeconfig file to use")
+	cmd.Flags().StringVar(&rules.ExplicitPath, clientcmd.RecommendedConfigPathFlag, "",
+		"Path to the kubeconfig file to use")
 	names := clientcmd.RecommendedConfigOverrideFlags("")
 	names.ClusterOverrideFlags.APIServer.ShortName = "s"
 	// Volumes and classes are in no namespace. To accept that flag and then swap them all would mislead.

@@ -124,3 +124,9 @@ type Node struct {
 	// Tags holds what each Identifier gave on that node, by key.
 	Tags map[string]string
 }
+
+// Validator is a Store that can tell, with no I/O, that Connect would refuse a volume.
+type Validator interface {
+	// Validate gets attributes that Traits has accepted.
+	Validate(handle string, attributes *params.Set) error
+}

@@ -5,6 +5,8 @@ package driver
 import (
 	"context"
 
+	"github.com/container-storage-interface/spec/lib/go/csi"
+
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/driver/config"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/node"
@@ -76,6 +78,11 @@ func (d *Driver) ValidateClass(parameters map[string]string) error {
 // ValidateVolume checks a PersistentVolume's handle and attributes as NodeStageVolume does.
 func (d *Driver) ValidateVolume(handle string, attributes map[string]string) error {
 	return d.server.ValidateVolume(handle, attributes)
+}
+
+// ValidateUse is ValidateVolume with the other checks that need no I/O, for one way of using the volume.
+func (d *Driver) ValidateUse(handle string, attributes map[string]string, capability *csi.VolumeCapability) error {
+	return d.server.ValidateUse(handle, attributes, capability)
 }
 
 // Report is a staged volume's record beside what the kernel says of it.

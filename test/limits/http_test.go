@@ -43,7 +43,8 @@ func TestCrowdOnTheHTTPPortShutsNobodyOut(t *testing.T) {
 			ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
 			defer cancel()
 			harness.Must(t, errors.Join(get(ctx, address, "/healthz"), get(ctx, address, "/metrics")))
-			conn, err := grpc.NewClient("unix://"+args[len(args)-1], grpc.WithTransportCredentials(insecure.NewCredentials()))
+			conn, err := grpc.NewClient("unix://"+args[len(args)-1],
+				grpc.WithTransportCredentials(insecure.NewCredentials()))
 			harness.Must(t, err)
 			defer conn.Close()
 			_, err = csi.NewIdentityClient(conn).Probe(ctx, &csi.ProbeRequest{})

@@ -38,6 +38,20 @@ func (t target) credentials(secrets backends.Secrets) (creds credentials, err er
 	return creds, err
 }
 
+// withLoginsIn leaves out a login of which the secrets have no key, if they have the other one.
+// The in-tree plugin did so, and many volumes turn on both for a target that asks for one.
+func (t target) withLoginsIn(secrets backends.Secrets) target {
+	var discovery, session bool
+	for key := range secrets {
+		discovery = discovery || strings.HasPrefix(key, discoveryAuth) || strings.HasPrefix(key, otherDiscoveryAuth)
+		session = session || strings.HasPrefix(key, sessionAuth)
+	}
+	if discovery || session {
+		t.discoveryCHAP, t.sessionCHAP = t.discoveryCHAP && discovery, t.sessionCHAP && session
+	}
+	return t
+}
+
 func readCHAP(secrets backends.Secrets, prefix, otherPrefix string) (chap, error) {
 	var values [4]string
 	for i, key := range []string{"username", "password", "username_in", "password_in"} {

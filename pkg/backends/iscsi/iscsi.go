@@ -51,8 +51,12 @@ func (s staticStore) Inspect(ctx context.Context) []backends.Finding { return s.
 func (staticStore) Ping(context.Context, backends.Secrets) error { return nil }
 
 func (s staticStore) Connect(ctx context.Context, req backends.ConnectRequest) (backends.Source, error) {
-	return s.connect(ctx, req, readLUN(req.Params))
+	l := readLUN(req.Params)
+	l.target = l.withLoginsIn(req.Secrets)
+	return s.connect(ctx, req, l)
 }
+
+func (staticStore) Validate(_ string, p *params.Set) error { return readLUN(p).checkUnambiguous() }
 
 // lunStore is a target whose LUNs someone else makes. A volume's handle is its LUN number.
 type lunStore struct {

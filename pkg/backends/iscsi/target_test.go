@@ -66,6 +66,26 @@ func TestCredentials(t *testing.T) {
 	}
 }
 
+func TestASecretMayHoldOneOfTheTwoLogins(t *testing.T) {
+	both, login := target{discoveryCHAP: true, sessionCHAP: true}, chap{user: "u", password: "p"}
+	for prefix, want := range map[string]credentials{
+		sessionAuth: {session: login}, discoveryAuth: {discovery: login}, otherDiscoveryAuth: {discovery: login},
+	} {
+		secrets := backends.Secrets{prefix + "username": "u", prefix + "password": "p"}
+		if got, err := both.withLoginsIn(secrets).credentials(secrets); err != nil || got != want {
+			t.Errorf("%s: got %v, %v", prefix, got, err)
+		}
+	}
+	for _, secrets := range []backends.Secrets{
+		{"username": "u", "password": "p"},
+		{sessionAuth + "username": "u", sessionAuth + "password": "p", discoveryAuth + "username": "u"},
+	} {
+		if _, err := both.withLoginsIn(secrets).credentials(secrets); !errors.Is(err, fault.Denied) {
+			t.Errorf("%v: got %v, want a refusal", secrets, err)
+		}
+	}
+}
+
 func TestAVolumesLoginReplacesAllOfTheHosts(t *testing.T) {
 	file := filepath.Join(t.TempDir(), "record")
 	conf := "# a = b\r\nnode.session.auth.username_in=host\r\n\r\n  node.session.queue_depth = 64"

@@ -14,7 +14,8 @@ import (
 
 func TestValuesAsPeopleTypeThem(t *testing.T) {
 	p := New(map[string]string{
-		" LAYOUT ": " Directory", "Encrypted": "True", "features": "layering, exclusive-lock,", "repl": " 3 ", "empty": "",
+		" LAYOUT ": " Directory", "Encrypted": "True", "features": "layering, exclusive-lock,", "repl": " 3 ",
+		"empty":                       "",
 		"csi.storage.k8s.io/pvc/name": "data", "storage.kubernetes.io/csiProvisionerIdentity": "x",
 	})
 	if got := p.Enum("layout", "image", "image", "directory"); got != "directory" {
@@ -32,7 +33,8 @@ func TestValuesAsPeopleTypeThem(t *testing.T) {
 }
 
 func TestEveryMistakeIsNamedAtOnce(t *testing.T) {
-	p := New(map[string]string{"layuot": "image", "mode": "fast", "encrypted": "maybe", "repl": "4", "pool": "other", "a": "1", "A": "2"})
+	p := New(map[string]string{"layuot": "image", "mode": "fast", "encrypted": "maybe", "repl": "4", "pool": "other",
+		"a": "1", "A": "2"})
 	p.Enum("layout", "", "image")
 	p.Enum("mode", "", "thin", "thick")
 	p.Bool("encrypted", false)
@@ -44,7 +46,8 @@ func TestEveryMistakeIsNamedAtOnce(t *testing.T) {
 	if !errors.Is(err, fault.Invalid) {
 		t.Fatalf("got %v", err)
 	}
-	for _, want := range []string{`unknown key "layuot"`, "layout, mode", "thin, thick", "true, false", "from 1 to 3", `store's "rbd"`, "give a directory", "keep one"} {
+	for _, want := range []string{`unknown key "layuot"`, "layout, mode", "thin, thick", "true, false", "from 1 to 3",
+		`store's "rbd"`, "give a directory", "keep one"} {
 		if !strings.Contains(err.Error(), want) {
 			t.Errorf("%q is missing from: %v", want, err)
 		}

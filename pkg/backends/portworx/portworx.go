@@ -83,6 +83,13 @@ func (s *store) Close() error {
 	return s.cluster.Close()
 }
 
+func (*store) Validate(handle string, _ *params.Set) error {
+	if !pathElement.MatchString(handle) || snapshotName.MatchString(handle) {
+		return fault.NotFound.Errorf("%q cannot be the id or name of a volume; see `pxctl volume list`", handle)
+	}
+	return nil
+}
+
 func (s *store) VolumeHandle(name string) string { return "hawser-vol-" + s.env.Digest(name) }
 
 func (s *store) SnapshotHandle(name string) string { return "hawser-snap-" + s.env.Digest(name) }

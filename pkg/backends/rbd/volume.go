@@ -20,6 +20,8 @@ func (s *store) VolumeHandle(name string) string {
 }
 
 // checkVolume refuses a handle that cannot be a volume's image.
+func (*store) Validate(handle string, _ *params.Set) error { return checkVolume(handle) }
+
 func checkVolume(handle string) error {
 	if !plainName.MatchString(handle) || strings.HasPrefix(handle, snapshotPrefix) || strings.HasPrefix(handle, retiredPrefix) {
 		return fault.NotFound.Errorf("%q is not the name of a volume's image; the pool and the namespace belong in the store", handle)

@@ -82,9 +82,16 @@ func (a api) findPool(ctx context.Context, domainName, poolName string) (object,
 }
 
 // findVolume and findSnapshot keep the two apart, which to the array are the same thing.
-func (a api) findVolume(ctx context.Context, name string) (volume, error) {
+func checkVolumeName(name string) error {
 	if !anyName.MatchString(name) || snapshotName.MatchString(name) {
-		return volume{}, fault.NotFound.Errorf("%q cannot be the name of a volume", name)
+		return fault.NotFound.Errorf("%q cannot be the name of a volume, which has up to 31 characters and no space", name)
+	}
+	return nil
+}
+
+func (a api) findVolume(ctx context.Context, name string) (volume, error) {
+	if err := checkVolumeName(name); err != nil {
+		return volume{}, err
 	}
 	return a.findByName(ctx, name)
 }

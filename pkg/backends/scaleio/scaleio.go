@@ -95,6 +95,8 @@ var (
 
 func (s *store) owner() string { return s.env.Owner()[:4] }
 
+func (*store) Validate(handle string, _ *params.Set) error { return checkVolumeName(handle) }
+
 func (s *store) VolumeHandle(name string) string { return "hv" + s.owner() + "-" + s.env.Digest(name) }
 
 func (s *store) SnapshotHandle(name string) string {

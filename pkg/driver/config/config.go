@@ -6,17 +6,22 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"os"
 	"path/filepath"
 	"regexp"
-	"slices"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
+
+	"github.com/hawser-csi/hawser/internal/base/yamldoc"
 )
 
-const maxBytes = 1 << 20
+const (
+	maxMiB      = 1
+	maxStores   = 1000
+	maxKeys     = 64
+	maxKeyBytes = 256
+)
 
 // Config is the content of a config file.
 type Config struct {
@@ -46,11 +51,7 @@ func Load(path string) (Config, error) {
 		return Config{}, fmt.Errorf("config: %w", err)
 	}
 	defer file.Close()
-	data, err := io.ReadAll(io.LimitReader(file, maxBytes+1))
-	if err != nil {
-		return Config{}, fmt.Errorf("config: %w", err)
-	}
-	config, err := Parse(data)
+	config, err := read(file)
 	if err != nil {
 		return Config{}, fmt.Errorf("config %s: %w", path, err)
 	}
@@ -58,102 +59,100 @@ func Load(path string) (Config, error) {
 }
 
 // Parse reads a config in YAML or JSON.
-func Parse(data []byte) (Config, error) {
-	if len(data) > maxBytes {
-		return Config{}, errors.New("it is larger than the limit of 1 MiB")
-	}
-	document, err := onlyDocument(data)
-	if err != nil {
-		return Config{}, err
-	}
-	top, err := entries(document, "the file")
+func Parse(data []byte) (Config, error) { return read(bytes.NewReader(data)) }
+
+func read(r io.Reader) (Config, error) {
+	top, err := onlyDocument(r)
 	if err != nil {
 		return Config{}, err
 	}
 	var config Config
-	for _, key := range slices.Sorted(maps.Keys(top)) {
-		switch value := top[key]; {
+	for key, value := range yamldoc.Pairs(top) {
+		switch key = strings.TrimSpace(key); {
 		case strings.EqualFold(key, "cluster") && config.Cluster == "":
-			config.Cluster, err = parseCluster(&value)
+			config.Cluster, err = parseCluster(value)
 		case strings.EqualFold(key, "stores") && config.Stores == nil:
-			config.Stores, err = parseStores(&value)
+			config.Stores, err = parseStores(value)
 		default:
-			err = fmt.Errorf("line %d: unknown or repeated key %q (accepted keys: cluster, stores)", value.Line, key)
+			err = fmt.Errorf("line %d: unknown or repeated key %.64q (accepted keys: cluster, stores)", value.Line, key)
 		}
 		if err != nil {
 			return Config{}, err
 		}
 	}
 	if config.Stores == nil {
-		return Config{}, errors.New(`it has no "stores"; add one, such as "stores: {disk: {backend: local, path: /var/lib/hawser/disk}}"`)
+		const example = "stores: {disk: {backend: local, path: /var/lib/hawser/disk}}"
+		return Config{}, errors.New(`it has no "stores"; add one, such as "` + example + `"`)
 	}
 	return config, nil
 }
 
-func onlyDocument(data []byte) (*yaml.Node, error) {
-	found := &yaml.Node{Kind: yaml.MappingNode}
-	for decoder := yaml.NewDecoder(bytes.NewReader(data)); ; {
-		var document yaml.Node
-		switch err := decoder.Decode(&document); {
-		case errors.Is(err, io.EOF):
-			return found, nil
-		case err != nil:
-			return nil, fmt.Errorf("%w (indent with spaces, and quote a value that starts with [ or holds \": \")", err)
-		case isNull(document.Content[0]):
-		case len(found.Content) > 0:
-			return nil, fmt.Errorf("line %d: a second YAML document begins; put every store under one \"stores\"", document.Line)
-		default:
-			found = document.Content[0]
-		}
+func onlyDocument(r io.Reader) (*yaml.Node, error) {
+	text, err := yamldoc.Read(r, maxMiB)
+	if err != nil {
+		return nil, err
 	}
+	found := &yaml.Node{Kind: yaml.MappingNode}
+	for root, err := range text.Documents() {
+		if err != nil {
+			return nil, err
+		}
+		if len(found.Content) > 0 {
+			return nil, fmt.Errorf(`line %d: a second YAML document begins; put every store under one "stores"`,
+				root.Line)
+		}
+		if err := needPairs(root, "the file"); err != nil {
+			return nil, err
+		}
+		found = root
+	}
+	return found, nil
 }
 
 func parseCluster(node *yaml.Node) (string, error) {
 	name, ok := scalar(node)
 	if !ok || name != "" && !label.MatchString(name) {
-		return "", fmt.Errorf("line %d: cluster %q %s", node.Line, name, labelRule)
+		return "", fmt.Errorf("line %d: cluster %.64q %s", node.Line, name, labelRule)
 	}
 	return name, nil
 }
 
 func parseStores(node *yaml.Node) (map[string]Store, error) {
-	named, err := entries(node, `"stores"`)
-	if err != nil {
+	if err := needPairs(node, `"stores"`); err != nil {
 		return nil, err
 	}
-	stores := make(map[string]Store, len(named))
-	for _, name := range slices.Sorted(maps.Keys(named)) {
-		keys := named[name]
+	stores := map[string]Store{}
+	for name, keys := range yamldoc.Pairs(node) {
 		if !IsStoreName(name) {
-			return nil, fmt.Errorf("line %d: the store name %q %s", keys.Line, name, labelRule)
+			return nil, fmt.Errorf("line %d: the store name %.64q %s", keys.Line, name, labelRule)
+		} else if len(stores) == maxStores {
+			return nil, fmt.Errorf("line %d: more than the limit of %d stores", keys.Line, maxStores)
 		}
 		stores[name] = Store{}
-		if err := stores[name].add("", &keys); err != nil {
+		if err := stores[name].add("", keys); err != nil {
 			return nil, fmt.Errorf("store %q: %w", name, err)
 		}
 	}
 	return stores, nil
 }
 
-// maxKeys stops a small file whose aliases expand to a vast one.
-const maxKeys = 64
-
-func (s Store) add(prefix string, node *yaml.Node) error {
-	keys, err := entries(node, "a store")
-	if err != nil {
+func (s Store) add(prefix string, node *yaml.Node) (err error) {
+	if err := needPairs(node, "a store"); err != nil {
 		return err
 	}
-	for _, key := range slices.Sorted(maps.Keys(keys)) {
-		value := keys[key]
-		if _, repeated := s[prefix+key]; repeated {
-			return fmt.Errorf("line %d: key %q is given twice", value.Line, prefix+key)
+	for key, value := range yamldoc.Pairs(node) {
+		key = prefix + strings.TrimSpace(key)
+		if _, repeated := s[key]; repeated {
+			return fmt.Errorf("line %d: key %.64q is given twice", value.Line, key)
 		} else if len(s) == maxKeys {
-			return fmt.Errorf("line %d: more than %d keys", value.Line, maxKeys)
+			return fmt.Errorf("line %d: more than the limit of %d keys", value.Line, maxKeys)
+		} else if len(key) > maxKeyBytes {
+			return fmt.Errorf("line %d: key %.64q is longer than the limit of %d bytes", value.Line, key, maxKeyBytes)
 		}
-		if resolve(&value).Kind == yaml.MappingNode && prefix == "" {
-			err = s.add(key+".", &value)
+		if value.Kind == yaml.MappingNode && prefix == "" {
+			err = s.add(key+".", value)
 		} else {
-			s[prefix+key], err = text(prefix+key, &value)
+			s[key], err = text(key, value)
 		}
 		if err != nil {
 			return err
@@ -165,40 +164,31 @@ func (s Store) add(prefix string, node *yaml.Node) error {
 // text keeps a value as it was typed, so that 0775 and "no" do not change on the way.
 func text(key string, node *yaml.Node) (string, error) {
 	items := []*yaml.Node{node}
-	if list := resolve(node); list.Kind == yaml.SequenceNode {
-		items = list.Content
+	if node.Kind == yaml.SequenceNode {
+		items = node.Content
 	}
 	values := make([]string, len(items))
 	for i, item := range items {
 		var ok bool
 		if values[i], ok = scalar(item); !ok {
-			return "", fmt.Errorf("line %d: key %q takes a value or a list of values; quote one that holds brackets or \": \"", item.Line, key)
+			return "", fmt.Errorf(`line %d: key %q takes a value or a list of values; `+
+				`quote one that holds brackets or ": "`,
+				item.Line, key)
 		}
 	}
 	return strings.Join(values, ","), nil
 }
 
 func scalar(node *yaml.Node) (string, bool) {
-	if node = resolve(node); isNull(node) {
+	if yamldoc.IsNull(node) {
 		return "", true
 	}
 	return strings.TrimSpace(node.Value), node.Kind == yaml.ScalarNode
 }
 
-func entries(node *yaml.Node, what string) (map[string]yaml.Node, error) {
-	if node = resolve(node); node.Kind != yaml.MappingNode && !isNull(node) {
-		return nil, fmt.Errorf("line %d: %s must hold \"key: value\" pairs", node.Line, what)
+func needPairs(node *yaml.Node, what string) error {
+	if node.Kind != yaml.MappingNode && !yamldoc.IsNull(node) {
+		return fmt.Errorf(`line %d: %s must hold "key: value" pairs`, node.Line, what)
 	}
-	var found map[string]yaml.Node
-	err := node.Decode(&found)
-	return found, err
+	return nil
 }
-
-func resolve(node *yaml.Node) *yaml.Node {
-	if node.Kind == yaml.AliasNode {
-		return node.Alias
-	}
-	return node
-}
-
-func isNull(node *yaml.Node) bool { return node.ShortTag() == "!!null" }

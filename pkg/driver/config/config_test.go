@@ -25,7 +25,8 @@ stores:
 
 func TestFilesAsPeopleSaveThem(t *testing.T) {
 	want := Config{Cluster: "prod", Stores: map[string]Store{"san": {
-		"backend": "iscsi", "portals": "192.0.2.1,[2001:db8::1]:3260", "mode": "0775", "pool": "no", "targetd.url": "https://san.example:18700",
+		"backend": "iscsi", "portals": "192.0.2.1,[2001:db8::1]:3260", "mode": "0775", "pool": "no",
+		"targetd.url": "https://san.example:18700",
 	}}}
 	notepad := []byte{0xff, 0xfe}
 	for _, unit := range utf16.Encode([]rune(sample)) {
@@ -39,7 +40,9 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 		"separators":  "---\n# mine\n---\n" + sample + "---\n",
 		"capitals":    strings.Replace(sample, "stores", "Stores", 1),
 		"line spaces": strings.ReplaceAll(sample, "\n", "  \n\n"),
-		"merge key":   strings.Replace(sample, "backend: iscsi", "<<: {backend: iscsi}", 1),
+		"JSON from PHP": `{"cluster": "prod", "stores": {"san": {"backend": "iscsi", "mode": "0775", "pool": "no",
+			"portals": ["192.0.2.1", "[2001:db8::1]:3260"], "targetd": {"url": "https:\/\/san.example:18700"}}}}`,
+		"merge key": strings.Replace(sample, "backend: iscsi", "<<: {backend: iscsi}", 1),
 	} {
 		if got, err := Parse([]byte(text)); err != nil || !reflect.DeepEqual(got, want) {
 			t.Errorf("%s: got %v, %v", name, got, err)
@@ -59,7 +62,7 @@ func TestMistakesNameTheirCure(t *testing.T) {
 		"stores:\n\ta: {}":                     "indent with spaces",
 		"cluster: Prod 1\nstores: {}":          "lower-case",
 		"stores: {}\n---\nstores: {}":          "second YAML document",
-		strings.Repeat("#", maxBytes+1):        "1 MiB",
+		strings.Repeat("#", maxMiB<<20+1):      "1 MiB",
 	} {
 		if _, err := Parse([]byte(text)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.40q: got %v, want %q", text, err, want)
@@ -70,7 +73,8 @@ func TestMistakesNameTheirCure(t *testing.T) {
 func TestJSONRoundTrip(t *testing.T) {
 	property.Check(t, func(t *rapid.T) {
 		keys := rapid.MapOfN(rapid.StringMatching(`[a-zA-Z]{1,8}`), rapid.StringMatching(`[!-~]{0,20}`), 0, 8)
-		stores := rapid.MapOf(rapid.StringMatching(`[a-z0-9]{1,32}`), rapid.Map(keys, func(m map[string]string) Store { return m }))
+		store := rapid.Map(keys, func(m map[string]string) Store { return m })
+		stores := rapid.MapOf(rapid.StringMatching(`[a-z0-9]{1,32}`), store)
 		want := Config{Stores: stores.Draw(t, "stores")}
 		data, _ := json.Marshal(want)
 		if got, err := Parse(data); err != nil || !reflect.DeepEqual(got, want) {

@@ -80,7 +80,9 @@ func TestLUN(t *testing.T) {
 	})
 
 	v := migration.Convert(t, migration.PV("ReadWriteOnce",
-		fmt.Sprintf("iscsi: {targetPortal: %s, iqn: %q, lun: 3, chapAuthSession: true, secretRef: {name: chap}}", lab.IP, iqn),
+		// The plugin logged in although the Secret has no keys for discovery.
+		fmt.Sprintf("iscsi: {targetPortal: %s, iqn: %q, lun: 3, secretRef: {name: chap}, "+
+			"chapAuthDiscovery: true, chapAuthSession: true}", lab.IP, iqn),
 	), migration.Secrets{"shop/chap": {"node.session.auth.username": "kube", "node.session.auth.password": password}})
 	d := start(t, v, password)
 	v.Delete(t, d) // which must leave existing storage alone

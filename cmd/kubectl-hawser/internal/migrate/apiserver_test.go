@@ -23,7 +23,8 @@ import (
 
 var kinds = map[string]string{
 	"persistentvolumes": "PersistentVolume", "persistentvolumeclaims": "PersistentVolumeClaim", "pods": "Pod",
-	"configmaps": "ConfigMap", "namespaces": "Namespace", "storageclasses": "StorageClass", "volumeattachments": "VolumeAttachment",
+	"configmaps": "ConfigMap", "namespaces": "Namespace", "storageclasses": "StorageClass",
+	"volumeattachments": "VolumeAttachment",
 }
 
 func apiVersion(kind string) string {
@@ -104,7 +105,8 @@ func (s *apiServer) bind(pv *unstructured.Unstructured) {
 		claim.Object["status"] = map[string]any{"phase": "Bound"}
 	}
 	pv.Object["status"] = map[string]any{"phase": phase}
-	if (phase == "Released" || pv.GetDeletionTimestamp() != nil) && field(pv, "spec.persistentVolumeReclaimPolicy") == "Delete" {
+	if (phase == "Released" || pv.GetDeletionTimestamp() != nil) &&
+		field(pv, "spec.persistentVolumeReclaimPolicy") == "Delete" {
 		s.wiped = append(s.wiped, pv.GetName())
 	}
 	if pv.GetDeletionTimestamp() == nil && !slices.Contains(pv.GetFinalizers(), "kubernetes.io/pv-protection") {
@@ -175,7 +177,8 @@ func (s *apiServer) serve(r *http.Request) (any, *apierrors.StatusError) {
 		return nil, apierrors.NewNotFound(resource, name)
 	case r.Method == http.MethodGet:
 		return live, nil
-	case live != nil && body.GetResourceVersion()+field(&body, "preconditions.resourceVersion") != live.GetResourceVersion():
+	case live != nil && body.GetResourceVersion()+field(&body,
+		"preconditions.resourceVersion") != live.GetResourceVersion():
 		return nil, apierrors.NewConflict(resource, name, nil)
 	case r.Method == http.MethodDelete:
 		body = *live
@@ -190,7 +193,8 @@ func (s *apiServer) serve(r *http.Request) (any, *apierrors.StatusError) {
 func (s *apiServer) list(kind, namespace string) any {
 	var items []*unstructured.Unstructured
 	for _, key := range slices.Sorted(maps.Keys(s.objects)) {
-		if object := s.objects[key]; object.GetKind() == kind && (namespace == "" || object.GetNamespace() == namespace) {
+		if object := s.objects[key]; object.GetKind() == kind &&
+			(namespace == "" || object.GetNamespace() == namespace) {
 			items = append(items, object)
 		}
 	}

@@ -36,18 +36,21 @@ metadata: {name: ceph}
 provisioner: kubernetes.io/rbd
 parameters: {monitors: 192.0.2.1, pool: kube, adminSecretName: admin, userId: kube, userSecretName: user}`
 	claim = `{kind: PersistentVolumeClaim, metadata: {namespace: shop, name: db, uid: claim-1}}`
-	pod   = `{kind: Pod, metadata: {namespace: shop, name: app}, spec: {volumes: [{name: v, persistentVolumeClaim: {claimName: db}}]}}`
+	pod   = `{kind: Pod, metadata: {namespace: shop, name: app}, spec: {volumes: [{name: v, ` +
+		`persistentVolumeClaim: {claimName: db}}]}}`
 
 	cephStore = `stores: {mine: {backend: rbd, monitors: ["192.0.2.1:6789"], pool: kube}}`
 
 	volumeKey, classKey, claimKey = "PersistentVolume/db", "StorageClass/ceph", "PersistentVolumeClaim/db"
-	// A swap sets Retain, deletes, removes finalizers, creates, and restores the policy. That of a class deletes and creates.
+	// A swap sets Retain, deletes, removes finalizers, creates, and restores the policy.
+	// That of a class deletes and creates.
 	volumeWrites, classWrites = 5, 2
 )
 
 func installed(driver, config, static string) string {
 	return fmt.Sprintf(`{kind: ConfigMap, data: {config.yaml: %q},
-		metadata: {name: %s, annotations: {csi.hawser.io/driver: %[2]s, csi.hawser.io/static: %q}}}`, config, driver, static)
+		metadata: {name: %s, annotations: {csi.hawser.io/driver: %[2]s, csi.hawser.io/static: %q}}}`,
+		config, driver, static)
 }
 
 // scene is a cluster with one bound RBD volume, its class, and a driver that has their store under a name of its own.
@@ -142,7 +145,8 @@ func (s scene) described() string {
 	if pv == nil || class == nil {
 		return "an object is missing"
 	}
-	text, err := yaml.Marshal([]any{pv.GetAnnotations(), pv.Object["spec"], class.Object["provisioner"], class.Object["parameters"]})
+	text, err := yaml.Marshal([]any{pv.GetAnnotations(), pv.Object["spec"], class.Object["provisioner"],
+		class.Object["parameters"]})
 	must(s.t, err)
 	return string(text)
 }
@@ -237,7 +241,8 @@ func TestApplyWithAFileSwapsOnlyWhatItNames(t *testing.T) {
 }
 
 func TestApplyRefuses(t *testing.T) {
-	const local = `{kind: PersistentVolume, metadata: {name: db}, spec: {local: {path: /mnt/disks2/a}, nodeAffinity: {}}}`
+	const local = `{kind: PersistentVolume, metadata: {name: db}, spec: {local: {path: /mnt/disks2/a}, ` +
+		`nodeAffinity: {}}}`
 	for want, documents := range map[string][]string{
 		"in use by the pod shop/app": {pod},
 		"in use by the pod shop/db": {
@@ -245,13 +250,17 @@ func TestApplyRefuses(t *testing.T) {
 			strings.Replace(oldVolume, "name: db, uid", "name: db-v, uid", 1),
 			`{kind: Pod, metadata: {namespace: shop, name: db}, spec: {volumes: [{name: v, ephemeral: {}}]}}`,
 		},
-		"attached to the node n1":  {`{kind: VolumeAttachment, metadata: {name: a}, spec: {nodeName: n1, source: {persistentVolumeName: db}}}`},
-		`has no store "rbd-kube-`:  {installed("csi.hawser.io", strings.Replace(cephStore, "pool: kube", "pool: other", 1), "")},
+		"attached to the node n1": {`{kind: VolumeAttachment, metadata: {name: a}, spec: {nodeName: n1, ` +
+			`source: {persistentVolumeName: db}}}`},
+		`has no store "rbd-kube-`: {installed("csi.hawser.io",
+			strings.Replace(cephStore, "pool: kube", "pool: other", 1), "")},
 		"would be deleted at once": {strings.Replace(oldVolume, "claim-1", "claim-0", 1)},
-		"someone else is deleting": {strings.Replace(oldVolume, "  name: db", "  name: db\n  finalizers: [x]\n  deletionTimestamp: 2024-01-01T00:00:00Z", 1)},
+		"someone else is deleting": {strings.Replace(oldVolume, "  name: db",
+			"  name: db\n  finalizers: [x]\n  deletionTimestamp: 2024-01-01T00:00:00Z", 1)},
 		`still says "fill-me-in"`: {
 			`{kind: PersistentVolume, metadata: {name: db}, spec: {flocker: {datasetName: d}}}`,
-			installed("csi.hawser.io", `stores: {flocker: {backend: flocker, endpoint: "https://fill-me-in.invalid:4523"}}`, ""),
+			installed("csi.hawser.io", `stores: {flocker: {backend: flocker, endpoint: `+
+				`"https://fill-me-in.invalid:4523"}}`, ""),
 		},
 		`has "nfs" where "portworx"`: {
 			`{kind: PersistentVolume, metadata: {name: db}, spec: {portworxVolume: {volumeID: d}}}`,
@@ -262,7 +271,8 @@ func TestApplyRefuses(t *testing.T) {
 			installed("csi.hawser.io", cephStore, `{"iscsi": true}`),
 		},
 		"local.csi.hawser.io is not installed": {local},
-		"- /mnt/disks\n  - /mnt/disks2\n":      {local, installed("local.csi.hawser.io", "stores: {}", `{"localPaths": ["/mnt/disks"]}`)},
+		"- /mnt/disks\n  - /mnt/disks2\n": {local,
+			installed("local.csi.hawser.io", "stores: {}", `{"localPaths": ["/mnt/disks"]}`)},
 	} {
 		t.Run(want, func(t *testing.T) {
 			s := newScene(t)
@@ -274,7 +284,8 @@ func TestApplyRefuses(t *testing.T) {
 
 func TestOnlyLivePodsOfTheClaimsNamespaceAreInTheWay(t *testing.T) {
 	s := newScene(t)
-	s.add(strings.Replace(pod, "spec:", "status: {phase: Succeeded}, spec:", 1), strings.Replace(pod, "shop, name: app", "other, name: twin", 1))
+	s.add(strings.Replace(pod, "spec:", "status: {phase: Succeeded}, spec:", 1),
+		strings.Replace(pod, "shop, name: app", "other, name: twin", 1))
 	s.succeed(s.apply())
 	s.wantMigrated()
 	s.add(pod)

@@ -72,12 +72,14 @@ func TestConvertedObjectsAreLeftAlone(t *testing.T) {
 	if stdout != "" {
 		t.Errorf("converted again:\n%s", stdout)
 	}
-	wantText(t, stderr, "no in-tree volumes", "8 PersistentVolume of another", `4 StorageClass of the provisioner "csi.hawser.io"`)
+	wantText(t, stderr, "no in-tree volumes", "8 PersistentVolume of another",
+		`4 StorageClass of the provisioner "csi.hawser.io"`)
 }
 
 func TestOneRefusalStopsNoOtherObject(t *testing.T) {
 	broken := "kind: PersistentVolume\nmetadata: {name: broken}\nspec: {nfs: {path: /a}}"
-	stdout, stderr, err := execute(t, Command{Files: []string{"-", "testdata/in-tree.yaml"}, Stdin: strings.NewReader(broken)})
+	stdout, stderr, err := execute(t, Command{Files: []string{"-", "testdata/in-tree.yaml"},
+		Stdin: strings.NewReader(broken)})
 	if err == nil || stdout != read(t, "testdata/hawser.yaml") {
 		t.Errorf("got the error %v and the objects:\n%s", err, stdout)
 	}
@@ -102,7 +104,8 @@ func TestNamesChooseObjects(t *testing.T) {
 func TestTheInputIsNeverOverwritten(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "old.yaml")
 	must(t, os.WriteFile(path, []byte(oldVolume), 0o600))
-	if _, _, err := execute(t, Command{Files: []string{path}, ValuesFile: path}); err == nil || read(t, path) != oldVolume {
+	if _, _, err := execute(t, Command{Files: []string{path}, ValuesFile: path}); err == nil ||
+		read(t, path) != oldVolume {
 		t.Errorf("got the error %v and the file:\n%s", err, read(t, path))
 	}
 }

@@ -8,7 +8,6 @@ import (
 	"io"
 	"log"
 	"os"
-	"slices"
 	"time"
 
 	"k8s.io/client-go/rest"
@@ -152,7 +151,8 @@ func (c *Command) apply(ctx context.Context, cluster *swap.Cluster, chosen selec
 	if err != nil {
 		return err
 	}
-	// This comes first, since an object may exist only in its saved file, and a volume's conversion depends on its class.
+	// This comes first, since an object may exist only in its saved file,
+	// and a volume's conversion depends on its class.
 	if err := swapper.Resume(ctx, c.SaveDir, chosen.has); err != nil {
 		return err
 	}
@@ -175,7 +175,7 @@ func (c *Command) apply(ctx context.Context, cluster *swap.Cluster, chosen selec
 
 func (c *Command) rollback(ctx context.Context, cluster *swap.Cluster, chosen selection) error {
 	var files []*swap.Saved
-	var found []string
+	found := selection{}
 	for _, path := range c.Rollback {
 		loaded, err := swap.Load(path)
 		if err != nil {
@@ -185,8 +185,8 @@ func (c *Command) rollback(ctx context.Context, cluster *swap.Cluster, chosen se
 			return fmt.Errorf("%s holds no saved files; give the --save-dir of the run to undo", path)
 		}
 		for _, file := range loaded {
-			if chosen.has(file.Name()) && !slices.Contains(found, file.Name()) {
-				files, found = append(files, file), append(found, file.Name())
+			if chosen.has(file.Name()) && !found[file.Name()] {
+				files, found[file.Name()] = append(files, file), true
 			}
 		}
 	}

@@ -3,6 +3,7 @@ package migrate
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
@@ -11,11 +12,11 @@ import (
 )
 
 // selection holds the names of the objects to work on. An empty one means all.
-type selection []string
+type selection map[string]bool
 
 // choose reads names as kubectl writes them. A bare name is a volume's.
 func choose(arguments []string) (selection, error) {
-	var chosen selection
+	chosen := selection{}
 	for _, argument := range arguments {
 		kind, name, qualified := strings.Cut(argument, "/")
 		if !qualified {
@@ -23,9 +24,9 @@ func choose(arguments []string) (selection, error) {
 		}
 		switch kind, _, _ = strings.Cut(strings.ToLower(kind), "."); kind {
 		case "pv", "persistentvolume", "persistentvolumes":
-			chosen = append(chosen, convert.VolumeName(name))
+			chosen[convert.VolumeName(name)] = true
 		case "sc", "storageclass", "storageclasses":
-			chosen = append(chosen, convert.ClassName(name))
+			chosen[convert.ClassName(name)] = true
 		default:
 			return nil, fmt.Errorf("%q is neither pv/NAME nor storageclass/NAME; to read a file, use -f", argument)
 		}
@@ -33,12 +34,12 @@ func choose(arguments []string) (selection, error) {
 	return chosen, nil
 }
 
-func (s selection) has(name string) bool { return len(s) == 0 || slices.Contains(s, name) }
+func (s selection) has(name string) bool { return len(s) == 0 || s[name] }
 
 // check fails if a chosen object is not among those found.
-func (s selection) check(found []string) error {
-	for _, name := range s {
-		if !slices.Contains(found, name) {
+func (s selection) check(found selection) error {
+	for _, name := range slices.Sorted(maps.Keys(s)) {
+		if !found[name] {
 			return fmt.Errorf("%s was not found", name)
 		}
 	}
@@ -57,13 +58,13 @@ func (s selection) within(objects *manifest.Objects) (selection, error) {
 	return found, nil
 }
 
-func names(objects *manifest.Objects) []string {
-	var all []string
+func names(objects *manifest.Objects) selection {
+	all := selection{}
 	for _, volume := range objects.Volumes {
-		all = append(all, convert.VolumeName(volume.Name))
+		all[convert.VolumeName(volume.Name)] = true
 	}
 	for _, class := range objects.Classes {
-		all = append(all, convert.ClassName(class.Name))
+		all[convert.ClassName(class.Name)] = true
 	}
 	return all
 }

@@ -7,6 +7,8 @@ import (
 	"regexp"
 	"slices"
 
+	"github.com/container-storage-interface/spec/lib/go/csi"
+
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/driver/config"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
@@ -82,6 +84,16 @@ func (d *Driver) ValidateClass(parameters map[string]string) error {
 func (d *Driver) ValidateVolume(handle string, attributes map[string]string) error {
 	_, _, err := d.catalog.VolumeClass(context.Background(), handle, attributes)
 	return err
+}
+
+// ValidateUse makes all of NodeStageVolume's checks that need no I/O.
+func (d *Driver) ValidateUse(handle string, attributes map[string]string, capability *csi.VolumeCapability) error {
+	request := &csi.NodeStageVolumeRequest{VolumeId: handle, VolumeContext: attributes, VolumeCapability: capability}
+	u, err := d.volumeUseOf(context.Background(), request, nil)
+	if err != nil || !catalog.Has[backends.Validator](u.Store) {
+		return err
+	}
+	return u.Store.Adapter.(backends.Validator).Validate(u.handle, u.Params)
 }
 
 // reaches reports whether this server can touch the store. A controller is not on the node that holds a local one.

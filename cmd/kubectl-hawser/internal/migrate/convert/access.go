@@ -17,26 +17,27 @@ const (
 )
 
 const (
-	rwo = corev1.ReadWriteOnce
-	rox = corev1.ReadOnlyMany
-	rwx = corev1.ReadWriteMany
+	rwo  = corev1.ReadWriteOnce
+	rox  = corev1.ReadOnlyMany
+	rwx  = corev1.ReadWriteMany
+	rwop = corev1.ReadWriteOncePod
 )
 
 // fitAccessModes changes the access modes only where CSI would refuse or misread them.
 // In-tree they served mainly to match claims, so volumes often list more than they can do.
 func (v *volume) fitAccessModes(src source) {
 	listed := v.pv.Spec.AccessModes
-	raw := v.pv.Spec.VolumeMode != nil && *v.pv.Spec.VolumeMode == corev1.PersistentVolumeBlock
 	modes, reason := listed, ""
 	switch has := func(mode corev1.PersistentVolumeAccessMode) bool { return slices.Contains(listed, mode) }; {
 	case src.sharing == oneNode && (has(rox) || has(rwx)):
 		modes, reason = []corev1.PersistentVolumeAccessMode{rwo}, "the volume is on one node at a time"
-	case src.sharing == device && has(rwx) && !raw:
+	case src.sharing == device && has(rwx) && !isRaw(v.pv):
 		modes, reason = v.soleMode(src), "several nodes writing one filesystem would ruin it"
 	case has(rox) && has(rwo) && !has(rwx):
 		modes, reason = v.soleMode(src), "Kubernetes attaches no CSI volume that has both"
 	case has(rwx) && listed[0] == rox:
-		modes = append(slices.DeleteFunc(slices.Clone(listed), func(mode corev1.PersistentVolumeAccessMode) bool { return mode == rox }), rox)
+		isReaders := func(mode corev1.PersistentVolumeAccessMode) bool { return mode == rox }
+		modes = append(slices.DeleteFunc(slices.Clone(listed), isReaders), rox)
 		reason = "kubelet mounts a CSI volume by its first mode"
 	case has(rox) && len(listed) == 1 && !src.readOnly:
 		v.notef("it is ReadOnlyMany, and Hawser lets no pod write to such a volume")
@@ -53,7 +54,8 @@ func (v *volume) fitAccessModes(src source) {
 // soleMode picks between one writer and many readers, by how the volume is used.
 func (v *volume) soleMode(src source) []corev1.PersistentVolumeAccessMode {
 	readers := []corev1.PersistentVolumeAccessMode{rox}
-	if claim := v.plan.claims[v.claimName()]; src.readOnly || claim != nil && slices.Equal(claim.Spec.AccessModes, readers) {
+	claim := v.plan.claims[v.claimName()]
+	if src.readOnly || claim != nil && slices.Equal(claim.Spec.AccessModes, readers) {
 		return readers
 	}
 	return []corev1.PersistentVolumeAccessMode{rwo}

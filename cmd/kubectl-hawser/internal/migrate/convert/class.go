@@ -1,6 +1,7 @@
 package convert
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -51,15 +52,18 @@ func (p *Plan) addClass(old *storagev1.StorageClass) {
 }
 
 func (c *class) convert(read func() (source, error)) error {
+	if err := checkClass(c.sc); err != nil {
+		return err
+	}
 	src, err := read()
-	if err != nil {
+	if err := cmp.Or(err, src.secrets.check(true)); err != nil {
 		return err
 	}
 	fsType, err := c.filesystem(src.fsType)
 	if err != nil {
 		return err
 	}
-	store := c.plan.useStore(src.store, &c.Outcome)
+	store := c.plan.storeName(src.store)
 	c.target = "store " + store
 
 	parameters := map[string]string{"store": store, csiPrefix + "fstype": fsType}
@@ -84,12 +88,17 @@ func (c *class) convert(read func() (source, error)) error {
 
 	c.sc.Provisioner, c.sc.Parameters = networkDriver, parameters
 	delete(c.sc.Annotations, corev1.LastAppliedConfigAnnotation)
+	c.sc.MountOptions = c.fitOptions(c.sc.MountOptions)
 	if src.readOnly {
 		c.sc.MountOptions = append(c.sc.MountOptions, "ro")
 	}
 	if len(c.sc.AllowedTopologies) > 0 {
 		c.notef("allowedTopologies guides only the scheduler, since every node can reach a network store")
 	}
+	if err := c.plan.judge.class(c.sc, store, src.store); err != nil {
+		return err
+	}
+	c.plan.useStore(src.store, &c.Outcome)
 	return nil
 }
 
@@ -98,7 +107,8 @@ func (c *class) parameters(known ...string) (*params.Set, []string) {
 	given := maps.Clone(c.sc.Parameters)
 	var rest []string
 	for _, key := range slices.Sorted(maps.Keys(given)) {
-		if !params.Reserved(key) && !slices.ContainsFunc(known, func(k string) bool { return strings.EqualFold(k, strings.TrimSpace(key)) }) {
+		isKey := func(k string) bool { return strings.EqualFold(k, strings.TrimSpace(key)) }
+		if !params.Reserved(key) && !slices.ContainsFunc(known, isKey) {
 			rest = append(rest, key)
 			delete(given, key)
 		}

@@ -48,7 +48,8 @@ func driverFor(t *testing.T, plan *Plan) *driver.Driver {
 		t.Fatal(err)
 	}
 	d, err := driver.New(driver.Options{
-		Config: parsed, Backends: all.Backends(), Name: networkDriver, Mode: driver.ModeAll, NodeName: "node", StateDir: t.TempDir(),
+		Config: parsed, Backends: all.Backends(), Name: networkDriver, Mode: driver.ModeAll, NodeName: "node",
+		StateDir: t.TempDir(),
 	})
 	if err != nil {
 		t.Fatal(err)

@@ -13,8 +13,11 @@ func flockerSource() source {
 		store: &Store{
 			Backend:  "flocker",
 			Endpoint: "https://" + blank + ".invalid:4523",
-			advice:   []string{"fill in endpoint, from kubelet's FLOCKER_CONTROL_SERVICE_HOST and FLOCKER_CONTROL_SERVICE_PORT"},
-			secret:   `"ca.crt", "tls.crt" and "tls.key", from cluster.crt, apiuser.crt and apiuser.key in the nodes' /etc/flocker`,
+			advice: []string{
+				"fill in endpoint, from kubelet's FLOCKER_CONTROL_SERVICE_HOST and FLOCKER_CONTROL_SERVICE_PORT",
+			},
+			secret: `"ca.crt", "tls.crt" and "tls.key", ` +
+				`from cluster.crt, apiuser.crt and apiuser.key in the nodes' /etc/flocker`,
 		},
 		fsType:  "ext4",
 		sharing: oneNode,

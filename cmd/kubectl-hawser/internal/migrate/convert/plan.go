@@ -13,6 +13,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/migrate/manifest"
+	"github.com/hawser-csi/hawser/internal/base/bounded"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
 )
 
 // The names under which the chart runs the driver.
@@ -32,8 +34,16 @@ type Plan struct {
 	inline    []string
 	leftAlone map[string]int
 
-	classes map[string]*storagev1.StorageClass
-	claims  map[types.NamespacedName]*corev1.PersistentVolumeClaim
+	judge judge
+	// fencers are the Ceph users that detach volumes.
+	fencers map[string]bool
+
+	// classes holds the parameters of each class.
+	classes map[string]*params.Set
+	// The Ceph admins that the classes name, by class and by pool.
+	classAdmins map[string]cephUser
+	poolAdmins  map[cephPool]cephUser
+	claims      map[types.NamespacedName]*corev1.PersistentVolumeClaim
 	// claimants holds the claim that names each volume.
 	claimants map[string]types.NamespacedName
 }
@@ -61,7 +71,7 @@ type Outcome struct {
 }
 
 func (o *Outcome) notef(format string, args ...any) {
-	o.notes = append(o.notes, fmt.Sprintf(format, args...))
+	o.notes = append(o.notes, bounded.Text(fmt.Sprintf(format, args...)))
 }
 
 // VolumeName returns the Name that the Outcome of a PersistentVolume has.
@@ -73,21 +83,30 @@ func ClassName(name string) string { return "storageclass/" + name }
 // New converts the in-tree objects whose Name is wanted. The others only lend them context, such as a class's Secret.
 func New(objects *manifest.Objects, installed Installation, wanted func(name string) bool) *Plan {
 	p := &Plan{
-		installed: installed,
-		stores:    map[string]*Store{},
-		leftAlone: map[string]int{},
-		classes:   map[string]*storagev1.StorageClass{},
-		claims:    map[types.NamespacedName]*corev1.PersistentVolumeClaim{},
-		claimants: map[string]types.NamespacedName{},
-		inline:    inlineVolumes(objects.Workloads),
+		installed:   installed,
+		stores:      map[string]*Store{},
+		leftAlone:   map[string]int{},
+		fencers:     map[string]bool{},
+		classes:     map[string]*params.Set{},
+		classAdmins: map[string]cephUser{},
+		poolAdmins:  map[cephPool]cephUser{},
+		claims:      map[types.NamespacedName]*corev1.PersistentVolumeClaim{},
+		claimants:   map[string]types.NamespacedName{},
+		inline:      inlineVolumes(objects.Workloads),
 	}
 	maps.Copy(p.leftAlone, objects.Others)
 	for i, claim := range objects.Claims {
 		name := types.NamespacedName{Namespace: cmp.Or(claim.Namespace, corev1.NamespaceDefault), Name: claim.Name}
 		p.claims[name], p.claimants[claim.Spec.VolumeName] = &objects.Claims[i], name
 	}
+	byName := func(a, b storagev1.StorageClass) int { return cmp.Compare(a.Name, b.Name) }
+	for _, class := range slices.SortedFunc(slices.Values(objects.Classes), byName) {
+		if checkParameters(class.Parameters) == nil {
+			p.classes[class.Name] = params.New(class.Parameters)
+			p.noteCephAdmin(class.Name, class.Parameters)
+		}
+	}
 	for i, class := range objects.Classes {
-		p.classes[class.Name] = &objects.Classes[i]
 		if wanted(ClassName(class.Name)) {
 			p.addClass(&objects.Classes[i])
 		}
@@ -121,7 +140,8 @@ func (p *Plan) Err() error {
 	all := p.outcomes()
 	total := len(all)
 	if failed := slices.DeleteFunc(all, func(o Outcome) bool { return o.Err == nil }); len(failed) > 0 {
-		return fmt.Errorf("%d of %d in-tree objects cannot be converted; the first is %s: %w", len(failed), total, failed[0].Name, failed[0].Err)
+		return fmt.Errorf("%d of %d in-tree objects cannot be converted; the first is %s: %w",
+			len(failed), total, failed[0].Name, failed[0].Err)
 	}
 	return nil
 }
@@ -147,7 +167,8 @@ func inlineVolumes(workloads []manifest.Workload) []string {
 				"scaleIO": v.ScaleIO != nil, "portworxVolume": v.PortworxVolume != nil, "flocker": v.Flocker != nil,
 			} {
 				if used {
-					found = append(found, fmt.Sprintf("%s %s/%s: volume %s (%s)", w.Kind, w.Namespace, w.Name, v.Name, plugin))
+					found = append(found,
+						fmt.Sprintf("%s %.63s/%.253s: volume %.63s (%s)", w.Kind, w.Namespace, w.Name, v.Name, plugin))
 				}
 			}
 		}

@@ -21,7 +21,9 @@ func portworxSource(token *corev1.SecretReference) source {
 	store := &Store{
 		Backend:  "portworx",
 		Endpoint: "http://portworx-service.kube-system:9021",
-		advice:   []string{"the old objects have no address, so endpoint is Portworx's usual Service; fill in your own if it differs"},
+		advice: []string{
+			"the old objects have no address, so endpoint is Portworx's usual Service; fill in your own if it differs",
+		},
 	}
 	if token != nil {
 		store.secret = `a token under "auth-token", since unmounting needs one and Kubernetes sends none`
@@ -31,7 +33,8 @@ func portworxSource(token *corev1.SecretReference) source {
 
 func (v *volume) portworx() (source, error) {
 	s := v.pv.Spec.PortworxVolume
-	src := portworxSource(v.secret(&corev1.SecretReference{Name: v.pv.Annotations[tokenName], Namespace: v.pv.Annotations[tokenNamespace]}))
+	token := &corev1.SecretReference{Name: v.pv.Annotations[tokenName], Namespace: v.pv.Annotations[tokenNamespace]}
+	src := portworxSource(v.secret(token))
 	src.name, src.fsType, src.readOnly = s.VolumeID, cmp.Or(s.FSType, "ext4"), s.ReadOnly
 	return src, required("portworxVolume.volumeID", s.VolumeID)
 }
@@ -51,7 +54,8 @@ func (c *class) portworx() (source, error) {
 	labels := p.List("labels")
 	for _, key := range others {
 		if value := c.sc.Parameters[key]; strings.ContainsAny(key+value, ",=") {
-			c.notef("the parameter %q is dropped: the plugin made a label of it, and labels cannot hold a comma or an equals sign", key)
+			c.notef("the parameter %q is dropped: the plugin made a label of it, "+
+				"and labels cannot hold a comma or an equals sign", key)
 		} else {
 			c.notef("the parameter %q moves into labels, since the plugin made a label of it", key)
 			labels = append(labels, key+"="+value)

@@ -3,7 +3,6 @@ package convert
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 
@@ -14,7 +13,7 @@ import (
 
 const defaultKeyring = "/etc/ceph/keyring"
 
-// cephUser is a Ceph client and where its key is: in the Secret if there is one, or else in a keyring file on each node.
+// cephUser is a Ceph client and where its key is: in the Secret, or else in a keyring file on each node.
 type cephUser struct {
 	id      string
 	secret  *corev1.SecretReference
@@ -34,14 +33,16 @@ func rbdSource(monitors []string, pool string, admin, user cephUser, o *Outcome)
 		user.secret = admin.secret
 	}
 	if user.secret == nil && admin.secret != nil {
-		o.notef("the Ceph user %q takes over the work of %q, whose Secret %q is no longer used", user.id, admin.id, admin.secret.Name)
+		o.notef("the Ceph user %q takes over the work of %q, whose Secret %q is no longer used",
+			user.id, admin.id, admin.secret.Name)
 	}
 	if user.secret == nil || admin.secret == nil {
 		admin = user
 	}
 	store := rbdStore(monitors, pool, admin.id)
 	if user.secret == nil {
-		store.secret = fmt.Sprintf("the key of client.%s under \"key\", from the nodes' keyring %s (without cephx, remove secretDir instead)", user.id, user.keyring)
+		store.secret = fmt.Sprintf(`the key of client.%s under "key", from the nodes' keyring %s `+
+			"(a cluster without cephx must turn it on first)", user.id, user.keyring)
 		o.notef("Hawser does not read the keyring %s; the key comes from the store's secretDir", user.keyring)
 	}
 	return source{
@@ -53,43 +54,62 @@ func rbdSource(monitors []string, pool string, admin, user cephUser, o *Outcome)
 }
 
 func inTreeAdmin(p *params.Set) cephUser {
-	return cephUser{id: p.String("adminId", "admin"), secret: secretIn(p, "adminSecretName", "adminSecretNamespace", corev1.NamespaceDefault)}
+	secret := secretIn(p, "adminSecretName", "adminSecretNamespace", corev1.NamespaceDefault)
+	return cephUser{id: p.String("adminId", "admin"), secret: secret}
 }
 
 // cephAdmin reads a class's admin, also after the class was converted, so that volumes can follow it later.
 func cephAdmin(parameters map[string]string) cephUser {
 	p := params.New(parameters)
 	admin := inTreeAdmin(p)
-	converted := corev1.SecretReference{Name: parameters[csiPrefix+"provisioner-secret-name"], Namespace: parameters[csiPrefix+"provisioner-secret-namespace"]}
-	if admin.secret == nil && p.Has("adminId") && converted.Name != "" && !strings.Contains(converted.Name+converted.Namespace, "$") {
+	converted := corev1.SecretReference{
+		Name:      parameters[csiPrefix+"provisioner-secret-name"],
+		Namespace: parameters[csiPrefix+"provisioner-secret-namespace"],
+	}
+	templated := strings.Contains(converted.Name+converted.Namespace, "$")
+	if admin.secret == nil && p.Has("adminId") && converted.Name != "" && !templated {
 		admin.secret = &converted
 	}
 	return admin
 }
 
+// cephPool is a pool of the cluster that has these monitors.
+type cephPool struct{ monitors, name string }
+
+func (s *Store) cephPool() cephPool { return cephPool{s.address(), s.Pool} }
+
+// noteCephAdmin remembers who manages a class's volumes. The first class of a pool stands for that pool.
+func (p *Plan) noteCephAdmin(class string, parameters map[string]string) {
+	admin, keys := cephAdmin(parameters), p.classes[class]
+	if admin.secret == nil {
+		return
+	}
+	store, converted := p.installed[networkDriver].Stores[keys.String("store", "")]
+	if !converted {
+		store = *rbdStore(keys.List("monitors"), keys.String("pool", ""), "")
+	}
+	p.classAdmins[class], p.poolAdmins[store.cephPool()] = admin, cmp.Or(p.poolAdmins[store.cephPool()], admin)
+}
+
 // poolAdmin finds who manages a volume's pool: the admin of its own class, or else of any class there.
 func (v *volume) poolAdmin() cephUser {
-	if admin := cephAdmin(v.classParameters()); admin.secret != nil {
-		return admin
-	}
-	pool := rbdStore(v.pv.Spec.RBD.CephMonitors, v.pv.Spec.RBD.RBDPool, "")
-	for _, name := range slices.Sorted(maps.Keys(v.plan.classes)) {
-		parameters := v.plan.classes[name].Parameters
-		p := params.New(parameters)
-		theirs, converted := v.plan.installed[networkDriver].Stores[p.String("store", "")]
-		if !converted {
-			theirs = *rbdStore(p.List("monitors"), p.String("pool", ""), "")
-		}
-		if admin := cephAdmin(parameters); admin.secret != nil && theirs.address() == pool.address() && theirs.Pool == pool.Pool {
-			return admin
-		}
-	}
-	return cephUser{}
+	pool := rbdStore(v.pv.Spec.RBD.CephMonitors, v.pv.Spec.RBD.RBDPool, "").cephPool()
+	return cmp.Or(v.plan.classAdmins[v.className()], v.plan.poolAdmins[pool])
+}
+
+// fenceAdvice is for a user whose caps may date from the plugin, which never blocklisted a node.
+func fenceAdvice(user string) string {
+	return fmt.Sprintf("client.%[1]s must be able to blocklist a lost node, or that node's volumes never detach. "+
+		"If `ceph auth get client.%[1]s` shows mon 'allow r', "+
+		"run `ceph auth caps client.%[1]s mon 'profile rbd' osd '…'`, "+
+		"with the osd caps that it shows", user)
 }
 
 func (v *volume) rbd() (source, error) {
 	s := v.pv.Spec.RBD
-	user := cephUser{id: cmp.Or(s.RadosUser, "admin"), secret: v.secret(s.SecretRef), keyring: cmp.Or(s.Keyring, defaultKeyring)}
+	user := cephUser{
+		id: cmp.Or(s.RadosUser, "admin"), secret: v.secret(s.SecretRef), keyring: cmp.Or(s.Keyring, defaultKeyring),
+	}
 	src := rbdSource(s.CephMonitors, s.RBDPool, v.poolAdmin(), user, &v.Outcome)
 	src.name, src.fsType, src.readOnly = s.RBDImage, cmp.Or(s.FSType, "ext4"), s.ReadOnly
 	if strings.ContainsAny(s.RBDImage, "/@") {

@@ -8,6 +8,8 @@ import (
 	"text/tabwriter"
 
 	"sigs.k8s.io/yaml"
+
+	"github.com/hawser-csi/hawser/internal/base/bounded"
 )
 
 // Values returns the Helm values that the installation lacks. Their stores also suit the driver's config file.
@@ -25,7 +27,10 @@ func (p *Plan) Report() (string, error) {
 	var report strings.Builder
 	section := func(title string, lines []string) {
 		if len(lines) > 0 {
-			fmt.Fprintf(&report, "\n%s:\n  %s\n", title, strings.Join(lines, "\n  "))
+			fmt.Fprintf(&report, "\n%s:\n", title)
+		}
+		for _, line := range lines {
+			fmt.Fprintf(&report, "  %s\n", bounded.Text(line))
 		}
 	}
 	var notes, failures, leftAlone []string
@@ -47,11 +52,13 @@ func (p *Plan) Report() (string, error) {
 	section("Inline volumes, each of which needs a PV and a PVC in its place", p.inline)
 	section("Left alone", leftAlone)
 	section("Before you install the stores", p.advice())
+	section("Before you swap", p.warnings())
 	if len(p.stores) == 0 && !p.static.NFS && !p.static.ISCSI && len(p.static.LocalPaths) == 0 {
 		return report.String(), nil
 	}
 	values, err := p.Values()
-	return report.String() + "\n# Helm values to add to the release; --values-file writes them to a file.\n" + string(values), err
+	report.WriteString("\n# Helm values to add to the release; --values-file writes them to a file.\n")
+	return report.String() + string(values), err
 }
 
 func (p *Plan) table() string {
@@ -63,7 +70,7 @@ func (p *Plan) table() string {
 	table := tabwriter.NewWriter(&text, 0, 0, 3, ' ', 0)
 	_, _ = fmt.Fprintln(table, "OBJECT\tPLUGIN\tRESULT\tPOINTS AT")
 	for _, o := range outcomes {
-		result := "converts\t" + o.target
+		result := "converts\t" + bounded.Text(o.target)
 		if o.Err != nil {
 			result = "refused\t-"
 		}
@@ -81,11 +88,24 @@ func (p *Plan) advice() []string {
 			lines = append(lines, name+": "+advice)
 		}
 		if store.secret != "" {
-			lines = append(lines, fmt.Sprintf("%s: create the Secret %q in the release's namespace, with %s", name, name, store.secret))
+			const format = "%s: create the Secret %[1]q in the release's namespace, with %s"
+			lines = append(lines, fmt.Sprintf(format, name, store.secret))
 		}
 		if store.InsecureSkipVerify {
-			lines = append(lines, name+": insecureSkipVerify is on, which is what sslEnabled: false meant; turn it off if you can")
+			lines = append(lines,
+				name+": insecureSkipVerify is on, which is what sslEnabled: false meant; turn it off if you can")
 		}
+	}
+	return lines
+}
+
+func (p *Plan) warnings() []string {
+	var lines []string
+	for _, user := range slices.Sorted(maps.Keys(p.fencers)) {
+		lines = append(lines, fenceAdvice(user))
+	}
+	if !haveDriver {
+		lines = append(lines, "run this once on Linux, where it also puts each result through the driver's own checks")
 	}
 	return lines
 }

@@ -11,9 +11,10 @@ const thin, thick = "ThinProvisioned", "ThickProvisioned"
 
 // scaleIOStore reads the keys that a volume, a class and a store all have under the same names.
 func scaleIOStore(p *params.Set) *Store {
+	gateway := strings.TrimRight(p.Required("gateway", "the gateway's URL"), "/")
 	s := &Store{
 		Backend:          "scaleio",
-		Gateway:          strings.TrimSuffix(strings.TrimRight(p.Required("gateway", "the gateway's URL"), "/"), "/api"),
+		Gateway:          strings.TrimSuffix(gateway, "/api"),
 		System:           p.Required("system", "the system's name"),
 		ProtectionDomain: p.String("protectionDomain", blank),
 		StoragePool:      p.String("storagePool", blank),
@@ -28,7 +29,7 @@ func scaleIOStore(p *params.Set) *Store {
 }
 
 func (v *volume) scaleIO() (source, error) {
-	s, class := v.pv.Spec.ScaleIO, params.New(v.classParameters())
+	s, class := v.pv.Spec.ScaleIO, cmp.Or(v.plan.classes[v.className()], params.New(nil))
 	p := params.New(map[string]string{
 		"gateway":          s.Gateway,
 		"system":           s.System,

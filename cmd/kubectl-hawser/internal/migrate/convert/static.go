@@ -14,7 +14,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 )
 
-// Static is the chart's value of that name: the existing storage, outside any store, that the driver is set up to reach.
+// Static is the chart's value of that name: the storage outside any store that the driver can reach.
 type Static struct {
 	NFS        bool     `json:"nfs,omitempty"`
 	ISCSI      bool     `json:"iscsi,omitempty"`
@@ -28,6 +28,17 @@ func (v *volume) nfs() (source, error) {
 		readOnly:   s.ReadOnly,
 		sharing:    manyWriters,
 	}, cmp.Or(required("nfs.server", s.Server), absolute("nfs.path", s.Path))
+}
+
+// wwidAnnotation gives an iSCSI volume the attribute wwid, for which the in-tree source has no field.
+const wwidAnnotation = "csi.hawser.io/wwid"
+
+// withCure says how to follow the driver's advice, which speaks of attributes.
+func (v *volume) withCure(refusal error) error {
+	if v.plugin == "iscsi" && strings.Contains(refusal.Error(), "wwid") {
+		return fmt.Errorf("%w (the annotation %s gives the volume a wwid)", refusal, wwidAnnotation)
+	}
+	return refusal
 }
 
 func (v *volume) iscsi() (source, error) {
@@ -47,11 +58,21 @@ func (v *volume) iscsi() (source, error) {
 	if s.InitiatorName != nil {
 		attributes["initiatorName"] = *s.InitiatorName
 	}
+	if wwid := v.pv.Annotations[wwidAnnotation]; wwid != "" {
+		attributes["wwid"] = wwid
+	}
+	secret, chap := v.secret(s.SecretRef), s.DiscoveryCHAPAuth || s.SessionCHAPAuth
+	if chap && secret == nil {
+		return source{}, errors.New("CHAP is on, and iscsi.secretRef is missing")
+	} else if secret != nil && !chap {
+		v.notef("CHAP is off, but kubelet will mount it only while the Secret %s/%s exists", secret.Namespace,
+			secret.Name)
+	}
 	return source{
 		attributes: attributes,
 		fsType:     cmp.Or(s.FSType, "ext4"),
 		readOnly:   s.ReadOnly,
-		secrets:    secrets{node: v.secret(s.SecretRef)},
+		secrets:    secrets{node: secret},
 		sharing:    device,
 	}, cmp.Or(required("iscsi.targetPortal", s.TargetPortal), required("iscsi.iqn", s.IQN))
 }
@@ -61,13 +82,18 @@ func (v *volume) local() (source, error) {
 	if v.pv.Spec.NodeAffinity == nil {
 		return source{}, errors.New("nodeAffinity is missing, so nothing says which node has the data")
 	}
+	if dir := directoryToMount(s.Path); holdsDriversFiles(dir) {
+		return source{}, fmt.Errorf("the driver's pod has its own %s; bind that to a path under /mnt, "+
+			"and name it there", dir)
+	}
 	src := source{attributes: map[string]string{"backend": "local", "path": s.Path}, sharing: oneNode}
 	if s.FSType != nil {
 		var err error
 		if src.fsType, err = v.filesystem(*s.FSType); err != nil && strings.HasPrefix(s.Path, "/dev/") {
 			return src, err
 		} else if err != nil {
-			v.notef("fsType %q is dropped: a directory needs none, and on a device Hawser mounts only ext4 and xfs", *s.FSType)
+			v.notef("fsType %q is dropped: a directory needs none, and on a device Hawser mounts only ext4 and xfs",
+				*s.FSType)
 		}
 	}
 	return src, absolute("local.path", s.Path)
@@ -80,12 +106,15 @@ func absolute(field, value string) error {
 	return fmt.Errorf("%s %q does not start with /", field, value)
 }
 
+func staticHandle(name string) string {
+	if len(name) > maxHandle {
+		return fmt.Sprintf("%x", sha256.Sum256([]byte(name)))
+	}
+	return name
+}
+
 // pointAtStatic makes a volume that lives on the node alone, and notes what the chart must set up for it.
 func (v *volume) pointAtStatic(csi *corev1.CSIPersistentVolumeSource) {
-	csi.VolumeHandle = v.pv.Name
-	if len(csi.VolumeHandle) > maxHandle {
-		csi.VolumeHandle = fmt.Sprintf("%x", sha256.Sum256([]byte(v.pv.Name)))
-	}
 	switch a := csi.VolumeAttributes; v.plugin {
 	case "nfs":
 		v.target = a["server"] + ":" + a["path"]
@@ -98,14 +127,16 @@ func (v *volume) pointAtStatic(csi *corev1.CSIPersistentVolumeSource) {
 	case "local":
 		csi.Driver = localDriver
 		v.target = a["path"]
-		v.Lack = v.plan.installed.lacks(csi.Driver, "static.localPaths for "+a["path"], func(s Static) bool { return s.reaches(a["path"]) })
+		reaches := func(s Static) bool { return s.reaches(a["path"]) }
+		v.Lack = v.plan.installed.lacks(csi.Driver, "static.localPaths for "+a["path"], reaches)
 		if v.Lack != nil {
 			v.plan.static.LocalPaths = append(v.plan.static.LocalPaths, directoryToMount(a["path"]))
 		}
 	}
 	if provisioner, made := v.pv.Annotations[provisionedBy]; made {
 		delete(v.pv.Annotations, provisionedBy)
-		v.notef("it no longer belongs to the provisioner %q; stop that one first if it offers again the paths that it finds", provisioner)
+		v.notef("it no longer belongs to the provisioner %q; "+
+			"stop that one first if it offers again the paths that it finds", provisioner)
 	}
 	if v.pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimDelete {
 		v.notef("its reclaim policy is Delete, but Hawser deletes no data outside a store")
@@ -126,10 +157,17 @@ func directoryToMount(file string) string {
 	if strings.HasPrefix(file, "/dev/") {
 		return "/dev"
 	}
-	if parent := path.Dir(file); !slices.Contains([]string{"/", "/etc", "/run", "/usr", "/var", "/var/lib"}, parent) {
+	if parent := path.Dir(file); !holdsDriversFiles(parent) {
 		return parent
 	}
 	return file
+}
+
+func holdsDriversFiles(dir string) bool {
+	return slices.Contains([]string{
+		"/", "/bin", "/etc", "/etc/hawser", "/lib", "/proc", "/run", "/sbin", "/sys", "/var", "/var/lib",
+		"/usr", "/usr/bin", "/usr/lib", "/usr/local", "/usr/local/bin", "/usr/sbin", "/usr/share",
+	}, dir)
 }
 
 // withPort adds the default port to a host name or an IP address that has none.

@@ -35,8 +35,14 @@ type Store struct {
 	advice []string
 }
 
-// ReadStore reads the keys that locate an installed store.
+// ReadStore reads what an installed store needs to serve a volume.
 func ReadStore(keys *params.Set) Store {
+	s := readLocation(keys)
+	s.SecretDir = keys.String("secretDir", "")
+	return s
+}
+
+func readLocation(keys *params.Set) Store {
 	switch backend := strings.ToLower(keys.String("backend", "")); backend {
 	case "rbd":
 		s := rbdStore(keys.List("monitors"), keys.String("pool", ""), keys.String("user", "admin"))
@@ -84,14 +90,17 @@ func (p *Plan) storeName(s *Store) string {
 	return slices.Min(twins)
 }
 
-// useStore notes that an object needs a store, and returns the store's name.
-func (p *Plan) useStore(s *Store, user *Outcome) string {
+// useStore notes that an object needs a store.
+func (p *Plan) useStore(s *Store, user *Outcome) {
 	name := p.storeName(s)
+	if s.Backend == "rbd" && s.User != "admin" {
+		p.fencers[s.User] = true
+	}
 	if installed, ok := p.installed[networkDriver].Stores[name]; ok {
 		if err := installed.serves(s); err != nil {
 			user.Lack = fmt.Errorf("the installed store %q %w", name, err)
 		}
-		return name
+		return
 	}
 	user.Lack = fmt.Errorf("the installed driver has no store %q; %s", name, installAdvice)
 	if p.stores[name] == nil {
@@ -103,7 +112,6 @@ func (p *Plan) useStore(s *Store, user *Outcome) string {
 	if merged.secret = cmp.Or(merged.secret, s.secret); merged.secret != "" {
 		merged.SecretDir = "/etc/hawser/secrets/" + name
 	}
-	return name
 }
 
 // serves checks that an installed store is the one wanted, and not just one of that name.
@@ -115,6 +123,9 @@ func (s *Store) serves(wanted *Store) error {
 		if have := s.place()[i]; have != want && want != blank {
 			return fmt.Errorf("has %q where %q is needed", have, want)
 		}
+	}
+	if wanted.secret != "" && s.SecretDir == "" {
+		return fmt.Errorf("has no credentials; set its secretName to a Secret with %s", wanted.secret)
 	}
 	return nil
 }

@@ -75,7 +75,7 @@ func (p *Plan) addVolume(old *corev1.PersistentVolume) {
 
 func (v *volume) convert(read func() (source, error)) error {
 	src, err := read()
-	if err != nil {
+	if err := cmp.Or(err, v.checkSpec(), src.secrets.check(false)); err != nil {
 		return err
 	}
 	csi := &corev1.CSIPersistentVolumeSource{
@@ -84,34 +84,54 @@ func (v *volume) convert(read func() (source, error)) error {
 		VolumeAttributes:   src.attributes,
 		NodeStageSecretRef: src.secrets.node,
 	}
-	if mode := v.pv.Spec.VolumeMode; mode == nil || *mode != corev1.PersistentVolumeBlock {
+	if !isRaw(v.pv) {
 		if csi.FSType, err = v.filesystem(src.fsType); err != nil {
 			return err
 		}
 	}
+	var store string
 	if src.store == nil {
-		v.pointAtStatic(csi)
-	} else if err := v.pointAtStore(csi, src); err != nil {
-		return err
+		csi.VolumeHandle = staticHandle(v.pv.Name)
+	} else {
+		store = v.plan.storeName(src.store)
+		csi.VolumeHandle = "v1:" + store + ":" + src.name
+	}
+	if len(csi.VolumeHandle) > maxHandle {
+		return fmt.Errorf("its id %q would pass CSI's limit of %d bytes; give the volume a shorter name on the backend",
+			csi.VolumeHandle, maxHandle)
 	}
 	v.pv.Spec.PersistentVolumeSource = corev1.PersistentVolumeSource{CSI: csi}
+	v.fit(src)
+	if err := v.plan.judge.volume(v.pv, store, src.store); err != nil {
+		return v.withCure(err)
+	}
+	if src.store == nil {
+		v.pointAtStatic(csi)
+	} else {
+		v.pointAtStore(csi, src)
+	}
+	return nil
+}
+
+// fit changes what means something else, or nothing, on a CSI volume.
+func (v *volume) fit(src source) {
 	delete(v.pv.Annotations, migratedTo)
 	delete(v.pv.Annotations, corev1.LastAppliedConfigAnnotation)
 	v.moveMountOptions()
+	v.pv.Spec.MountOptions = v.fitOptions(v.pv.Spec.MountOptions)
 	v.fitAccessModes(src)
 	if v.pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimRecycle {
 		v.pv.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimRetain
 		v.notef("reclaim policy Recycle becomes Retain, since Kubernetes recycles no CSI volume")
 	}
-	return nil
 }
 
-// pointAtStore gives the volume an id in a store, and all that the sidecars need to attach, grow and delete it.
-func (v *volume) pointAtStore(csi *corev1.CSIPersistentVolumeSource, src source) error {
-	csi.VolumeHandle = "v1:" + v.plan.storeName(src.store) + ":" + src.name
-	if len(csi.VolumeHandle) > maxHandle {
-		return fmt.Errorf("its id %q would pass CSI's limit of %d bytes; give the volume a shorter name on the backend", csi.VolumeHandle, maxHandle)
-	}
+func isRaw(pv *corev1.PersistentVolume) bool {
+	return pv.Spec.VolumeMode != nil && *pv.Spec.VolumeMode == corev1.PersistentVolumeBlock
+}
+
+// pointAtStore notes the volume's store, and gives it all that the sidecars need to attach, grow and delete it.
+func (v *volume) pointAtStore(csi *corev1.CSIPersistentVolumeSource, src source) {
 	v.plan.useStore(src.store, &v.Outcome)
 	v.target = csi.VolumeHandle
 	csi.ControllerPublishSecretRef = src.secrets.controller
@@ -124,20 +144,6 @@ func (v *volume) pointAtStore(csi *corev1.CSIPersistentVolumeSource, src source)
 		metav1.SetMetaDataAnnotation(&v.pv.ObjectMeta, deletionSecretName, secret.Name)
 		metav1.SetMetaDataAnnotation(&v.pv.ObjectMeta, deletionSecretNamespace, secret.Namespace)
 	}
-	return nil
-}
-
-// moveMountOptions heeds the annotation that in-tree plugins preferred to spec.mountOptions, and that CSI ignores.
-func (v *volume) moveMountOptions() {
-	options, annotated := v.pv.Annotations[corev1.MountOptionAnnotation]
-	if !annotated {
-		return
-	}
-	if overridden := v.pv.Spec.MountOptions; len(overridden) > 0 {
-		v.notef("the mount options %q replace %q, which their annotation overrode", options, strings.Join(overridden, ","))
-	}
-	v.pv.Spec.MountOptions = splitList(options)
-	delete(v.pv.Annotations, corev1.MountOptionAnnotation)
 }
 
 // secret completes a reference. In-tree plugins looked in the pod's namespace by default; CSI needs it spelt out.
@@ -148,7 +154,8 @@ func (v *volume) secret(ref *corev1.SecretReference) *corev1.SecretReference {
 	namespace := cmp.Or(ref.Namespace, v.claimName().Namespace)
 	if namespace == "" {
 		namespace = metav1.NamespaceDefault
-		v.notef("the Secret %q has no namespace and the volume no claim, so it must be in the namespace %q", ref.Name, namespace)
+		v.notef("the Secret %q has no namespace and the volume no claim, so it must be in the namespace %q",
+			ref.Name, namespace)
 	}
 	return &corev1.SecretReference{Name: ref.Name, Namespace: namespace}
 }
@@ -161,12 +168,9 @@ func (v *volume) claimName() types.NamespacedName {
 	return v.plan.claimants[v.pv.Name]
 }
 
-// classParameters are empty if the volume's class is not known.
-func (v *volume) classParameters() map[string]string {
-	if class := v.plan.classes[cmp.Or(v.pv.Annotations[corev1.BetaStorageClassAnnotation], v.pv.Spec.StorageClassName)]; class != nil {
-		return class.Parameters
-	}
-	return nil
+// className is the name of the volume's class, which may not be known.
+func (v *volume) className() string {
+	return cmp.Or(v.pv.Annotations[corev1.BetaStorageClassAnnotation], v.pv.Spec.StorageClassName)
 }
 
 // filesystem checks a filesystem type. None means whichever the volume has.

@@ -1,30 +1,30 @@
 package manifest
 
 import (
-	"cmp"
 	"encoding/json"
 	"errors"
+	"fmt"
+	"maps"
 	"reflect"
 	"slices"
-	"strconv"
 	"strings"
+	"sync"
 
 	"go.yaml.in/yaml/v3"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	kjson "sigs.k8s.io/json"
+
+	"github.com/hawser-csi/hawser/internal/base/yamldoc"
 )
 
-const (
-	nullTag   = "!!null"
-	stringTag = "!!str"
-	mergeTag  = "!!merge"
-)
+// maxObjectMiB is the most that the API server takes in one request.
+const maxObjectMiB = 3
 
 // decode fills an API object from node, and returns the paths of the fields that it has no place for.
 func decode(node *yaml.Node, object any) (unknown []string, err error) {
-	retype(node, reflect.TypeOf(object))
-	var fields any
-	if err := node.Decode(&fields); err != nil {
+	d := decoder{room: maxObjectMiB << 20}
+	fields, err := d.value(node, reflect.TypeOf(object))
+	if err != nil {
 		return nil, err
 	}
 	text, err := json.Marshal(fields)
@@ -43,53 +43,46 @@ func decode(node *yaml.Node, object any) (unknown []string, err error) {
 
 // obsolete reports whether old API servers may have written this field, which says nothing of the storage.
 func obsolete(path string) bool {
-	return strings.HasPrefix(path, "status.") || slices.Contains([]string{"metadata.clusterName", "metadata.initializers"}, path)
+	return strings.HasPrefix(path, "status.") ||
+		slices.Contains([]string{"metadata.clusterName", "metadata.initializers"}, path)
 }
 
-// retype makes each scalar what the API wants in its place. So `repl: 3` and `image: 0123` are the text
-// that was typed, and `readOnly: yes` and `lun: "1"` are a truth value and a number.
-func retype(node *yaml.Node, t reflect.Type) {
-	node = cmp.Or(node.Alias, node)
+// decoder turns the nodes of one object into what JSON would hold.
+type decoder struct{ room int }
+
+// value looks only as deep as t has a place for, and t is nil where it has none.
+func (d *decoder) value(node *yaml.Node, t reflect.Type) (_ any, err error) {
+	if t == nil || yamldoc.IsNull(node) {
+		return nil, nil
+	}
 	for t.Kind() == reflect.Pointer {
 		t = t.Elem()
 	}
+	if d.room -= len(node.Value) + 8*len(node.Content); d.room < 0 {
+		return nil, fmt.Errorf("it is larger than Kubernetes' limit of %d MiB for one object", maxObjectMiB)
+	}
 	switch {
 	case t == reflect.TypeFor[metav1.Time](): // no conversion needs one, so its format does not matter
-		*node = yaml.Node{Kind: yaml.ScalarNode, Tag: nullTag}
-	case node.Kind == yaml.ScalarNode && node.Tag != nullTag:
-		retypeScalar(node, t.Kind())
-	case node.Kind == yaml.SequenceNode && t.Kind() == reflect.Slice:
-		for _, item := range node.Content {
-			retype(item, t.Elem())
+		return nil, nil
+	case node.Kind == yaml.ScalarNode:
+		return scalar(node, t)
+	case node.Kind == yaml.SequenceNode:
+		items := make([]any, len(node.Content))
+		for i := 0; i < len(items) && err == nil && t.Kind() == reflect.Slice; i++ {
+			items[i], err = d.value(node.Content[i], t.Elem())
 		}
-	case node.Kind == yaml.MappingNode:
-		for pair := range slices.Chunk(node.Content, 2) {
-			key, value := pair[0], pair[1]
-			if key.Tag == mergeTag {
-				retype(value, t)
-				continue
-			}
-			key.Tag = stringTag
-			if member := memberType(t, key.Value); member != nil {
-				retype(value, member)
-			}
+		return items, err
+	}
+	fields := make(map[string]any, len(node.Content)/2)
+	for key, value := range yamldoc.Pairs(node) {
+		if d.room -= len(key); key == "lun" && t.Kind() == reflect.Struct && yamldoc.IsNull(value) {
+			return nil, fmt.Errorf("the lun on line %d is empty, and 0 may be another disk; give its number", value.Line)
+		}
+		if fields[key], err = d.value(value, memberType(t, key)); err != nil {
+			return nil, err
 		}
 	}
-}
-
-func retypeScalar(node *yaml.Node, kind reflect.Kind) {
-	switch word := strings.ToLower(strings.TrimSpace(node.Value)); {
-	case kind == reflect.String:
-		node.Tag = stringTag
-	case kind == reflect.Bool && slices.Contains([]string{"true", "yes", "on", "y"}, word):
-		node.Tag, node.Value = "!!bool", "true"
-	case kind == reflect.Bool && slices.Contains([]string{"false", "no", "off", "n"}, word):
-		node.Tag, node.Value = "!!bool", "false"
-	case kind == reflect.Int32 && node.Tag == stringTag:
-		if n, err := strconv.Atoi(word); err == nil {
-			node.Tag, node.Value = "!!int", strconv.Itoa(n)
-		}
-	}
+	return fields, nil
 }
 
 // memberType returns the type that a map or struct has under a JSON key, or nil.
@@ -100,16 +93,26 @@ func memberType(t reflect.Type, key string) reflect.Type {
 	if t.Kind() != reflect.Struct {
 		return nil
 	}
+	known, ok := structMembers.Load(t)
+	if !ok {
+		known, _ = structMembers.LoadOrStore(t, membersOf(t))
+	}
+	return known.(members)[key]
+}
+
+type members map[string]reflect.Type
+
+// structMembers holds the members of each struct that has been met.
+var structMembers sync.Map
+
+func membersOf(t reflect.Type) members {
+	found := members{}
 	for field := range t.Fields() {
-		name, _, _ := strings.Cut(field.Tag.Get("json"), ",")
-		if name == key {
-			return field.Type
-		}
-		if name == "" && field.Anonymous {
-			if member := memberType(field.Type, key); member != nil {
-				return member
-			}
+		if name, _, _ := strings.Cut(field.Tag.Get("json"), ","); name != "" {
+			found[name] = field.Type
+		} else if field.Anonymous && field.Type.Kind() == reflect.Struct {
+			maps.Copy(found, membersOf(field.Type))
 		}
 	}
-	return nil
+	return found
 }

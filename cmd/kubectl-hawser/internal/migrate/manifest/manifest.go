@@ -4,6 +4,7 @@ package manifest
 import (
 	"fmt"
 	"io"
+	"reflect"
 
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
@@ -19,6 +20,14 @@ type Objects struct {
 	Workloads []Workload
 	// Others counts the objects of every other kind. Nothing else of them is kept, since some are Secrets.
 	Others map[string]int
+
+	// positions finds the volumes and classes that Read has added.
+	positions map[position]int
+}
+
+type position struct {
+	kind reflect.Type
+	name string
 }
 
 // Workload is a pod, or an object that makes pods from a template.

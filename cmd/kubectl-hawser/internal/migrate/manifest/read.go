@@ -3,7 +3,6 @@ package manifest
 import (
 	"bytes"
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -12,78 +11,64 @@ import (
 	"strings"
 
 	"go.yaml.in/yaml/v3"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/hawser-csi/hawser/internal/base/bounded"
+	"github.com/hawser-csi/hawser/internal/base/yamldoc"
 )
 
-// maxSize is the largest input that Read accepts, in bytes.
-const maxSize = 32 << 20
+const (
+	maxMiB          = 32
+	separatorAdvice = "a line of --- goes between two objects"
+)
 
 // Read adds the objects in YAML or JSON text: single objects, Lists and arrays, in any number of documents.
 func (o *Objects) Read(r io.Reader) error {
-	text, err := io.ReadAll(io.LimitReader(transform.NewReader(r, unicode.BOMOverride(transform.Nop)), maxSize+1))
-	if err != nil {
+	text, err := yamldoc.Read(r, maxMiB)
+	if errors.Is(err, bounded.ErrTooLarge) {
+		return fmt.Errorf("%w; split it, or leave out -f to read the cluster", err)
+	}
+	if err := cmp.Or(err, checkSeparated(text.Bytes)); err != nil {
 		return err
 	}
-	if len(text) > maxSize {
-		return fmt.Errorf("larger than the limit of %d MiB; split it, or leave out -f to read the cluster", maxSize>>20)
-	}
-	decoder := yaml.NewDecoder(bytes.NewReader(separateJSON(text)))
-	for empty := true; ; {
-		var document yaml.Node
-		switch err := decoder.Decode(&document); {
-		case errors.Is(err, io.EOF) && empty:
-			return errors.New("holds no Kubernetes objects; export some with: kubectl get pv,pvc,storageclass -A -o yaml")
-		case errors.Is(err, io.EOF):
-			return nil
-		case err != nil:
-			return fmt.Errorf("not valid YAML or JSON: %w\n(indent with plain spaces, and leave out code fences and other text around the objects)", err)
-		}
-		root := document.Content[0]
-		if root.Tag == nullTag {
-			continue
-		}
-		empty = false
-		// Decoding finds repeated keys and runaway aliases, which parsing alone does not.
-		if err := root.Decode(new(any)); err != nil {
-			return fmt.Errorf("%w\n(a line of --- goes between two objects)", err)
+	empty := true
+	for root, err := range text.Documents() {
+		if errors.Is(err, yamldoc.ErrRepeated) {
+			return fmt.Errorf("%w (%s)", err, separatorAdvice)
+		} else if err != nil {
+			return err
 		}
 		if err := o.add(root, ""); err != nil {
 			return err
 		}
+		empty = false
 	}
+	if empty {
+		return errors.New("holds no Kubernetes objects; export some with: kubectl get pv,pvc,storageclass -A -o yaml")
+	}
+	return nil
 }
 
-// separateJSON makes YAML documents of a stream of JSON values, as jq prints them. Other text is returned as it is.
-func separateJSON(text []byte) []byte {
-	var documents []byte
-	for decoder := json.NewDecoder(bytes.NewReader(text)); ; {
-		var value json.RawMessage
-		if err := decoder.Decode(&value); errors.Is(err, io.EOF) {
-			return documents
-		} else if err != nil {
-			return text
+// checkSeparated finds files that were joined with cat, which the parser would hold whole before it noticed.
+func checkSeparated(text []byte) error {
+	number, last := 0, 0
+	for line := range bytes.Lines(text) {
+		switch number++; {
+		case bytes.HasPrefix(line, []byte("---")):
+			last = 0
+		case !bytes.HasPrefix(line, []byte("kind: ")) || bytes.ContainsAny(line, ",}"):
+		case last > 0:
+			return fmt.Errorf("line %d: a second kind follows that of line %d; %s", number, last, separatorAdvice)
+		default:
+			last = number
 		}
-		documents = fmt.Appendf(documents, "--- %s\n", jsonEscape.ReplaceAllFunc(value, unescape))
 	}
-}
-
-var jsonEscape = regexp.MustCompile(`(?i)\\ud[89ab]..\\u....|\\.`)
-
-// unescape undoes the two JSON escapes that the YAML parser lacks: a slash, and a pair of surrogates.
-func unescape(escape []byte) []byte {
-	var character string
-	if len(escape) == 2 && escape[1] != '/' || json.Unmarshal(fmt.Appendf(nil, `"%s"`, escape), &character) != nil {
-		return escape
-	}
-	return []byte(character)
+	return nil
 }
 
 // add takes in one object or list. The API server leaves the kind out of a typed list's items, so it is implied.
 func (o *Objects) add(node *yaml.Node, impliedKind string) error {
-	node = cmp.Or(node.Alias, node)
 	if node.Kind == yaml.SequenceNode {
 		for _, item := range node.Content {
 			if err := o.add(item, impliedKind); err != nil {
@@ -92,34 +77,37 @@ func (o *Objects) add(node *yaml.Node, impliedKind string) error {
 		}
 		return nil
 	}
-	var header struct {
-		Kind  string
-		Items yaml.Node
+	kind, items := impliedKind, &yaml.Node{Kind: yaml.SequenceNode}
+	for key, value := range yamldoc.Pairs(node) {
+		switch {
+		case yamldoc.IsNull(value):
+		case key == "kind":
+			kind = cmp.Or(strings.TrimSpace(value.Value), kind)
+		case key == "items":
+			items = value
+		}
 	}
-	// The decoder's own error would quote the text, which may be a secret.
-	err := node.Decode(&header)
-	kind := cmp.Or(strings.TrimSpace(header.Kind), impliedKind)
-	if err != nil || kind == "" {
-		return fmt.Errorf("line %d: not a Kubernetes object, since it has no kind; export with -o yaml or -o json", node.Line)
+	if node.Kind != yaml.MappingNode || kind == "" { // the text is not quoted, since it may be a secret
+		return fmt.Errorf("line %d: not a Kubernetes object, since it has no kind; export with -o yaml or -o json",
+			node.Line)
 	}
 	if itemKind, isList := strings.CutSuffix(kind, "List"); isList {
-		if header.Items.ShortTag() == nullTag {
-			return nil
-		}
-		return o.add(&header.Items, itemKind)
+		return o.add(items, itemKind)
 	}
 	if err := o.addObject(node, kind); err != nil {
-		return fmt.Errorf("line %d: %s: %w", node.Line, kind, err)
+		return fmt.Errorf("line %d: %.64s: %w", node.Line, kind, err)
 	}
 	return nil
 }
 
+var anyKind = regexp.MustCompile(`^[A-Za-z][A-Za-z0-9-]{0,62}$`)
+
 func (o *Objects) addObject(node *yaml.Node, kind string) error {
 	switch kind {
 	case "PersistentVolume":
-		return appendNamed(&o.Volumes, node)
+		return appendNamed(o, &o.Volumes, node)
 	case "StorageClass":
-		return appendNamed(&o.Classes, node)
+		return appendNamed(o, &o.Classes, node)
 	case "PersistentVolumeClaim":
 		var claim corev1.PersistentVolumeClaim
 		_, err := decode(node, &claim)
@@ -128,13 +116,17 @@ func (o *Objects) addObject(node *yaml.Node, kind string) error {
 	case "Pod", "Deployment", "StatefulSet", "DaemonSet", "ReplicaSet", "ReplicationController", "Job", "CronJob":
 		var w workload
 		_, err := decode(node, &w)
-		o.Workloads = append(o.Workloads, Workload{kind, cmp.Or(w.Metadata.Namespace, "default"), w.Metadata.Name, w.volumes()})
+		namespace := cmp.Or(w.Metadata.Namespace, corev1.NamespaceDefault)
+		o.Workloads = append(o.Workloads, Workload{kind, namespace, w.Metadata.Name, w.volumes()})
 		return err
 	}
 	for _, meant := range []string{"PersistentVolume", "StorageClass", "List"} {
 		if strings.EqualFold(kind, meant) {
 			return fmt.Errorf("spell the kind %q", meant)
 		}
+	}
+	if !anyKind.MatchString(kind) {
+		return errors.New("no kind has that name; check its spelling")
 	}
 	if o.Others == nil {
 		o.Others = map[string]int{}
@@ -147,7 +139,7 @@ func (o *Objects) addObject(node *yaml.Node, kind string) error {
 func appendNamed[T any, P interface {
 	*T
 	GetName() string
-}](list *[]T, node *yaml.Node) error {
+}](o *Objects, list *[]T, node *yaml.Node) error {
 	var object T
 	unknown, err := decode(node, &object)
 	name := P(&object).GetName()
@@ -155,20 +147,24 @@ func appendNamed[T any, P interface {
 	case err != nil:
 		return err
 	case len(unknown) > 0:
-		return fmt.Errorf("%q has the unknown field %s; check spelling and indentation", name, strings.Join(unknown, ", "))
+		return fmt.Errorf("%q has the unknown field %s; check spelling and indentation", name,
+			strings.Join(unknown, ", "))
 	case name == "":
 		return errors.New("has no metadata.name")
 	case len(validation.IsDNS1123Subdomain(name)) > 0:
 		return fmt.Errorf("the name %q must be lower-case letters, digits, dashes and dots", name)
 	}
-	for i := range *list {
-		if earlier := P(&(*list)[i]); earlier.GetName() == name {
-			if !reflect.DeepEqual(*earlier, object) {
-				return fmt.Errorf("%q is given twice, with different contents; keep one", name)
-			}
-			return nil
+	key := position{reflect.TypeFor[T](), name}
+	if i, twice := o.positions[key]; twice {
+		if !reflect.DeepEqual((*list)[i], object) {
+			return fmt.Errorf("%q is given twice, with different contents; keep one", name)
 		}
+		return nil
 	}
+	if o.positions == nil {
+		o.positions = map[position]int{}
+	}
+	o.positions[key] = len(*list)
 	*list = append(*list, object)
 	return nil
 }

@@ -78,12 +78,15 @@ func (c *Cluster) classes() *gentype.Client[*storagev1.StorageClass] {
 }
 
 // each visits the objects of a resource, a page at a time.
-func each[T any, P object[T]](ctx context.Context, api rest.Interface, resource, namespace, selector string, visit func(P) error) error {
+func each[T any, P object[T]](
+	ctx context.Context, api rest.Interface, resource, namespace, selector string, visit func(P) error,
+) error {
 	page := func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
 		return api.Get().NamespaceIfScoped(namespace, namespace != "").Resource(resource).
 			SpecificallyVersionedParams(&options, metav1.ParameterCodec, metav1.SchemeGroupVersion).Do(ctx).Get()
 	}
-	return pager.New(page).EachListItem(ctx, metav1.ListOptions{LabelSelector: selector}, func(item runtime.Object) error {
+	selected := metav1.ListOptions{LabelSelector: selector}
+	return pager.New(page).EachListItem(ctx, selected, func(item runtime.Object) error {
 		typed, ok := item.(P)
 		if !ok {
 			return fmt.Errorf("the API server listed a %T among the %s", item, resource)
@@ -112,7 +115,9 @@ func (c *Cluster) Objects(ctx context.Context) (*manifest.Objects, error) {
 		return nil, err
 	}
 	return &o, each(ctx, c.core, "pods", "", "", func(pod *corev1.Pod) error {
-		o.Workloads = append(o.Workloads, manifest.Workload{Kind: "Pod", Namespace: pod.Namespace, Name: pod.Name, Volumes: pod.Spec.Volumes})
+		o.Workloads = append(o.Workloads, manifest.Workload{
+			Kind: "Pod", Namespace: pod.Namespace, Name: pod.Name, Volumes: pod.Spec.Volumes,
+		})
 		return nil
 	})
 }
@@ -126,7 +131,8 @@ func (c *Cluster) Installation(ctx context.Context) (convert.Installation, error
 			return nil
 		}
 		if _, twice := installed[name]; twice {
-			return fmt.Errorf("the ConfigMap %s/%s is a second config of %s; delete the one that is not in use", m.Namespace, m.Name, name)
+			return fmt.Errorf("the ConfigMap %s/%s is a second config of %s; delete the one that is not in use",
+				m.Namespace, m.Name, name)
 		}
 		driver, err := readDriver(text, m.Annotations[staticAnnotation])
 		if err != nil {
@@ -154,7 +160,8 @@ func readDriver(configText, staticJSON string) (convert.Driver, error) {
 
 // id tells one cluster from another.
 func (c *Cluster) id(ctx context.Context) (string, error) {
-	namespace, err := client[corev1.Namespace](c.core, "namespaces", "").Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{})
+	namespaces := client[corev1.Namespace](c.core, "namespaces", "")
+	namespace, err := namespaces.Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{})
 	if err != nil {
 		return "", err
 	}
@@ -166,7 +173,8 @@ func (c *Cluster) checkUnused(ctx context.Context, pv *corev1.PersistentVolume) 
 	if claim := pv.Spec.ClaimRef; claim != nil {
 		err := each(ctx, c.core, "pods", claim.Namespace, "", func(pod *corev1.Pod) error {
 			if uses(pod, claim.Name) {
-				return fmt.Errorf("it is in use by the pod %s/%s; stop that pod, or scale down what makes it, and run this again", pod.Namespace, pod.Name)
+				return fmt.Errorf("it is in use by the pod %s/%s; stop that pod, or scale down what makes it, "+
+					"and run this again", pod.Namespace, pod.Name)
 			}
 			return nil
 		})
@@ -176,7 +184,8 @@ func (c *Cluster) checkUnused(ctx context.Context, pv *corev1.PersistentVolume) 
 	}
 	return each(ctx, c.storage, "volumeattachments", "", "", func(a *storagev1.VolumeAttachment) error {
 		if name := a.Spec.Source.PersistentVolumeName; name != nil && *name == pv.Name {
-			return fmt.Errorf("it is still attached to the node %s; run this again once the VolumeAttachment %s has gone", a.Spec.NodeName, a.Name)
+			return fmt.Errorf("it is still attached to the node %s; "+
+				"run this again once the VolumeAttachment %s has gone", a.Spec.NodeName, a.Name)
 		}
 		return nil
 	})

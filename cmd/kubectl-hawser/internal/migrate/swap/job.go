@@ -57,7 +57,8 @@ func (j *job) repeat(ctx context.Context, step func(context.Context) (state, err
 		case err == nil && now == done:
 			return nil
 		case ctx.Err() != nil:
-			return fmt.Errorf("%w after %q; raise --timeout if the cluster is slow", context.Cause(ctx), cmp.Or(j.lastSaid, "start"))
+			return fmt.Errorf("%w after %q; raise --timeout if the cluster is slow", context.Cause(ctx),
+				cmp.Or(j.lastSaid, "start"))
 		case err == nil && now == advanced:
 		case err == nil || apierrors.IsConflict(err): // a controller changed the object meanwhile, so look again
 			select {
@@ -133,7 +134,9 @@ func (p *Pair[T]) rebase(d direction, live *T) error {
 
 // exactly makes a deletion fail if the object has changed since it was saved.
 func exactly(live metav1.Object) metav1.DeleteOptions {
-	return metav1.DeleteOptions{Preconditions: &metav1.Preconditions{UID: new(live.GetUID()), ResourceVersion: new(live.GetResourceVersion())}}
+	return metav1.DeleteOptions{Preconditions: &metav1.Preconditions{
+		UID: new(live.GetUID()), ResourceVersion: new(live.GetResourceVersion()),
+	}}
 }
 
 var dryRun = metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}}

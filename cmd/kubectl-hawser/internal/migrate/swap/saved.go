@@ -11,7 +11,9 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/migrate/convert"
+	"github.com/hawser-csi/hawser/internal/base/bounded"
 	"github.com/hawser-csi/hawser/internal/base/statefile"
+	"github.com/hawser-csi/hawser/internal/base/yamldoc"
 )
 
 const savedVersion = 1
@@ -84,7 +86,8 @@ func Load(path string) ([]*Saved, error) {
 	var all []*Saved
 	for _, entry := range entries {
 		name := entry.Name()
-		if !strings.HasSuffix(name, ".yaml") || !strings.HasPrefix(name, "pv-") && !strings.HasPrefix(name, "storageclass-") {
+		if !strings.HasSuffix(name, ".yaml") ||
+			!strings.HasPrefix(name, "pv-") && !strings.HasPrefix(name, "storageclass-") {
 			continue
 		}
 		saved, err := loadFile(filepath.Join(path, name))
@@ -96,16 +99,22 @@ func Load(path string) ([]*Saved, error) {
 	return all, nil
 }
 
+// maxSavedMiB holds both forms of the largest object.
+const maxSavedMiB = 8
+
 func loadFile(path string) (*Saved, error) {
-	text, err := os.ReadFile(path)
+	text, err := bounded.ReadFile(path, maxSavedMiB)
 	if err != nil {
 		return nil, err
 	}
 	saved := &Saved{path: path}
-	err = yaml.Unmarshal(text, saved)
+	if err = yamldoc.Check(text, maxSavedMiB); err == nil {
+		err = yaml.Unmarshal(text, saved)
+	}
 	switch {
 	case saved.Version > savedVersion:
-		return nil, fmt.Errorf("%s has format version %d, and this release reads %d; use a newer one", path, saved.Version, savedVersion)
+		return nil, fmt.Errorf("%s has format version %d, and this release reads %d; use a newer one", path,
+			saved.Version, savedVersion)
 	case err != nil:
 		return nil, fmt.Errorf("%s is not a file that --apply saved: %w", path, err)
 	case saved.Version != savedVersion || !saved.whole():

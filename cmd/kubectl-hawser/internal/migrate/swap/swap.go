@@ -36,7 +36,9 @@ type Swapper struct {
 // New makes a Swapper that gives each object at most timeout.
 func New(ctx context.Context, cluster *Cluster, timeout time.Duration, progress *log.Logger) (*Swapper, error) {
 	id, err := cluster.id(ctx)
-	return &Swapper{cluster: cluster, clusterID: id, timeout: timeout, progress: progress, results: map[string]error{}}, err
+	return &Swapper{
+		cluster: cluster, clusterID: id, timeout: timeout, progress: progress, results: map[string]error{},
+	}, err
 }
 
 // Resume finishes the wanted swaps that an earlier run left unfinished in dir.
@@ -52,7 +54,7 @@ func (s *Swapper) Resume(ctx context.Context, dir string, wanted func(name strin
 	return nil
 }
 
-// Adopt gives back their own reclaim policy to the wanted volumes that an unfinished run elsewhere had already made anew.
+// Adopt restores the reclaim policy of the wanted volumes that an unfinished run elsewhere had already made anew.
 func (s *Swapper) Adopt(ctx context.Context, volumes []corev1.PersistentVolume, wanted func(name string) bool) {
 	for _, pv := range volumes {
 		name := convert.VolumeName(pv.Name)
@@ -116,7 +118,8 @@ func (s *Swapper) Finish() error {
 		}
 	}
 	if failed > 0 {
-		return fmt.Errorf("%d of %d objects were not swapped; mend what is named above and run the same command again", failed, len(s.results))
+		return fmt.Errorf("%d of %d objects were not swapped; mend what is named above and run the same command again",
+			failed, len(s.results))
 	}
 	s.progress.Printf("%d swapped, none left.", len(s.results))
 	return nil
@@ -125,7 +128,8 @@ func (s *Swapper) Finish() error {
 func (s *Swapper) checkCluster(files []*Saved) error {
 	for _, file := range files {
 		if file.Cluster != s.clusterID {
-			return fmt.Errorf("%s was saved from another cluster; check --context, and keep each cluster's files in a directory of their own", file.path)
+			return fmt.Errorf("%s was saved from another cluster; check --context, "+
+				"and keep each cluster's files in a directory of their own", file.path)
 		}
 	}
 	return nil

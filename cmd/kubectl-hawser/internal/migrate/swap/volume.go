@@ -13,7 +13,7 @@ import (
 	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/migrate/convert"
 )
 
-// volumeStep takes the next of these steps: set Retain, delete, remove the finalizers, create, wait, restore the policy.
+// volumeStep takes the next step of: set Retain, delete, remove the finalizers, create, wait, restore the policy.
 // From the first to the last the policy is Retain, so nothing that happens meanwhile can delete the data.
 func (j *job) volumeStep(ctx context.Context) (state, error) {
 	from, to := j.saved.Volume.ends(j.direction)
@@ -38,14 +38,17 @@ func (j *job) volumeStep(ctx context.Context) (state, error) {
 	return j.settle(ctx, live)
 }
 
-// remove takes one step towards deleting the volume, after the same checks each time, since a pod may start at any moment.
+// remove takes one step towards deleting the volume, after the same checks each time,
+// since a pod may start at any moment.
 func (j *job) remove(ctx context.Context, live *corev1.PersistentVolume) (state, error) {
 	if err := j.saved.Volume.rebase(j.direction, convert.CleanVolume(live)); err != nil {
 		return waiting, err
 	}
 	_, to := j.saved.Volume.ends(j.direction)
-	if !swapping(live) && abandoned(live) && to.Spec.PersistentVolumeReclaimPolicy != corev1.PersistentVolumeReclaimRetain {
-		return waiting, fmt.Errorf("its claim has gone and its reclaim policy is %s, so its data would be deleted at once; set the policy to Retain first",
+	kept := to.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimRetain
+	if !swapping(live) && abandoned(live) && !kept {
+		return waiting, fmt.Errorf("its claim has gone and its reclaim policy is %s, "+
+			"so its data would be deleted at once; set the policy to Retain first",
 			to.Spec.PersistentVolumeReclaimPolicy)
 	}
 	if err := j.cluster.checkUnused(ctx, live); err != nil {
@@ -90,7 +93,8 @@ func (j *job) settle(ctx context.Context, live *corev1.PersistentVolume) (state,
 	}
 	policy := corev1.PersistentVolumeReclaimPolicy(live.Annotations[convert.PolicyAnnotation])
 	if abandoned(live) && policy != corev1.PersistentVolumeReclaimRetain {
-		j.say("its claim was deleted meanwhile, so the data is kept; set the reclaim policy to %s if it should go", policy)
+		j.say("its claim was deleted meanwhile, so the data is kept; set the reclaim policy to %s if it should go",
+			policy)
 		policy = corev1.PersistentVolumeReclaimRetain
 	}
 	live.Spec.PersistentVolumeReclaimPolicy = policy
@@ -107,7 +111,8 @@ func (j *job) settled(ctx context.Context, live *corev1.PersistentVolume) (bool,
 	if live.Status.Phase != corev1.VolumeBound || ref == nil {
 		return true, nil
 	}
-	claim, err := client[corev1.PersistentVolumeClaim](j.cluster.core, "persistentvolumeclaims", ref.Namespace).Get(ctx, ref.Name, metav1.GetOptions{})
+	claims := client[corev1.PersistentVolumeClaim](j.cluster.core, "persistentvolumeclaims", ref.Namespace)
+	claim, err := claims.Get(ctx, ref.Name, metav1.GetOptions{})
 	if err != nil && !apierrors.IsNotFound(err) {
 		return false, err
 	}

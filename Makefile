@@ -44,6 +44,7 @@ test-lab-brief: lab
 CLUSTER := $(CURDIR)/test/cluster/scripts
 
 manifests:
+	go run ./deploy/abilities deploy/helm/hawser/backends.yaml >deploy/helm/hawser/abilities.yaml
 	$(CLUSTER)/manifests.sh >deploy/kubernetes/hawser.yaml
 
 cluster-setup:

@@ -44,47 +44,6 @@ func open(t *testing.T, store config.Store) (backends.Store, error) {
 	return nil, nil
 }
 
-func is[T any](store backends.Store) bool {
-	_, ok := store.(T)
-	return ok
-}
-
-func TestChartKnowsWhatEachAdapterCanDo(t *testing.T) {
-	var kinds map[string]struct{ Can []string }
-	check(t, yaml.Unmarshal([]byte(readFile(t, chart+"/backends.yaml")), &kinds))
-	untried := maps.Clone(kinds)
-
-	for _, parsed := range everyBackend(t) {
-		for _, keys := range parsed.Stores {
-			kind := keys["backend"]
-			if keys["volumeGroup"] != "" {
-				kind = "lvm"
-			} else if keys["targetd.url"] != "" {
-				kind = "targetd"
-			}
-			delete(untried, kind)
-			store, err := open(t, keys)
-			check(t, err)
-			network := keys["backend"] != "local"
-			for ability, has := range map[string]bool{
-				"provision":     is[backends.Provisioner](store),
-				"grow":          is[backends.Expander](store),
-				"snapshot":      is[backends.Snapshotter](store),
-				"groupSnapshot": network && is[backends.GroupSnapshotter](store),
-				"changedBlocks": network && is[backends.ChangeTracker](store),
-				"modify":        network && is[backends.Modifier](store),
-			} {
-				if listed := slices.Contains(kinds[kind].Can, ability); listed != has {
-					t.Errorf("%s: %s is %t in backends.yaml and %t in the adapter", kind, ability, listed, has)
-				}
-			}
-		}
-	}
-	for kind := range untried {
-		t.Errorf("testdata/every-backend.yaml has no store of the kind %s", kind)
-	}
-}
-
 func TestSchemaHasEachAdaptersKeys(t *testing.T) {
 	var schema struct {
 		Definitions map[string]struct{ Properties map[string]struct{} }

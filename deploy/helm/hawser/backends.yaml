@@ -1,43 +1,63 @@
 # What each kind of store needs of the chart.
 #
-#   can:       what its controller does. A sidecar exits if the driver cannot do its job, so it runs only when a store can.
+#   backend:   its adapter. Where kinds share one, a store that has the key in `when` is of that kind.
+#   example:   a store's keys, with which `make manifests` asks the adapter what it can do, for abilities.yaml.
+#   pathKey:   the store's key that names a directory of the node.
 #   fsType:    set in its StorageClass, without which kubelet ignores a pod's fsGroup.
 #   hostPaths: mounted in the node pod at the same path. They are made if they are missing.
 #   iscsiadm:  the node runs the host's iscsiadm.
 #   mounts:    the controller mounts the store, so it needs privileges and the host's network.
 local:
-  can: [provision, grow, snapshot]
-lvm: # a local store with a volumeGroup
-  can: [provision, grow, snapshot]
+  backend: local
+  example: {path: /mnt/disk}
+  pathKey: path
+lvm:
+  backend: local
+  when: volumeGroup
+  example: {volumeGroup: vg, thinPool: pool}
   hostPaths:
     /etc/lvm: {}
     /run/lvm: {}
     /run/lock/lvm: {}
     /lib/modules: {readOnly: true}
 nfs:
-  can: [provision, grow, snapshot]
+  backend: nfs
+  example: {server: nas.example, path: /export}
   mounts: true
 iscsi:
+  backend: iscsi
+  example: {portals: san.example, iqn: "iqn.2003-01.com.example:san"}
   iscsiadm: true
-targetd: # an iscsi store with targetd
-  can: [provision, grow, snapshot]
+targetd:
+  backend: iscsi
+  when: targetd
+  example:
+    portals: san.example
+    iqn: "iqn.2003-01.com.example:san"
+    targetd.url: https://san.example
+    targetd.pool: vg/thin
   fsType: ext4
   iscsiadm: true
 rbd:
-  can: [provision, grow, snapshot, changedBlocks]
+  backend: rbd
+  example: {monitors: mon.example}
   fsType: ext4
   hostPaths:
     /lib/modules: {readOnly: true}
 scaleio:
-  can: [provision, grow, snapshot, groupSnapshot, modify]
+  backend: scaleio
+  example: {gateway: "https://gw.example", system: s, protectionDomain: d, storagePool: p}
   fsType: ext4
 portworx:
-  can: [provision, grow, snapshot, modify]
+  backend: portworx
+  example: {endpoint: "http://px.example:9021"}
+  pathKey: mountDir
   fsType: ext4
   hostPaths:
     /var/lib/osd/mounts: {mountPropagation: HostToContainer}
 flocker:
-  can: [provision]
+  backend: flocker
+  example: {endpoint: "https://control.example:4523"}
   fsType: ext4
   hostPaths:
     /flocker: {mountPropagation: HostToContainer}

@@ -3,7 +3,7 @@ hawser.plan splits the stores between the two drivers and works out what each ne
 It gives YAML with the keys "local" and "network", each present only if that driver runs.
 */}}
 {{- define "hawser.plan" -}}
-{{- $backends := .Files.Get "backends.yaml" | fromYaml }}
+{{- $backends := merge (.Files.Get "backends.yaml" | fromYaml) (.Files.Get "abilities.yaml" | fromYaml) }}
 {{- $plan := dict }}
 {{- range $role, $name := dict "local" "local.csi.hawser.io" "network" "csi.hawser.io" }}
   {{- $_ := set $plan $role (dict "role" $role "name" $name "stores" dict "classes" dict "secrets" dict "hostPaths" dict "can" dict) }}
@@ -11,9 +11,12 @@ It gives YAML with the keys "local" and "network", each present only if that dri
 
 {{- range $name, $store := .Values.stores }}
   {{- if $store }}
-    {{- $driver := ternary $plan.local $plan.network (eq $store.backend "local") }}
-    {{- $kind := or (and $store.volumeGroup "lvm") (and $store.targetd "targetd") $store.backend }}
-    {{- include "hawser.plan.store" (dict "driver" $driver "name" $name "store" $store "backend" (get $backends $kind)) }}
+    {{- $kind := get $backends $store.backend }}
+    {{- range $backends }}
+      {{- if and (eq .backend $store.backend) .when (get $store .when) }}{{ $kind = . }}{{ end }}
+    {{- end }}
+    {{- $driver := ternary $plan.local $plan.network ($kind.nodeLocal | default false) }}
+    {{- include "hawser.plan.store" (dict "driver" $driver "name" $name "store" $store "backend" $kind) }}
   {{- end }}
 {{- end }}
 
@@ -60,7 +63,7 @@ It gives YAML with the keys "local" and "network", each present only if that dri
 {{- range .backend.can }}{{ $_ := set $.driver.can . true }}{{ end }}
 {{- $_ := merge .driver (pick .backend "mounts" "iscsiadm") }}
 {{- $_ := merge .driver.hostPaths (.backend.hostPaths | default dict) }}
-{{- with ternary .store.path .store.mountDir (eq .store.backend "local") }}
+{{- with get .store (.backend.pathKey | default "") }}
   {{- $_ := set $.driver.hostPaths (clean .) (dict "mountPropagation" "HostToContainer") }}
 {{- end }}
 

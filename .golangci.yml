@@ -3,8 +3,63 @@ run:
   build-tags: [lab, cluster]
 linters:
   default: standard
-  enable: [bodyclose, copyloopvar, errorlint, forbidigo, misspell, nilnesserr, nolintlint, revive, unconvert, unparam, usestdlibvars, wastedassign]
+  enable: [bodyclose, copyloopvar, depguard, errorlint, forbidigo, misspell,
+    nilnesserr, nolintlint, revive, unconvert, unparam, usestdlibvars, wastedassign]
   settings:
+    # Imports point one way, as docs/architecture.md shows. A final $ matches that package alone.
+    depguard:
+      rules:
+        plumbing:
+          files: ["**/internal/base/**", "**/internal/linux/**", "!$test"]
+          deny:
+            - {pkg: github.com/hawser-csi/hawser/pkg}
+            - {pkg: github.com/hawser-csi/hawser/cmd}
+        base:
+          files: ["**/internal/base/**", "!$test"]
+          deny:
+            - {pkg: github.com/hawser-csi/hawser/internal/linux}
+        mounter:
+          files: ["**/pkg/mounter/**", "!$test"]
+          deny:
+            - {pkg: github.com/hawser-csi/hawser/pkg/backends}
+            - {pkg: github.com/hawser-csi/hawser/pkg/driver}
+        adapters:
+          files: ["**/pkg/backends/**", "!$test"]
+          deny:
+            - {pkg: github.com/hawser-csi/hawser/pkg/driver}
+            - {pkg: github.com/container-storage-interface}
+            - {pkg: google.golang.org/grpc}
+        contract:
+          files: ["**/pkg/backends/*.go", "**/pkg/backends/params/**", "!$test"]
+          deny:
+            - {pkg: github.com/hawser-csi/hawser/pkg/backends/internal}
+            - {pkg: github.com/hawser-csi/hawser/pkg/mounter}
+        no-adapter:
+          files: ["**/pkg/backends/internal/**", "**/pkg/driver/**", "!$test"]
+          deny:
+            - {pkg: github.com/hawser-csi/hawser/pkg/backends/all}
+            - {pkg: github.com/hawser-csi/hawser/pkg/backends/flocker}
+            - {pkg: github.com/hawser-csi/hawser/pkg/backends/iscsi}
+            - {pkg: github.com/hawser-csi/hawser/pkg/backends/local}
+            - {pkg: github.com/hawser-csi/hawser/pkg/backends/lvm}
+            - {pkg: github.com/hawser-csi/hawser/pkg/backends/nfs}
+            - {pkg: github.com/hawser-csi/hawser/pkg/backends/portworx}
+            - {pkg: github.com/hawser-csi/hawser/pkg/backends/rbd}
+            - {pkg: github.com/hawser-csi/hawser/pkg/backends/scaleio}
+        below-the-server:
+          files: ["**/pkg/driver/internal/**", "!**/pkg/driver/internal/server/**", "!$test"]
+          deny:
+            - {pkg: github.com/hawser-csi/hawser/pkg/driver/internal/server}
+            - {pkg: github.com/container-storage-interface}
+        node-and-catalog:
+          files: ["**/pkg/driver/internal/node/**", "**/pkg/driver/internal/catalog/**", "**/pkg/driver/internal/keys/**", "**/pkg/driver/internal/operation/**", "!$test"]
+          deny:
+            - {pkg: github.com/hawser-csi/hawser/pkg/driver/internal/node}
+            - {pkg: github.com/hawser-csi/hawser/pkg/driver/internal/catalog}
+        operation:
+          files: ["**/pkg/driver/internal/operation/**", "!$test"]
+          deny:
+            - {pkg: github.com/hawser-csi/hawser/pkg}
     errcheck:
       exclude-functions: [golang.org/x/sys/unix.Close]
     forbidigo:

@@ -55,6 +55,8 @@ type Share struct {
 	Address string
 	// Options come before the user's mount flags.
 	Options []string
+	// Explain, if set, gives a failure of the mount helper its kind, and its cure.
+	Explain func(error) error
 }
 
 // Identifier is a Store whose controller must know the node by something other than its name.

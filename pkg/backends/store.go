@@ -6,8 +6,11 @@
 //
 // Every method must be safe to repeat, also after the process was killed in the middle of it, and must return
 // once its context ends. The driver runs one changing call at a time on a volume, and calls on different volumes
-// in parallel. Errors are classified with package fault; the driver adds the names of the store and the volume,
-// and removes secrets. Handles come from users: one that the adapter could never have is a fault.NotFound.
+// in parallel. Snapshots and clones of a volume may run beside each other, and beside its Attach, Detach, Connect and
+// Disconnect, unless it is a node-local device that is gaining or losing its writer.
+//
+// Errors are classified by wrapping a Fault; the driver adds the names of the store and the volume, and removes
+// secrets. Handles come from users: one that the adapter could never have is an ErrNotFound.
 package backends
 
 import (
@@ -99,6 +102,7 @@ type Traits struct {
 }
 
 // Secrets are a store's credentials: the request's, or else those in its secretDir. Final line breaks are trimmed.
+// A volume's passphrase is never among them.
 type Secrets map[string]string
 
 // Finding is something that the host lacks.

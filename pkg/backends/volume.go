@@ -41,7 +41,7 @@ type Provisioner interface {
 	// and the driver judges whether its size and origin fit the request.
 	// An empty volume on a device must read as zeros in its first and last MiB.
 	Create(ctx context.Context, req CreateRequest) (Volume, error)
-	// Delete removes the volume and leaves its snapshots and clones whole. One in use is a fault.InUse.
+	// Delete removes the volume and leaves its snapshots and clones whole. One in use is an ErrInUse.
 	Delete(ctx context.Context, ref Ref) error
 }
 
@@ -97,8 +97,8 @@ type Modifier interface {
 
 // Attacher is a Store that decides on the storage side which nodes may use a volume.
 type Attacher interface {
-	// Attach lets a node use the volume. If another node holds it and they cannot share, it is a fault.InUse that names the holder.
-	// A node that the backend does not know is a fault.NotFound.
+	// Attach lets a node use the volume. If another node holds it and they cannot share, it is an ErrInUse that names the holder.
+	// A node that the backend does not know is an ErrNotFound.
 	Attach(ctx context.Context, req AttachRequest) (Attachment, error)
 	// Detach withdraws the node's access, or every node's if node.Name is empty. A node that has not let go is cut off first,
 	// and fenced says that this was needed. It is not an error if the node does not hold the volume.

@@ -1,23 +1,30 @@
 package mounter
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
-	"k8s.io/mount-utils"
-	"k8s.io/utils/exec"
 
+	"github.com/hawser-csi/hawser/internal/base/command"
 	"github.com/hawser-csi/hawser/internal/base/fault"
 )
 
-// Grow makes the filesystem mounted at path fill device. It starts no program if it already does.
-func Grow(device, path string) error {
+// Grow is GrowContext with no deadline but its own.
+func Grow(device, path string) error { return GrowContext(context.Background(), device, path) }
+
+// GrowContext makes the filesystem mounted at path fill device. It starts no program if it already does.
+func GrowContext(ctx context.Context, device, path string) error {
 	if short, err := fallsShort(device, path); err != nil || !short {
 		return err
 	}
-	if _, err := mount.NewResizeFs(exec.New()).Resize(device, path); err != nil {
+	grow := command.Command{Name: "resize2fs", Args: []string{device}, Limit: mkfsLimit}
+	if fs := (unix.Statfs_t{}); unix.Statfs(path, &fs) == nil && fs.Type == unix.XFS_SUPER_MAGIC {
+		grow.Name, grow.Args = "xfs_growfs", []string{"-d", path}
+	}
+	if _, err := grow.Run(ctx); err != nil {
 		return explainGrowth(device, err)
 	}
 	if short, err := fallsShort(device, path); err != nil || !short {

@@ -9,9 +9,9 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 
+	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 	"k8s.io/mount-utils"
 )
@@ -106,13 +106,12 @@ func CheckPropagation(dir string) error {
 	if err := unix.Statx(unix.AT_FDCWD, dir, 0, unix.STATX_MNT_ID, &stat); err != nil {
 		return &os.PathError{Op: "statx", Path: filepath.Clean(dir), Err: err}
 	}
-	table, err := mount.ParseMountInfo("/proc/self/mountinfo")
+	table, err := mountinfo.GetMounts(nil)
 	if err != nil {
 		return err
 	}
 	for _, entry := range table {
-		shared := slices.ContainsFunc(entry.OptionalFields, func(f string) bool { return strings.HasPrefix(f, "shared:") })
-		if uint64(entry.ID) == stat.Mnt_id && shared {
+		if uint64(entry.ID) == stat.Mnt_id && strings.Contains(entry.Optional, "shared:") {
 			return nil
 		}
 	}

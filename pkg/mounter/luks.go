@@ -28,12 +28,16 @@ type Mapping string
 // Encryption says how to open a LUKS device.
 type Encryption struct {
 	Passphrase string
-	ReadOnly   bool
+	// Former are tried on a device that Passphrase does not open. None of them ever encrypts one.
+	Former   []string
+	ReadOnly bool
 	// Node, if other nodes may be writing to the device too, tells this one from them.
 	Node string
 	// Image is as for a Filesystem.
 	Image string
 }
+
+var errNoPassphrase = fault.Denied.Errorf("the volume is encrypted, and no passphrase was given")
 
 // Open is Unlock for a device that no other node writes to.
 func (m Mapping) Open(ctx context.Context, device, passphrase string, readOnly bool) (string, error) {
@@ -42,15 +46,15 @@ func (m Mapping) Open(ctx context.Context, device, passphrase string, readOnly b
 
 // Unlock returns the plaintext device on top of device, and first encrypts that if it is blank.
 func (m Mapping) Unlock(ctx context.Context, device string, e Encryption) (string, error) {
-	if e.Passphrase == "" {
-		return "", fault.Denied.Errorf(`the volume is encrypted, and neither its node-stage secret nor the store's secretDir has the key "passphrase"`)
+	if e.Passphrase == "" && len(e.Former) == 0 {
+		return "", errNoPassphrase
 	}
 	d, err := openDisk(device)
 	if err != nil {
 		return "", err
 	}
 	defer d.close()
-	if e.Node != "" && !e.ReadOnly && d.size > LUKSHeaderBytes+edgeBytes {
+	if e.Node != "" && e.Passphrase != "" && !e.ReadOnly && d.size > LUKSHeaderBytes+edgeBytes {
 		if err := d.awaitRightToEncrypt(ctx, e.Node); err != nil {
 			return "", err
 		}
@@ -80,6 +84,8 @@ func (m Mapping) open(ctx context.Context, d *disk, e Encryption) error {
 		return err
 	case found.vacant && e.ReadOnly:
 		return fault.Precondition.Errorf("the volume is not encrypted yet, and read-only use does not do that; use it writable once")
+	case found.vacant && e.Passphrase == "":
+		return errNoPassphrase
 	case found.vacant:
 		if err := encrypt(ctx, d, e.Passphrase, found.marked); err != nil {
 			return err
@@ -93,11 +99,16 @@ func (m Mapping) open(ctx context.Context, d *disk, e Encryption) error {
 	if e.ReadOnly {
 		args = append(args, "--readonly")
 	}
-	_, err = cryptsetup(ctx, e.Passphrase, args...)
-	if command.ExitCode(err) == cryptsetupWrongKey {
-		return fault.Denied.Errorf("the passphrase does not open this volume, which was left untouched; restore the secret that it was made with")
+	for _, passphrase := range append([]string{e.Passphrase}, e.Former...) {
+		if passphrase == "" {
+			continue
+		}
+		if _, err := cryptsetup(ctx, passphrase, args...); command.ExitCode(err) != cryptsetupWrongKey {
+			return err
+		}
 	}
-	return err
+	return fault.Denied.Errorf("the passphrase does not open this volume, which was left untouched; " +
+		"restore the secret that it was made with")
 }
 
 // encrypt fixes the cost of Argon2 (above RFC 9106's second choice), since the default of 1 GiB for each unlock would get the pod killed.

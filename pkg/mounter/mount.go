@@ -133,18 +133,5 @@ func MountShare(ctx context.Context, fsType, address string, options []string, t
 	if reason := log.about("", fsType); reason != "" {
 		err = fmt.Errorf("%w; the kernel says: %s", err, reason)
 	}
-	if fault.Of(err) != "" {
-		return err
-	}
-	return shareFault(err.Error()).Errorf("%w", err)
-}
-
-// shareFault goes by the helper's words, since it has one exit status for every failure.
-func shareFault(message string) fault.Kind {
-	for _, refusal := range []string{"access denied", "No such file", "No such device", "not supported", "incorrect mount option", "not permitted"} {
-		if strings.Contains(message, refusal) {
-			return fault.Precondition
-		}
-	}
-	return fault.Unavailable
+	return err
 }

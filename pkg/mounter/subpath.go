@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/linux/tree"
 )
 
 const (
@@ -42,10 +43,10 @@ func ParseSubPath(text string) (SubPath, error) {
 
 // open resolves the path beneath root to a descriptor, making the directories that are missing.
 func (s SubPath) open(root int) (int, error) {
-	fd, err := openBeneath(root, string(s), unix.O_PATH)
+	fd, err := tree.OpenBeneath(root, string(s), unix.O_PATH)
 	for attempt := 0; attempt < subPathAttempts && (errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EAGAIN)); attempt++ {
 		if err = s.makeDirectories(root); err == nil {
-			fd, err = openBeneath(root, string(s), unix.O_PATH)
+			fd, err = tree.OpenBeneath(root, string(s), unix.O_PATH)
 		}
 	}
 	switch {
@@ -78,7 +79,7 @@ func (s SubPath) makeDirectories(root int) error {
 
 // makeDirectory gives a new directory the group and mode of model, and leaves an existing one alone.
 func makeDirectory(root int, parentPath, name string, model *unix.Stat_t) error {
-	parent, err := openBeneath(root, parentPath, unix.O_PATH|unix.O_DIRECTORY)
+	parent, err := tree.OpenBeneath(root, parentPath, unix.O_PATH|unix.O_DIRECTORY)
 	if err != nil {
 		return err
 	}
@@ -88,7 +89,7 @@ func makeDirectory(root int, parentPath, name string, model *unix.Stat_t) error 
 	} else if err != nil {
 		return err
 	}
-	made, err := openBeneath(parent, name, unix.O_RDONLY|unix.O_DIRECTORY)
+	made, err := tree.OpenBeneath(parent, name, unix.O_RDONLY|unix.O_DIRECTORY)
 	if err != nil {
 		return err
 	}
@@ -98,11 +99,4 @@ func makeDirectory(root int, parentPath, name string, model *unix.Stat_t) error 
 		return err
 	}
 	return unix.Fchmod(made, model.Mode&0o7777)
-}
-
-func openBeneath(dir int, name string, flags uint64) (int, error) {
-	return unix.Openat2(dir, name, &unix.OpenHow{
-		Flags:   flags | unix.O_CLOEXEC,
-		Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS | unix.RESOLVE_NO_XDEV,
-	})
 }

@@ -7,8 +7,8 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
-	"k8s.io/mount-utils"
 
 	"github.com/hawser-csi/hawser/internal/linux/sysfs"
 )
@@ -51,10 +51,15 @@ func openIn(process string, dev uint64) string {
 }
 
 func mountedIn(process string, dev uint64) string {
-	table, _ := mount.ParseMountInfo(process + "/mountinfo")
+	file, err := os.Open(process + "/mountinfo")
+	if err != nil {
+		return ""
+	}
+	defer file.Close()
+	table, _ := mountinfo.GetMountsFromReader(file, nil)
 	for _, entry := range table {
 		if unix.Mkdev(uint32(entry.Major), uint32(entry.Minor)) == dev {
-			return fmt.Sprintf("has it mounted at %.200q", entry.MountPoint)
+			return fmt.Sprintf("has it mounted at %.200q", entry.Mountpoint)
 		}
 	}
 	return ""

@@ -33,6 +33,8 @@ type Setup struct {
 	// Size is 64 MiB unless given. Make it a multiple of the backend's size step.
 	Size int64
 
+	// Binary, if given, serves in place of hawser.
+	Binary string
 	// Released starts every server with the last release's binary, until Upgrade.
 	Released bool
 
@@ -67,9 +69,11 @@ func Start(t testing.TB, setup Setup) *Driver {
 	if len(setup.Nodes) == 0 {
 		setup.Nodes = []Host{{}}
 	}
-	d := &Driver{Setup: setup, dir: Dir(t), binary: Binary(t)}
+	d := &Driver{Setup: setup, dir: Dir(t), binary: setup.Binary}
 	if setup.Released {
 		d.binary = ReleasedBinary(t)
+	} else if d.binary == "" {
+		d.binary = Binary(t)
 	}
 	for i, host := range setup.Nodes {
 		mode := "node"

@@ -38,21 +38,32 @@ fi
 cp "$cache/hawser" "$output"`
 
 var releasedBinary = sync.OnceValues(func() (string, error) {
+	if prebuilt := os.Getenv(ReleasedVariable); prebuilt != "" {
+		return prebuilt, nil
+	}
+	path := filepath.Join(scratch, "hawser-"+releasedCommit)
+	return path, BuildReleased(path)
+})
+
+// ReleasedVariable names the result of BuildReleased, for tests that run where Go and the history are out of reach.
+const ReleasedVariable = "HAWSER_RELEASED_BINARY"
+
+// BuildReleased builds the last release's hawser.
+func BuildReleased(output string) error {
 	root, rootErr := Root()
 	cache, cacheErr := os.UserCacheDir()
 	if err := cmp.Or(rootErr, cacheErr); err != nil {
-		return "", err
+		return err
 	}
-	output := filepath.Join(scratch, "hawser-"+releasedCommit)
 	build := exec.Command("sh", "-ec", buildReleased)
 	build.Dir = root
 	build.Env = append(os.Environ(),
 		"commit="+releasedCommit, "output="+output, "cache="+filepath.Join(cache, "hawser", "released", releasedCommit))
 	if out, err := build.CombinedOutput(); err != nil {
-		return "", fmt.Errorf("building the release, which a shallow clone lacks (git fetch --unshallow): %w\n%s", err, out)
+		return fmt.Errorf("building the release, which a shallow clone lacks (git fetch --unshallow): %w\n%s", err, out)
 	}
-	return output, nil
-})
+	return nil
+}
 
 // Upgrade replaces the last release with the current binary on every server, and leaves volumes as they are.
 func (d *Driver) Upgrade(t testing.TB) {

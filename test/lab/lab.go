@@ -61,7 +61,7 @@ func prepare(scratch string, programs []string) error {
 	for _, program := range append(programs, "./test/lab/agent") {
 		err = errors.Join(err, harness.BuildStatic(program, filepath.Join(bin, filepath.Base(program))))
 	}
-	return errors.Join(err, os.Setenv(imagesVariable, images))
+	return errors.Join(err, harness.BuildReleased(filepath.Join(bin, "released")), os.Setenv(imagesVariable, images))
 }
 
 func enter(scratch string) (string, error) {
@@ -81,6 +81,7 @@ func enter(scratch string) (string, error) {
 		flag.Set("test.testlogfile", ""), // It is out of reach now; go test then caches no result.
 		os.Setenv("PATH", "/usr/local/bin:/usr/sbin:/usr/bin"),
 		os.Setenv("TMPDIR", "/tmp"),
+		os.Setenv(harness.ReleasedVariable, "/usr/local/bin/released"),
 		os.Setenv(harness.BinaryVariable, "/usr/local/bin/hawser"),
 	)
 }

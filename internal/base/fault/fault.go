@@ -9,32 +9,20 @@ import (
 // Kind classifies an error. Test for one with errors.Is.
 type Kind string
 
+// The kinds. Package backends, which gives them to adapters outside the module, says what each means.
 const (
-	// Invalid means that the request can never succeed as it is written.
-	Invalid Kind = "invalid"
-	// Unsupported means that the store cannot do what was asked.
-	Unsupported Kind = "unsupported"
-	// NotFound means that the store was reached and has no such volume or snapshot.
-	// A delete answers OK to it, so a missing pool or export must be a Precondition.
-	NotFound Kind = "not found"
-	// Elsewhere means that a node-local volume or snapshot lives on another node.
-	Elsewhere Kind = "on another node"
-	// Exists means that the name is taken by something that differs from the request.
-	Exists Kind = "already exists"
-	// InUse means that a node or a process still holds the volume.
-	InUse Kind = "in use"
-	// Precondition means that an operator must first mend the host, the store or the volume.
+	Invalid      Kind = "invalid"
+	Unsupported  Kind = "unsupported"
+	NotFound     Kind = "not found"
+	Elsewhere    Kind = "on another node"
+	Exists       Kind = "already exists"
+	InUse        Kind = "in use"
 	Precondition Kind = "precondition failed"
-	// NoSpace means that the store is full or at one of its limits.
-	NoSpace Kind = "no space"
-	// OutOfRange means that the store cannot give this size or offset.
-	OutOfRange Kind = "out of range"
-	// Denied means that credentials are missing or were refused.
-	Denied Kind = "denied"
-	// Unavailable means that the store did not answer, so the outcome is unknown.
-	Unavailable Kind = "unavailable"
-	// Busy means that other work is in the way and a retry will do.
-	Busy Kind = "busy"
+	NoSpace      Kind = "no space"
+	OutOfRange   Kind = "out of range"
+	Denied       Kind = "denied"
+	Unavailable  Kind = "unavailable"
+	Busy         Kind = "busy"
 )
 
 func (k Kind) Error() string { return string(k) }

@@ -2,13 +2,13 @@
 package statefile
 
 import (
+	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
-
-	"github.com/google/renameio/v2"
+	"syscall"
 
 	"github.com/hawser-csi/hawser/internal/base/bounded"
 )
@@ -19,14 +19,16 @@ const maxMiB = 16
 // ErrVersion marks a file that another release wrote, and that must be left as it is.
 var ErrVersion = errors.New("use the release that wrote it")
 
-// Decode fills value from data, which must be of this version.
+// Decode fills value from data, which must be of this version or an earlier one.
+// A field that data lacks is left as it is, and one that value lacks is ignored.
 func Decode(data []byte, version int, value any) error {
 	var header struct{ Version int }
 	if err := json.Unmarshal(data, &header); err != nil {
 		return err
 	}
-	if header.Version != version {
-		return fmt.Errorf("it has format version %d, and this release reads %d; %w", header.Version, version, ErrVersion)
+	if header.Version < 1 || header.Version > version {
+		return fmt.Errorf("it has format version %d, and this release reads up to %d; %w",
+			header.Version, version, ErrVersion)
 	}
 	return json.Unmarshal(data, value)
 }
@@ -55,10 +57,24 @@ func Write(path string, data []byte) error {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return err
 	}
-	if err := renameio.WriteFile(path, data, 0o600, renameio.WithTempDir(dir)); err != nil {
+	return Replace(path, filepath.Join(dir, "."+filepath.Base(path)+rand.Text()), data)
+}
+
+// Replace is Write through a draft that the caller names, so that it can find one that a kill left.
+// It follows no symlink at either name.
+func Replace(path, draft string, data []byte) error {
+	file, err := os.OpenFile(draft, os.O_WRONLY|os.O_CREATE|os.O_TRUNC|syscall.O_NOFOLLOW, 0o600)
+	if err != nil {
 		return err
 	}
-	parent, err := os.Open(dir)
+	_, err = file.Write(data)
+	if err = errors.Join(err, file.Sync(), file.Close()); err == nil {
+		err = os.Rename(draft, path)
+	}
+	if err != nil {
+		return errors.Join(err, Remove(draft))
+	}
+	parent, err := os.Open(filepath.Dir(path))
 	if err != nil {
 		return err
 	}

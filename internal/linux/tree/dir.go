@@ -11,6 +11,8 @@ import (
 	"strconv"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/hawser-csi/hawser/internal/base/statefile"
 )
 
 // Dir is an open directory. Its methods take relative, slash-separated names.
@@ -30,6 +32,15 @@ func (d Dir) Fd() int { return int(d.file.Fd()) }
 
 // Open opens name with the flags of open(2). A file that it creates is private.
 func (d Dir) Open(name string, flags int) (*os.File, error) {
+	fd, err := OpenBeneath(d.Fd(), name, flags)
+	if err != nil {
+		return nil, failed("open", name, err)
+	}
+	return os.NewFile(uintptr(fd), name), nil
+}
+
+// OpenBeneath is Open for bare descriptors.
+func OpenBeneath(dir int, name string, flags int) (int, error) {
 	how := unix.OpenHow{
 		Flags:   uint64(flags | unix.O_CLOEXEC),
 		Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS | unix.RESOLVE_NO_XDEV,
@@ -37,11 +48,7 @@ func (d Dir) Open(name string, flags int) (*os.File, error) {
 	if flags&os.O_CREATE != 0 {
 		how.Mode = 0o600
 	}
-	fd, err := unix.Openat2(d.Fd(), name, &how)
-	if err != nil {
-		return nil, failed("open", name, err)
-	}
-	return os.NewFile(uintptr(fd), name), nil
+	return unix.Openat2(dir, name, &how)
 }
 
 // Sub opens the directory name.
@@ -153,18 +160,14 @@ const draftSuffix = "~"
 
 // WriteFile replaces the file name atomically and durably. A file must have one writer at a time.
 func (d Dir) WriteFile(name string, data []byte) error {
-	draft, err := d.Open(name+draftSuffix, os.O_WRONLY|os.O_CREATE|os.O_TRUNC)
-	if err != nil {
+	return d.at("write", name, func(parent int, base string) error {
+		path := procPath(parent) + "/" + base
+		err := statefile.Replace(path, path+draftSuffix, data)
+		if errno, ok := errors.AsType[unix.Errno](err); ok { // the rest names a descriptor
+			return errno
+		}
 		return err
-	}
-	_, err = draft.Write(data)
-	if err := errors.Join(err, draft.Sync(), draft.Close()); err != nil {
-		return err
-	}
-	if err := d.Rename(name+draftSuffix, name); err != nil {
-		return err
-	}
-	return d.Sync(path.Dir(name))
+	})
 }
 
 // RemoveFile durably removes what WriteFile wrote or began to write.

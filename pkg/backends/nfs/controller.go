@@ -69,7 +69,7 @@ func mountUnseen(ctx context.Context, e export, point string) (tree.Dir, error) 
 	}
 	var top tree.Dir
 	err := mounter.MountShare(ctx, "nfs", e.address(""), slices.Concat(controllerOptions, e.options), point)
-	if err == nil {
+	if err = explainMount(err); err == nil {
 		top, err = tree.OpenDir(point)
 	}
 	return top, errors.Join(err, mounter.Unmount(context.WithoutCancel(ctx), point, true))

@@ -128,7 +128,24 @@ func (e export) share(dir string, flags []string) backends.Source {
 	if slices.ContainsFunc(flags, namesVersion) { // mount.nfs refuses two
 		options = slices.DeleteFunc(options, namesVersion)
 	}
-	return backends.Source{Share: &backends.Share{Type: "nfs", Address: e.address(dir), Options: options}}
+	return backends.Source{Share: &backends.Share{
+		Type: traits.ShareType, Address: e.address(dir), Options: options, Explain: explainMount,
+	}}
+}
+
+var mountRefusals = []string{
+	"access denied", "No such file", "No such device", "not supported", "incorrect mount option", "not permitted",
+}
+
+// explainMount goes by the helper's words, since it has one exit status for every failure.
+func explainMount(err error) error {
+	switch {
+	case err == nil || fault.Of(err) != "":
+		return err
+	case slices.ContainsFunc(mountRefusals, func(words string) bool { return strings.Contains(err.Error(), words) }):
+		return fault.Precondition.Errorf("%w", err)
+	}
+	return fault.Unavailable.Errorf("%w", err)
 }
 
 func namesVersion(option string) bool {

@@ -3,7 +3,6 @@ package nfs
 import (
 	"fmt"
 	"path"
-	"regexp"
 	"strconv"
 	"strings"
 	"unicode"
@@ -94,25 +93,20 @@ func readSubDir(p *params.Set) string {
 	return template
 }
 
-var variable = regexp.MustCompile(`\$(\{[^{}]*\})?`)
-
 // expand fills in a subDir template, and checks the result. An empty template stays empty.
-func expand(template string, claim backends.Claim) (dir string, err error) {
-	values := map[string]string{"${pvc.namespace}": claim.Namespace, "${pvc.name}": claim.Name, "${pv.name}": claim.Volume}
-	dir = variable.ReplaceAllStringFunc(template, func(name string) string {
-		value, known := values[strings.Replace(name, ".metadata.", ".", 1)] // as csi-driver-nfs spells them
-		switch {
-		case !known:
-			err = fmt.Errorf("%q is not one of ${pvc.namespace}, ${pvc.name}, ${pv.name}", name)
-		case value == "":
-			err = fmt.Errorf("%s is unknown; run the provisioner with --extra-create-metadata", name)
-		case strings.ContainsAny(value, "/$") || value != strings.TrimSpace(value):
-			err = fmt.Errorf("%s is %q, which is not a plain name", name, value)
-		}
-		return value
-	})
+func expand(template string, claim backends.Claim) (string, error) {
+	const cure = "run the provisioner with --extra-create-metadata"
+	// csi-driver-nfs spells them so.
+	template = strings.NewReplacer("${pvc.metadata.", "${pvc.", "${pv.metadata.", "${pv.").Replace(template)
+	dir, err := params.Expand(template,
+		params.Variable{Name: "pvc.namespace", Value: claim.Namespace, Cure: cure},
+		params.Variable{Name: "pvc.name", Value: claim.Name, Cure: cure},
+		params.Variable{Name: "pv.name", Value: claim.Volume, Cure: cure})
 	if err != nil || template == "" {
 		return "", err
+	}
+	if strings.Contains(dir, "$") {
+		return "", fmt.Errorf(`"$" is not one of ${pvc.namespace}, ${pvc.name}, ${pv.name}`)
 	}
 	if dir != strings.TrimSpace(dir) { // it would come back from the volume's attributes as another name
 		return "", fmt.Errorf("%q starts or ends with a space", dir)

@@ -14,21 +14,21 @@ import (
 // Available implements backends.Gauge. Unless the store takes any size, it leaves out what volumes were promised.
 func (s *Store) Available(ctx context.Context, _ *params.Set, _ backends.Secrets) (int64, error) {
 	if s.Sizing == AnySize {
-		return within(ctx, s, reading, "", session.free)
+		return within(ctx, s, reading, "", openStore.free)
 	}
 	s.admitting.Lock()
 	defer s.admitting.Unlock()
-	return within(ctx, s, reading, "", session.unpromised)
+	return within(ctx, s, reading, "", openStore.unpromised)
 }
 
-func (s session) free() (int64, error) {
+func (s openStore) free() (int64, error) {
 	var fs unix.Statfs_t
 	err := unix.Fstatfs(s.top.Fd(), &fs)
 	return int64(fs.Bavail) * fs.Frsize, err
 }
 
 // unpromised returns the space that would be left if every volume were filled. The caller holds admitting.
-func (s session) unpromised() (int64, error) {
+func (s openStore) unpromised() (int64, error) {
 	handles, err := s.handles(volumeKind)
 	if err != nil {
 		return 0, err
@@ -48,7 +48,7 @@ func (s session) unpromised() (int64, error) {
 }
 
 // used returns the space that a volume is known to take. Nothing counts it for a directory without a quota.
-func (s session) used(e Entry) int64 {
+func (s openStore) used(e Entry) int64 {
 	if e.Project == 0 {
 		return e.allocated
 	}
@@ -57,7 +57,7 @@ func (s session) used(e Entry) int64 {
 }
 
 // admit agrees that a volume, which may be new and empty, is to have size bytes. The caller releases them once they are recorded.
-func (s session) admit(e Entry, size int64) (release func(), err error) {
+func (s openStore) admit(e Entry, size int64) (release func(), err error) {
 	switch s.Sizing {
 	case FitsFree:
 		free, err := s.free()
@@ -72,7 +72,7 @@ func (s session) admit(e Entry, size int64) (release func(), err error) {
 	}
 }
 
-func (s session) reserve(e Entry, size int64) (release func(), err error) {
+func (s openStore) reserve(e Entry, size int64) (release func(), err error) {
 	s.admitting.Lock()
 	defer s.admitting.Unlock()
 	left, err := s.unpromised()

@@ -35,7 +35,7 @@ type transfer struct {
 	to string
 }
 
-func (s session) volumeSource(handle string) (source, error) {
+func (s openStore) volumeSource(handle string) (source, error) {
 	e, err := s.find(handle)
 	if err == nil {
 		err = e.Usable()
@@ -44,7 +44,7 @@ func (s session) volumeSource(handle string) (source, error) {
 }
 
 // capture makes durable copies that show their sources at one instant. They go in work, which prepare sets up for each try.
-func (s session) capture(ctx context.Context, writers backends.Writers, work string, prepare func() error, transfers []transfer) error {
+func (s openStore) capture(ctx context.Context, writers backends.Writers, work string, prepare func() error, transfers []transfer) error {
 	for range captureTries {
 		if err := prepare(); err != nil {
 			return err
@@ -63,7 +63,7 @@ func (s session) capture(ctx context.Context, writers backends.Writers, work str
 	return errMoved
 }
 
-func (s session) tryCapture(ctx context.Context, writers backends.Writers, transfers []transfer) error {
+func (s openStore) tryCapture(ctx context.Context, writers backends.Writers, transfers []transfer) error {
 	first, alone := transfers[0], len(transfers) == 1
 	if !first.live {
 		return s.copyAll(ctx, transfers)
@@ -82,7 +82,7 @@ func (s session) tryCapture(ctx context.Context, writers backends.Writers, trans
 }
 
 // copyIfStill returns errMoved unless every source was the same after the copying as before.
-func (s session) copyIfStill(ctx context.Context, transfers []transfer, frozen bool) error {
+func (s openStore) copyIfStill(ctx context.Context, transfers []transfer, frozen bool) error {
 	before, err := s.stamp(ctx, transfers)
 	if err != nil {
 		return err
@@ -98,7 +98,7 @@ func (s session) copyIfStill(ctx context.Context, transfers []transfer, frozen b
 	return errors.Join(copyErr, err)
 }
 
-func (s session) stamp(ctx context.Context, transfers []transfer) (sum uint64, err error) {
+func (s openStore) stamp(ctx context.Context, transfers []transfer) (sum uint64, err error) {
 	for _, t := range transfers {
 		stamp, err := s.top.Stamp(ctx, t.path)
 		if err != nil {
@@ -109,7 +109,7 @@ func (s session) stamp(ctx context.Context, transfers []transfer) (sum uint64, e
 	return sum, nil
 }
 
-func (s session) copyAll(ctx context.Context, transfers []transfer) error {
+func (s openStore) copyAll(ctx context.Context, transfers []transfer) error {
 	for _, t := range transfers {
 		if err := s.top.Copy(ctx, t.path, t.to); err != nil {
 			return err
@@ -119,7 +119,7 @@ func (s session) copyAll(ctx context.Context, transfers []transfer) error {
 }
 
 // syncCopies runs once the writers are going again.
-func (s session) syncCopies(transfers []transfer) error {
+func (s openStore) syncCopies(transfers []transfer) error {
 	for _, t := range transfers {
 		if t.Layout == Directory {
 			return unix.Syncfs(s.top.Fd()) // far quicker than a sync for each file

@@ -35,7 +35,7 @@ type Class struct {
 
 // Make is backends.Provisioner's Create, for a class that the adapter has read.
 func (s *Store) Make(ctx context.Context, req backends.CreateRequest, class Class) (backends.Volume, Entry, error) {
-	e, err := within(ctx, s, making, req.Handle, func(in session) (Entry, error) {
+	e, err := within(ctx, s, making, req.Handle, func(in openStore) (Entry, error) {
 		r, err := in.read(req.Handle)
 		if err == nil {
 			err = in.settle(r)
@@ -53,7 +53,7 @@ func (s *Store) Make(ctx context.Context, req backends.CreateRequest, class Clas
 	return e.volume(), e, err
 }
 
-func (s session) makeVolume(ctx context.Context, req backends.CreateRequest, class Class) (record, error) {
+func (s openStore) makeVolume(ctx context.Context, req backends.CreateRequest, class Class) (record, error) {
 	r := s.newRecord(req.Handle, cmp.Or(class.Path, req.Handle))
 	r.Layout, r.Size, r.OnDelete, r.Fuzzy = class.Layout, req.Size, class.OnDelete, class.Fuzzy
 	r.FromVolume, r.FromSnapshot = req.Origin.Volume, req.Origin.Snapshot
@@ -85,7 +85,7 @@ func (s session) makeVolume(ctx context.Context, req backends.CreateRequest, cla
 }
 
 // origin returns what the volume is to be copied from, if anything.
-func (s session) origin(req backends.CreateRequest) (*source, error) {
+func (s openStore) origin(req backends.CreateRequest) (*source, error) {
 	var from source
 	var err error
 	switch {
@@ -99,7 +99,7 @@ func (s session) origin(req backends.CreateRequest) (*source, error) {
 	return &from, err
 }
 
-func (s session) fillVolume(ctx context.Context, r *record, work string, from *source, mode uint32, writers backends.Writers) error {
+func (s openStore) fillVolume(ctx context.Context, r *record, work string, from *source, mode uint32, writers backends.Writers) error {
 	prepare := func() (err error) {
 		if r.Layout == Directory {
 			r.Project, err = s.makeDirectory(work)
@@ -132,7 +132,7 @@ func (s session) fillVolume(ctx context.Context, r *record, work string, from *s
 }
 
 // makeDirectory makes an empty directory, in a project of its own if the filesystem enforces their quotas.
-func (s session) makeDirectory(path string) (quota.Project, error) {
+func (s openStore) makeDirectory(path string) (quota.Project, error) {
 	if err := s.top.MkdirAll(path, 0o700); err != nil || !quota.Enforced(s.top.Fd()) {
 		return 0, err
 	}

@@ -60,7 +60,7 @@ type place struct {
 }
 
 // owner returns the handle of the volume that is kept in a chosen directory, if any is.
-func (s session) owner(dir string) (string, error) {
+func (s openStore) owner(dir string) (string, error) {
 	var p place
 	if err := load(s.top, placeFile(dir), &p); err != nil {
 		return "", tree.IgnoreMissing(err)
@@ -73,7 +73,7 @@ func (s session) owner(dir string) (string, error) {
 }
 
 // checkFree refuses a place that exists or lies within another volume.
-func (s session) checkFree(r record) error {
+func (s openStore) checkFree(r record) error {
 	for dir := r.Path; r.chosen() && dir != "."; dir = path.Dir(dir) {
 		owner, err := s.owner(dir)
 		if err != nil {
@@ -91,7 +91,7 @@ func (s session) checkFree(r record) error {
 }
 
 // build makes something that does not exist. Its data appears once fill has made it whole, and durable, at the path given.
-func (s session) build(ctx context.Context, r *record, fill func(work string) error) error {
+func (s openStore) build(ctx context.Context, r *record, fill func(work string) error) error {
 	if err := s.discard(ctx, r.Handle); err != nil {
 		return err
 	}
@@ -114,7 +114,7 @@ func (s session) build(ctx context.Context, r *record, fill func(work string) er
 	return s.settle(*r)
 }
 
-func (s session) reveal(r record) error {
+func (s openStore) reveal(r record) error {
 	if r.chosen() {
 		s.placing.Lock()
 		defer s.placing.Unlock()
@@ -137,10 +137,10 @@ func (s session) reveal(r record) error {
 }
 
 // settle makes the last step of build durable. A retry repeats it, since the first try may have died just before.
-func (s session) settle(r record) error { return s.top.Sync(path.Dir(r.Path)) }
+func (s openStore) settle(r record) error { return s.top.Sync(path.Dir(r.Path)) }
 
 // discard removes whatever a killed or failed call left of a handle. It leaves what exists alone.
-func (s session) discard(ctx context.Context, handle string) error {
+func (s openStore) discard(ctx context.Context, handle string) error {
 	if _, err := s.read(handle); !errors.Is(err, os.ErrNotExist) {
 		return err
 	}
@@ -154,7 +154,7 @@ func (s session) discard(ctx context.Context, handle string) error {
 }
 
 // remove deletes something that exists, and disposes of its data as the record says.
-func (s session) remove(ctx context.Context, r record) error {
+func (s openStore) remove(ctx context.Context, r record) error {
 	present, err := s.top.Exists(r.Path)
 	switch {
 	case !present, r.OnDelete == Retain:
@@ -177,7 +177,7 @@ func archiveName(dir string) string {
 }
 
 // forget removes the record, and then the data that is in work.
-func (s session) forget(ctx context.Context, r record) error {
+func (s openStore) forget(ctx context.Context, r record) error {
 	if r.chosen() {
 		if err := s.vacate(r); err != nil {
 			return err
@@ -194,7 +194,7 @@ func (s session) forget(ctx context.Context, r record) error {
 }
 
 // vacate gives up a chosen directory, and removes the parents that this leaves empty.
-func (s session) vacate(r record) error {
+func (s openStore) vacate(r record) error {
 	s.placing.Lock()
 	defer s.placing.Unlock()
 	for dir := path.Dir(r.Path); dir != "."; dir = path.Dir(dir) {

@@ -111,7 +111,7 @@ func (r record) sound(handle string) bool {
 }
 
 // read returns the record of something that exists. Otherwise the error is os.ErrNotExist.
-func (s session) read(handle string) (record, error) {
+func (s openStore) read(handle string) (record, error) {
 	r, err := s.readEvenUnfinished(handle)
 	if err != nil {
 		return record{}, err
@@ -123,7 +123,7 @@ func (s session) read(handle string) (record, error) {
 	return r, err
 }
 
-func (s session) readEvenUnfinished(handle string) (r record, err error) {
+func (s openStore) readEvenUnfinished(handle string) (r record, err error) {
 	if kindOf(handle) == "" {
 		return record{}, os.ErrNotExist
 	}
@@ -145,7 +145,7 @@ func (s *Store) absent(handle string, err error) error {
 }
 
 // handles lists what has a record of one of these kinds.
-func (s session) handles(kinds ...kind) ([]string, error) {
+func (s openStore) handles(kinds ...kind) ([]string, error) {
 	names, err := s.top.Names(recordsDir)
 	var handles []string
 	for _, name := range names {

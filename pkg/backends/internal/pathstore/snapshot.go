@@ -34,7 +34,7 @@ func (r record) snapshots() []backends.Snapshot {
 }
 
 // findSnapshot returns the record that holds a snapshot, and its index there.
-func (s session) findSnapshot(handle string) (record, int, error) {
+func (s openStore) findSnapshot(handle string) (record, int, error) {
 	holder, _, _ := strings.Cut(handle, memberSeparator)
 	r, err := s.read(holder)
 	if err != nil {
@@ -47,7 +47,7 @@ func (s session) findSnapshot(handle string) (record, int, error) {
 	return r, i, nil
 }
 
-func (s session) snapshotSource(handle string) (source, error) {
+func (s openStore) snapshotSource(handle string) (source, error) {
 	r, i, err := s.findSnapshot(handle)
 	if err != nil {
 		return source{}, err
@@ -60,7 +60,7 @@ func (s *Store) SnapshotHandle(name string) string { return s.handle(snapshotKin
 
 // Snapshot implements backends.Snapshotter.
 func (s *Store) Snapshot(ctx context.Context, ref backends.Ref) (backends.Snapshot, error) {
-	return within(ctx, s, reading, "", func(in session) (backends.Snapshot, error) {
+	return within(ctx, s, reading, "", func(in openStore) (backends.Snapshot, error) {
 		r, i, err := in.findSnapshot(ref.Handle)
 		if err != nil {
 			return backends.Snapshot{}, err
@@ -82,7 +82,7 @@ func (s *Store) take(ctx context.Context, k kind, handle string, volumes []strin
 	if kindOf(handle) != k || len(volumes) == 0 {
 		return record{}, fault.Invalid.Errorf("%q cannot be taken of %d volumes", handle, len(volumes))
 	}
-	return within(ctx, s, making, handle, func(in session) (record, error) {
+	return within(ctx, s, making, handle, func(in openStore) (record, error) {
 		switch r, err := in.read(handle); {
 		case errors.Is(err, os.ErrNotExist):
 			return in.takeNew(ctx, handle, volumes, writers)
@@ -94,7 +94,7 @@ func (s *Store) take(ctx context.Context, k kind, handle string, volumes []strin
 	})
 }
 
-func (s session) takeNew(ctx context.Context, handle string, volumes []string, writers backends.Writers) (record, error) {
+func (s openStore) takeNew(ctx context.Context, handle string, volumes []string, writers backends.Writers) (record, error) {
 	r := s.newRecord(handle, snapshotPath(handle))
 	transfers := make([]transfer, len(volumes))
 	for i, volume := range volumes {
@@ -128,7 +128,7 @@ func (s *Store) DeleteSnapshot(ctx context.Context, ref backends.Ref) error {
 
 // Snapshots implements backends.SnapshotLister. It leaves out those whose records cannot be read.
 func (s *Store) Snapshots(ctx context.Context, _ backends.Secrets) ([]backends.Snapshot, error) {
-	return within(ctx, s, reading, "", func(in session) ([]backends.Snapshot, error) {
+	return within(ctx, s, reading, "", func(in openStore) ([]backends.Snapshot, error) {
 		handles, err := in.handles(snapshotKind, groupKind)
 		if err != nil {
 			return nil, err
@@ -163,7 +163,7 @@ func (g Groups) Group(ctx context.Context, ref backends.Ref) (backends.Group, er
 	if kindOf(ref.Handle) != groupKind {
 		return backends.Group{}, fault.NotFound.Errorf("%q is not a group", ref.Handle)
 	}
-	return within(ctx, g.Of, reading, "", func(in session) (backends.Group, error) {
+	return within(ctx, g.Of, reading, "", func(in openStore) (backends.Group, error) {
 		r, err := in.read(ref.Handle)
 		return r.group(), in.absent(ref.Handle, err)
 	})
@@ -182,7 +182,7 @@ func (g Groups) DeleteGroup(ctx context.Context, ref backends.Ref) error {
 
 // OpenImage opens the snapshot of an image volume for reading, and returns its size too.
 func (s *Store) OpenImage(ctx context.Context, snapshot string) (image *os.File, size int64, err error) {
-	image, err = within(ctx, s, reading, "", func(in session) (*os.File, error) {
+	image, err = within(ctx, s, reading, "", func(in openStore) (*os.File, error) {
 		from, err := in.snapshotSource(snapshot)
 		if err != nil {
 			return nil, err

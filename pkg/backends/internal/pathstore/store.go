@@ -87,17 +87,17 @@ const (
 	removing               // fails, since the data may be on a disk that is missing
 )
 
-// session is one call's access to the store.
-type session struct {
+// openStore is the store, with its top directory open for one call.
+type openStore struct {
 	*Store
 	top tree.Dir
 }
 
 // within runs work in a store that is known to be the right one.
-func within[T any](ctx context.Context, s *Store, why intent, changing string, work func(session) (T, error)) (T, error) {
+func within[T any](ctx context.Context, s *Store, why intent, changing string, work func(openStore) (T, error)) (T, error) {
 	var result, none T
 	err := s.Host.Enter(ctx, changing, func(top tree.Dir) (err error) {
-		in := session{s, top}
+		in := openStore{s, top}
 		if err = in.checkMarker(why); err == nil {
 			result, err = work(in)
 		}
@@ -110,8 +110,8 @@ func within[T any](ctx context.Context, s *Store, why intent, changing string, w
 }
 
 // change is within for work that has no result.
-func (s *Store) change(ctx context.Context, why intent, handle string, work func(session) error) error {
-	_, err := within(ctx, s, why, handle, func(in session) (struct{}, error) { return struct{}{}, work(in) })
+func (s *Store) change(ctx context.Context, why intent, handle string, work func(openStore) error) error {
+	_, err := within(ctx, s, why, handle, func(in openStore) (struct{}, error) { return struct{}{}, work(in) })
 	return err
 }
 
@@ -141,12 +141,12 @@ func classify(err error) error {
 
 // Ping checks that the store's directory is there and is the right one.
 func (s *Store) Ping(ctx context.Context, _ backends.Secrets) error {
-	return s.change(ctx, reading, "", func(session) error { return nil })
+	return s.change(ctx, reading, "", func(openStore) error { return nil })
 }
 
 // Marked is Ping, and also reports whether anything was ever made in the store.
 func (s *Store) Marked(ctx context.Context) (bool, error) {
-	return within(ctx, s, reading, "", func(in session) (bool, error) { return in.top.Exists(markerFile) })
+	return within(ctx, s, reading, "", func(in openStore) (bool, error) { return in.top.Exists(markerFile) })
 }
 
 type marker struct {
@@ -154,7 +154,7 @@ type marker struct {
 	ID string `json:"id"`
 }
 
-func (s session) checkMarker(why intent) error {
+func (s openStore) checkMarker(why intent) error {
 	s.marking.Lock()
 	defer s.marking.Unlock()
 	memo, err := s.recall()
@@ -182,7 +182,7 @@ func (s session) checkMarker(why intent) error {
 	return s.remember(found)
 }
 
-func (s session) mark() (marker, error) {
+func (s openStore) mark() (marker, error) {
 	for _, dir := range []string{recordsDir, snapshotsDir, placesDir, workDir} {
 		if err := s.top.MkdirAll(dir, 0o700); err != nil {
 			return marker{}, err

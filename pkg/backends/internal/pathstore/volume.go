@@ -55,7 +55,7 @@ func IsVolume(handle string) bool {
 
 // Find looks a volume up.
 func (s *Store) Find(ctx context.Context, handle string) (Entry, error) {
-	return within(ctx, s, reading, "", func(in session) (Entry, error) { return in.find(handle) })
+	return within(ctx, s, reading, "", func(in openStore) (Entry, error) { return in.find(handle) })
 }
 
 // Volume implements backends.Provisioner.
@@ -64,7 +64,7 @@ func (s *Store) Volume(ctx context.Context, ref backends.Ref) (backends.Volume, 
 	return e.volume(), err
 }
 
-func (s session) find(handle string) (Entry, error) {
+func (s openStore) find(handle string) (Entry, error) {
 	if !IsVolume(handle) {
 		return Entry{}, s.Host.Absent(handle)
 	}
@@ -78,7 +78,7 @@ func (s session) find(handle string) (Entry, error) {
 	return s.examine(r)
 }
 
-func (s session) findUnrecorded(name string) (Entry, error) {
+func (s openStore) findUnrecorded(name string) (Entry, error) {
 	stat, err := s.top.Lstat(name)
 	if err == nil && layoutOf(&stat) == "" {
 		err = os.ErrNotExist
@@ -105,7 +105,7 @@ func layoutOf(stat *unix.Stat_t) Layout {
 }
 
 // examine compares a record with the data that it describes.
-func (s session) examine(r record) (Entry, error) {
+func (s openStore) examine(r record) (Entry, error) {
 	stat, err := s.top.Lstat(r.Path)
 	if tree.IgnoreMissing(err) != nil {
 		return Entry{}, err
@@ -122,7 +122,7 @@ func (s session) examine(r record) (Entry, error) {
 	return e, nil
 }
 
-func (s session) loss(r record, reason, what string) *backends.Problem {
+func (s openStore) loss(r record, reason, what string) *backends.Problem {
 	return &backends.Problem{
 		Severity: backends.DataLoss,
 		Reason:   reason,
@@ -132,7 +132,7 @@ func (s session) loss(r record, reason, what string) *backends.Problem {
 
 // Volumes implements backends.Lister. A record that cannot be read is listed as a volume with a problem.
 func (s *Store) Volumes(ctx context.Context, _ backends.Secrets) ([]backends.Volume, error) {
-	return within(ctx, s, reading, "", func(in session) ([]backends.Volume, error) {
+	return within(ctx, s, reading, "", func(in openStore) ([]backends.Volume, error) {
 		handles, err := in.handles(volumeKind)
 		if err != nil {
 			return nil, err
@@ -167,7 +167,7 @@ func (s *Store) drop(ctx context.Context, k kind, handle string) error {
 	if kindOf(handle) != k {
 		return fault.NotFound.Errorf("the store did not make %q", handle)
 	}
-	return s.change(ctx, removing, handle, func(in session) error {
+	return s.change(ctx, removing, handle, func(in openStore) error {
 		r, err := in.read(handle)
 		if errors.Is(err, os.ErrNotExist) {
 			if err := in.discard(ctx, handle); err != nil {
@@ -187,7 +187,7 @@ func (s *Store) drop(ctx context.Context, k kind, handle string) error {
 
 // Expand implements backends.Expander.
 func (s *Store) Expand(ctx context.Context, ref backends.Ref, size int64) (int64, error) {
-	return within(ctx, s, reading, ref.Handle, func(in session) (int64, error) {
+	return within(ctx, s, reading, ref.Handle, func(in openStore) (int64, error) {
 		e, err := in.find(ref.Handle)
 		if err == nil {
 			err = e.Usable()
@@ -209,7 +209,7 @@ func (s *Store) Expand(ctx context.Context, ref backends.Ref, size int64) (int64
 }
 
 // resize gives the data at path the size that r states, as far as that can be enforced.
-func (s session) resize(r record, path string) error {
+func (s openStore) resize(r record, path string) error {
 	if r.Project != 0 {
 		return r.Project.Limit(s.top.Fd(), r.Size)
 	}

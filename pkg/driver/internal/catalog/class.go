@@ -3,9 +3,7 @@ package catalog
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"maps"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -128,24 +126,17 @@ func (c Class) Filesystem(asked string) (fs mounter.Filesystem, err error) {
 	return fs, nil
 }
 
-var variable = regexp.MustCompile(`\$\{[^}]*\}?`)
-
 // ExpandSubPath fills in the pod's name and namespace, which kubelet puts among the attributes.
 func ExpandSubPath(template string, attributes map[string]string) (mounter.SubPath, error) {
-	var err error
-	expanded := variable.ReplaceAllStringFunc(template, func(match string) string {
-		if match != "${pod.name}" && match != "${pod.namespace}" {
-			err = fmt.Errorf("%s in subPath is not one of ${pod.name}, ${pod.namespace}", match)
-			return ""
-		}
-		value := attributes[KubernetesKey+match[2:len(match)-1]]
-		if value == "" || value == "." || strings.Contains(value, "/") {
-			err = fmt.Errorf("%s in subPath is %q, not a name; the CSIDriver needs podInfoOnMount: true", match, value)
-		}
-		return value
-	})
+	if template == "" {
+		return "", nil
+	}
+	const cure = "the CSIDriver needs podInfoOnMount: true"
+	expanded, err := params.Expand(template,
+		params.Variable{Name: "pod.name", Value: attributes[KubernetesKey+"pod.name"], Cure: cure},
+		params.Variable{Name: "pod.namespace", Value: attributes[KubernetesKey+"pod.namespace"], Cure: cure})
 	if err != nil {
-		return "", fault.Invalid.Errorf("%w", err)
+		return "", fault.Invalid.Errorf("in subPath, %w", err)
 	}
 	return mounter.ParseSubPath(expanded)
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/base/bounded"
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/keys"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 )
 
@@ -27,25 +28,51 @@ const (
 	maxSecretDirEntries = 1000
 )
 
-// notCredentials are the keys that a request and a secretDir may supply apart from the rest.
-var notCredentials = []string{"passphrase", "ca.crt"}
-
 // Secrets returns the request's credentials, or else the store's. The two are never mixed.
 func (s *Store) Secrets(ctx context.Context, request map[string]string) (backends.Secrets, error) {
+	secrets, err := s.storedSecrets(ctx, request)
+	if err != nil {
+		return nil, err
+	}
+	if bringsCredentials(request) {
+		maps.DeleteFunc(secrets, func(key, _ string) bool { return isCredential(key) })
+	}
+	maps.Copy(secrets, trimmed(request))
+	maps.DeleteFunc(secrets, func(key, _ string) bool { return keys.IsPassphrase(key) })
+	return secrets, nil
+}
+
+// Keys returns the source of a volume's passphrases.
+func (s *Store) Keys(request map[string]string) keys.Source {
+	return func(ctx context.Context) (keys.Passphrases, error) {
+		stored, err := s.storedSecrets(ctx, request)
+		return keys.FromSecrets(trimmed(request), stored, !s.NodeLocal()), err
+	}
+}
+
+func (s *Store) storedSecrets(ctx context.Context, request map[string]string) (backends.Secrets, error) {
 	secrets, err := readSecretDir(s.secretDir)
 	operation.Conceal(ctx, slices.Collect(maps.Values(secrets))...)
-	if slices.ContainsFunc(slices.Collect(maps.Keys(request)), isCredential) {
-		maps.DeleteFunc(secrets, func(key, _ string) bool { return isCredential(key) })
-	} else if err != nil {
+	if err != nil && !bringsCredentials(request) {
 		return nil, fault.Precondition.Errorf("its secretDir cannot be read; mount the Secret there: %w", err)
-	}
-	for key, value := range request {
-		secrets[key] = trimSecret(value)
 	}
 	return secrets, nil
 }
 
-func isCredential(key string) bool { return !slices.Contains(notCredentials, key) }
+// isCredential is false for the keys that a request and a secretDir may supply apart from the rest.
+func isCredential(key string) bool { return key != "ca.crt" && !keys.IsPassphrase(key) }
+
+func bringsCredentials(request map[string]string) bool {
+	return slices.ContainsFunc(slices.Collect(maps.Keys(request)), isCredential)
+}
+
+func trimmed(secret map[string]string) map[string]string {
+	values := make(map[string]string, len(secret))
+	for key, value := range secret {
+		values[key] = trimSecret(value)
+	}
+	return values
+}
 
 // SelfSufficient reports whether the store can be reached by a call that brings no secrets.
 func (s *Store) SelfSufficient() bool { return !s.Traits.NeedsSecrets || s.secretDir != "" }

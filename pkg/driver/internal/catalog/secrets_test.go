@@ -66,7 +66,7 @@ func TestSecretLookup(t *testing.T) {
 	if err := os.WriteFile(filepath.Join(s.secretDir, "password"), []byte("rotated"), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	lookUp(map[string]string{"passphrase": "p"}, backends.Secrets{"username": "stored", "password": "rotated", "ca.crt": "ca", "passphrase": "p"})
+	lookUp(map[string]string{"passphrase": "p"}, backends.Secrets{"username": "stored", "password": "rotated", "ca.crt": "ca"})
 }
 
 func wantText(t *testing.T, err error, texts ...string) {

@@ -1,11 +1,13 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os"
 	"slices"
+	"sync"
 	"time"
 
 	"k8s.io/klog/v2"
@@ -14,22 +16,30 @@ import (
 	"github.com/hawser-csi/hawser/internal/base/flight"
 	"github.com/hawser-csi/hawser/internal/base/statefile"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 	"github.com/hawser-csi/hawser/pkg/mounter"
 )
 
 // freezeMark starts a file in frozenDir. The rest of the file is the path of the mount.
 const freezeMark = "v1 "
 
-// Writers returns the hold on whatever writes to these volumes on this node. The caller has them locked.
-func (n *Node) Writers(ids ...string) (backends.Writers, error) {
+// ContentsKey is the lock that the copies from a volume share. Whatever would spoil a copy takes it alone.
+// Pods that start and stop need only the lock of the volume's id.
+func ContentsKey(id string) string { return "the contents of " + id }
+
+// Writers keeps these volumes fit to copy for the rest of the operation, and returns what writes to them on this node.
+func (n *Node) Writers(ctx context.Context, ids ...string) (backends.Writers, error) {
 	w := writers{node: n}
 	for _, id := range ids {
-		record, _, err := n.Record(id)
-		if err != nil {
+		if err := operation.Share(ctx, ContentsKey(id)); err != nil {
 			return nil, err
 		}
-		if volume, ok := n.connected(record); ok && volume.onDevice() && !volume.Use.ReadOnly {
-			w.add(volume)
+		record, _, err := n.Record(id)
+		if volume, ok := n.connected(record); ok && volume.onDevice() && !volume.Options.ReadOnly {
+			err = w.add(ctx, volume)
+		}
+		if err != nil {
+			return nil, err
 		}
 	}
 	return w, nil
@@ -42,7 +52,7 @@ type writers struct {
 }
 
 // add finds a mount to freeze the volume through. Pods may still have one when the staging mount is lost.
-func (w *writers) add(volume staged) {
+func (w *writers) add(ctx context.Context, volume staged) error {
 	mounts := append([]mountRecord{{Path: volume.mountPoint()}}, w.node.targetsOf(volume.ID)...)
 	live := slices.IndexFunc(mounts, func(mount mountRecord) bool {
 		point, err := mounter.Inspect(mount.Path)
@@ -50,11 +60,13 @@ func (w *writers) add(volume staged) {
 	})
 	switch {
 	case live < 0:
-	case volume.Use.Block:
+	case volume.Options.Block:
 		w.devices = append(w.devices, volume.Device.Path)
 	default:
 		w.filesystems = append(w.filesystems, mounts[live].Path)
+		return operation.Share(ctx, mounts[live].Path) // the thaw needs it
 	}
+	return nil
 }
 
 func (w writers) Raw() bool { return len(w.devices) > 0 }
@@ -77,27 +89,77 @@ func (n *Node) whileFrozen(paths []string, work func() error) (err error) {
 	if len(paths) == 0 {
 		return work()
 	}
-	path, mark := paths[0], n.file(frozenDir, paths[0])
-	if err := os.WriteFile(mark, []byte(freezeMark+path), 0o600); err != nil {
-		return errors.Join(fmt.Errorf("write to the state directory: %w", err), statefile.Remove(mark))
+	f := n.freezeOf(paths[0])
+	if err := f.join(); err != nil {
+		return err
 	}
-	if froze, err := mounter.Freeze(path); !froze { // it failed, or someone else holds the freeze and will end it
-		if err := errors.Join(err, statefile.Remove(mark)); err != nil {
-			return err
-		}
-		return n.whileFrozen(paths[1:], work)
-	}
-	defer func() {
-		held, thawErr := mounter.Thaw(path)
-		if thawErr == nil {
-			thawErr = statefile.Remove(mark)
-			if !held {
-				thawErr = fault.Busy.Errorf("%s was thawed during the copy, which therefore cannot be trusted", path)
-			}
-		}
-		err = errors.Join(err, thawErr)
-	}()
+	defer func() { err = errors.Join(err, f.leave()) }()
 	return n.whileFrozen(paths[1:], work)
+}
+
+// freeze is one filesystem's, and lasts from the first of the copies that overlap to the last.
+type freeze struct {
+	path, mark string
+
+	mu     sync.Mutex
+	copies int
+	// ours is false if someone else, such as a backup hook, holds the freeze and will end it.
+	ours bool
+	// broken means that someone else has thawed it.
+	broken bool
+}
+
+func (n *Node) freezeOf(path string) *freeze {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.freezes[path] == nil {
+		n.freezes[path] = &freeze{path: path, mark: n.file(frozenDir, path)}
+	}
+	return n.freezes[path]
+}
+
+func (f *freeze) join() (err error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.copies == 0 {
+		if err := os.WriteFile(f.mark, []byte(freezeMark+f.path), 0o600); err != nil {
+			return errors.Join(fmt.Errorf("write to the state directory: %w", err), statefile.Remove(f.mark))
+		}
+		if f.ours, err = mounter.Freeze(f.path); !f.ours {
+			err = errors.Join(err, statefile.Remove(f.mark))
+		}
+	}
+	if err == nil {
+		f.copies++
+	}
+	return err
+}
+
+func (f *freeze) leave() error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	switch f.copies--; {
+	case !f.ours:
+		return nil
+	case f.copies > 0: // only a filesystem that is not frozen can be frozen
+		froze, err := mounter.Freeze(f.path)
+		f.broken = f.broken || froze
+		return cmp.Or(err, f.verdict())
+	}
+	defer func() { f.broken = false }()
+	held, err := mounter.Thaw(f.path)
+	if err != nil {
+		return err
+	}
+	f.broken = f.broken || !held
+	return cmp.Or(f.verdict(), statefile.Remove(f.mark))
+}
+
+func (f *freeze) verdict() error {
+	if f.broken {
+		return fault.Busy.Errorf("%s was thawed during the copy, which therefore cannot be trusted", f.path)
+	}
+	return nil
 }
 
 // thawWait outlasts the thaw of a working device.
@@ -105,7 +167,10 @@ const thawWait = 2 * time.Second
 
 // thawIfUnused ends a freeze that a pod left behind, which would hang the next pod and keep the device from being released.
 func (n *Node) thawIfUnused(ctx context.Context, volume staged) {
-	if !volume.onDevice() || volume.Use.Block || volume.Use.ReadOnly || volume.Borrowed || n.targetCount(volume.ID) > 0 {
+	if !volume.onDevice() || volume.Options.Block || volume.Options.ReadOnly || volume.Borrowed || n.targetCount(volume.ID) > 0 {
+		return
+	}
+	if operation.Lock(ctx, ContentsKey(volume.ID)) != nil { // the freeze is a copy's
 		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, thawWait)
@@ -117,7 +182,7 @@ func (n *Node) thawIfUnused(ctx context.Context, volume staged) {
 		}
 		thawed, err := mounter.Thaw(path)
 		if thawed {
-			klog.InfoS("Thawed a filesystem that its last pod left frozen", "volume", volume.ID)
+			klog.FromContext(ctx).Info("Thawed a filesystem that its last pod left frozen")
 		}
 		return err
 	})

@@ -30,18 +30,18 @@ func (n *Node) Grow(ctx context.Context, id string, size int64, storage Storage)
 	case have < size:
 		return 0, fault.Unavailable.Errorf("%s still has %d bytes, not %d; the storage has not grown yet", volume.Disk.Path, have, size)
 	}
-	if volume.Use.ReadOnly && !volume.Use.Block {
+	if volume.Options.ReadOnly && !volume.Options.Block {
 		return 0, fault.Precondition.Errorf("it is mounted read-only, so its filesystem grows when it is next mounted for writing")
 	}
-	if volume.Use.Encrypted {
+	if volume.Options.Encrypted {
 		if err := volume.mapping().Grow(ctx); err != nil {
 			return 0, err
 		}
 	}
-	if volume.Use.Block {
+	if volume.Options.Block {
 		return have, n.growViews(volume)
 	}
-	return have, mounter.Grow(volume.Device.Path, volume.mountPoint())
+	return have, mounter.GrowContext(ctx, volume.Device.Path, volume.mountPoint())
 }
 
 func (n *Node) growViews(volume staged) error {
@@ -60,9 +60,9 @@ func (n *Node) growViews(volume staged) error {
 func (n *Node) KeepsPodWaiting(id string, err error) (podWaits bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	podWaits = err != nil && n.stunted[id]
-	if n.stunted[id] = false; err == nil {
-		delete(n.stunted, id)
+	podWaits = err != nil && n.growthFailed[id]
+	if n.growthFailed[id] = false; err == nil {
+		delete(n.growthFailed, id)
 	}
 	return podWaits
 }
@@ -70,7 +70,7 @@ func (n *Node) KeepsPodWaiting(id string, err error) (podWaits bool) {
 func (n *Node) notePod(id string) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if _, stunted := n.stunted[id]; stunted {
-		n.stunted[id] = true
+	if _, growthFailed := n.growthFailed[id]; growthFailed {
+		n.growthFailed[id] = true
 	}
 }

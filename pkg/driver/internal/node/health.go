@@ -14,21 +14,21 @@ import (
 	"github.com/hawser-csi/hawser/pkg/mounter"
 )
 
-// lookLimit is how long a filesystem may take to answer before it counts as not responding.
-const lookLimit = 20 * time.Second
+// statLimit is how long a filesystem may take to answer before it counts as not responding.
+const statLimit = 20 * time.Second
 
-// sight is what a mount answers when it is asked in earnest, which involves its server.
-type sight struct {
+// mountStatus is what a mount answers when it is asked in earnest, which involves its server.
+type mountStatus struct {
 	mounter.Point
 	mounter.Usage
 	err error
 }
 
-// look spends at most one thread on a mount, however many callers give up on it.
-func (n *Node) look(ctx context.Context, path string) (sight, error) {
-	ctx, cancel := context.WithTimeout(ctx, lookLimit)
+// statMount spends at most one thread on a mount, however many callers give up on it.
+func (n *Node) statMount(ctx context.Context, path string) (mountStatus, error) {
+	ctx, cancel := context.WithTimeout(ctx, statLimit)
 	defer cancel()
-	seen, err := n.probes.Share(ctx, path, func() (s sight) {
+	status, err := n.probes.Share(ctx, path, func() (s mountStatus) {
 		if s.Point, s.err = mounter.Inspect(path); s.Mounted && s.Broken == nil {
 			if s.Usage, s.err = mounter.Measure(path); mount.IsCorruptedMnt(s.err) {
 				s.Broken, s.err = s.err, nil
@@ -37,9 +37,9 @@ func (n *Node) look(ctx context.Context, path string) (sight, error) {
 		return s
 	})
 	if err != nil {
-		return sight{}, fault.Unavailable.Errorf("the filesystem at %s does not answer; its server may be down", path)
+		return mountStatus{}, fault.Unavailable.Errorf("the filesystem at %s does not answer; its server may be down", path)
 	}
-	return seen, seen.err
+	return status, status.err
 }
 
 // locate returns the volume, and its record for path, which is its staging path or one of its targets.
@@ -63,23 +63,23 @@ func (n *Node) Usage(ctx context.Context, id, path string) (usage mounter.Usage,
 	if err != nil {
 		return usage, false, err
 	}
-	seen, err := n.look(ctx, target.Path)
+	status, err := n.statMount(ctx, target.Path)
 	switch {
 	case err != nil:
 		return usage, false, err
-	case seen.Broken != nil:
-		return usage, false, fault.Precondition.Errorf("its mount no longer works; restart its pod: %w", seen.Broken)
-	case !volume.showsAt(target, seen.Point):
+	case status.Broken != nil:
+		return usage, false, fault.Precondition.Errorf("its mount no longer works; restart its pod: %w", status.Broken)
+	case !volume.showsAt(target, status.Point):
 		return usage, false, fault.NotFound.Errorf("it is no longer mounted at %s", path)
 	}
-	return volume.usage(seen), volume.Use.Block, nil
+	return volume.usage(status), volume.Options.Block, nil
 }
 
-func (v staged) usage(seen sight) mounter.Usage {
-	if v.Use.Block {
+func (v staged) usage(status mountStatus) mounter.Usage {
+	if v.Options.Block {
 		return mounter.Usage{Bytes: mounter.Amount{Total: v.Device.Size()}}
 	}
-	return seen.Usage
+	return status.Usage
 }
 
 // Report is a volume's record beside what the kernel says of it.
@@ -124,7 +124,7 @@ func (n *Node) Examine(ctx context.Context, record Record, storage Storage) Repo
 	volume, connected := n.connected(record)
 	report := Report{
 		ID: record.ID, Store: record.Store, Backend: record.Backend, Source: volume.Source, Staging: record.Staging,
-		Block: record.Use.Block, ReadOnly: record.Use.ReadOnly, Targets: []Target{}, Problems: []backends.Problem{},
+		Block: record.Options.Block, ReadOnly: record.Options.ReadOnly, Targets: []Target{}, Problems: []backends.Problem{},
 	}
 	if !connected {
 		report.addf(backends.Inaccessible, "MountLost", "it is not mounted at %s: the node restarted, or a stage or unstage has not finished", record.Staging)
@@ -133,14 +133,14 @@ func (n *Node) Examine(ctx context.Context, record Record, storage Storage) Repo
 	if volume.onDevice() && !volume.Disk.Present() {
 		report.addf(backends.Inaccessible, "DeviceMissing", "%s has gone", volume.Disk.Path)
 	}
-	seen, answered := n.examineMount(ctx, &report, volume, mountRecord{Path: volume.mountPoint()})
-	if volume.shows(seen.Point) {
-		usage := volume.usage(seen)
+	status, answered := n.examineMount(ctx, &report, volume, mountRecord{Path: volume.mountPoint()})
+	if volume.shows(status.Point) {
+		usage := volume.usage(status)
 		report.Size, report.Used = usage.Bytes.Total, usage.Bytes.Used
 		volume.examineFilesystem(&report, usage)
 	}
 	for _, target := range n.targetsOf(record.ID) {
-		report.Targets = append(report.Targets, Target{Path: target.Path, SubPath: string(target.Use.SubPath), ReadOnly: target.Use.ReadOnly})
+		report.Targets = append(report.Targets, Target{Path: target.Path, SubPath: string(target.Options.SubPath), ReadOnly: target.Options.ReadOnly})
 		if answered {
 			_, answered = n.examineMount(ctx, &report, volume, target)
 		}
@@ -156,7 +156,7 @@ func (n *Node) Examine(ctx context.Context, record Record, storage Storage) Repo
 func (v staged) examineFilesystem(report *Report, usage mounter.Usage) {
 	const cure = "see the kernel's log, then restart its pod"
 	switch count, halted := v.Device.Ext4Faults(); {
-	case v.Use.ReadOnly:
+	case v.Options.ReadOnly:
 	case usage.ReadOnly || halted:
 		report.addf(backends.Degraded, "FilesystemReadOnly", "the filesystem no longer takes writes; %s", cure)
 	case count > 0:
@@ -164,25 +164,25 @@ func (v staged) examineFilesystem(report *Report, usage mounter.Usage) {
 	}
 }
 
-func (n *Node) examineMount(ctx context.Context, report *Report, volume staged, target mountRecord) (seen sight, answered bool) {
-	seen, err := n.look(ctx, target.Path)
+func (n *Node) examineMount(ctx context.Context, report *Report, volume staged, target mountRecord) (status mountStatus, answered bool) {
+	status, err := n.statMount(ctx, target.Path)
 	switch {
 	case errors.Is(err, fault.Unavailable):
 		report.addf(backends.Inaccessible, "NotResponding", "%v", err)
-		return seen, false
-	case errors.Is(seen.Broken, unix.ESTALE):
+		return status, false
+	case errors.Is(status.Broken, unix.ESTALE):
 		report.addf(backends.Inaccessible, "StaleHandle", "the server no longer knows the directory mounted at %s", target.Path)
-	case err != nil || seen.Broken != nil:
-		report.addf(backends.Inaccessible, "MountBroken", "%v", errors.Join(err, seen.Broken))
-	case !volume.showsAt(target, seen.Point):
+	case err != nil || status.Broken != nil:
+		report.addf(backends.Inaccessible, "MountBroken", "%v", errors.Join(err, status.Broken))
+	case !volume.showsAt(target, status.Point):
 		report.addf(backends.Inaccessible, "MountLost", "it is no longer mounted at %s", target.Path)
 	}
-	return seen, true
+	return status, true
 }
 
 func (n *Node) askAdapter(ctx context.Context, examiner backends.Examiner, link backends.Link, id string) []backends.Problem {
 	problems, err := n.examinations.Share(ctx, id, func() []backends.Problem {
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), lookLimit)
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), statLimit)
 		defer cancel()
 		return examiner.Examine(ctx, link)
 	})

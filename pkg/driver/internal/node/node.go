@@ -23,9 +23,9 @@ import (
 type Node struct {
 	dir  string
 	boot string
-	// litter is the files of mounts that went with an earlier boot, or were never made.
-	litter       []string
-	probes       flight.Group[sight]
+	// staleFiles is the files of mounts that went with an earlier boot, or were never made.
+	staleFiles   []string
+	probes       flight.Group[mountStatus]
 	examinations flight.Group[[]backends.Problem]
 
 	mu      sync.Mutex
@@ -34,14 +34,17 @@ type Node struct {
 	mounts  map[string]mountRecord     // by path
 	targets map[string]map[string]bool // paths by volume id
 	devices map[blockDevice]int        // how many volumes are staged from each
-	// stunted holds the volumes whose last growth failed, and whether a pod has asked for each since.
-	stunted map[string]bool
+	freezes map[string]*freeze         // by mount point
+	// growthFailed holds the volumes whose last growth failed, and whether a pod has asked for each since.
+	growthFailed map[string]bool
 }
 
 // Storage is the way to a volume's adapter.
 type Storage struct {
 	Adapter backends.Store
 	Handle  string
+	// NodeLocal means that this node makes the volume's copies.
+	NodeLocal bool
 	// Secrets reads the store's secretDir.
 	Secrets func() (backends.Secrets, error)
 }
@@ -55,7 +58,8 @@ func Load(stateDir string) (*Node, error) {
 	n := &Node{
 		dir: stateDir, boot: strings.TrimSpace(string(boot)),
 		volumes: map[string]Record{}, damaged: map[string]error{}, mounts: map[string]mountRecord{},
-		targets: map[string]map[string]bool{}, devices: map[blockDevice]int{}, stunted: map[string]bool{},
+		targets: map[string]map[string]bool{}, devices: map[blockDevice]int{}, growthFailed: map[string]bool{},
+		freezes: map[string]*freeze{},
 	}
 	if err := n.load(); err != nil {
 		return nil, fmt.Errorf("read the state directory: %w", err)
@@ -70,10 +74,10 @@ func (n *Node) Prepare() error {
 		errs = append(errs, os.MkdirAll(filepath.Join(n.dir, dir), 0o700))
 	}
 	unfinished, _ := filepath.Glob(filepath.Join(n.dir, volumesDir, ".?*"))
-	for _, file := range append(unfinished, n.litter...) {
+	for _, file := range append(unfinished, n.staleFiles...) {
 		errs = append(errs, statefile.Remove(file))
 	}
-	n.litter = nil
+	n.staleFiles = nil
 	return errors.Join(errs...)
 }
 
@@ -177,7 +181,7 @@ func (n *Node) staged(id string, otherwise fault.Kind) (staged, error) {
 // A raw device is bound to a file, so that the kernel shows it to be staged too.
 func (r Record) mountPoint() string {
 	switch {
-	case r.Use.Block:
+	case r.Options.Block:
 		return filepath.Join(r.Staging, deviceEntry)
 	case mounted(r.Staging): // by release 0.1.0, and not yet taken over
 		return r.Staging

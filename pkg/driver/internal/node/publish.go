@@ -29,7 +29,7 @@ func (n *Node) Publish(ctx context.Context, req PublishRequest) error {
 		return err
 	}
 	n.notePod(req.ID)
-	target := mountRecord{Volume: req.ID, Path: req.Target, Use: use{
+	target := mountRecord{Volume: req.ID, Path: req.Target, Options: mountOptions{
 		Block: req.Block, ReadOnly: req.ReadOnly, Exclusive: req.Exclusive, SubPath: req.SubPath, Flags: flagsDigest(req.Flags),
 	}}
 	if done, err := n.published(ctx, volume, target); done || err != nil {
@@ -62,13 +62,13 @@ func (n *Node) published(ctx context.Context, volume staged, want mountRecord) (
 		return false, fault.Invalid.Errorf("the target %s is a staging path", want.Path)
 	case point.Mounted && (!recorded || have.Volume != want.Volume):
 		return false, fault.Exists.Errorf("something else is mounted at %s; unpublish that first", want.Path)
-	case point.Mounted && have.Use != want.Use:
+	case point.Mounted && !have.Options.agree(want.Options):
 		return false, fault.Exists.Errorf("it is already published at %s with another access mode, read-only setting, subPath or mount options", want.Path)
 	case !recorded:
 		return false, nil
 	case point.Mounted:
-		seen, err := n.look(ctx, want.Path)
-		if err != nil || volume.showsAt(have, seen.Point) && (seen.ReadOnly || !want.Use.ReadOnly) {
+		status, err := n.statMount(ctx, want.Path)
+		if err != nil || volume.showsAt(have, status.Point) && (status.ReadOnly || !want.Options.ReadOnly) {
 			return err == nil, err
 		}
 	}
@@ -83,7 +83,7 @@ func (v staged) showsAt(target mountRecord, point mounter.Point) bool {
 	case target.View != "":
 		status, err := loop.Stat(target.View)
 		return err == nil && status.Label == viewLabel(target.Path) && status.Inode == v.Root.Inode
-	case target.Use.SubPath != "":
+	case target.Options.SubPath != "":
 		return point.Dev == v.Root.Dev
 	}
 	return v.shows(point)
@@ -96,11 +96,11 @@ func (v staged) allows(req PublishRequest) error {
 		return err
 	case v.Staging != req.Staging:
 		return fault.Precondition.Errorf("it is staged at %s, not at %s", v.Staging, req.Staging)
-	case v.Use.Block != req.Block:
+	case v.Options.Block != req.Block:
 		return fault.Precondition.Errorf("it cannot be staged as a filesystem and published as a raw block device, or the reverse")
-	case v.Use.ReadOnly && !req.ReadOnly:
+	case v.Options.ReadOnly && !req.ReadOnly:
 		return fault.Precondition.Errorf("it is staged read-only, so it cannot be published for writing")
-	case !v.shows(point) || v.Use.Block && !v.Device.Present():
+	case !v.shows(point) || v.Options.Block && !v.Device.Present():
 		return fault.Precondition.Errorf("its mount at %s has gone or no longer works; stage it again", v.Staging)
 	}
 	return nil
@@ -108,8 +108,8 @@ func (v staged) allows(req PublishRequest) error {
 
 // checkSharing enforces a single writer. An exclusive target is always alone, so a crowd needs no look.
 func (n *Node) checkSharing(ctx context.Context, target mountRecord) error {
-	if !target.Use.Exclusive {
-		if n.targetCount(target.Volume) != 1 || !n.targetsOf(target.Volume)[0].Use.Exclusive {
+	if !target.Options.Exclusive {
+		if n.targetCount(target.Volume) != 1 || !n.targetsOf(target.Volume)[0].Options.Exclusive {
 			return nil
 		}
 	}
@@ -131,9 +131,9 @@ func (n *Node) clearDeadTargets(ctx context.Context, id, why string) error {
 
 func (n *Node) bind(volume staged, target *mountRecord, flags mounter.Flags) (err error) {
 	binding := mounter.Binding{
-		Source: volume.mountPoint(), Expect: volume.Root, SubPath: target.Use.SubPath, ReadOnly: target.Use.ReadOnly, Flags: flags,
+		Source: volume.mountPoint(), Expect: volume.Root, SubPath: target.Options.SubPath, ReadOnly: target.Options.ReadOnly, Flags: flags,
 	}
-	if !target.Use.Block || !target.Use.ReadOnly || volume.Device.ReadOnly() {
+	if !target.Options.Block || !target.Options.ReadOnly || volume.Device.ReadOnly() {
 		err = n.saveMount(*target)
 	} else if binding.Source, err = n.attachView(volume, target); err == nil {
 		binding.Expect, err = mounter.Identify(binding.Source)

@@ -15,6 +15,7 @@ import (
 )
 
 // formatVersion covers both kinds of record, and the adapters' notes inside them.
+// A new field whose zero value means what earlier releases did needs no new version.
 const formatVersion = 1
 
 // The folders of the state directory.
@@ -29,17 +30,17 @@ type Record struct {
 	Version int    `json:"version"`
 	ID      string `json:"id"`
 	// Store is empty for a volume that its attributes describe.
-	Store   string `json:"store,omitempty"`
-	Backend string `json:"backend"`
-	Handle  string `json:"handle"`
-	Staging string `json:"staging"`
-	Use     use    `json:"use"`
+	Store   string       `json:"store,omitempty"`
+	Backend string       `json:"backend"`
+	Handle  string       `json:"handle"`
+	Staging string       `json:"staging"`
+	Options mountOptions `json:"use"`
 	// Note belongs to the adapter.
 	Note json.RawMessage `json:"note,omitempty"`
 }
 
-// use is what two requests for one path must agree on.
-type use struct {
+// mountOptions are what two requests for one path must agree on.
+type mountOptions struct {
 	Block      bool            `json:"block,omitempty"`
 	ReadOnly   bool            `json:"readOnly,omitempty"`
 	MultiNode  bool            `json:"multiNode,omitempty"`
@@ -51,6 +52,14 @@ type use struct {
 	Flags string `json:"flags,omitempty"`
 }
 
+// agree reports whether a repeated request may keep what an earlier one made. It names its fields, since a record
+// of an earlier release lacks any that is added later, and the repeat must not fail for that.
+func (o mountOptions) agree(repeat mountOptions) bool {
+	return o.Block == repeat.Block && o.ReadOnly == repeat.ReadOnly && o.MultiNode == repeat.MultiNode &&
+		o.Exclusive == repeat.Exclusive && o.Encrypted == repeat.Encrypted &&
+		o.Filesystem == repeat.Filesystem && o.SubPath == repeat.SubPath && o.Flags == repeat.Flags
+}
+
 // mountRecord is a staging path or a target. It is not synced: no mount outlasts a power cut, and each pod would pay for it.
 type mountRecord struct {
 	Version int    `json:"version"`
@@ -59,8 +68,8 @@ type mountRecord struct {
 	Path    string `json:"path"`
 	// Connection is set for a staging path, once it is mounted.
 	Connection *connection `json:"connection,omitempty"`
-	// Use and View are a target's, and are recorded before it is mounted.
-	Use use `json:"use,omitzero"`
+	// Options and View are a target's, and are recorded before it is mounted.
+	Options mountOptions `json:"use,omitzero"`
 	// View is the read-only loop device through which a block target sees the volume.
 	View string `json:"view,omitempty"`
 }
@@ -114,7 +123,7 @@ func (n *Node) load() error {
 		if err := statefile.Load(file, formatVersion, &mount); err == nil && mount.Boot == n.boot {
 			n.index(mount)
 		} else if !errors.Is(err, statefile.ErrVersion) {
-			n.litter = append(n.litter, file)
+			n.staleFiles = append(n.staleFiles, file)
 		}
 	}
 	return nil
@@ -170,7 +179,7 @@ func (n *Node) dropRecord(id string) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	delete(n.volumes, id)
-	delete(n.stunted, id)
+	delete(n.growthFailed, id)
 	return nil
 }
 
@@ -197,6 +206,8 @@ func (n *Node) dropMount(path string) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.unindex(path)
+	delete(n.freezes, path)
+	delete(n.freezes, filepath.Join(path, filesystemEntry))
 	return nil
 }
 

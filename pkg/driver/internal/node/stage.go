@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"path/filepath"
@@ -13,6 +14,8 @@ import (
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/linux/sysfs"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/keys"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 	"github.com/hawser-csi/hawser/pkg/mounter"
 )
 
@@ -27,24 +30,38 @@ type StageRequest struct {
 	// Connect lacks only its Note.
 	Connect    backends.ConnectRequest
 	Filesystem mounter.Filesystem
-	Encrypted  bool
+	// Device means that the adapter will yield a block device.
+	Device    bool
+	Encrypted bool
+	Keys      keys.Source
 	// Node tells this node from every other that can reach the volume.
 	Node string
 }
 
-func (r StageRequest) encryption(image string) mounter.Encryption {
-	e := mounter.Encryption{Passphrase: r.Connect.Secrets["passphrase"], ReadOnly: r.Filesystem.ReadOnly, Image: image}
+// unlock returns the plaintext device on top of disk.
+func (r StageRequest) unlock(ctx context.Context, mapping mounter.Mapping, disk, image string) (string, error) {
+	passphrases, err := r.Keys(ctx)
+	if err != nil {
+		return "", err
+	}
+	e := mounter.Encryption{
+		Passphrase: passphrases.Current, Former: passphrases.Former, ReadOnly: r.Filesystem.ReadOnly, Image: image,
+	}
 	if r.Connect.Access.MultiNode {
 		e.Node = r.Node
 	}
-	return e
+	plain, err := mapping.Unlock(ctx, disk, e)
+	if errors.Is(err, fault.Denied) {
+		err = cmp.Or(passphrases.Missing, err)
+	}
+	return plain, err
 }
 
 func (r StageRequest) record() Record {
 	access := r.Connect.Access
 	return Record{
 		Version: formatVersion, ID: r.ID, Store: r.Store, Backend: r.Backend, Handle: r.Storage.Handle, Staging: r.Path,
-		Use: use{
+		Options: mountOptions{
 			Block: access.Block, ReadOnly: access.ReadOnly, MultiNode: access.MultiNode, Encrypted: r.Encrypted,
 			Filesystem: r.Filesystem.Type, Flags: flagsDigest(r.Filesystem.Flags),
 		},
@@ -60,6 +77,11 @@ func flagsDigest(flags mounter.Flags) string {
 
 // Stage connects a volume and mounts it. If that fails for a volume that was not in use, it undoes its work.
 func (n *Node) Stage(ctx context.Context, req StageRequest) error {
+	if req.Device && !req.Filesystem.ReadOnly && !n.serves(req.ID) {
+		if err := req.Storage.excludeCopies(ctx, req.ID); err != nil {
+			return err
+		}
+	}
 	record, inUse, err := n.admit(ctx, req)
 	if err != nil {
 		return err
@@ -72,6 +94,24 @@ func (n *Node) Stage(ctx context.Context, req StageRequest) error {
 		return unsettled(err)
 	}
 	return err
+}
+
+// excludeCopies is for a change in what writes to a device, since a copy holds still only the writers that it found.
+func (s Storage) excludeCopies(ctx context.Context, id string) error {
+	if !s.NodeLocal {
+		return nil
+	}
+	return operation.Lock(ctx, ContentsKey(id))
+}
+
+// serves reports whether the volume is staged, and the kernel agrees.
+func (n *Node) serves(id string) bool {
+	volume, err := n.staged(id, fault.NotFound)
+	if err != nil {
+		return false
+	}
+	point, err := mounter.Inspect(volume.mountPoint())
+	return err == nil && volume.shows(point)
 }
 
 // unsettled keeps kubelet from taking a failure as final, after which it would never call for the teardown.
@@ -109,7 +149,7 @@ func (n *Node) admit(ctx context.Context, req StageRequest) (record Record, inUs
 		return record, false, n.saveRecord(record)
 	}
 	switch inUse = n.inUse(old); {
-	case old.Staging == record.Staging && old.Use == record.Use:
+	case old.Staging == record.Staging && old.Options.agree(record.Options):
 		return old, inUse, nil
 	case inUse && old.Staging != record.Staging:
 		return record, true, fault.Precondition.Errorf("it is already staged at %s; unstage it there first", old.Staging)
@@ -150,7 +190,7 @@ func (n *Node) connectAndMount(ctx context.Context, record *Record, req StageReq
 	switch {
 	case source.Device != "":
 		made, err = n.stageDevice(ctx, previous, source, req)
-	case record.Use.Block || record.Use.Encrypted:
+	case record.Options.Block || record.Options.Encrypted:
 		err = fault.Precondition.Errorf("it is a directory, so it can be neither a raw block volume nor encrypted")
 	case source.Share != nil:
 		made, err = n.stageShare(ctx, previous, *source.Share, req.Filesystem)
@@ -191,7 +231,7 @@ func (n *Node) stageDevice(ctx context.Context, previous staged, source backends
 		}
 	}
 	if req.Encrypted {
-		plain, err := previous.mapping().Unlock(ctx, made.Disk.Path, req.encryption(source.Image))
+		plain, err := req.unlock(ctx, previous.mapping(), made.Disk.Path, source.Image)
 		if err != nil {
 			return made, err
 		}
@@ -201,13 +241,13 @@ func (n *Node) stageDevice(ctx context.Context, previous staged, source backends
 	} else {
 		req.Filesystem.Image = source.Image
 	}
-	if !previous.Use.Block {
+	if !previous.Options.Block {
 		if made.Borrowed = previous.Borrowed; previous.Device != made.Device {
 			made.Borrowed = !mounted(previous.mountPoint()) && mounter.Claimed(made.Device.Path)
 		}
 		return made, n.mountFilesystem(ctx, previous, made.Device, req.Filesystem)
 	}
-	if !previous.Use.ReadOnly && !previous.Use.MultiNode {
+	if !previous.Options.ReadOnly && !previous.Options.MultiNode {
 		if err := mounter.PrepareRaw(made.Device.Path); err != nil {
 			return made, err
 		}
@@ -254,7 +294,7 @@ func (n *Node) mountFilesystem(ctx context.Context, previous staged, device bloc
 	}
 	n.thawIfUnused(ctx, previous)
 	// A restored or offline-expanded volume is larger than its filesystem. Failing to grow must not keep the data from its user.
-	if err := mounter.Grow(device.Path, path); err != nil {
+	if err := mounter.GrowContext(ctx, device.Path, path); err != nil {
 		klog.FromContext(ctx).Error(err, "The filesystem is mounted but does not fill its device")
 	}
 	return nil
@@ -289,8 +329,8 @@ func (n *Node) bindStaging(ctx context.Context, previous staged, source string, 
 func (n *Node) stageShare(ctx context.Context, previous staged, share backends.Share, fs mounter.Filesystem) (connection, error) {
 	made := connection{Source: share.Address, Share: true}
 	if previous.Source == share.Address {
-		seen, err := n.look(ctx, previous.mountPoint())
-		if err != nil || previous.shows(seen.Point) {
+		status, err := n.statMount(ctx, previous.mountPoint())
+		if err != nil || previous.shows(status.Point) {
 			return made, err
 		}
 	}
@@ -302,7 +342,10 @@ func (n *Node) stageShare(ctx context.Context, previous staged, share backends.S
 	if fs.ReadOnly {
 		options = append(options, "ro")
 	}
-	return made, mounter.MountShare(ctx, share.Type, share.Address, options, path)
+	if err = mounter.MountShare(ctx, share.Type, share.Address, options, path); err != nil && share.Explain != nil {
+		err = share.Explain(err)
+	}
+	return made, err
 }
 
 // shows reports whether point is a working mount of the volume's root.

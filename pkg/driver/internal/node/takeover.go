@@ -15,7 +15,7 @@ func (n *Node) TakeOver(ctx context.Context) error {
 	records, _ := n.Records()
 	var errs []error
 	for _, record := range records {
-		if volume, ok := n.connected(record); ok && !record.Use.Block {
+		if volume, ok := n.connected(record); ok && !record.Options.Block {
 			if err := volume.takeOver(ctx); err != nil {
 				errs = append(errs, fmt.Errorf("kubelet may not unstage %s, whose mount could not be moved: %w", record.ID, err))
 			}

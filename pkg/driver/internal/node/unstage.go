@@ -35,8 +35,8 @@ func (n *Node) recover(id, path string) (Record, bool) {
 	if claimed && mount.Volume != id {
 		return Record{}, false
 	}
-	record := Record{ID: id, Staging: path, Use: use{Encrypted: true}} // closing a mapping that is not there does nothing
-	record.Use.Block = !mounted(path) && mounted(filepath.Join(path, deviceEntry))
+	record := Record{ID: id, Staging: path, Options: mountOptions{Encrypted: true}} // closing a mapping that is not there does nothing
+	record.Options.Block = !mounted(path) && mounted(filepath.Join(path, deviceEntry))
 	return record, claimed || mounted(record.mountPoint())
 }
 
@@ -49,6 +49,11 @@ func (n *Node) release(ctx context.Context, record Record, storage Storage) erro
 	ctx, cancel := context.WithTimeout(ctx, adapterLimit)
 	defer cancel()
 	volume, _ := n.connected(record)
+	if volume.onDevice() && !record.Options.ReadOnly {
+		if err := storage.excludeCopies(ctx, record.ID); err != nil {
+			return err
+		}
+	}
 	if err := n.clearDeadTargets(ctx, record.ID, ""); err != nil {
 		return err
 	}
@@ -57,7 +62,7 @@ func (n *Node) release(ctx context.Context, record Record, storage Storage) erro
 			return err
 		}
 	}
-	if record.Use.Encrypted {
+	if record.Options.Encrypted {
 		if err := record.mapping().Close(ctx); err != nil {
 			return err
 		}
@@ -83,11 +88,11 @@ func (n *Node) unmountStaging(ctx context.Context, volume staged) error {
 
 // awaitRelease fails while a filesystem that is the volume's alone still holds its device.
 func (n *Node) awaitRelease(ctx context.Context, volume staged) error {
-	if volume.Use.Block || !volume.onDevice() || !volume.Device.Present() || volume.Borrowed || n.lent(volume) {
+	if volume.Options.Block || !volume.onDevice() || !volume.Device.Present() || volume.Borrowed || n.lent(volume) {
 		return nil
 	}
 	err := mounter.AwaitRelease(ctx, volume.Device.Path)
-	if err != nil && !volume.Use.ReadOnly {
+	if err != nil && !volume.Options.ReadOnly {
 		if thawed, _ := mounter.ThawDevice(volume.Device.Path); thawed { // a frozen filesystem outlives its last mount
 			return mounter.AwaitRelease(ctx, volume.Device.Path)
 		}

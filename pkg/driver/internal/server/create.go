@@ -29,7 +29,7 @@ func (d controllerServer) CreateVolume(ctx context.Context, req *csi.CreateVolum
 		return nil, err
 	}
 	s := c.class.Store
-	if c.request.Writers, err = d.holdForCopy(ctx, s, catalog.VolumeID.Encode(s.Name, c.request.Handle), c.request.Origin.Volume); err != nil {
+	if c.request.Writers, err = d.lockForCopy(ctx, s, catalog.VolumeID.Encode(s.Name, c.request.Handle), c.request.Origin.Volume); err != nil {
 		return nil, err
 	}
 	volume, err := d.create(ctx, c, req.GetCapacityRange())
@@ -158,20 +158,6 @@ func (d *Driver) sizeOfOrigin(ctx context.Context, c creation) (int64, error) {
 		return source.Size, err
 	}
 	return 0, nil
-}
-
-// holdForCopy locks the id that is being made and the volumes that it is copied from, and returns their writers on this node.
-func (d *Driver) holdForCopy(ctx context.Context, s *catalog.Store, made string, sources ...string) (backends.Writers, error) {
-	var ids []string
-	for _, handle := range sources {
-		if handle != "" {
-			ids = append(ids, catalog.VolumeID.Encode(s.Name, handle))
-		}
-	}
-	if err := operation.Lock(ctx, append(ids, made)...); err != nil {
-		return nil, err
-	}
-	return d.node.Writers(ids...)
 }
 
 func (d *Driver) describeVolume(s *catalog.Store, volume backends.Volume) *csi.Volume {

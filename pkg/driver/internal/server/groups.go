@@ -21,7 +21,7 @@ func (d groupServer) CreateVolumeGroupSnapshot(ctx context.Context, req *csi.Cre
 	if err != nil {
 		return nil, err
 	}
-	if request.Writers, err = d.holdForCopy(ctx, s, catalog.GroupID.Encode(s.Name, request.Handle), request.Volumes...); err != nil {
+	if request.Writers, err = d.lockForCopy(ctx, s, catalog.GroupID.Encode(s.Name, request.Handle), request.Volumes...); err != nil {
 		return nil, err
 	}
 	group, err := grouper.CreateGroup(ctx, request)

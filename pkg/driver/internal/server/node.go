@@ -53,7 +53,10 @@ func (d *Driver) storage(ctx context.Context, id string) (*catalog.Store, node.S
 }
 
 func storageOf(ctx context.Context, s *catalog.Store, handle string) node.Storage {
-	return node.Storage{Adapter: s.Adapter, Handle: handle, Secrets: func() (backends.Secrets, error) { return s.Secrets(ctx, nil) }}
+	return node.Storage{
+		Adapter: s.Adapter, Handle: handle, NodeLocal: s.NodeLocal(),
+		Secrets: func() (backends.Secrets, error) { return s.Secrets(ctx, nil) },
+	}
 }
 
 func (d nodeServer) NodeStageVolume(ctx context.Context, req *csi.NodeStageVolumeRequest) (*csi.NodeStageVolumeResponse, error) {
@@ -76,7 +79,8 @@ func (d nodeServer) stage(ctx context.Context, req *csi.NodeStageVolumeRequest, 
 	err = d.node.Stage(ctx, node.StageRequest{
 		ID: req.GetVolumeId(), Store: u.Store.Name, Backend: u.Store.Backend, Path: path,
 		Node:    filepath.Join(d.options.Config.Cluster, d.options.NodeName),
-		Storage: storageOf(ctx, u.Store, u.handle), Filesystem: u.access.filesystem, Encrypted: u.Encrypted,
+		Storage: storageOf(ctx, u.Store, u.handle), Filesystem: u.access.filesystem,
+		Device: u.Traits.Device, Encrypted: u.Encrypted, Keys: u.Store.Keys(req.GetSecrets()),
 		Connect: backends.ConnectRequest{
 			Ref: ref, Access: u.access.Access, Params: u.Params, Attachment: req.GetPublishContext(), MountFlags: u.access.filesystem.Flags,
 		},
@@ -154,7 +158,7 @@ func describeAmount(unit csi.VolumeUsage_Unit, amount mounter.Amount) *csi.Volum
 
 func (d nodeServer) NodeExpandVolume(ctx context.Context, req *csi.NodeExpandVolumeRequest) (*csi.NodeExpandVolumeResponse, error) {
 	id := req.GetVolumeId()
-	if err := cmp.Or(require(given("volume id", id), given("volume path", req.GetVolumePath())), operation.Lock(ctx, id)); err != nil {
+	if err := cmp.Or(require(given("volume id", id), given("volume path", req.GetVolumePath())), operation.Lock(ctx, id, node.ContentsKey(id))); err != nil {
 		return nil, err
 	}
 	s, storage, err := d.storage(ctx, id)

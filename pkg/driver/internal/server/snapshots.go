@@ -20,7 +20,7 @@ func (d controllerServer) CreateSnapshot(ctx context.Context, req *csi.CreateSna
 	if err != nil {
 		return nil, err
 	}
-	if request.Writers, err = d.holdForCopy(ctx, s, catalog.SnapshotID.Encode(s.Name, request.Handle), request.Volume); err != nil {
+	if request.Writers, err = d.lockForCopy(ctx, s, catalog.SnapshotID.Encode(s.Name, request.Handle), request.Volume); err != nil {
 		return nil, err
 	}
 	snapshot, err := snapshotter.CreateSnapshot(ctx, request)

@@ -54,7 +54,24 @@ func (n *Node) locate(id, path string) (staged, mountRecord, error) {
 	if target, ok := n.mountAt(path); ok && target.Volume == id {
 		return volume, target, nil
 	}
+	if target, ok := n.boundTo(volume, path); ok {
+		return volume, target, nil
+	}
 	return staged{}, mountRecord{}, fault.NotFound.Errorf("it is neither staged nor published at %s", path)
+}
+
+// boundTo finds the target of a raw volume that path is a bind mount of. Kubelet asks for stats at such a path.
+func (n *Node) boundTo(volume staged, path string) (mountRecord, bool) {
+	bound, err := mounter.Inspect(path)
+	if err != nil || !volume.Options.Block || !bound.Mounted || bound.Device == 0 {
+		return mountRecord{}, false
+	}
+	for _, target := range n.targetsOf(volume.ID) {
+		if point, err := mounter.Inspect(target.Path); err == nil && point.Device == bound.Device {
+			return target, true
+		}
+	}
+	return mountRecord{}, false
 }
 
 // Usage measures the volume that is mounted at path. A raw device has only a total of bytes.

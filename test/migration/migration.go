@@ -20,6 +20,9 @@ import (
 // Files is what each old volume holds.
 var Files = map[string]string{"ledger": strings.Repeat("written before Hawser\n", 5000), "empty": ""}
 
+// Plugin is the program that converts.
+var Plugin = "kubectl-hawser"
+
 // Secrets holds the data of a cluster's Secrets, by namespace/name.
 type Secrets map[string]map[string]string
 
@@ -30,12 +33,12 @@ type Volume struct {
 	secrets Secrets
 }
 
-// Convert converts a manifest that has one in-tree volume, with the kubectl-hawser that is on the PATH.
+// Convert converts a manifest that has one in-tree volume.
 func Convert(t *testing.T, text string, secrets Secrets) Volume {
 	t.Helper()
 	valuesFile := filepath.Join(t.TempDir(), "values.yaml")
 	var report strings.Builder
-	migrate := exec.Command("kubectl-hawser", "migrate", "-f", "-", "--values-file", valuesFile)
+	migrate := exec.Command(Plugin, "migrate", "-f", "-", "--values-file", valuesFile)
 	migrate.Stdin, migrate.Stderr = strings.NewReader(text), &report
 	converted, err := migrate.Output()
 	if err != nil {

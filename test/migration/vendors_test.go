@@ -13,7 +13,12 @@ import (
 	"github.com/hawser-csi/hawser/test/sim/scaleiosim"
 )
 
-func TestMain(m *testing.M) { harness.Main(m) }
+func TestMain(m *testing.M) {
+	harness.Sandbox{Enter: func(scratch string) (string, error) {
+		Plugin = filepath.Join(scratch, Plugin)
+		return scratch, harness.BuildStatic("./cmd/kubectl-hawser", Plugin)
+	}}.Main(m)
+}
 
 const secured = `metadata: {name: old, annotations: {openstorage.io/auth-secret-name: token}}`
 

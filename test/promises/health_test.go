@@ -86,7 +86,7 @@ func TestMetricsAndVolumesShowWhatTheKernelDoes(t *testing.T) {
 	var reports []driver.Report
 	harness.Must(t, errors.Join(err, json.Unmarshal([]byte(text), &reports)))
 	if got := reports[0]; len(reports) != 1 || got.ID != v.ID || got.Store != "local" || !strings.HasPrefix(got.Source, "/dev/loop") ||
-		got.Used == 0 || got.Size <= got.Used || len(got.Targets) != 2 || 
+		got.Used == 0 || got.Size <= got.Used || len(got.Targets) != 2 ||
 		got.Targets[1].Path != reader.Path || !got.Targets[1].ReadOnly {
 		t.Error(text)
 	}

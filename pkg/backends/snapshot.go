@@ -14,6 +14,7 @@ type Snapshot struct {
 	// Group is the handle of the group that it was taken with, if any.
 	Group   string
 	Size    int64
+	Format  Format
 	Created time.Time
 }
 
@@ -42,6 +43,18 @@ type Writers interface {
 	Pause(work func() error) error
 	// Raw reports whether one of the volumes is staged as a writable raw block device, which Pause cannot hold still.
 	Raw() bool
+}
+
+// Sampler is a Snapshotter that can read a device's source, so that a copy is refused if its class could not use it.
+type Sampler interface {
+	// Sample fills head from the start of the origin, and reports whether that has anything but zeros anywhere.
+	Sample(ctx context.Context, origin Origin, head []byte) (hasData bool, err error)
+}
+
+// Locator is a node-local Snapshotter that can find a volume's writers when the node has lost its record of them.
+type Locator interface {
+	// Locate returns the device through which the volume is connected, or none.
+	Locate(ctx context.Context, handle string) (device string, err error)
 }
 
 // SnapshotLister is a Snapshotter that can list the snapshots that this cluster took in it, in any order.

@@ -91,6 +91,8 @@ type Traits struct {
 	NeedsSecrets bool
 	// MaxPerNode is how many of the store's volumes one node can have. Zero means no limit. It must not depend on parameters.
 	MaxPerNode int64
+	// KeepsFormat means that the store keeps the Format of each CreateRequest.
+	KeepsFormat bool
 	// SizeStep is the multiple to which the driver rounds sizes up. Zero means one byte.
 	SizeStep int64
 	// MinSize is the smallest volume, if that is more than one step.

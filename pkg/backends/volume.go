@@ -17,6 +17,7 @@ type Ref struct {
 type Volume struct {
 	Handle string
 	Size   int64
+	Format Format
 	// Origin is what the volume was made from. It is nil if the backend cannot tell.
 	Origin *Origin
 	// Problems are the faults that the backend reports for it.
@@ -24,6 +25,10 @@ type Volume struct {
 	// Attributes, which only Create returns, replace the class's parameters of the same keys in the volume's attributes.
 	Attributes map[string]string
 }
+
+// Format is the driver's note of what a volume's class fixed about its bytes: letters, digits and dots.
+// A store with the trait KeepsFormat returns it with the volume and with each snapshot of that.
+type Format string
 
 // Origin holds the handle of a volume or of a snapshot in the same store. Neither is set for an empty volume.
 type Origin struct {
@@ -57,6 +62,9 @@ type CreateRequest struct {
 	// Params are the class's parameters, which Traits has accepted.
 	Params *params.Set
 	Claim  Claim
+	Format Format
+	// SmallSectors means that the filesystem to be made needs sectors of 512 bytes, if there is a choice.
+	SmallSectors bool
 	// Origin is set only for a Snapshotter.
 	Origin Origin
 	// Writers are those of Origin.Volume.

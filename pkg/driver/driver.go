@@ -95,4 +95,4 @@ func Survey(ctx context.Context, stateDir string, kinds []backends.Backend) ([]R
 }
 
 // Thaw ends the freezes that a killed server left, for a program that cannot get as far as Serve, which does it too.
-func Thaw(stateDir string) { node.ThawAll(stateDir) }
+func Thaw(stateDir string) { server.Thaw(stateDir) }

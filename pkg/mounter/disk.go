@@ -93,6 +93,11 @@ func aligned(length int) []byte {
 	return buffer[skip : skip+length]
 }
 
+func (d *disk) sectorBytes() (int, error) {
+	size, err := unix.IoctlGetUint32(int(d.file.Fd()), unix.BLKSSZGET)
+	return int(size), os.NewSyscallError("BLKSSZGET "+d.path, err)
+}
+
 func (d *disk) setReadOnly(readOnly bool) error {
 	value := 0
 	if readOnly {

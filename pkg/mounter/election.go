@@ -59,7 +59,7 @@ func (d *disk) electionOpen(ctx context.Context, node string) (bool, error) {
 	case marked != found.marked:
 		return false, fault.Busy.Errorf("another node is encrypting the volume")
 	default:
-		return found.vacant || marked && found.signature == luksSignature, nil
+		return found.vacant || marked && found.signature == LUKS, nil
 	}
 }
 

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -83,6 +84,9 @@ func (o MkfsOptions) arguments(fsType, device string) []string {
 	}
 	args, given := []string{"-q", "-f", "-K"}, strings.Join(o, " ")
 	for _, setting := range xfsSettings {
+		if setting[0] == "-s" && o.SmallSectors() { // a block is at least a sector
+			continue
+		}
 		// mkfs.xfs refuses a setting that is given twice.
 		name, _, _ := strings.Cut(setting[1], "=")
 		if !regexp.MustCompile(setting[0] + ` (\S*,)?` + name + `\b`).MatchString(given) {
@@ -96,9 +100,42 @@ func (d *disk) format(ctx context.Context, fsType string, options MkfsOptions) e
 	if err := d.formatMark().set(); err != nil {
 		return err
 	}
-	mkfs := command.Command{Name: "mkfs." + fsType, Args: options.arguments(fsType, d.path), Limit: mkfsLimit}
-	if _, err := mkfs.Run(ctx); err != nil {
+	sector, err := d.sectorBytes()
+	if err != nil {
+		return err
+	}
+	if err := options.onSectors(sector).run(ctx, fsType, d.path); err != nil {
 		return err
 	}
 	return d.formatMark().drop()
+}
+
+func (o MkfsOptions) run(ctx context.Context, fsType, device string, first ...string) error {
+	args := append(first, o.arguments(fsType, device)...)
+	_, err := command.Command{Name: "mkfs." + fsType, Args: args, Limit: mkfsLimit}.Run(ctx)
+	return err
+}
+
+// isSmallUnit reports whether the value of -b or -s asks for less than 4 KiB.
+func isSmallUnit(value string) bool {
+	number, kibibytes := strings.CutSuffix(strings.ToLower(strings.TrimPrefix(value, "size=")), "k")
+	bytes, err := strconv.ParseInt(number, 0, 32)
+	if kibibytes {
+		bytes <<= 10
+	}
+	return err == nil && bytes >= 512 && bytes < pageBytes
+}
+
+// SmallSectors reports whether the options need a device whose sectors are smaller than 4 KiB.
+func (o MkfsOptions) SmallSectors() bool { return !slices.Equal(o, o.onSectors(pageBytes)) }
+
+// onSectors raises the sizes that such a device cannot have. Only the node knows its sectors, and too late to refuse.
+func (o MkfsOptions) onSectors(bytes int) MkfsOptions {
+	raised := slices.Clone(o)
+	for option := range slices.Chunk(raised, 2) {
+		if bytes >= pageBytes && (option[0] == "-b" || option[0] == "-s") && isSmallUnit(option[1]) {
+			option[1] = option[1][:strings.Index(option[1], "=")+1] + "4096"
+		}
+	}
+	return raised
 }

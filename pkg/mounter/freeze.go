@@ -64,15 +64,7 @@ func ThawDevice(device string) (bool, error) {
 	if _, err := os.Stat("/sys/fs/xfs/" + id.name()); err == nil {
 		fsType = XFS
 	}
-	config, err := unix.Fsopen(fsType, unix.FSOPEN_CLOEXEC)
-	if err != nil {
-		return false, err
-	}
-	defer unix.Close(config)
-	if err := errors.Join(unix.FsconfigSetString(config, "source", device), unix.FsconfigCreate(config)); err != nil {
-		return false, err
-	}
-	root, err := unix.Fsmount(config, unix.FSMOUNT_CLOEXEC, 0)
+	root, err := mountDetached(device, fsType)
 	if err != nil {
 		return false, err
 	}

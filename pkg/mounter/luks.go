@@ -1,11 +1,14 @@
 package mounter
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"fmt"
 	"os"
+	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/hawser-csi/hawser/internal/base/command"
 	"github.com/hawser-csi/hawser/internal/base/fault"
@@ -15,9 +18,10 @@ import (
 // LUKSHeaderBytes is the part of an encrypted device that its header takes.
 const LUKSHeaderBytes = 16 << 20
 
-const (
-	luksSignature = "crypto_LUKS"
+// LUKS is blkid's name for an encrypted device.
+const LUKS = "crypto_LUKS"
 
+const (
 	cryptsetupWrongKey = 2
 	cryptsetupBusy     = 5
 )
@@ -76,7 +80,7 @@ func (m Mapping) Unlock(ctx context.Context, device string, e Encryption) (strin
 
 func (m Mapping) open(ctx context.Context, d *disk, e Encryption) error {
 	found, err := d.probe(ctx, e.Image)
-	if err == nil && found.marked && found.signature == luksSignature {
+	if err == nil && found.marked && found.signature == LUKS {
 		found.vacant, err = hasNoKey(ctx, d)
 	}
 	switch {
@@ -90,7 +94,7 @@ func (m Mapping) open(ctx context.Context, d *disk, e Encryption) error {
 		if err := encrypt(ctx, d, e.Passphrase, found.marked); err != nil {
 			return err
 		}
-	case found.signature != luksSignature:
+	case found.signature != LUKS:
 		return fault.Precondition.Errorf("the volume holds %s, not LUKS, and was left untouched; data cannot be encrypted in place", found)
 	}
 
@@ -104,7 +108,7 @@ func (m Mapping) open(ctx context.Context, d *disk, e Encryption) error {
 			continue
 		}
 		if _, err := cryptsetup(ctx, passphrase, args...); command.ExitCode(err) != cryptsetupWrongKey {
-			return err
+			return explainSectors(err)
 		}
 	}
 	return fault.Denied.Errorf("the passphrase does not open this volume, which was left untouched; " +
@@ -118,8 +122,13 @@ func encrypt(ctx context.Context, d *disk, passphrase string, marked bool) error
 			return err
 		}
 	}
-	_, err := cryptsetup(ctx, passphrase, "luksFormat", "--batch-mode", "--type", "luks2", "--key-file", "-",
+	sector, err := d.sectorBytes()
+	if err != nil {
+		return err
+	}
+	_, err = cryptsetup(ctx, passphrase, "luksFormat", "--batch-mode", "--type", "luks2", "--key-file", "-",
 		"--offset", strconv.Itoa(LUKSHeaderBytes/512), // else it is rounded up to the device's stripe
+		"--sector-size", strconv.Itoa(sector), // a larger one would not divide every size that the device may grow to
 		"--pbkdf", "argon2id", "--pbkdf-memory", "65536", "--pbkdf-force-iterations", "4", d.path)
 	return err
 }
@@ -145,9 +154,9 @@ func blankPlaintext(ctx context.Context, plain string, raw *disk) error {
 		return err
 	}
 	defer d.close()
-	if found, err := signature(ctx, plain); err != nil {
+	if head, err := d.read(0, edgeBytes); err != nil {
 		return err
-	} else if found != "" { // someone finished the job by hand
+	} else if written(head) { // someone finished the job by hand
 		return raw.formatMark().drop()
 	}
 	afterMark := d.formatMark().offset + pageBytes
@@ -159,9 +168,29 @@ func blankPlaintext(ctx context.Context, plain string, raw *disk) error {
 	return nil
 }
 
+// written tells a format's header from noise, in which blkid now and then sees one. Headers have runs of zeros.
+// Sectors that are all zeros may be those of an earlier blankPlaintext.
+func written(head []byte) bool {
+	for sector := range slices.Chunk(head, 512) {
+		if !zeros(sector) && bytes.Contains(sector, make([]byte, 16)) {
+			return true
+		}
+	}
+	return false
+}
+
 // Grow makes the mapping fill the device beneath it.
 func (m Mapping) Grow(ctx context.Context) error {
 	_, err := cryptsetup(ctx, "", "resize", string(m))
+	return explainSectors(err)
+}
+
+// explainSectors is for a volume that release 0.1.0 gave sectors larger than its device's.
+func explainSectors(err error) error {
+	if err != nil && strings.Contains(err.Error(), "not aligned to requested sector size") {
+		return fault.Precondition.Errorf("the volume is encrypted in sectors of 4096 bytes; "+
+			"grow its device to a multiple of that, and its data opens as it was: %w", err)
+	}
 	return err
 }
 

@@ -23,6 +23,8 @@ type Filesystem struct {
 	ReadOnly bool
 	// Shared means that other hosts can reach the device, so a reader must not even replay its journal.
 	Shared bool
+	// Existing means that the device has held a filesystem, and so is never formatted.
+	Existing bool
 	// Image, if the device is a loop device, is the file behind it. Any data in that keeps it from being formatted.
 	Image string
 }
@@ -79,12 +81,14 @@ func (d *disk) prepare(ctx context.Context, fs Filesystem) (string, error) {
 	switch inUse := Claimed(d.path); {
 	case found.vacant && inUse:
 		return "", fault.InUse.Errorf("%s is held by another program, so it was not formatted", d.path)
+	case found.vacant && fs.Existing:
+		return "", fault.Precondition.Errorf("the filesystem that %s held has gone; restore the volume", d.path)
 	case found.vacant && fs.ReadOnly:
 		return "", fault.Precondition.Errorf("the volume has no filesystem yet, and read-only use does not make one; mount it writable once")
 	case found.vacant:
 		fsType = cmp.Or(fs.Type, fs.Default, Ext4)
 		return fsType, d.format(ctx, fsType, fs.Mkfs)
-	case fsType == luksSignature:
+	case fsType == LUKS:
 		return "", fault.Precondition.Errorf(`the volume is encrypted with LUKS; set encrypted: "true" and give its passphrase`)
 	case fsType != Ext4 && fsType != XFS:
 		return "", fault.Precondition.Errorf("the volume holds %s, not ext4 or xfs, and was left untouched; use it as a raw block volume, or wipe it yourself", found)

@@ -4,7 +4,9 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"encoding/binary"
 	"fmt"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -52,7 +54,7 @@ func (d *disk) probe(ctx context.Context, image string) (contents, error) {
 	if found.marked, err = d.formatMark().present(); err != nil {
 		return contents{}, err
 	}
-	if found.signature, err = signature(ctx, d.path); err != nil {
+	if found.signature, err = d.signature(ctx, head); err != nil {
 		return contents{}, err
 	}
 	switch {
@@ -81,9 +83,66 @@ func (d *disk) blankEnds() (bool, error) {
 
 func zeros(data []byte) bool { return bytes.Count(data, []byte{0}) == len(data) }
 
-// signature asks blkid to read the device, bypassing its cache and udev's database.
-func signature(ctx context.Context, device string) (string, error) {
-	out, err := command.Run(ctx, "blkid", "-p", "-s", "TYPE", "-s", "PTTYPE", "-o", "export", device)
+// signature heeds no other signature inside a format that spans the device, since a pod's file can look like any.
+func (d *disk) signature(ctx context.Context, head []byte) (string, error) {
+	found, err := blkid(ctx, d.path, "-s", "PTTYPE")
+	own := Sniff(head)
+	if own == "" || found == own || own == Ext4 && (found == "ext2" || found == "ext3") || !d.spannedBy(own, head) {
+		return found, err
+	}
+	if own == Ext4 {
+		own = "ext2,ext3,ext4"
+	}
+	if alone, aloneErr := blkid(ctx, d.path, "--match-types", own); aloneErr == nil && alone != "" {
+		return alone, nil
+	}
+	return found, err
+}
+
+// spannedBy reports whether nothing lies before or after the format whose header is in head.
+// A partition table would be before an ext4, and a RAID's metadata after.
+func (d *disk) spannedBy(format string, head []byte) bool {
+	var end int64
+	switch format {
+	case LUKS:
+		return true
+	case XFS:
+		end = int64(binary.BigEndian.Uint32(head[4:])) * int64(binary.BigEndian.Uint64(head[8:]))
+	default:
+		var super ext4Super
+		if _, err := binary.Decode(head[ext4SuperOffset:], binary.LittleEndian, &super); err != nil {
+			return false
+		}
+		if end = super.bytes(); !zeros(head[:ext4SuperOffset]) {
+			return false
+		}
+	}
+	start := max((end+pageBytes-1)&^(pageBytes-1), d.size&^(pageBytes-1)-edgeBytes)
+	if end <= 0 || start+pageBytes > d.size {
+		return end > 0 && end <= d.size
+	}
+	beyond, err := d.read(start, int((d.size-start)&^(pageBytes-1)))
+	return err == nil && zeros(beyond)
+}
+
+// Sniff names the format whose magic number is in the first page of a device: Ext4, XFS, LUKS or none.
+func Sniff(head []byte) string {
+	const ext4MagicAt = ext4SuperOffset + 56
+	switch {
+	case bytes.HasPrefix(head, []byte("LUKS\xba\xbe")):
+		return LUKS
+	case bytes.HasPrefix(head, []byte("XFSB")):
+		return XFS
+	case len(head) >= superblockEnd && binary.LittleEndian.Uint16(head[ext4MagicAt:]) == unix.EXT4_SUPER_MAGIC:
+		return Ext4
+	}
+	return ""
+}
+
+// blkid reads the device itself, bypassing its cache and udev's database.
+func blkid(ctx context.Context, device string, options ...string) (string, error) {
+	args := slices.Concat([]string{"-p", "-s", "TYPE", "-o", "export"}, options, []string{device})
+	out, err := command.Run(ctx, "blkid", args...)
 	if command.ExitCode(err) == blkidNothing {
 		return "", nil
 	} else if err != nil {

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"os"
 
@@ -39,12 +38,7 @@ func firstData(ctx context.Context, image string, size int64) (offset int64, fou
 		return 0, false, unreadable(err)
 	}
 	defer file.Close()
-	stop := errors.New("found")
-	err = tree.Diff(ctx, nil, file, 0, size, func(at int64, _ []byte) error {
-		offset, found = at, true
-		return stop
-	})
-	if err != nil && !found {
+	if offset, found, err = tree.FirstData(ctx, file, size); err != nil {
 		return 0, false, unreadable(err)
 	}
 	return offset, found, nil

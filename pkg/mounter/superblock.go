@@ -66,3 +66,7 @@ func (s ext4Super) fallsShort(deviceSize int64) bool {
 	metadata := (uint64(s.GroupInodes)*uint64(s.InodeSize)+blocks/groupBlocks*descriptorBytes)/blockSize + uint64(s.ReservedGDT) + spareBlocks
 	return usableBlocks(blocks, groupBlocks, metadata)+uint64(s.FirstBlock) > uint64(s.BlocksHigh)<<32|uint64(s.BlocksLow)
 }
+
+func (s ext4Super) bytes() int64 {
+	return (int64(s.BlocksHigh)<<32 | int64(s.BlocksLow)) << (10 + s.LogBlockSize%8)
+}

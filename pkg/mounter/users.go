@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/moby/sys/mountinfo"
@@ -63,4 +64,26 @@ func mountedIn(process string, dev uint64) string {
 		}
 	}
 	return ""
+}
+
+// MountOf returns a mount of the filesystem on device, or on a mapping above it, if there is one.
+// It reads the whole mount table.
+func MountOf(device string) (string, error) {
+	id, err := IdentifyDevice(device)
+	if err != nil {
+		return "", err
+	}
+	numbers := []string{sysfs.Read(id.sysfs(), "dev")}
+	holders, _ := filepath.Glob(id.sysfs() + "/holders/*")
+	for _, holder := range holders {
+		numbers = append(numbers, sysfs.Read(holder, "dev"))
+	}
+	table, err := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) {
+		found := m.Root == "/" && slices.Contains(numbers, fmt.Sprintf("%d:%d", m.Major, m.Minor))
+		return !found, found
+	})
+	if len(table) == 0 {
+		return "", err
+	}
+	return table[0].Mountpoint, nil
 }

@@ -120,3 +120,16 @@ func (r rig) trace(args ...string) (stop func() string) {
 		return r.shell(`cat "$1"`, r.path("trace"))
 	}
 }
+
+// startOnPool serves a store that has a filesystem of its own, and returns its path too.
+func startOnPool(t *testing.T, fsType, size, keys string) (rig, string) {
+	pool := filepath.Join(harness.Dir(t), "pool")
+	harness.Shell(t, machine.Local, `mkdir "$1"; truncate -s "$3" "$1.img"; "mkfs.$2" -q "$1.img"; mount -o loop "$1.img" "$1"`,
+		pool, fsType, size)
+	t.Cleanup(func() { harness.Must(t, machine.Local.Unmount(pool)) })
+	return startWith(t, harness.Setup{Config: "stores: {disk: {backend: local, path: " + pool + ", " + keys + "}}"}), pool
+}
+
+func handleOf(id string) string { return id[strings.LastIndex(id, ":")+1:] }
+
+var directoryLayout = map[string]string{"layout": "directory"}

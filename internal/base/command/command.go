@@ -123,6 +123,9 @@ func ExitCode(err error) int {
 
 // lastWords keeps whole lines only, since half of a secret would escape redaction.
 func lastWords(output string) string {
+	if cause, _, found := strings.Cut(output, "\nUsage: "); found && strings.TrimSpace(cause) != "" {
+		output = cause
+	}
 	if len(output) > maxDiagnostic {
 		_, output, _ = strings.Cut(output[len(output)-maxDiagnostic:], "\n")
 	}

@@ -30,6 +30,8 @@ type Options struct {
 	Label string
 	// Reserve, if set, is told the device before it is attached, so that it can be recorded first.
 	Reserve func(device string) error
+	// held, if set, gets a descriptor of the device, which is detached when that is closed.
+	held *int
 }
 
 // Status is the kernel's account of an attached device.
@@ -77,7 +79,7 @@ func Attach(path string, o Options) (device string, err error) {
 	picking.Lock()
 	defer picking.Unlock()
 	for attempt := range 100 {
-		device, err = attachToFree(control, &config, o.Reserve)
+		device, err = attachToFree(control, &config, o)
 		if !errors.Is(err, unix.EBUSY) && !errors.Is(err, unix.ENXIO) { // else another process took it first
 			break
 		}
@@ -89,18 +91,38 @@ func Attach(path string, o Options) (device string, err error) {
 	return device, nil
 }
 
-func attachToFree(control *os.File, config *unix.LoopConfig, reserve func(string) error) (string, error) {
+func attachToFree(control *os.File, config *unix.LoopConfig, o Options) (string, error) {
 	number, err := unix.IoctlRetInt(int(control.Fd()), unix.LOOP_CTL_GET_FREE)
 	if err != nil {
 		return "", err
 	}
 	device := fmt.Sprintf("/dev/loop%d", number)
-	if reserve != nil {
-		if err := reserve(device); err != nil {
+	if o.Reserve != nil {
+		if err := o.Reserve(device); err != nil {
 			return "", err
 		}
 	}
-	return device, with(device, os.O_RDWR, func(fd int) error { return unix.IoctlLoopConfigure(fd, config) })
+	return device, with(device, os.O_RDWR, func(fd int) error {
+		if o.held != nil {
+			config.Info.Flags |= unix.LO_FLAGS_AUTOCLEAR
+		}
+		err := unix.IoctlLoopConfigure(fd, config)
+		if err == nil && o.held != nil {
+			*o.held, err = unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+		}
+		return err
+	})
+}
+
+// Borrow attaches path, in sectors of 512 bytes, for as long as use runs. Not even a kill leaves the device behind.
+func Borrow(path string, use func(device string)) error {
+	var fd int
+	device, err := Attach(path, Options{SectorSize: 512, held: &fd})
+	if err != nil {
+		return err
+	}
+	use(device)
+	return unix.Close(fd)
 }
 
 // Stat returns the status of device. It is fault.NotFound if nothing is attached.

@@ -15,16 +15,17 @@ func (d Dir) SetAttribute(ctx context.Context, attribute string, value []byte) e
 	if n, err := unix.Fgetxattr(d.Fd(), attribute, have); err == nil && bytes.Equal(have[:n], value) {
 		return nil
 	}
-	return d.setAttribute(ctx, ".", attribute, value)
-}
-
-func (d Dir) setAttribute(ctx context.Context, name, attribute string, value []byte) error {
-	err := d.each(ctx, name, func(dir Dir, child string) error { return dir.setAttribute(ctx, child, attribute, value) })
-	switch {
-	case errors.Is(err, unix.EXDEV):
-		return nil
-	case err != nil && !errors.Is(err, unix.ENOTDIR) && !errors.Is(err, unix.ELOOP):
-		return err
+	label := func(parent Dir, name string) error {
+		return IgnoreMissing(failed("label", name, unix.Lsetxattr(procPath(parent.Fd())+"/"+name, attribute, value, 0)))
 	}
-	return IgnoreMissing(failed("label", name, unix.Lsetxattr(procPath(d.Fd())+"/"+name, attribute, value, 0)))
+	return d.walk(ctx, ".", visitor{leave: label, enter: func(parent Dir, name string) (bool, error) {
+		dir, err := parent.Open(name, unix.O_PATH|unix.O_DIRECTORY)
+		switch {
+		case err == nil:
+			return true, dir.Close()
+		case errors.Is(err, unix.EXDEV):
+			return false, nil
+		}
+		return false, label(parent, name)
+	}})
 }

@@ -4,9 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"hash/maphash"
+	"hash/crc32"
+	"io"
 	"os"
-	"path"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -15,89 +16,207 @@ import (
 // xattrMax is the kernel's limit on a list of extended attributes, and on one value.
 const xattrMax = 64 << 10
 
+// CopyOptions say how a copy may take its space.
+type CopyOptions struct {
+	// Reflink lets files share their blocks with their sources, where the filesystem can.
+	Reflink bool
+	// BeforeWrite, if set, is told of the bytes that are about to be written, and may stop the copy.
+	BeforeWrite func(bytes int64) error
+}
+
 // Copy copies the file or tree from to the name to, keeping owners, modes, times, links, extended attributes and holes.
 // The target may be an empty directory, and must be out of others' reach. Nothing is synced.
 // Entries that vanish meanwhile are left out, but from itself must last.
-func (d Dir) Copy(ctx context.Context, from, to string) error {
-	c := copier{top: d, linked: map[inode]string{}, xattr: make([]byte, xattrMax)}
-	if err := c.copy(ctx, d, from, to); err != nil {
-		return err
+func (d Dir) Copy(ctx context.Context, from, to string, options CopyOptions) (Seal, error) {
+	c := copier{
+		CopyOptions: options, top: d, to: to, target: trailFrom(d),
+		linked: map[inode]copied{}, xattr: make([]byte, xattrMax),
+	}
+	defer c.target.close()
+	enter := func(parent Dir, name string) (bool, error) { return c.enter(ctx, parent, name) }
+	if err := d.walk(ctx, from, visitor{enter: enter, leave: c.leave}); err != nil {
+		return Seal{}, err
 	}
 	_, err := d.Lstat(from)
-	return err
+	return c.seal, err
 }
-
-type inode struct{ device, number uint64 }
 
 type copier struct {
+	CopyOptions
 	top Dir
+	to  string
+	// target follows the walk in the copy, and place names where it is. That is nil outside the root.
+	target *trail
+	place  *place
 	// linked holds the first copy of each file that has several names.
-	linked map[inode]string
+	linked map[inode]copied
 	xattr  []byte
+	seal   Seal
 }
 
-func (c *copier) copy(ctx context.Context, dir Dir, name, to string) error {
-	// The entry is pinned before it is looked at, so that it cannot turn into a device or a symlink.
-	entry, err := dir.Open(name, unix.O_PATH|unix.O_NOFOLLOW)
+// place is a path in the copy, which may be longer than the kernel takes at once.
+type place struct {
+	parent *place
+	name   string
+	// hash is of the path from the root.
+	hash uint64
+}
+
+type copied struct {
+	*place
+	facts
+}
+
+func (c *copier) placeOf(name string) *place {
+	if c.place == nil {
+		return &place{name: c.to}
+	}
+	return &place{c.place, name, mix(c.place.hash, name)}
+}
+
+func (c *copier) enter(ctx context.Context, parent Dir, name string) (descend bool, err error) {
+	entry, stat, err := parent.pin(name)
+	if err != nil {
+		return false, IgnoreMissing(err)
+	}
+	defer entry.Close()
+	to, id := c.placeOf(name), inode{stat.Dev, stat.Ino}
+	if first, ok := c.linked[id]; ok && stat.Nlink > 1 {
+		c.seal.add(to.hash, first.facts)
+		return false, c.link(first.place, to.name)
+	}
+	made := factsOf(stat)
+	if err := c.copyContents(ctx, entry, stat, to.name, &made); err != nil {
+		return false, err
+	}
+	c.seal.add(to.hash, made)
+	if c.place == nil {
+		c.disinherit()
+	}
+	if isDir(stat) {
+		c.place = to
+		return true, c.target.down(to.name)
+	}
+	if stat.Nlink > 1 {
+		c.linked[id] = copied{to, made}
+	}
+	return false, c.finish(entry, stat, to.name)
+}
+
+// leave gives a directory its attributes last, so that its entries inherit nothing and do not change its times.
+func (c *copier) leave(parent Dir, name string) error {
+	to := c.place
+	c.place = to.parent
+	if err := c.target.up(); err != nil {
+		return err
+	}
+	entry, stat, err := parent.pin(name)
 	if err != nil {
 		return IgnoreMissing(err)
 	}
 	defer entry.Close()
-	var stat unix.Stat_t
-	if err := unix.Fstat(int(entry.Fd()), &stat); err != nil {
-		return failed("stat", name, err)
+	if !isDir(stat) {
+		return nil
 	}
-	if stat.Nlink > 1 && stat.Mode&unix.S_IFMT != unix.S_IFDIR {
-		id := inode{stat.Dev, stat.Ino}
-		if first, ok := c.linked[id]; ok {
-			return failed("link", to, unix.Linkat(c.top.Fd(), first, c.top.Fd(), to, 0))
-		}
-		c.linked[id] = to
-	}
-	if err := c.copyContents(ctx, entry, &stat, to); err != nil {
-		return err
-	}
-	return c.top.at("set the attributes of", to, func(parent int, base string) error {
-		return c.copyAttributes(procPath(int(entry.Fd())), &stat, procPath(parent)+"/"+base)
-	})
+	return c.finish(entry, stat, to.name)
 }
 
-func (c *copier) copyContents(ctx context.Context, entry *os.File, stat *unix.Stat_t, to string) error {
-	switch stat.Mode & unix.S_IFMT {
-	case unix.S_IFDIR:
-		err := c.top.at("mkdir", to, func(parent int, base string) error { return unix.Mkdirat(parent, base, 0o700) })
-		if err != nil && !errors.Is(err, os.ErrExist) {
+// pin opens an entry before it is looked at, so that it cannot turn into a device or a symlink.
+func (d Dir) pin(name string) (*os.File, *unix.Stat_t, error) {
+	entry, err := d.Open(name, unix.O_PATH|unix.O_NOFOLLOW)
+	if err != nil {
+		return nil, nil, err
+	}
+	var stat unix.Stat_t
+	if err := unix.Fstat(int(entry.Fd()), &stat); err != nil {
+		return nil, nil, errors.Join(failed("stat", name, err), entry.Close())
+	}
+	return entry, &stat, nil
+}
+
+// disinherit takes from the copy's root the ACLs of its parent, which would let in users whom the source does not.
+func (c *copier) disinherit() {
+	for _, acl := range []string{"system.posix_acl_default", "system.posix_acl_access"} {
+		_ = unix.Lremovexattr(procPath(c.top.Fd())+"/"+c.to, acl) // most have none
+	}
+}
+
+func (c *copier) link(first *place, name string) error {
+	var names []string
+	for p := first.parent; p != nil; p = p.parent {
+		names = append(names, p.name)
+	}
+	slices.Reverse(names)
+	way := trailFrom(c.top)
+	defer way.close()
+	for part := range slices.Chunk(names, unix.PathMax/(unix.NAME_MAX+1)-2) {
+		if err := way.down(strings.Join(part, "/")); err != nil {
 			return err
 		}
-		return Dir{entry}.each(ctx, ".", func(dir Dir, child string) error { return c.copy(ctx, dir, child, path.Join(to, child)) })
+	}
+	return failed("link", name, unix.Linkat(way.here().Fd(), first.name, c.target.here().Fd(), name, 0))
+}
+
+func (c *copier) copyContents(ctx context.Context, entry *os.File, stat *unix.Stat_t, to string, made *facts) error {
+	dir := c.target.here()
+	switch stat.Mode & unix.S_IFMT {
+	case unix.S_IFDIR:
+		return dir.mkdir(to, ownerMayAll)
 	case unix.S_IFREG:
-		return c.copyFile(ctx, entry, stat.Size, to)
+		return c.copyFile(ctx, entry, to, made)
 	case unix.S_IFLNK:
 		target := make([]byte, unix.PathMax)
 		n, err := unix.Readlinkat(int(entry.Fd()), "", target)
 		if err != nil {
 			return failed("readlink", entry.Name(), err)
 		}
-		return c.top.at("symlink", to, func(parent int, base string) error { return unix.Symlinkat(string(target[:n]), parent, base) })
+		made.size, made.checksum = int64(n), crc32.Checksum(target[:n], castagnoli)
+		return dir.at("symlink", to, func(parent int, base string) error {
+			return unix.Symlinkat(string(target[:n]), parent, base)
+		})
 	default:
-		return c.top.at("mknod", to, func(parent int, base string) error { return unix.Mknodat(parent, base, stat.Mode, int(stat.Rdev)) })
+		return dir.at("mknod", to, func(parent int, base string) error {
+			return unix.Mknodat(parent, base, stat.Mode, int(stat.Rdev))
+		})
 	}
 }
 
-func (c *copier) copyFile(ctx context.Context, entry *os.File, size int64, to string) error {
+func (c *copier) copyFile(ctx context.Context, entry *os.File, to string, made *facts) error {
 	source, err := os.OpenFile(procPath(int(entry.Fd())), os.O_RDONLY|unix.O_NOATIME, 0)
 	if err != nil {
 		return fmt.Errorf("read %s: %w", entry.Name(), err)
 	}
 	defer source.Close()
-	target, err := c.top.Open(to, os.O_WRONLY|os.O_CREATE|os.O_EXCL)
+	target, err := c.target.here().Open(to, os.O_WRONLY|os.O_CREATE|os.O_EXCL)
 	if err != nil {
 		return err
 	}
-	if err = reflink(source, target); err != nil {
-		err = copySparse(ctx, source, target, size)
+	if c.Reflink && reflink(source, target) == nil {
+		made.unread = true
+		made.size, err = target.Seek(0, io.SeekEnd)
+		return errors.Join(err, target.Close())
+	}
+	// Blocks of zeros are left out as well as holes, since NFS before 4.2 shows no holes.
+	err = Diff(ctx, nil, source, 0, made.size, func(offset int64, data []byte) error {
+		if c.BeforeWrite != nil {
+			if err := c.BeforeWrite(int64(len(data))); err != nil {
+				return err
+			}
+		}
+		made.read(offset, data)
+		_, err := target.WriteAt(data, offset)
+		return err
+	})
+	if err == nil {
+		err = target.Truncate(made.size)
 	}
 	return errors.Join(err, target.Close())
+}
+
+func (c *copier) finish(entry *os.File, stat *unix.Stat_t, to string) error {
+	return c.target.here().at("set the attributes of", to, func(parent int, base string) error {
+		return c.copyAttributes(procPath(int(entry.Fd())), stat, procPath(parent)+"/"+base)
+	})
 }
 
 // copyAttributes sets the owner first, since that clears capabilities and the set-id bits.
@@ -137,43 +256,36 @@ func (c *copier) copyXattrs(from, to string) error {
 }
 
 // Reflink makes the file to share the blocks that the file from has at one instant, if the filesystem can.
-func (d Dir) Reflink(from, to string) error {
+func (d Dir) Reflink(from, to string) (Seal, error) {
 	source, err := d.Open(from, os.O_RDONLY)
 	if err != nil {
-		return err
+		return Seal{}, err
 	}
 	defer source.Close()
 	target, err := d.Open(to, os.O_WRONLY|os.O_CREATE|os.O_EXCL)
 	if err != nil {
-		return err
+		return Seal{}, err
 	}
 	if err := errors.Join(reflink(source, target), target.Close()); err != nil {
-		return errors.Join(err, d.unlink(to, 0))
+		return Seal{}, errors.Join(err, d.unlink(to, 0))
 	}
-	return nil
+	return d.SealOfFile(to)
+}
+
+// CanReflink reports whether files in the directory name can share blocks.
+func (d Dir) CanReflink(name string) bool {
+	var files [2]*os.File
+	for i := range files {
+		file, err := d.Open(name, os.O_RDWR|unix.O_TMPFILE)
+		if err != nil {
+			return false
+		}
+		defer file.Close()
+		files[i] = file
+	}
+	return reflink(files[0], files[1]) == nil
 }
 
 func reflink(source, target *os.File) error {
 	return unix.IoctlFileClone(int(target.Fd()), int(source.Fd()))
-}
-
-var stampSeed = maphash.MakeSeed()
-
-// Stamp returns a number that changes when anything in the file or tree name does,
-// unless both changes fall within one tick of the filesystem's clock.
-func (d Dir) Stamp(ctx context.Context, name string) (uint64, error) {
-	stat, err := d.Lstat(name)
-	if err != nil {
-		return 0, IgnoreMissing(err)
-	}
-	stamp := maphash.Comparable(stampSeed, [...]int64{int64(stat.Ino), stat.Size, stat.Ctim.Nano()})
-	if stat.Mode&unix.S_IFMT != unix.S_IFDIR {
-		return stamp, nil
-	}
-	err = d.each(ctx, name, func(dir Dir, child string) error {
-		part, err := dir.Stamp(ctx, child)
-		stamp += part
-		return err
-	})
-	return stamp, err
 }

@@ -3,7 +3,6 @@
 package tree
 
 import (
-	"context"
 	"errors"
 	"io"
 	"os"
@@ -120,6 +119,11 @@ func (d Dir) MkdirAll(name string, mode uint32) error {
 			return err
 		}
 	}
+	return d.mkdir(name, mode)
+}
+
+// mkdir accepts a name that exists.
+func (d Dir) mkdir(name string, mode uint32) error {
 	err := d.at("mkdir", name, func(parent int, base string) error { return unix.Mkdirat(parent, base, mode) })
 	if errors.Is(err, os.ErrExist) {
 		return nil
@@ -186,39 +190,6 @@ func (d Dir) Rmdir(name string) error { return d.unlink(name, unix.AT_REMOVEDIR)
 
 func (d Dir) unlink(name string, flags int) error {
 	return d.at("remove", name, func(parent int, base string) error { return unix.Unlinkat(parent, base, flags) })
-}
-
-// RemoveAll removes name and everything in it, if it exists. It stops with an error at a mount.
-func (d Dir) RemoveAll(ctx context.Context, name string) error {
-	if err := d.unlink(name, 0); !errors.Is(err, unix.EISDIR) {
-		return IgnoreMissing(err)
-	}
-	if err := d.each(ctx, name, func(dir Dir, child string) error { return dir.RemoveAll(ctx, child) }); err != nil {
-		return err
-	}
-	return IgnoreMissing(d.Rmdir(name))
-}
-
-// each visits the entries of the directory name, which has none if it has just been removed.
-func (d Dir) each(ctx context.Context, name string, visit func(dir Dir, child string) error) error {
-	dir, err := d.Sub(name)
-	if err != nil {
-		return IgnoreMissing(err)
-	}
-	defer dir.Close()
-	children, err := dir.file.Readdirnames(0)
-	if err != nil {
-		return IgnoreMissing(err)
-	}
-	for _, child := range children {
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-		if err := visit(dir, child); err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 // procPath names an open descriptor, for the calls that take only paths.

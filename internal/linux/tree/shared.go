@@ -1,8 +1,10 @@
 package tree
 
 import (
+	"cmp"
 	"math"
 	"os"
+	"slices"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -85,4 +87,36 @@ func Unshared(a, b *os.File, from, end int64, visit func(start, stop int64) erro
 		return nil
 	}
 	return visit(from, end)
+}
+
+// Range is a run of bytes on a filesystem's device.
+type Range struct{ Start, End int64 }
+
+// SharedRanges returns where the blocks are that the file name shares with others.
+func (d Dir) SharedRanges(name string) ([]Range, error) {
+	file, err := d.Open(name, os.O_RDONLY)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	var ranges []Range
+	all := extents{file: file}
+	for e, more := all.after(0); more; e, more = all.after(e.end()) {
+		if e.flags&extentShared != 0 {
+			ranges = append(ranges, Range{e.physical, e.physical + e.length})
+		}
+	}
+	return ranges, nil
+}
+
+// Covered returns how many bytes lie in at least one of the ranges.
+func Covered(lists ...[]Range) (bytes int64) {
+	ranges := slices.Concat(lists...)
+	slices.SortFunc(ranges, func(a, b Range) int { return cmp.Compare(a.Start, b.Start) })
+	var end int64
+	for _, r := range ranges {
+		bytes += max(0, r.End-max(r.Start, end))
+		end = max(end, r.End)
+	}
+	return bytes
 }

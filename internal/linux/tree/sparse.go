@@ -16,18 +16,6 @@ const (
 	chunkSize = 256 << 10
 )
 
-// copySparse leaves out blocks of zeros as well as holes, since NFS before 4.2 shows no holes.
-func copySparse(ctx context.Context, source, target *os.File, size int64) error {
-	err := Diff(ctx, nil, source, 0, size, func(offset int64, data []byte) error {
-		_, err := target.WriteAt(data, offset)
-		return err
-	})
-	if err != nil {
-		return err
-	}
-	return target.Truncate(size)
-}
-
 // NextData returns the first range of file that is not a hole between from and end. It starts at end if there is none.
 // A nil file is all hole.
 func NextData(file *os.File, from, end int64) (start, stop int64, err error) {
@@ -65,6 +53,18 @@ func Diff(ctx context.Context, base, target *os.File, from, end int64, visit fun
 		}
 	}
 	return nil
+}
+
+// FirstData returns the offset of the first block before end that is not all zeros.
+func FirstData(ctx context.Context, file *os.File, end int64) (offset int64, found bool, err error) {
+	err = Diff(ctx, nil, file, 0, end, func(at int64, _ []byte) error {
+		offset, found = at, true
+		return io.EOF
+	})
+	if found {
+		err = nil
+	}
+	return offset, found, err
 }
 
 func nextDataInEither(a, b *os.File, from, end int64) (start, stop int64, err error) {

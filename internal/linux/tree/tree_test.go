@@ -89,7 +89,7 @@ func TestCopyKeepsEverything(t *testing.T) {
 		unix.Setxattr(dir+"/from/setuid", "security.capability", capability, 0),
 		unix.Setxattr(dir+"/from/deep", "system.posix_acl_default", acl, 0),
 	))
-	must(t, top.Copy(t.Context(), "from", "to"))
+	must(t, copyTree(t.Context(), top, "from", "to"))
 	want, got := describe(t, dir+"/from"), describe(t, dir+"/to")
 	if len(want) != 16 || !maps.Equal(got, want) {
 		t.Errorf("got\n%q\nwant 16 entries:\n%q", got, want)
@@ -105,8 +105,8 @@ func TestNothingGoesThroughASymlink(t *testing.T) {
 			"write":  top.WriteFile(link+"/new", nil),
 			"mkdir":  top.MkdirAll(link+"/new", 0o755),
 			"rename": top.Rename(link+"/secret", "taken"),
-			"copy":   top.Copy(t.Context(), link+"/secret", "copied"),
-			"paste":  top.Copy(t.Context(), "dir", link+"/new"),
+			"copy":   copyTree(t.Context(), top, link+"/secret", "copied"),
+			"paste":  copyTree(t.Context(), top, "dir", link+"/new"),
 			"remove": top.RemoveAll(t.Context(), link+"/secret"),
 		} {
 			if !errors.Is(err, unix.ELOOP) && !errors.Is(err, unix.EXDEV) {
@@ -131,7 +131,7 @@ func TestRemoveAllTakesLinksAndNotTheirTargets(t *testing.T) {
 
 func TestMountsAreNotEntered(t *testing.T) {
 	top, _ := open(t, `mkdir -p dir/mount; mount --bind ../outside dir/mount`)
-	for op, err := range map[string]error{"copy": top.Copy(t.Context(), "dir", "to"), "remove": top.RemoveAll(t.Context(), "dir")} {
+	for op, err := range map[string]error{"copy": copyTree(t.Context(), top, "dir", "to"), "remove": top.RemoveAll(t.Context(), "dir")} {
 		if !errors.Is(err, unix.EXDEV) {
 			t.Errorf("%s: got %v, want it refused", op, err)
 		}
@@ -151,7 +151,7 @@ func TestCopyIgnoresASwappedSymlink(t *testing.T) {
 	}()
 	defer func() { stop(); must(t, <-swapped) }()
 	for range 300 {
-		must(t, top.Copy(ctx, "from", "to"))
+		must(t, copyTree(ctx, top, "from", "to"))
 		for _, name := range []string{"to/a/secret", "to/b/secret"} {
 			if data, _ := top.ReadFile(name, 10); string(data) == "secret\n" {
 				t.Fatal("the copy holds a file from outside")
@@ -163,12 +163,12 @@ func TestCopyIgnoresASwappedSymlink(t *testing.T) {
 
 func TestCopyFailsWithoutItsSourceOrItsCaller(t *testing.T) {
 	top, _ := open(t, `mkdir -p from/dir`)
-	if err := top.Copy(t.Context(), "missing", "to"); !errors.Is(err, fs.ErrNotExist) {
+	if err := copyTree(t.Context(), top, "missing", "to"); !errors.Is(err, fs.ErrNotExist) {
 		t.Errorf("got %v, want the source missed", err)
 	}
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
-	if err := top.Copy(ctx, "from", "to"); !errors.Is(err, context.Canceled) {
+	if err := copyTree(ctx, top, "from", "to"); !errors.Is(err, context.Canceled) {
 		t.Errorf("got %v, want it stopped", err)
 	}
 }
@@ -176,9 +176,9 @@ func TestCopyFailsWithoutItsSourceOrItsCaller(t *testing.T) {
 func TestStampSeesEveryChange(t *testing.T) {
 	top, dir := open(t, `mkdir -p from/dir; echo one >from/dir/file`)
 	stamp := func() uint64 {
-		stamp, err := top.Stamp(t.Context(), "from")
+		stamp, err := top.Survey(t.Context(), "from")
 		must(t, err)
-		return stamp
+		return stamp.Stamp
 	}
 	for script, changes := range map[string]bool{
 		`cat file; ls`: false, `touch -r file ../../old; echo two 1<>file; touch -r ../../old file`: true,
@@ -264,4 +264,9 @@ func TestUnsharedLeavesOutReflinkedBlocks(t *testing.T) {
 	if !slices.Equal(got, want) {
 		t.Errorf("got the blocks %v, want %v", got, want)
 	}
+}
+
+func copyTree(ctx context.Context, top tree.Dir, from, to string) error {
+	_, err := top.Copy(ctx, from, to, tree.CopyOptions{Reflink: true})
+	return err
 }

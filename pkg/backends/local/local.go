@@ -6,6 +6,8 @@ import (
 	"os"
 	"path/filepath"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/hawser-csi/hawser/internal/linux/quota"
 	"github.com/hawser-csi/hawser/internal/linux/tree"
 	"github.com/hawser-csi/hawser/pkg/backends"
@@ -48,11 +50,15 @@ var _ interface {
 	backends.ChangeTracker
 	backends.Rescanner
 	backends.Examiner
+	backends.Sampler
+	backends.Locator
 } = store{}
 
 func openPath(env backends.Env, keys *params.Set) store {
 	d := disk{env: env, path: absolutePath(keys, "the directory that holds the volumes")}
-	shared := &pathstore.Store{Env: env, Host: d, Where: d.path, Suffix: nodeSuffix(env.Node), Sizing: pathstore.FitsUnpromised}
+	shared := &pathstore.Store{
+		Env: env, Host: d, Where: d.path, Suffix: nodeSuffix(env.Node), Sizing: pathstore.FitsUnpromised, OneHost: true,
+	}
 	if keys.Bool("overcommit", true) {
 		shared.Sizing = pathstore.FitsFree
 	}
@@ -78,7 +84,7 @@ func (store) Traits(p *params.Set) backends.Traits {
 	if readClass(p).Layout == pathstore.Directory {
 		return backends.Traits{NodeLocal: true}
 	}
-	return backends.Traits{NodeLocal: true, Device: true, RawBlock: true, SizeStep: imageStep}
+	return backends.Traits{NodeLocal: true, Device: true, RawBlock: true, KeepsFormat: true, SizeStep: imageStep}
 }
 
 func (s store) Create(ctx context.Context, req backends.CreateRequest) (backends.Volume, error) {
@@ -96,6 +102,7 @@ func (s store) Inspect(ctx context.Context) []backends.Finding {
 	}
 	// Ping reports a directory that cannot be entered.
 	_ = s.disk.Enter(ctx, "", func(top tree.Dir) error {
+		findings = append(findings, s.inspectFilesystem(top)...)
 		if !quota.Enforced(top.Fd()) {
 			findings = append(findings, backends.Finding{
 				Problem: s.disk.path + " has no project quotas, so the size of directory volumes is not enforced",
@@ -106,4 +113,21 @@ func (s store) Inspect(ctx context.Context) []backends.Finding {
 		return nil
 	})
 	return findings
+}
+
+func (s store) inspectFilesystem(top tree.Dir) []backends.Finding {
+	var fs unix.Statfs_t
+	switch err := unix.Fstatfs(top.Fd(), &fs); {
+	case err == nil && fs.Type == unix.BTRFS_SUPER_MAGIC && s.Sizing == pathstore.FitsUnpromised:
+		return []backends.Finding{{
+			Problem: "btrfs needs new space for every overwrite, so overcommit: false cannot promise a volume its size",
+			Cure:    "keep the store on xfs or ext4", Warning: true,
+		}}
+	case !top.CanReflink("."):
+		return []backends.Finding{{
+			Problem: s.disk.path + " has no reflinks, so an image volume takes no writes while a snapshot copies it",
+			Cure:    "keep the store on xfs, or use an LVM thin pool", Warning: true,
+		}}
+	}
+	return nil
 }

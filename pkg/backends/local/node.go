@@ -5,6 +5,8 @@ import (
 	"errors"
 	"path/filepath"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/linux/loop"
 	"github.com/hawser-csi/hawser/pkg/backends"
@@ -34,6 +36,9 @@ func (s store) Connect(ctx context.Context, req backends.ConnectRequest) (backen
 	path := filepath.Join(s.disk.path, e.Path)
 	if e.Layout == pathstore.Directory {
 		return directory(path, req.Access)
+	}
+	if device, status, err := attached(backends.Link{Note: req.Note}); err == nil && device != "" && status.Inode != e.Inode {
+		return backends.Source{}, fault.Precondition.Errorf("%s", replaced(device))
 	}
 	options := loop.Options{ReadOnly: req.Access.ReadOnly, SectorSize: e.SectorSize, Label: s.label(req.Handle)}
 	device, err := attach(path, options)
@@ -128,9 +133,32 @@ func (s store) Examine(ctx context.Context, link backends.Link) []backends.Probl
 	case err != nil:
 		return []backends.Problem{{Severity: backends.Inaccessible, Reason: "DeviceMissing", Message: err.Error()}}
 	case device != "" && status.Inode != e.Inode:
-		message := "the image was replaced, and writes to " + device + " go to the old file"
-		return []backends.Problem{{Severity: backends.DataLoss, Reason: "BackingFileReplaced", Message: message}}
-	default:
-		return nil
+		return []backends.Problem{{Severity: backends.DataLoss, Reason: "BackingFileReplaced", Message: replaced(device)}}
 	}
+	var fs unix.Statfs_t
+	if unix.Statfs(s.disk.path, &fs) == nil && int64(fs.Bavail)*fs.Frsize < fullBelow {
+		message := "the disk under " + s.disk.path + " is full, so writes to new blocks fail; make room there"
+		return []backends.Problem{{Severity: backends.Degraded, Reason: "PoolFull", Message: message}}
+	}
+	return nil
+}
+
+// fullBelow is more than a filesystem has left when it begins to refuse writes.
+const fullBelow = 1 << 20
+
+func replaced(device string) string {
+	return "the image was replaced, and writes to " + device + " go to the old file; " +
+		"copy what you need from the volume, then stop its pods to use the new image"
+}
+
+func (s store) Locate(ctx context.Context, handle string) (string, error) {
+	e, err := s.Find(ctx, handle)
+	if err != nil || e.Layout != pathstore.Image {
+		return "", err
+	}
+	devices, err := loopsOf(filepath.Join(s.disk.path, e.Path))
+	if len(devices) == 0 {
+		return "", err
+	}
+	return devices[0], nil
 }

@@ -195,7 +195,7 @@ func TestStaticPaths(t *testing.T) {
 		}
 		return static{}.Connect(t.Context(), backends.ConnectRequest{Params: attributes, Access: backends.Access{Block: block}})
 	}
-	for path, want := range map[string]backends.Source{dir + "/": {Directory: dir}, dir + "/by-id": disk} {
+	for path, want := range map[string]backends.Source{dir + "/": {Directory: dir}, dir + "/by-id": {Device: disk.Device}} {
 		if got, err := connect(path, false); got != want || err != nil {
 			t.Errorf("%s: got %v, error %v; want %v", path, got, err, want)
 		}

@@ -192,9 +192,9 @@ func TestCapacityCountsPromises(t *testing.T) {
 	must(t, err)
 	wantPromised(180 * mib)
 
-	_, err = f.Create(t.Context(), f.request("image", start+mib))
+	_, err = f.Create(t.Context(), f.request("image", start+16*mib))
 	wantFault(t, err, fault.NoSpace)
-	_, err = f.Expand(t.Context(), ref(image), start+mib)
+	_, err = f.Expand(t.Context(), ref(image), start+16*mib)
 	wantFault(t, err, fault.NoSpace)
 	overcommitted := f.image(400 * mib)
 	wantPromised(start)
@@ -269,9 +269,12 @@ func TestAnyNamesMakeHandlesThatFitAndTellNodesApart(t *testing.T) {
 	})
 }
 
-func TestInspectSaysThatDirectorySizesAreNotEnforced(t *testing.T) {
+func TestInspectSaysWhatAPlainExt4Lacks(t *testing.T) {
 	findings := openAt(t, "node1", map[string]string{"path": mountDisk(t, "ext4")}).Inspect(t.Context())
-	if len(findings) != 1 || !findings[0].Warning || !strings.Contains(findings[0].Problem, "not enforced") {
-		t.Errorf("got %+v, want one warning", findings)
+	for _, want := range []string{"not enforced", "reflinks"} {
+		says := func(f backends.Finding) bool { return f.Warning && strings.Contains(f.Problem, want) }
+		if len(findings) != 2 || !slices.ContainsFunc(findings, says) {
+			t.Errorf("got %+v, want two warnings, one of %q", findings, want)
+		}
 	}
 }

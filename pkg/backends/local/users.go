@@ -1,16 +1,14 @@
 package local
 
 import (
-	"errors"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 
-	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
 	"github.com/hawser-csi/hawser/internal/linux/loop"
+	"github.com/hawser-csi/hawser/internal/linux/mountindex"
 	"github.com/hawser-csi/hawser/internal/linux/tree"
 )
 
@@ -39,31 +37,24 @@ func isOpen(path string) bool {
 	return err != nil
 }
 
+// mounts finds the mounts of the directories that stores make.
+var mounts = mountindex.Index{Prefix: "vol-"}
+
 // mountsOf returns the mounts that show the directory name, or a part of it, and those made inside it.
 func mountsOf(top tree.Dir, name string) ([]string, error) {
-	var stat unix.Statx_t
-	if err := unix.Statx(top.Fd(), "", unix.AT_EMPTY_PATH, unix.STATX_MNT_ID, &stat); err != nil {
-		return nil, err
-	}
 	topPath, err := top.Path()
 	if err != nil {
 		return nil, err
 	}
-	mounts, err := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) {
-		return uint64(m.ID) != stat.Mnt_id && !strings.Contains(m.Root, name) && !strings.Contains(m.Mountpoint, name), false
-	})
+	home, candidates, err := mounts.Mentioning(top.Fd(), name)
 	if err != nil {
 		return nil, err
 	}
-	i := slices.IndexFunc(mounts, func(m *mountinfo.Info) bool { return uint64(m.ID) == stat.Mnt_id })
-	if i < 0 {
-		return nil, errors.New("the store's mount is not in the mount table")
-	}
-	home, dir := mounts[i], filepath.Join(topPath, name)
+	dir := filepath.Join(topPath, name)
 	// A bind mount names its source from the root of the filesystem, wherever that is mounted.
 	source := filepath.Join(home.Root, strings.TrimPrefix(dir, home.Mountpoint))
 	var users []string
-	for _, m := range mounts {
+	for _, m := range candidates {
 		if m.Major == home.Major && m.Minor == home.Minor && within(m.Root, source) || within(m.Mountpoint, dir) {
 			users = append(users, m.Mountpoint)
 		}

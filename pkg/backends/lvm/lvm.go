@@ -46,6 +46,7 @@ var _ interface {
 	backends.GroupSnapshotter
 	backends.Rescanner
 	backends.Examiner
+	backends.Locator
 	backends.Recoverer
 } = (*store)(nil)
 
@@ -69,7 +70,7 @@ func readName(keys *params.Set, key, wanted string) string {
 }
 
 func (*store) Traits(*params.Set) backends.Traits {
-	return backends.Traits{NodeLocal: true, Device: true, SizeStep: extentBytes}
+	return backends.Traits{NodeLocal: true, Device: true, KeepsFormat: true, SizeStep: extentBytes}
 }
 
 func (s *store) Ping(ctx context.Context, _ backends.Secrets) error {

@@ -46,6 +46,13 @@ func (s *store) Connect(ctx context.Context, req backends.ConnectRequest) (backe
 	})
 }
 
+func (s *store) Locate(_ context.Context, handle string) (string, error) {
+	if gate := devmapper.Named(s.gate(handle)); gate != "" {
+		return gate.Path(), nil
+	}
+	return "", nil
+}
+
 func gateTable(v volume, readOnly bool) []string {
 	device := v.device()
 	args := []string{"--table", fmt.Sprintf("0 %s linear %s 0", device.Attribute("size"), device.Attribute("dev"))}

@@ -16,7 +16,7 @@ func (s *store) GroupHandle(name string) string    { return s.newHandle(groupKin
 
 func (v volume) asSnapshot() backends.Snapshot {
 	seconds, _ := strconv.ParseInt(v.Created, 10, 64)
-	return backends.Snapshot{Handle: v.handle(), Volume: v.tag(fromVolumeTag), Group: v.tag(groupTag), Size: v.Size, Created: time.Unix(seconds, 0)}
+	return backends.Snapshot{Handle: v.handle(), Volume: v.tag(fromVolumeTag), Group: v.tag(groupTag), Size: v.Size, Format: v.format(), Created: time.Unix(seconds, 0)}
 }
 
 // members returns the snapshots of a group, and whether that is all of them.
@@ -63,7 +63,8 @@ func (s *store) Snapshots(ctx context.Context, _ backends.Secrets) ([]backends.S
 }
 
 func (in inventory) take(ctx context.Context, handle string, source volume, tags ...string) error {
-	return in.create(ctx, handle, append(tags, fromVolumeTag.add(source.handle()), "--snapshot", in.path(source.Name))...)
+	return in.create(ctx, handle, append(tags, formatTag.add(string(source.format())),
+		fromVolumeTag.add(source.handle()), "--snapshot", in.path(source.Name))...)
 }
 
 func (s *store) CreateSnapshot(ctx context.Context, req backends.SnapshotRequest) (backends.Snapshot, error) {

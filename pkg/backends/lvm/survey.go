@@ -28,6 +28,7 @@ const (
 	sizeTag         tag = ourTags + "size"
 	fromVolumeTag   tag = ourTags + "volume"
 	fromSnapshotTag tag = ourTags + "snapshot"
+	formatTag       tag = ourTags + "format"
 	groupTag        tag = ourTags + "group"
 	// wholeTag goes on one member once its group is complete, and that member is removed first.
 	wholeTag tag = ourTags + "whole"
@@ -74,6 +75,8 @@ func (v volume) tag(key tag) string {
 // ours reports whether the store made the volume. The operator's own have their names as handles.
 func (v volume) ours() bool     { return v.tag(handleTag) != "" }
 func (v volume) handle() string { return cmp.Or(v.tag(handleTag), v.Name) }
+
+func (v volume) format() backends.Format { return backends.Format(v.tag(formatTag)) }
 
 func (v volume) isSnapshot() bool { return strings.HasPrefix(v.tag(handleTag), snapshotKind) }
 

@@ -37,7 +37,7 @@ func (in inventory) create(ctx context.Context, handle string, args ...string) e
 }
 
 func (in inventory) describe(v volume) backends.Volume {
-	described := backends.Volume{Handle: v.handle(), Size: v.Size, Problems: in.problems()}
+	described := backends.Volume{Handle: v.handle(), Size: v.Size, Format: v.format(), Problems: in.problems()}
 	if v.ours() {
 		described.Origin = &backends.Origin{Volume: v.tag(fromVolumeTag), Snapshot: v.tag(fromSnapshotTag)}
 	}
@@ -80,7 +80,7 @@ func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backend
 }
 
 func (in inventory) makeVolume(ctx context.Context, req backends.CreateRequest) error {
-	size := sizeTag.add(strconv.FormatInt(req.Size, 10))
+	size, format := sizeTag.add(strconv.FormatInt(req.Size, 10)), formatTag.add(string(req.Format))
 	switch {
 	case req.Origin.Volume != "":
 		source, err := in.volume(req.Origin.Volume)
@@ -88,19 +88,22 @@ func (in inventory) makeVolume(ctx context.Context, req backends.CreateRequest) 
 			return err
 		}
 		return req.Writers.Pause(func() error {
-			return in.create(ctx, req.Handle, size, fromVolumeTag.add(source.handle()), "--snapshot", in.path(source.Name))
+			return in.create(ctx, req.Handle, size, format,
+				fromVolumeTag.add(source.handle()), "--snapshot", in.path(source.Name))
 		})
 	case req.Origin.Snapshot != "":
 		source, err := in.snapshot(req.Origin.Snapshot)
 		if err = cmp.Or(err, in.admit(req.Size-source.Size)); err != nil {
 			return err
 		}
-		return in.create(ctx, req.Handle, size, fromSnapshotTag.add(source.handle()), "--snapshot", in.path(source.Name))
+		return in.create(ctx, req.Handle, size, format,
+			fromSnapshotTag.add(source.handle()), "--snapshot", in.path(source.Name))
 	default:
 		if err := in.admit(req.Size); err != nil {
 			return err
 		}
-		return in.create(ctx, req.Handle, size, "--virtualsize", bytes(req.Size), "--thinpool", in.path(in.pool.Name))
+		return in.create(ctx, req.Handle, size, format,
+			"--virtualsize", bytes(req.Size), "--thinpool", in.path(in.pool.Name))
 	}
 }
 

@@ -55,11 +55,12 @@ func readPath(p *params.Set, key string) string {
 
 // readClass leaves the subDir template in Path.
 func (s store) readClass(p *params.Set) pathstore.Class {
-	for _, location := range []struct{ key, given, stores string }{
-		{"server", readServer(p), s.export.server}, {"path", readPath(p, "path"), s.export.path}, {"share", readPath(p, "share"), s.export.path},
-	} {
-		if location.given != location.stores {
-			p.Same(location.key, location.stores)
+	if readServer(p) != s.export.server {
+		p.SameAddress("server", s.export.server)
+	}
+	for _, key := range []string{"path", "share"} {
+		if readPath(p, key) != s.export.path {
+			p.Same(key, s.export.path)
 		}
 	}
 	return pathstore.Class{

@@ -20,6 +20,8 @@ type Set struct {
 	given    map[string]entry
 	accepted []string
 	mistakes []string
+	// existing means that the keys are a volume's attributes, and provisioned that its store made it.
+	existing, provisioned bool
 }
 
 type entry struct{ key, value string }
@@ -37,6 +39,13 @@ func New(values map[string]string) *Set {
 		}
 		s.given[fold(key)] = e
 	}
+	return s
+}
+
+// Attributes is New for a volume that exists. It cannot be edited, so it must not tie its store to a place.
+func Attributes(values map[string]string) *Set {
+	s := New(values)
+	s.existing, s.provisioned = true, values["storage.kubernetes.io/csiProvisionerIdentity"] != ""
 	return s
 }
 
@@ -150,8 +159,16 @@ func (s *Set) Int(key string, fallback, lowest, highest int64) int64 {
 }
 
 // Same accepts a parameter that locates a volume only if it equals the store's own value.
+// A hand-written volume is checked too, since its handle could name something else in another place.
 func (s *Set) Same(key, stores string) {
-	if value := s.String(key, stores); value != stores {
+	if value := s.String(key, stores); value != stores && !s.provisioned {
 		s.Fail(key, "%q differs from the store's %q; leave it out, or add a store for that location", value, stores)
+	}
+}
+
+// SameAddress is Same for a way to reach the store, which may change after its volumes are made.
+func (s *Set) SameAddress(key, stores string) {
+	if s.Has(key) && !s.existing {
+		s.Same(key, stores)
 	}
 }

@@ -14,6 +14,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/pkg/backends"
 )
 
 // The names of the images and RBD snapshots that the adapter makes.
@@ -54,9 +55,10 @@ type parent struct {
 
 // record is written last, so an image of ours that has none is half made.
 type record struct {
-	Volume   string    `json:"volume,omitempty"`
-	Snapshot string    `json:"snapshot,omitempty"`
-	Created  time.Time `json:"created"`
+	Volume   string          `json:"volume,omitempty"`
+	Snapshot string          `json:"snapshot,omitempty"`
+	Created  time.Time       `json:"created"`
+	Format   backends.Format `json:"format,omitempty"`
 	// Depth is the length of the image's chain of parents when it was made.
 	Depth int `json:"depth,omitempty"`
 }

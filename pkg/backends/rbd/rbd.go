@@ -3,6 +3,7 @@ package rbd
 
 import (
 	"context"
+	"fmt"
 	"regexp"
 	"slices"
 	"strings"
@@ -96,12 +97,10 @@ var kernelFeatures = []string{"layering", "deep-flatten", "exclusive-lock", "obj
 func (s *store) class(p *params.Set) class {
 	p.Same("pool", s.pool)
 	if readUser(p, "adminId", s.user) != s.user {
-		p.Same("adminId", s.user)
+		p.SameAddress("adminId", s.user)
 	}
-	for _, m := range readMonitors(p) {
-		if !slices.Contains(s.monitors, m) {
-			p.Fail("monitors", "%s is not one of the store's monitors; leave the key out, or add a store for that cluster", m)
-		}
+	if slices.ContainsFunc(readMonitors(p), func(m address.Address) bool { return !slices.Contains(s.monitors, m) }) {
+		p.SameAddress("monitors", fmt.Sprint(s.monitors))
 	}
 	p.Enum("imageFormat", "2", "2")
 	// An in-tree class may keep these. Credentials come from the request or from secretDir.
@@ -126,7 +125,7 @@ func readFeatures(p *params.Set) []string {
 
 func (s *store) Traits(p *params.Set) backends.Traits {
 	s.class(p)
-	return backends.Traits{Device: true, MultiNode: true, NeedsSecrets: true, SizeStep: mebibyte}
+	return backends.Traits{Device: true, KeepsFormat: true, MultiNode: true, NeedsSecrets: true, SizeStep: mebibyte}
 }
 
 func (s *store) Inspect(ctx context.Context) []backends.Finding {

@@ -53,7 +53,9 @@ func moved(err error) error {
 }
 
 func (r recorded) snapshot() backends.Snapshot {
-	return backends.Snapshot{Handle: r.Name, Volume: r.record.Volume, Size: r.Size, Created: r.record.Created}
+	return backends.Snapshot{
+		Handle: r.Name, Volume: r.record.Volume, Size: r.Size, Format: r.record.Format, Created: r.record.Created,
+	}
 }
 
 func (s *store) Snapshot(ctx context.Context, ref backends.Ref) (backends.Snapshot, error) {
@@ -85,7 +87,8 @@ func (c cli) buildSnapshot(ctx context.Context, req backends.SnapshotRequest) (r
 	if err != nil {
 		return record{}, err
 	}
-	rec := record{Volume: req.Volume, Created: time.Now().UTC(), Depth: source.depth() + 1}
+	rec := record{Volume: req.Volume, Format: source.volume().Format,
+		Created: time.Now().UTC(), Depth: source.depth() + 1}
 	return rec, c.branch(ctx, source.image, req.Handle, "--image-feature", "layering")
 }
 

@@ -47,6 +47,7 @@ func (r recorded) volume() backends.Volume {
 	volume := backends.Volume{Handle: r.Name, Size: r.Size}
 	if r.record != nil {
 		volume.Origin = &backends.Origin{Volume: r.record.Volume, Snapshot: r.record.Snapshot}
+		volume.Format = r.record.Format
 	}
 	return volume
 }
@@ -77,7 +78,10 @@ func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backend
 func (c cli) create(ctx context.Context, req backends.CreateRequest, options []string) (recorded, error) {
 	made, err := c.ensure(ctx, req.Handle, func() (record, error) {
 		depth, err := c.build(ctx, req, options)
-		return record{Volume: req.Origin.Volume, Snapshot: req.Origin.Snapshot, Created: time.Now().UTC(), Depth: depth}, err
+		return record{
+			Volume: req.Origin.Volume, Snapshot: req.Origin.Snapshot, Format: req.Format,
+			Created: time.Now().UTC(), Depth: depth,
+		}, err
 	})
 	if err == nil && made.record.Volume != "" {
 		err = c.unbranch(ctx, made.image)

@@ -61,7 +61,7 @@ type class struct {
 
 func (s *store) readClass(p *params.Set) class {
 	if gatewayRoot(p.String("gateway", "")) != s.gateway.client.URL {
-		p.Same("gateway", s.gateway.client.URL)
+		p.SameAddress("gateway", s.gateway.client.URL)
 	}
 	p.Same("system", s.gateway.system)
 	p.Same("protectionDomain", s.domain)

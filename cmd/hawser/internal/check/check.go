@@ -17,6 +17,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	"k8s.io/klog/v2"
 
+	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/driver"
 	"github.com/hawser-csi/hawser/pkg/driver/config"
 	"github.com/hawser-csi/hawser/pkg/mounter"
@@ -104,13 +105,19 @@ func (t *trial) serve(ctx context.Context, options driver.Options) error {
 
 func (t *trial) inspect(ctx context.Context, d *driver.Driver) (err error) {
 	for _, finding := range d.Inspect(ctx) {
-		label := "note"
-		if !finding.Warning {
-			label, err = "FAIL", errors.New("the host lacks what is listed above")
+		if t.report(finding); !finding.Warning {
+			err = errors.New("the host lacks what is listed above")
 		}
-		fmt.Fprintf(t.out, "  %s  %s\n        cure: %s\n", label, finding.Problem, finding.Cure)
 	}
 	return err
+}
+
+func (t *trial) report(finding backends.Finding) {
+	label := "FAIL"
+	if finding.Warning {
+		label = "note"
+	}
+	fmt.Fprintf(t.out, "  %s  %s\n        cure: %s\n", label, finding.Problem, finding.Cure)
 }
 
 // removeUnmounted refuses a tree that has a mount in it, through which a removal would reach a volume or an export.

@@ -1,6 +1,7 @@
 package check
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -17,6 +18,8 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/status"
+
+	"github.com/hawser-csi/hawser/pkg/backends"
 )
 
 const (
@@ -128,7 +131,24 @@ func (t *trial) write(context.Context) error {
 		return err
 	}
 	_, err = file.WriteString(t.content)
-	return errors.Join(err, file.Sync(), file.Close())
+	return errors.Join(err, file.Sync(), file.Close(), t.actAsPods(filepath.Dir(file.Name())))
+}
+
+// actAsPods leaves what the snapshot and the delete must cope with: a read-only directory that another user owns.
+func (t *trial) actAsPods(root string) error {
+	const someone = 54321
+	dir := filepath.Join(root, "private")
+	if err := cmp.Or(os.Mkdir(dir, 0o700), os.WriteFile(filepath.Join(dir, "file"), nil, 0o400)); err != nil {
+		return err
+	}
+	if err := os.Chown(dir, someone, someone); errors.Is(err, os.ErrPermission) {
+		t.report(backends.Finding{
+			Problem: "the store squashes root, so files that a pod keeps private as another user " +
+				"can be neither copied nor deleted",
+			Cure: "export it with no_root_squash, or with all_squash, under which one user owns every file", Warning: true,
+		})
+	}
+	return os.Chmod(dir, 0o500)
 }
 
 func (t *trial) verify(path string) error {

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/linux/tree"
 	"github.com/hawser-csi/hawser/pkg/backends"
 )
 
@@ -28,11 +29,28 @@ type source struct {
 	// live means that it is a volume, which may change.
 	live  bool
 	fuzzy bool
+	// seal is a snapshot's, unless release 0.1.0 took it.
+	seal *tree.Seal
+}
+
+// verify compares a snapshot with what a reader has found in it.
+func (from source) verify(found tree.Seal) error {
+	if from.seal == nil || from.seal.Differs(found) == "" {
+		return nil
+	}
+	return damagedSnapshot(from, from.seal.Differs(found))
+}
+
+func damagedSnapshot(from source, how string) error {
+	return fault.Precondition.Errorf("the snapshot's data in %s is damaged: %s; use another snapshot, "+
+		"or put the data back with its modification times", from.path, how)
 }
 
 type transfer struct {
 	source
 	to string
+	// made is the copy's seal.
+	made tree.Seal
 }
 
 func (s openStore) volumeSource(handle string) (source, error) {
@@ -43,75 +61,91 @@ func (s openStore) volumeSource(handle string) (source, error) {
 	return source{Shape: e.Shape, path: e.Path, live: true, fuzzy: e.Fuzzy}, err
 }
 
-// capture makes durable copies that show their sources at one instant. They go in work, which prepare sets up for each try.
-func (s openStore) capture(ctx context.Context, writers backends.Writers, work string, prepare func() error, transfers []transfer) error {
+// capture makes durable copies that show their sources at one instant.
+// They go in the handle's work, which prepare sets up for each try.
+func (s openStore) capture(
+	ctx context.Context, handle string, writers backends.Writers, prepare func() error, transfers []transfer,
+) error {
 	for range captureTries {
 		if err := prepare(); err != nil {
 			return err
 		}
-		err := s.tryCapture(ctx, writers, transfers)
+		err := s.tryCapture(ctx, handle, writers, transfers)
 		if err == nil {
 			return s.syncCopies(transfers)
 		}
-		if !errors.Is(err, errMoved) {
+		if !errors.Is(err, errMoved) && !errors.Is(err, tree.ErrMoved) {
 			return err
 		}
-		if err := s.top.RemoveAll(ctx, work); err != nil {
+		if err := s.top.RemoveAll(ctx, workPath(handle)); err != nil {
 			return err
 		}
 	}
 	return errMoved
 }
 
-func (s openStore) tryCapture(ctx context.Context, writers backends.Writers, transfers []transfer) error {
-	first, alone := transfers[0], len(transfers) == 1
-	if !first.live {
-		return s.copyAll(ctx, transfers)
-	}
-	frozen := !writers.Raw() && !slices.ContainsFunc(transfers, func(t transfer) bool { return t.Layout == Directory })
-	return writers.Pause(func() error {
-		switch {
-		case alone && first.Layout == Image && s.top.Reflink(first.path, first.to) == nil:
-			return nil
-		case alone && first.fuzzy:
-			return s.copyAll(ctx, transfers)
-		default:
-			return s.copyIfStill(ctx, transfers, frozen)
+func (s openStore) tryCapture(ctx context.Context, handle string, writers backends.Writers, transfers []transfer) error {
+	first, alone := &transfers[0], len(transfers) == 1
+	images := !slices.ContainsFunc(transfers, func(t transfer) bool { return t.Layout == Directory })
+	// A directory's shared blocks could not be counted.
+	options := tree.CopyOptions{Reflink: images || s.Sizing != FitsUnpromised}
+	reflinked := options.Reflink && s.top.CanReflink(workDir)
+	work := func() error {
+		before, err := s.survey(ctx, transfers)
+		if err == nil {
+			err = s.admitCopy(handle, transfers, before.Bytes, reflinked)
 		}
-	})
+		options.BeforeWrite = s.roomWatch(handle, before.Bytes)
+		switch {
+		case err != nil:
+			return err
+		case !first.live, alone && first.fuzzy:
+			return s.copyAll(ctx, transfers, options)
+		case alone && images && reflinked:
+			if first.made, err = s.top.Reflink(first.path, first.to); err == nil {
+				return nil
+			}
+		}
+		if !images || writers.Raw() {
+			time.Sleep(clockTick)
+		}
+		return s.copyIfStill(ctx, transfers, options, before)
+	}
+	if !first.live {
+		return work()
+	}
+	return writers.Pause(work)
 }
 
-// copyIfStill returns errMoved unless every source was the same after the copying as before.
-func (s openStore) copyIfStill(ctx context.Context, transfers []transfer, frozen bool) error {
-	before, err := s.stamp(ctx, transfers)
-	if err != nil {
-		return err
-	}
-	if !frozen {
-		time.Sleep(clockTick)
-	}
-	copyErr := s.copyAll(ctx, transfers)
-	after, err := s.stamp(ctx, transfers)
-	if err == nil && after != before {
+// copyIfStill returns errMoved unless every source is the same after the copying as before.
+func (s openStore) copyIfStill(
+	ctx context.Context, transfers []transfer, options tree.CopyOptions, before tree.Survey,
+) error {
+	copyErr := s.copyAll(ctx, transfers, options)
+	after, err := s.survey(ctx, transfers)
+	if err == nil && after.Stamp != before.Stamp && !errors.Is(copyErr, fault.NoSpace) {
 		return errMoved
 	}
 	return errors.Join(copyErr, err)
 }
 
-func (s openStore) stamp(ctx context.Context, transfers []transfer) (sum uint64, err error) {
+func (s openStore) survey(ctx context.Context, transfers []transfer) (sum tree.Survey, err error) {
 	for _, t := range transfers {
-		stamp, err := s.top.Stamp(ctx, t.path)
+		survey, err := s.top.Survey(ctx, t.path)
 		if err != nil {
-			return 0, err
+			return sum, err
 		}
-		sum += stamp
+		sum.Stamp, sum.Bytes = sum.Stamp+survey.Stamp, sum.Bytes+survey.Bytes
 	}
 	return sum, nil
 }
 
-func (s openStore) copyAll(ctx context.Context, transfers []transfer) error {
-	for _, t := range transfers {
-		if err := s.top.Copy(ctx, t.path, t.to); err != nil {
+func (s openStore) copyAll(ctx context.Context, transfers []transfer, options tree.CopyOptions) (err error) {
+	for i, t := range transfers {
+		if transfers[i].made, err = s.top.Copy(ctx, t.path, t.to, options); err != nil {
+			return err
+		}
+		if err := t.verify(transfers[i].made); err != nil {
 			return err
 		}
 	}

@@ -4,12 +4,14 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"io"
 	"os"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/linux/quota"
+	"github.com/hawser-csi/hawser/internal/linux/tree"
 	"github.com/hawser-csi/hawser/pkg/backends"
 )
 
@@ -56,11 +58,11 @@ func (s *Store) Make(ctx context.Context, req backends.CreateRequest, class Clas
 func (s openStore) makeVolume(ctx context.Context, req backends.CreateRequest, class Class) (record, error) {
 	r := s.newRecord(req.Handle, cmp.Or(class.Path, req.Handle))
 	r.Layout, r.Size, r.OnDelete, r.Fuzzy = class.Layout, req.Size, class.OnDelete, class.Fuzzy
-	r.FromVolume, r.FromSnapshot = req.Origin.Volume, req.Origin.Snapshot
+	r.FromVolume, r.FromSnapshot, r.Format = req.Origin.Volume, req.Origin.Snapshot, req.Format
 	if kindOf(r.Handle) != volumeKind || !r.sound(r.Handle) {
 		return r, fault.Invalid.Errorf("a volume %q cannot be kept at %q", r.Handle, r.Path)
 	}
-	from, err := s.origin(req)
+	from, err := s.origin(req.Origin)
 	switch {
 	case err != nil:
 		return r, err
@@ -68,35 +70,58 @@ func (s openStore) makeVolume(ctx context.Context, req backends.CreateRequest, c
 		return r, fault.Invalid.Errorf("the source has the layout %s; use a class with that layout", from.Layout)
 	case from != nil:
 		r.SectorSize, r.Size = from.SectorSize, max(r.Size, from.Size)
-	case r.Layout == Image && req.Access.Block:
+	case r.Layout == Image && (req.Access.Block || req.SmallSectors):
 		r.SectorSize = smallSector
 	case r.Layout == Image:
 		r.SectorSize = largeSector
 	default:
 		class.Mode = cmp.Or(class.Mode, openToAll)
 	}
-	release, err := s.admit(Entry{record: record{Handle: r.Handle}}, r.Size)
-	if err != nil {
+	// What a killed attempt left would count against this one.
+	if err := s.discard(ctx, r.Handle); err != nil {
 		return r, err
 	}
-	defer release()
+	if err := s.admit(Entry{record: record{Handle: r.Handle}}, r.Size); err != nil {
+		return r, err
+	}
+	defer s.release(r.Handle)
 	err = s.build(ctx, &r, func(work string) error { return s.fillVolume(ctx, &r, work, from, class.Mode, req.Writers) })
 	return r, err
 }
 
 // origin returns what the volume is to be copied from, if anything.
-func (s openStore) origin(req backends.CreateRequest) (*source, error) {
+func (s openStore) origin(origin backends.Origin) (*source, error) {
 	var from source
 	var err error
 	switch {
-	case req.Origin.Volume != "":
-		from, err = s.volumeSource(req.Origin.Volume)
-	case req.Origin.Snapshot != "":
-		from, err = s.snapshotSource(req.Origin.Snapshot)
+	case origin.Volume != "":
+		from, err = s.volumeSource(origin.Volume)
+	case origin.Snapshot != "":
+		from, err = s.snapshotSource(origin.Snapshot)
 	default:
 		return nil, nil
 	}
 	return &from, err
+}
+
+// Sample implements backends.Sampler.
+func (s *Store) Sample(ctx context.Context, origin backends.Origin, head []byte) (bool, error) {
+	return within(ctx, s, reading, "", func(in openStore) (hasData bool, err error) {
+		from, err := in.origin(origin)
+		if err != nil || from.Layout != Image {
+			return false, err
+		}
+		image, err := in.top.Open(from.path, os.O_RDONLY)
+		if err != nil {
+			return false, err
+		}
+		defer image.Close()
+		if _, err := image.ReadAt(head, 0); err != nil && !errors.Is(err, io.EOF) {
+			return false, err
+		}
+		_, hasData, err = tree.FirstData(ctx, image, from.Size)
+		return hasData, err
+	})
 }
 
 func (s openStore) fillVolume(ctx context.Context, r *record, work string, from *source, mode uint32, writers backends.Writers) error {
@@ -110,7 +135,7 @@ func (s openStore) fillVolume(ctx context.Context, r *record, work string, from 
 	if from == nil {
 		err = prepare()
 	} else {
-		err = s.capture(ctx, writers, work, prepare, []transfer{{*from, work}})
+		err = s.capture(ctx, r.Handle, writers, prepare, []transfer{{source: *from, to: work}})
 	}
 	if err == nil {
 		err = s.resize(*r, work)

@@ -84,6 +84,10 @@ func (s openStore) checkFree(r record) error {
 		}
 	}
 	taken, err := s.top.Exists(r.Path)
+	if errors.Is(err, unix.EXDEV) {
+		return fault.Invalid.Errorf("%q lies in another filesystem, which is exported or mounted inside %s; "+
+			"add a store whose path is that filesystem's", r.Path, s.Where)
+	}
 	if taken {
 		return fault.Exists.Errorf("%q is already in %s and is not this volume; move it away, or use it as an existing volume", r.Path, s.Where)
 	}
@@ -133,7 +137,7 @@ func (s openStore) reveal(r record) error {
 			return err
 		}
 	}
-	return s.top.Rename(workPath(r.Handle), r.Path)
+	return s.move(workPath(r.Handle), r.Path)
 }
 
 // settle makes the last step of build durable. A retry repeats it, since the first try may have died just before.
@@ -159,14 +163,24 @@ func (s openStore) remove(ctx context.Context, r record) error {
 	switch {
 	case !present, r.OnDelete == Retain:
 	case r.OnDelete == Archive:
-		err = s.top.Rename(r.Path, archiveName(r.Path))
+		err = s.move(r.Path, archiveName(r.Path))
 	default:
-		err = s.top.Rename(r.Path, workPath(r.Handle))
+		err = s.move(r.Path, workPath(r.Handle))
 	}
 	if err != nil {
 		return err
 	}
 	return s.forget(ctx, r)
+}
+
+// move renames a volume, whose pod may have protected its root.
+func (s openStore) move(from, to string) error {
+	err := s.top.Rename(from, to)
+	if errors.Is(err, os.ErrPermission) {
+		s.top.Unprotect(from)
+		err = s.top.Rename(from, to)
+	}
+	return err
 }
 
 // archiveName ends in the time, since a claim of the same name may be archived again.

@@ -12,6 +12,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/base/statefile"
 	"github.com/hawser-csi/hawser/internal/linux/quota"
 	"github.com/hawser-csi/hawser/internal/linux/tree"
+	"github.com/hawser-csi/hawser/pkg/backends"
 )
 
 const (
@@ -64,7 +65,8 @@ type Shape struct {
 	Layout Layout `json:"layout,omitempty"`
 	Size   int64  `json:"size,omitempty"`
 	// SectorSize is that of an image's device. A filesystem may not mount under another.
-	SectorSize uint32 `json:"sectorSize,omitempty"`
+	SectorSize uint32          `json:"sectorSize,omitempty"`
+	Format     backends.Format `json:"format,omitempty"`
 }
 
 // record describes a volume, or with Members a snapshot or a group.
@@ -90,6 +92,7 @@ type record struct {
 type member struct {
 	Volume string `json:"volume"`
 	Shape
+	Seal *tree.Seal `json:"seal,omitempty"`
 }
 
 func (s *Store) newRecord(handle, path string) record {

@@ -1,8 +1,10 @@
 package pathstore
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"slices"
 	"strconv"
@@ -11,6 +13,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/linux/tree"
 	"github.com/hawser-csi/hawser/pkg/backends"
 )
 
@@ -25,7 +28,10 @@ func memberPath(dir string, index int) string { return dir + "/" + strconv.Itoa(
 func (r record) snapshots() []backends.Snapshot {
 	snapshots := make([]backends.Snapshot, len(r.Members))
 	for i, m := range r.Members {
-		snapshots[i] = backends.Snapshot{Handle: r.Handle, Volume: m.Volume, Size: m.Size, Created: r.Created}
+		snapshots[i] = backends.Snapshot{
+			Handle: r.Handle, Volume: m.Volume, Size: m.Size, Format: m.Format,
+			Created: r.Created,
+		}
 		if kindOf(r.Handle) == groupKind {
 			snapshots[i].Handle, snapshots[i].Group = r.Handle+memberSeparator+strconv.Itoa(i), r.Handle
 		}
@@ -52,7 +58,16 @@ func (s openStore) snapshotSource(handle string) (source, error) {
 	if err != nil {
 		return source{}, err
 	}
-	return source{Shape: r.Members[i].Shape, path: memberPath(r.Path, i)}, nil
+	from := source{Shape: r.Members[i].Shape, path: memberPath(r.Path, i), seal: r.Members[i].Seal}
+	switch stat, err := s.top.Lstat(from.path); {
+	case tree.IgnoreMissing(err) != nil:
+		return from, err
+	case layoutOf(&stat) != from.Layout:
+		return from, damagedSnapshot(from, "it is missing")
+	case from.Layout == Image && stat.Size < from.Size:
+		return from, damagedSnapshot(from, fmt.Sprintf("it has %d of its %d bytes", stat.Size, from.Size))
+	}
+	return from, nil
 }
 
 // SnapshotHandle implements backends.Snapshotter.
@@ -102,12 +117,17 @@ func (s openStore) takeNew(ctx context.Context, handle string, volumes []string,
 		if err != nil {
 			return r, err
 		}
-		transfers[i] = transfer{from, memberPath(workPath(handle), i)}
-		r.Members = append(r.Members, member{volume, from.Shape})
+		transfers[i] = transfer{source: from, to: memberPath(workPath(handle), i)}
+		r.Members = append(r.Members, member{Volume: volume, Shape: from.Shape})
 	}
+	defer s.release(handle)
 	err := s.build(ctx, &r, func(work string) error {
-		if err := s.capture(ctx, writers, work, func() error { return s.top.MkdirAll(work, 0o700) }, transfers); err != nil {
+		prepare := func() error { return s.top.MkdirAll(work, 0o700) }
+		if err := s.capture(ctx, handle, writers, prepare, transfers); err != nil {
 			return err
+		}
+		for i := range transfers {
+			r.Members[i].Seal = &transfers[i].made
 		}
 		return s.top.Sync(work)
 	})
@@ -189,6 +209,10 @@ func (s *Store) OpenImage(ctx context.Context, snapshot string) (image *os.File,
 		}
 		if from.Layout != Image {
 			return nil, fault.Invalid.Errorf("a snapshot of a directory has no blocks; use the layout %s", Image)
+		}
+		found, err := in.top.SealOfFile(from.path)
+		if err := cmp.Or(err, from.verify(found)); err != nil {
+			return nil, err
 		}
 		size = from.Size
 		return in.top.Open(from.path, os.O_RDONLY)

@@ -69,6 +69,8 @@ type Store struct {
 	// Suffix ends every handle.
 	Suffix string
 	Sizing Sizing
+	// OneHost means that every server of the store runs on this kernel, whose file locks then keep them apart.
+	OneHost bool
 
 	marking sync.Mutex
 	// placing covers the check that a chosen directory is free, and its taking.
@@ -98,9 +100,17 @@ func within[T any](ctx context.Context, s *Store, why intent, changing string, w
 	var result, none T
 	err := s.Host.Enter(ctx, changing, func(top tree.Dir) (err error) {
 		in := openStore{s, top}
-		if err = in.checkMarker(why); err == nil {
-			result, err = work(in)
+		if err := in.checkMarker(why); err != nil {
+			return err
 		}
+		if changing != "" && s.OneHost {
+			unlock, err := in.lock(changing)
+			if err != nil {
+				return err
+			}
+			defer unlock()
+		}
+		result, err = work(in)
 		return err
 	})
 	if err != nil {

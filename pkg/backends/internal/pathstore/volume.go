@@ -35,7 +35,7 @@ func (e Entry) Usable() error {
 }
 
 func (e Entry) volume() backends.Volume {
-	v := backends.Volume{Handle: e.Handle, Size: e.Size}
+	v := backends.Volume{Handle: e.Handle, Size: e.Size, Format: e.Format}
 	if e.recorded {
 		v.Origin = &backends.Origin{Volume: e.FromVolume, Snapshot: e.FromSnapshot}
 	}
@@ -195,11 +195,10 @@ func (s *Store) Expand(ctx context.Context, ref backends.Ref, size int64) (int64
 		if err != nil || e.Size >= size {
 			return e.Size, err
 		}
-		release, err := in.admit(e, size)
-		if err != nil {
+		if err := in.admit(e, size); err != nil {
 			return 0, err
 		}
-		defer release()
+		defer in.release(e.Handle)
 		e.Size = size
 		if err := in.resize(e.record, e.Path); err != nil || !e.recorded {
 			return size, err

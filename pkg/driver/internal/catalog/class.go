@@ -51,7 +51,7 @@ func (c *Catalog) Class(ctx context.Context, parameters map[string]string) (Clas
 
 // VolumeClass reads a volume's attributes, and returns its handle. An attribute "backend" makes it static, in no store.
 func (c *Catalog) VolumeClass(ctx context.Context, id string, attributes map[string]string) (class Class, handle string, err error) {
-	p := params.New(attributes)
+	p := params.Attributes(attributes)
 	var s *Store
 	if _, _, ours := VolumeID.Parse(id); ours || !p.Has("backend") {
 		if s, handle, err = c.Resolve(ctx, VolumeID, id); err != nil {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 	"sync"
 	"time"
@@ -28,21 +29,64 @@ const freezeMark = "v1 "
 func ContentsKey(id string) string { return "the contents of " + id }
 
 // Writers keeps these volumes fit to copy for the rest of the operation, and returns what writes to them on this node.
-func (n *Node) Writers(ctx context.Context, ids ...string) (backends.Writers, error) {
+func (n *Node) Writers(ctx context.Context, sources ...Source) (backends.Writers, error) {
 	w := writers{node: n}
-	for _, id := range ids {
-		if err := operation.Share(ctx, ContentsKey(id)); err != nil {
+	for _, source := range sources {
+		if err := operation.Share(ctx, ContentsKey(source.ID)); err != nil {
 			return nil, err
 		}
-		record, _, err := n.Record(id)
-		if volume, ok := n.connected(record); ok && volume.onDevice() && !volume.Options.ReadOnly {
-			err = w.add(ctx, volume)
+		record, _, err := n.Record(source.ID)
+		switch volume, ok := n.connected(record); {
+		case err != nil:
+		case !ok:
+			err = w.addUnrecorded(ctx, source.Storage)
+		case volume.onDevice() && !volume.Options.ReadOnly:
+			err = cmp.Or(n.checkIntact(ctx, record, source.Storage), w.add(ctx, volume))
 		}
 		if err != nil {
 			return nil, err
 		}
 	}
 	return w, nil
+}
+
+// Source is a volume that is to be copied.
+type Source struct {
+	ID string
+	Storage
+}
+
+// checkIntact refuses to copy from a store that no longer holds what the volume's pods see.
+func (n *Node) checkIntact(ctx context.Context, record Record, storage Storage) error {
+	examiner, ok := storage.Adapter.(backends.Examiner)
+	if !ok || !storage.NodeLocal {
+		return nil
+	}
+	for _, problem := range examiner.Examine(ctx, n.link(&record, storage)) {
+		if problem.Severity == backends.DataLoss {
+			return fault.Precondition.Errorf("%s", problem.Message)
+		}
+	}
+	return nil
+}
+
+// addUnrecorded asks the kernel, since a volume stays mounted when the state directory is lost.
+func (w *writers) addUnrecorded(ctx context.Context, storage Storage) error {
+	locator, ok := storage.Adapter.(backends.Locator)
+	if !ok {
+		return nil
+	}
+	device, err := locator.Locate(ctx, storage.Handle)
+	if err != nil || device == "" {
+		return nil // the copy reports a source that it cannot find
+	}
+	path, err := mounter.MountOf(device)
+	if path == "" {
+		w.devices = append(w.devices, device)
+		return err
+	}
+	w.filesystems = append(w.filesystems, path)
+	return operation.Share(ctx, path, filepath.Dir(path)) // it is a target, or below a staging path
 }
 
 type writers struct {
@@ -116,6 +160,14 @@ func (n *Node) freezeOf(path string) *freeze {
 		n.freezes[path] = &freeze{path: path, mark: n.file(frozenDir, path)}
 	}
 	return n.freezes[path]
+}
+
+// frozenByAnother reports whether another process, which may have been killed, has marked the mount as frozen.
+func (n *Node) frozenByAnother(path string) bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	_, err := os.Stat(n.file(frozenDir, path))
+	return err == nil && n.freezes[path] == nil
 }
 
 func (f *freeze) join() (err error) {

@@ -38,6 +38,7 @@ func (n *Node) Grow(ctx context.Context, id string, size int64, storage Storage)
 			return 0, err
 		}
 	}
+	have = volume.Device.Size() // less a LUKS header
 	if volume.Options.Block {
 		return have, n.growViews(volume)
 	}

@@ -155,6 +155,10 @@ func (n *Node) Examine(ctx context.Context, record Record, storage Storage) Repo
 		usage := volume.usage(status)
 		report.Size, report.Used = usage.Bytes.Total, usage.Bytes.Used
 		volume.examineFilesystem(&report, usage)
+		if n.frozenByAnother(volume.mountPoint()) {
+			report.addf(backends.Degraded, "Frozen", "a snapshot has frozen its filesystem; "+
+				"if the driver is not running, start it, and it thaws that")
+		}
 	}
 	for _, target := range n.targetsOf(record.ID) {
 		report.Targets = append(report.Targets, Target{Path: target.Path, SubPath: string(target.Options.SubPath), ReadOnly: target.Options.ReadOnly})

@@ -142,7 +142,7 @@ func TestOnlyANewWriterOfALocalDeviceWaitsForACopy(t *testing.T) {
 		req := stageRequest(t, &adapter{})
 		req.Storage.NodeLocal, req.Device, req.Filesystem.ReadOnly = c.local, c.device, c.readOnly
 		err := runner.Run(t.Context(), spec, func(ctx context.Context) error {
-			_, err := n.Writers(ctx, id)
+			_, err := n.Writers(ctx, Source{ID: id})
 			must(t, err)
 			return runner.Run(t.Context(), spec, func(ctx context.Context) error { return n.Stage(ctx, req) })
 		})

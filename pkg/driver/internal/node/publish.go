@@ -35,6 +35,11 @@ func (n *Node) Publish(ctx context.Context, req PublishRequest) error {
 	if done, err := n.published(ctx, volume, target); done || err != nil {
 		return err
 	}
+	if volume.halted() {
+		if err := n.restart(ctx, volume, req); err != nil {
+			return err
+		}
+	}
 	if err := volume.allows(req); err != nil {
 		return err
 	}

@@ -111,7 +111,7 @@ func (n *Node) serves(id string) bool {
 		return false
 	}
 	point, err := mounter.Inspect(volume.mountPoint())
-	return err == nil && volume.shows(point)
+	return err == nil && volume.shows(point) && !volume.halted()
 }
 
 // unsettled keeps kubelet from taking a failure as final, after which it would never call for the teardown.
@@ -281,7 +281,9 @@ func (n *Node) mountFilesystem(ctx context.Context, previous staged, device bloc
 	if err != nil {
 		return err
 	}
-	if !point.Mounted || point.Dev != device.Number {
+	// A mount that is made while pods hold a halted filesystem would be of that same one.
+	restart := !fs.ReadOnly && point.Dev == device.Number && halted(device, path) && !n.hasPods(previous.ID)
+	if !point.Mounted || point.Dev != device.Number || restart {
 		if path, err = n.vacate(ctx, previous, previous.connection); err != nil {
 			return err
 		}
@@ -291,6 +293,9 @@ func (n *Node) mountFilesystem(ctx context.Context, previous staged, device bloc
 	}
 	if fs.ReadOnly || !mounted(path) {
 		return nil
+	}
+	if halted(device, path) {
+		return errHalted
 	}
 	n.thawIfUnused(ctx, previous)
 	// A restored or offline-expanded volume is larger than its filesystem. Failing to grow must not keep the data from its user.

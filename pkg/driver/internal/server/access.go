@@ -87,7 +87,9 @@ func widestAccess(ctx context.Context, c catalog.Class, capabilities []*csi.Volu
 		widest.MultiNode = widest.MultiNode || a.MultiNode
 		widest.ReadOnly = widest.ReadOnly && a.ReadOnly
 		widest.Filesystem = cmp.Or(widest.Filesystem, a.Filesystem)
-		widest.filesystem.Default = cmp.Or(widest.filesystem.Default, a.filesystem.Default)
+		if widest.filesystem.Default == "" {
+			widest.filesystem = a.filesystem
+		}
 	}
 	return widest, nil
 }
@@ -121,6 +123,17 @@ func sizeFor(r *csi.CapacityRange, step, floor, usual int64) (int64, error) {
 		return 0, fault.OutOfRange.Errorf("sizes here start at %d bytes and go in steps of %d, and none lies from %d to the limit of %d", max(floor, step), step, r.GetRequiredBytes(), limit)
 	}
 	return (size-1)/step*step + step, nil
+}
+
+// widened returns the range of sizes on the backend that leave the user a size in r.
+func widened(r *csi.CapacityRange, overhead int64) *csi.CapacityRange {
+	widen := func(size int64) int64 {
+		if size <= 0 {
+			return size
+		}
+		return min(size, math.MaxInt64-overhead) + overhead
+	}
+	return &csi.CapacityRange{RequiredBytes: widen(r.GetRequiredBytes()), LimitBytes: widen(r.GetLimitBytes())}
 }
 
 func withinRange(size int64, r *csi.CapacityRange) bool {

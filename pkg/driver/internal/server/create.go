@@ -3,6 +3,7 @@ package server
 import (
 	"cmp"
 	"context"
+	"fmt"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 
@@ -10,7 +11,7 @@ import (
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/params"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
-	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
+	"github.com/hawser-csi/hawser/pkg/mounter"
 )
 
 // creation is a CreateVolume request that has been checked.
@@ -82,24 +83,6 @@ func (d *Driver) planCreation(ctx context.Context, req *csi.CreateVolumeRequest)
 	return c, err
 }
 
-func originOf(s *catalog.Store, source *csi.VolumeContentSource) (origin backends.Origin, err error) {
-	if source == nil {
-		return origin, nil
-	}
-	if _, err := catalog.Ability[backends.Snapshotter](s, "restore snapshots or clone volumes"); err != nil {
-		return origin, err
-	}
-	switch {
-	case source.GetSnapshot().GetSnapshotId() != "":
-		origin.Snapshot, err = s.HandleIn(catalog.SnapshotID, source.GetSnapshot().GetSnapshotId())
-	case source.GetVolume().GetVolumeId() != "":
-		origin.Volume, err = s.HandleIn(catalog.VolumeID, source.GetVolume().GetVolumeId())
-	default:
-		err = fault.Invalid.Errorf("the content source names neither a snapshot nor a volume")
-	}
-	return origin, err
-}
-
 func planChange(s *catalog.Store, mutable map[string]string) (func(context.Context, backends.Ref) error, error) {
 	modifier, err := catalog.Ability[backends.Modifier](s, "take mutable parameters")
 	if err != nil {
@@ -111,28 +94,65 @@ func planChange(s *catalog.Store, mutable map[string]string) (func(context.Conte
 }
 
 func (d *Driver) create(ctx context.Context, c creation, capacity *csi.CapacityRange) (backends.Volume, error) {
-	originSize, originErr := d.sizeOfOrigin(ctx, c)
-	size, err := sizeFor(capacity, c.class.Traits.SizeStep, minSize(c.class, c.access), cmp.Or(originSize, defaultSize))
+	overhead := c.overhead()
+	from, originErr := lookUpOrigin(ctx, c)
+	usual := cmp.Or(from.size, defaultSize+overhead)
+	size, err := sizeFor(widened(capacity, overhead), c.class.Traits.SizeStep, minSize(c.class, c.access), usual)
 	if err := cmp.Or(err, fault.NotFound.Ignore(originErr)); err != nil {
 		return backends.Volume{}, err
 	}
-	if size < originSize {
-		originErr = fault.OutOfRange.Errorf("its source has %d bytes; ask for at least as many", originSize)
+	if originErr == nil {
+		c.request.Format, originErr = c.formatOf(ctx, from)
 	}
-	if originErr != nil { // which does not matter if the source grew, or was deleted, after an earlier attempt succeeded
+	if originErr == nil && size < from.size {
+		originErr = fault.OutOfRange.Errorf("its source has %d bytes; ask for at least as many", from.size-overhead)
+	}
+	if originErr == nil {
+		originErr = d.tryMkfs(ctx, c, size)
+	}
+	if originErr != nil { // which does not matter if the source changed after an earlier attempt succeeded
 		if _, err := c.provisioner.Volume(ctx, c.request.Ref); err != nil {
 			return backends.Volume{}, cmp.Or(fault.NotFound.Ignore(err), originErr)
 		}
 	}
-	c.request.Size = size
-	return c.provisioner.Create(ctx, c.request)
+	c.request.Size, c.request.SmallSectors = size, c.access.filesystem.Mkfs.SmallSectors()
+	volume, err := c.provisioner.Create(ctx, c.request)
+	if format, known := catalog.ParseFormat(volume.Format); known && format.Encrypted != c.class.Encrypted {
+		return volume, fault.Exists.Errorf("it already exists, with encrypted set to %t", format.Encrypted)
+	} else if !known && volume.Size >= size {
+		volume.Size -= overhead
+	}
+	return volume, err
+}
+
+// overhead makes room for a LUKS header. Where the store will not remember it, so that snapshots will seem
+// that much larger, only a raw volume gets it: a filesystem has less than its size in any case.
+func (c creation) overhead() int64 {
+	if c.class.Encrypted && (c.class.Traits.KeepsFormat || c.access.Block) {
+		return mounter.LUKSHeaderBytes
+	}
+	return 0
+}
+
+func (d *Driver) tryMkfs(ctx context.Context, c creation, size int64) error {
+	fs := c.access.filesystem
+	if len(fs.Mkfs) == 0 {
+		return nil
+	}
+	if c.class.Encrypted {
+		size -= mounter.LUKSHeaderBytes
+	}
+	if err := fs.Mkfs.Try(ctx, fs.Default, size, d.options.StateDir); err != nil {
+		return fmt.Errorf(`key "mkfsOptions": %w`, err)
+	}
+	return nil
 }
 
 // finish judges whether the volume, which may have existed, is the one asked for, and gives it its mutable parameters.
 func (c creation) finish(ctx context.Context, volume backends.Volume, capacity *csi.CapacityRange) error {
-	switch {
-	case !withinRange(volume.Size, capacity):
-		return fault.Exists.Errorf("it already exists with %d bytes, which is outside the range asked for", volume.Size)
+	switch size := volume.Size - catalog.Overhead(volume.Format); {
+	case !withinRange(size, capacity):
+		return fault.Exists.Errorf("it already exists with %d bytes, which is outside the range asked for", size)
 	case volume.Origin != nil && *volume.Origin != c.request.Origin:
 		return fault.Exists.Errorf("it already exists, made from another source")
 	case c.modify != nil:
@@ -143,25 +163,11 @@ func (c creation) finish(ctx context.Context, volume backends.Volume, capacity *
 	return nil
 }
 
-// sizeOfOrigin also keeps a snapshot from being deleted during its restore.
-func (d *Driver) sizeOfOrigin(ctx context.Context, c creation) (int64, error) {
-	s, origin := c.class.Store, c.request.Origin
-	switch {
-	case origin.Volume != "":
-		source, err := c.provisioner.Volume(ctx, backends.Ref{Handle: origin.Volume, Secrets: c.request.Secrets})
-		return source.Size, err
-	case origin.Snapshot != "":
-		if err := operation.Share(ctx, catalog.SnapshotID.Encode(s.Name, origin.Snapshot)); err != nil {
-			return 0, err
-		}
-		source, err := s.Adapter.(backends.Snapshotter).Snapshot(ctx, backends.Ref{Handle: origin.Snapshot, Secrets: c.request.Secrets})
-		return source.Size, err
-	}
-	return 0, nil
-}
-
 func (d *Driver) describeVolume(s *catalog.Store, volume backends.Volume) *csi.Volume {
-	described := &csi.Volume{VolumeId: catalog.VolumeID.Encode(s.Name, volume.Handle), CapacityBytes: volume.Size, AccessibleTopology: d.topologyOf(s)}
+	described := &csi.Volume{
+		VolumeId: catalog.VolumeID.Encode(s.Name, volume.Handle), AccessibleTopology: d.topologyOf(s),
+		CapacityBytes: max(0, volume.Size-catalog.Overhead(volume.Format)),
+	}
 	switch origin := volume.Origin; {
 	case origin == nil:
 	case origin.Snapshot != "":

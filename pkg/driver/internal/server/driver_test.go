@@ -130,3 +130,25 @@ func TestRequestsAreLoggedWithoutWhatMayBeSecret(t *testing.T) {
 		t.Error("logging changed the request")
 	}
 }
+
+func TestAStoreMayMoveUnderItsVolumes(t *testing.T) {
+	d := mustDriver(t, `stores: {nas: {backend: nfs, server: new.example, path: /new}, ceph: {backend: rbd, monitors: new.example},
+  flex: {backend: scaleio, gateway: "https://new.example", system: s, protectionDomain: d, storagePool: p}}`, ModeAll)
+	for _, c := range []struct {
+		store, key, value string
+		address           bool
+	}{
+		{"nas", "server", "old.example", true}, {"ceph", "monitors", "old.example", true}, {"ceph", "adminId", "old", true},
+		{"flex", "gateway", "https://old.example", true}, {"nas", "share", "/old", false}, {"ceph", "pool", "old", false},
+	} {
+		keys, id := map[string]string{"store": c.store, c.key: c.value}, "v1:"+c.store+":x"
+		wantText(t, d.ValidateClass(keys), c.key)
+		if err := d.ValidateVolume(id, keys); (err == nil) != c.address {
+			t.Errorf("a hand-written volume with %s: got %v", c.key, err)
+		}
+		keys["storage.kubernetes.io/csiProvisionerIdentity"] = "1"
+		if err := d.ValidateVolume(id, keys); err != nil {
+			t.Error(err)
+		}
+	}
+}

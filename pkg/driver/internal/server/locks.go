@@ -27,11 +27,12 @@ func (d *Driver) lockForCopy(
 	if err := operation.Lock(ctx, made, node.ContentsKey(made)); err != nil {
 		return nil, err
 	}
-	var ids []string
+	var volumes []node.Source
 	for _, handle := range sources {
 		if handle != "" {
-			ids = append(ids, catalog.VolumeID.Encode(s.Name, handle))
+			id := catalog.VolumeID.Encode(s.Name, handle)
+			volumes = append(volumes, node.Source{ID: id, Storage: storageOf(ctx, s, handle)})
 		}
 	}
-	return d.node.Writers(ctx, ids...)
+	return d.node.Writers(ctx, volumes...)
 }

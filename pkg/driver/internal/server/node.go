@@ -187,9 +187,8 @@ func lasting(err error, capacity *csi.CapacityRange) bool {
 
 // expandIfLocal grows a volume that no controller can reach, and returns the size that the node must see.
 func expandIfLocal(ctx context.Context, s *catalog.Store, handle string, capacity *csi.CapacityRange) (int64, error) {
-	size, err := sizeFor(capacity, s.Traits.SizeStep, 0, 0)
-	if err != nil || !s.NodeLocal() {
+	if _, err := sizeFor(capacity, s.Traits.SizeStep, 0, 0); err != nil || !s.NodeLocal() {
 		return capacity.GetRequiredBytes(), err
 	}
-	return expand(ctx, s, backends.Ref{Handle: handle}, size, capacity)
+	return expand(ctx, s, backends.Ref{Handle: handle}, capacity)
 }

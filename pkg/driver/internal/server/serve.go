@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
@@ -46,6 +47,13 @@ func (d *Driver) Serve(ctx context.Context, endpoints Endpoints) error {
 		return err
 	}
 	defer listener.Close()
+	if d.options.Mode != ModeController {
+		release, err := claimStateDir(d.options.StateDir)
+		if err != nil {
+			return fmt.Errorf("--state-dir: %w", err)
+		}
+		defer release()
+	}
 	d.resumeWriters()
 	register := endpoints.KubeletDir != "" && d.options.Mode != ModeController
 	if register {
@@ -145,5 +153,16 @@ func (d *Driver) drain(server *grpc.Server) {
 	d.resumeWriters()
 	if err := d.catalog.Close(); err != nil {
 		klog.ErrorS(err, "A store did not close")
+	}
+}
+
+// Thaw ends the freezes of a server that is not running.
+func Thaw(stateDir string) {
+	if _, err := os.Stat(stateDir); err != nil {
+		return
+	}
+	if release, err := claimStateDir(stateDir); err == nil {
+		node.ThawAll(stateDir)
+		release()
 	}
 }

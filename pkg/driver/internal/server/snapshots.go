@@ -95,7 +95,8 @@ func (d *Driver) lookUpSnapshot(ctx context.Context, id string, secrets map[stri
 func describeSnapshot(s *catalog.Store, snapshot backends.Snapshot) *csi.Snapshot {
 	described := &csi.Snapshot{
 		SnapshotId: catalog.SnapshotID.Encode(s.Name, snapshot.Handle), SourceVolumeId: catalog.VolumeID.Encode(s.Name, snapshot.Volume),
-		SizeBytes: snapshot.Size, CreationTime: timestamppb.New(snapshot.Created), ReadyToUse: true,
+		SizeBytes:    max(0, snapshot.Size-catalog.Overhead(snapshot.Format)),
+		CreationTime: timestamppb.New(snapshot.Created), ReadyToUse: true,
 	}
 	if snapshot.Group != "" {
 		described.GroupSnapshotId = catalog.GroupID.Encode(s.Name, snapshot.Group)

@@ -10,6 +10,7 @@ import (
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
+	"github.com/hawser-csi/hawser/pkg/mounter"
 )
 
 func (d controllerServer) DeleteVolume(ctx context.Context, req *csi.DeleteVolumeRequest) (*csi.DeleteVolumeResponse, error) {
@@ -94,20 +95,33 @@ func (d controllerServer) ControllerExpandVolume(ctx context.Context, req *csi.C
 	}
 	size, err := sizeFor(req.GetCapacityRange(), s.Traits.SizeStep, 0, 0)
 	if err == nil && d.reaches(s) { // else the node grows it
-		size, err = expand(ctx, s, ref, size, req.GetCapacityRange())
+		size, err = expand(ctx, s, ref, req.GetCapacityRange())
 	}
 	onNode := s.Traits.Device || req.GetVolumeCapability().GetBlock() != nil
 	return &csi.ControllerExpandVolumeResponse{CapacityBytes: size, NodeExpansionRequired: onNode}, err
 }
 
-func expand(ctx context.Context, s *catalog.Store, ref backends.Ref, size int64, capacity *csi.CapacityRange) (int64, error) {
+// expand returns the size that the volume's user gets.
+func expand(ctx context.Context, s *catalog.Store, ref backends.Ref, capacity *csi.CapacityRange) (int64, error) {
 	expander, err := catalog.Ability[backends.Expander](s, "grow volumes")
 	if err != nil {
 		return 0, err
 	}
-	if size, err = expander.Expand(ctx, ref, size); err != nil {
+	var volume backends.Volume
+	if s.Traits.KeepsFormat {
+		if volume, err = s.Adapter.(backends.Provisioner).Volume(ctx, ref); err != nil {
+			return 0, err
+		}
+	}
+	overhead := catalog.Overhead(volume.Format)
+	size, err := sizeFor(widened(capacity, overhead), s.Traits.SizeStep, 0, 0)
+	if err == nil {
+		size, err = expander.Expand(ctx, ref, size)
+	}
+	if err != nil {
 		return 0, err
 	}
+	size -= overhead
 	if !withinRange(size, capacity) {
 		return 0, fault.OutOfRange.Errorf("it has %d bytes, which is outside the range asked for, and volumes do not shrink", size)
 	}
@@ -141,6 +155,12 @@ func (d controllerServer) GetCapacity(ctx context.Context, req *csi.GetCapacityR
 		}
 	}
 	bytes, err := available(ctx, c)
+	if c.Encrypted {
+		bytes = max(0, bytes-mounter.LUKSHeaderBytes)
+	}
+	if step := c.Traits.SizeStep; c.Traits.NodeLocal && step > 0 { // so that a claim of this very size fits
+		bytes -= bytes % step
+	}
 	return &csi.GetCapacityResponse{AvailableCapacity: bytes}, err
 }
 

@@ -1,0 +1,111 @@
+package tree
+
+import (
+	"context"
+	"encoding/binary"
+	"hash/crc32"
+	"hash/fnv"
+	"slices"
+
+	"golang.org/x/sys/unix"
+)
+
+// Seal sums up a copy, so that a later copy of that copy shows whether it is still whole. Stores keep it.
+type Seal struct {
+	// Shape covers names, types and sizes.
+	Shape uint64 `json:"shape,string"`
+	// Contents covers the data, unless that is Unread because it was reflinked. Times stands in for it then.
+	Contents uint64 `json:"contents,string"`
+	Times    uint64 `json:"times,string"`
+	Unread   bool   `json:"unread,omitempty"`
+}
+
+// Differs says how what a later seal covers has changed, if it has.
+func (s Seal) Differs(later Seal) string {
+	switch unread := s.Unread || later.Unread; {
+	case s.Shape != later.Shape:
+		return "a file is missing, new or of another size"
+	case !unread && s.Contents != later.Contents:
+		return "its data does not match its checksum"
+	case unread && s.Times != later.Times:
+		return "a file was modified"
+	}
+	return ""
+}
+
+// SealOfFile returns the seal that a reflink of the file name would have.
+func (d Dir) SealOfFile(name string) (seal Seal, err error) {
+	stat, err := d.Lstat(name)
+	f := factsOf(&stat)
+	f.unread = true
+	seal.add(0, f)
+	return seal, err
+}
+
+// facts are what a seal takes from one entry.
+type facts struct {
+	kind, checksum uint32
+	size, modified int64
+	unread         bool
+}
+
+func factsOf(stat *unix.Stat_t) facts {
+	f := facts{kind: stat.Mode & unix.S_IFMT}
+	if f.kind == unix.S_IFREG {
+		f.size, f.modified = stat.Size, stat.Mtim.Nano()
+	}
+	return f
+}
+
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+
+// read takes the blocks that are not zeros one by one, so that the sum does not depend on where the holes are.
+func (f *facts) read(offset int64, data []byte) {
+	for block := range slices.Chunk(data, BlockSize) {
+		f.checksum = crc32.Update(f.checksum^uint32(offset/BlockSize), castagnoli, block)
+		offset += BlockSize
+	}
+}
+
+// add does not depend on the order of the entries.
+func (s *Seal) add(path uint64, f facts) {
+	s.Shape += mix(path, "", int64(f.kind), f.size)
+	s.Contents += mix(path, "", int64(f.checksum))
+	s.Times += mix(path, "", f.modified)
+	s.Unread = s.Unread || f.unread
+}
+
+func mix(seed uint64, name string, numbers ...int64) uint64 {
+	data := append(binary.LittleEndian.AppendUint64(nil, seed), name...)
+	for _, number := range numbers {
+		data = binary.LittleEndian.AppendUint64(data, uint64(number))
+	}
+	sum := fnv.New64a()
+	sum.Write(data)
+	return sum.Sum64()
+}
+
+// Survey is a file or tree at one moment.
+type Survey struct {
+	// Stamp changes when anything in it does, unless both changes fall within one tick of the filesystem's clock.
+	Stamp uint64
+	// Bytes is the space that it takes.
+	Bytes int64
+}
+
+// Survey looks at every entry of the file or tree name, and reads no data.
+func (d Dir) Survey(ctx context.Context, name string) (survey Survey, err error) {
+	err = d.walk(ctx, name, visitor{enter: func(parent Dir, name string) (bool, error) {
+		stat, err := parent.Lstat(name)
+		if err != nil {
+			return false, IgnoreMissing(err)
+		}
+		survey.Stamp += mix(stat.Ino, "", stat.Size, stat.Ctim.Nano())
+		if isDir(&stat) {
+			stat.Nlink = 1
+		}
+		survey.Bytes += stat.Blocks * 512 / max(int64(stat.Nlink), 1)
+		return isDir(&stat), nil
+	}})
+	return survey, err
+}

@@ -1,0 +1,33 @@
+package pathstore
+
+import (
+	"errors"
+	"hash/fnv"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/linux/tree"
+)
+
+// lock keeps other processes from changing a handle. It locks a byte of the marker, so a full disk does not stop it.
+func (s openStore) lock(handle string) (unlock func(), err error) {
+	file, err := s.top.Open(markerFile, os.O_WRONLY)
+	if err != nil {
+		return func() {}, tree.IgnoreMissing(err) // a store that has made nothing
+	}
+	sum := fnv.New64a()
+	sum.Write([]byte(handle))
+	set := func(kind int16) error {
+		return unix.FcntlFlock(file.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: kind, Start: int64(sum.Sum64() >> 2), Len: 1})
+	}
+	if err := set(unix.F_WRLCK); errors.Is(err, unix.EAGAIN) {
+		file.Close()
+		return nil, fault.Busy.Errorf("another server is changing it in %s; run one server for each store", s.Where)
+	}
+	return func() {
+		_ = set(unix.F_UNLCK) // a child that is being started may hold a copy of the descriptor
+		file.Close()
+	}, nil
+}

@@ -1,0 +1,78 @@
+package catalog
+
+import (
+	"bytes"
+	"strings"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/mounter"
+)
+
+// Format is what a class fixes about a volume's bytes. A copy has its source's.
+type Format struct {
+	Encrypted bool
+	// Filesystem is empty for a raw block volume.
+	Filesystem string
+}
+
+const formatVersion, encryptedWord, plainWord = "v1", "luks", "plain"
+
+// Encode gives v1.plain.ext4, v1.luks. and the like.
+func (f Format) Encode() backends.Format {
+	word := plainWord
+	if f.Encrypted {
+		word = encryptedWord
+	}
+	return backends.Format(formatVersion + "." + word + "." + f.Filesystem)
+}
+
+// ParseFormat fails for the volumes of release 0.1.0, and for those of a store that keeps no format.
+func ParseFormat(noted backends.Format) (f Format, known bool) {
+	words := strings.Split(string(noted), ".")
+	if len(words) < 3 || words[0] != formatVersion {
+		return Format{}, false
+	}
+	return Format{Encrypted: words[1] == encryptedWord, Filesystem: words[2]}, true
+}
+
+// Overhead returns how many of a volume's bytes on the backend are not part of its size.
+func Overhead(noted backends.Format) int64 {
+	if f, _ := ParseFormat(noted); f.Encrypted {
+		return mounter.LUKSHeaderBytes
+	}
+	return 0
+}
+
+// SampleBytes reaches a LUKS header's account of its first key.
+const SampleBytes = 8 << 10
+
+// WithSample returns the format of a source whose first bytes are head, for a copy that is raw or not.
+func (f Format) WithSample(known bool, head []byte, raw bool) (Format, error) {
+	found := mounter.Sniff(head)
+	// A pod may keep a LUKS of its own on a raw volume. Hawser's has this cost.
+	ours := bytes.Contains(head, []byte(`"time":4,"memory":65536,`))
+	switch {
+	case known && f.Encrypted:
+		return f, nil
+	case found == mounter.LUKS:
+		return Format{Encrypted: !raw || !known && ours}, nil
+	case found == "" && !raw:
+		return f, fault.Invalid.Errorf("its source holds data but neither ext4 nor xfs; ask for a raw block volume")
+	}
+	return Format{Filesystem: found}, nil
+}
+
+// Admits fails if a copy of a source in this format could not be used as want says. An empty filesystem is any.
+func (f Format) Admits(want Format) error {
+	switch {
+	case f.Encrypted && !want.Encrypted:
+		return fault.Invalid.Errorf(`its source is encrypted; use a class with encrypted: "true" and the same passphrase`)
+	case !f.Encrypted && want.Encrypted:
+		return fault.Invalid.Errorf("its source is not encrypted, and a copy cannot become so; use a class without encrypted")
+	case f.Filesystem != "" && want.Filesystem != "" && f.Filesystem != want.Filesystem:
+		return fault.Invalid.Errorf("its source holds %s, not %s; use a class whose fsType is %[1]s",
+			f.Filesystem, want.Filesystem)
+	}
+	return nil
+}

@@ -1,0 +1,98 @@
+package mounter
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hawser-csi/hawser/internal/base/command"
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/linux/loop"
+)
+
+// trialBytes bounds the filesystem that Try really makes, and so the space that its journal takes.
+const trialBytes = 1 << 30
+
+// Try fails if the options would not give a filesystem of this size that mounts. It has mkfs check them and,
+// where this process may mount, makes and mounts a small one in a nameless file in the directory scratch.
+func (o MkfsOptions) Try(ctx context.Context, fsType string, size int64, scratch string) error {
+	fd, err := unix.MemfdCreate("mkfs", unix.MFD_CLOEXEC)
+	if err != nil {
+		return err
+	}
+	empty := os.NewFile(uintptr(fd), "mkfs")
+	defer empty.Close()
+	if err := empty.Truncate(size); err != nil {
+		return err
+	}
+	dryRun := map[string]string{Ext4: "-n", XFS: "-N"}[fsType]
+	if err := o.run(ctx, fsType, pathOf(empty), dryRun); command.ExitCode(err) > 0 {
+		return fault.Invalid.Errorf("%s cannot be made with them: %w", fsType, err)
+	} else if err != nil {
+		return fault.Precondition.Ignore(err) // a controller need not have the program
+	}
+	if !CanMount() {
+		return nil
+	}
+	return o.tryMount(ctx, fsType, size, scratch)
+}
+
+// tryMount reports only what is the options' fault: a host that cannot hold the trial proves nothing.
+func (o MkfsOptions) tryMount(ctx context.Context, fsType string, size int64, scratch string) (verdict error) {
+	image, err := os.OpenFile(scratch, os.O_RDWR|unix.O_TMPFILE, 0o600)
+	if err != nil {
+		return nil
+	}
+	defer image.Close()
+	var fs unix.Statfs_t
+	err = errors.Join(image.Truncate(min(size, trialBytes)), unix.Fstatfs(int(image.Fd()), &fs))
+	if err != nil || int64(fs.Bavail)*fs.Frsize < 2*trialBytes {
+		return nil
+	}
+	_ = loop.Borrow(pathOf(image), func(device string) {
+		switch err := o.run(ctx, fsType, device); {
+		case err == nil:
+			verdict = mountNowhere(device, fsType)
+		case command.ExitCode(err) > 0 && size <= trialBytes:
+			verdict = fault.Invalid.Errorf("%s cannot be made with them: %w", fsType, err)
+		}
+	})
+	return verdict
+}
+
+func mountNowhere(device, fsType string) error {
+	log := followKernelLog()
+	defer log.close()
+	root, err := mountDetached(device, fsType)
+	switch {
+	case err == nil:
+		return unix.Close(root)
+	case errors.Is(err, unix.ENODEV), errors.Is(err, unix.EPERM): // this host mounts no such filesystem at all
+		return nil
+	}
+	return fault.Invalid.Errorf("the kernel does not mount the %s that they make: %w; %s",
+		fsType, err, log.about(filepath.Base(device), fsType))
+}
+
+// mountDetached returns the root of a mount that is in no tree, and ends when that is closed.
+func mountDetached(device, fsType string) (int, error) {
+	config, err := unix.Fsopen(fsType, unix.FSOPEN_CLOEXEC)
+	if err != nil {
+		return -1, err
+	}
+	defer unix.Close(config)
+	if err := errors.Join(unix.FsconfigSetString(config, "source", device), unix.FsconfigCreate(config)); err != nil {
+		return -1, err
+	}
+	return unix.Fsmount(config, unix.FSMOUNT_CLOEXEC, 0)
+}
+
+// pathOf names an open file to another process too.
+func pathOf(file *os.File) string {
+	self, _ := os.Readlink("/proc/self") // as this /proc numbers it
+	return fmt.Sprintf("/proc/%s/fd/%d", self, file.Fd())
+}

@@ -27,7 +27,7 @@ spec:
       backend: iscsi
       targetPortal: 192.0.2.1
       portals: "[2001:db8::1]:3260"
-      iqn: iqn.2003-01.example:orders
+      iqn: iqn.2003-01.com.example:orders
       lun: "1"
       chapAuthSession: "true"
     nodeStageSecretRef:

@@ -1,6 +1,6 @@
 # Volumes made by targetd, in a store such as:
 #
-#   san: {backend: iscsi, portals: [192.0.2.1], iqn: "iqn.2003-01.example:san",
+#   san: {backend: iscsi, portals: [192.0.2.1], iqn: "iqn.2003-01.com.example:san",
 #         targetd: {url: "https://san.example:18700", pool: vg0/thin}, secretDir: /etc/hawser/secrets/san}
 apiVersion: storage.k8s.io/v1
 kind: StorageClass

@@ -1,8 +1,10 @@
 package iscsi
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"hash/crc32"
 	"slices"
 	"strconv"
@@ -29,9 +31,46 @@ type export struct {
 	LUN       int    `json:"lun"`
 	// UUID identifies the volume. The pool that targetd lists is wrong when a volume group has two thin pools.
 	UUID string `json:"vol_uuid"`
+	Name string `json:"vol_name"`
+	Size int64  `json:"vol_size"`
+	Pool string `json:"pool"`
 }
 
 func (e export) isFor(initiator string) bool { return strings.EqualFold(e.Initiator, initiator) }
+
+// covers goes by name, for a volume that may not be listed. Names are unique in a volume group; of ZFS's nested pools
+// it can take one for another, so it serves only where targetd has the last word.
+func (a api) covers(e export, name string) bool {
+	group, _, _ := strings.Cut(a.pool, "/")
+	return e.Name == name && strings.HasPrefix(e.Pool+"/", group+"/")
+}
+
+func (a api) toNode(e export, name string) bool { return a.covers(e, name) && !e.isFor(probeInitiator) }
+
+func (a api) exports(ctx context.Context) ([]export, error) {
+	exports, err := list[export](ctx, a, "export_list", arguments{})
+	if r, _ := errors.AsType[refusal](err); r.reported.Code == codeNoPool {
+		err = fmt.Errorf("%w; targetd cannot list a target that exports a disk from outside its pools, "+
+			"so move that disk to another target", err)
+	}
+	return exports, err
+}
+
+// listedOrExported also finds a volume that a classic LVM snapshot hides, as long as a node has it.
+func (a api) listedOrExported(ctx context.Context, name string) (volumeInfo, error) {
+	v, err := a.volume(ctx, name)
+	if !errors.Is(err, fault.NotFound) || strings.HasPrefix(name, snapshotPrefix) {
+		return v, err
+	}
+	exports, listErr := a.exports(ctx)
+	if fault.Passing(listErr) {
+		return v, listErr
+	}
+	if i := slices.IndexFunc(exports, func(e export) bool { return e.Name == name && e.Pool == a.pool }); i >= 0 {
+		return volumeInfo{Name: name, Size: exports[i].Size, UUID: exports[i].UUID}, nil
+	}
+	return v, err
+}
 
 func (targetdStore) Identify(context.Context, backends.Secrets) (key, value string, err error) {
 	h, err := findHost()
@@ -51,13 +90,16 @@ func (s targetdStore) Connect(ctx context.Context, req backends.ConnectRequest) 
 
 func (s targetdStore) Attach(ctx context.Context, req backends.AttachRequest) (backends.Attachment, error) {
 	a := s.api(req.Secrets)
-	v, err := a.volume(ctx, req.Handle)
+	v, err := a.listedOrExported(ctx, req.Handle)
 	if err != nil {
 		return nil, err
 	}
 	initiator := req.Node.Tags[initiatorTag]
 	if !iscsiName.MatchString(initiator) {
 		return nil, fault.NotFound.Errorf("the node %s has no iSCSI initiator name; install open-iscsi on it, and restart the driver there", req.Node.Name)
+	}
+	if err := cmp.Or(s.checkTargetName(), checkInitiatorName(initiator)); err != nil {
+		return nil, err
 	}
 	var login chap
 	if s.target.sessionCHAP {
@@ -76,10 +118,11 @@ func (s targetdStore) Attach(ctx context.Context, req backends.AttachRequest) (b
 }
 
 func (a api) export(ctx context.Context, v volumeInfo, initiator string, shared bool, login chap) (int, error) {
-	exports, err := list[export](ctx, a, "export_list", arguments{})
+	exports, err := a.exports(ctx)
 	if err != nil {
 		return 0, err
 	}
+	exports = slices.DeleteFunc(exports, func(e export) bool { return e.isFor(probeInitiator) })
 	number, err := chooseLUN(exports, v.UUID, initiator, shared)
 	if err != nil {
 		return 0, err
@@ -90,7 +133,15 @@ func (a api) export(ctx context.Context, v volumeInfo, initiator string, shared 
 			return 0, err
 		}
 	}
-	return number, a.change(ctx, "export_create", arguments{"pool": a.pool, "vol": v.Name, "initiator_wwn": initiator, "lun": number})
+	return number, a.createExport(ctx, v.Name, initiator, number)
+}
+
+func (a api) createExport(ctx context.Context, name, initiator string, number int) error {
+	return a.change(ctx, "export_create", arguments{"pool": a.pool, "vol": name, "initiator_wwn": initiator, "lun": number})
+}
+
+func (a api) destroyExport(ctx context.Context, name, initiator string) error {
+	return a.change(ctx, "export_destroy", arguments{"pool": a.pool, "vol": name, "initiator_wwn": initiator})
 }
 
 func (a api) setLogin(ctx context.Context, initiator string, login chap) error {
@@ -130,22 +181,25 @@ func chooseLUN(exports []export, uuid, initiator string, shared bool) (int, erro
 
 // Detach cuts the node off whether or not it has let go, which targetd cannot tell; so it never reports a fence.
 func (s targetdStore) Detach(ctx context.Context, ref backends.Ref, node backends.Node) (fenced bool, err error) {
-	a := s.api(ref.Secrets)
-	v, err := a.volume(ctx, ref.Handle)
-	if err != nil {
-		return false, err
-	}
+	a, initiator := s.api(ref.Secrets), node.Tags[initiatorTag]
 	return false, s.exporting.Do(ctx, func() error {
-		exports, err := list[export](ctx, a, "export_list", arguments{})
+		exports, err := a.exports(ctx)
+		if _, refused := errors.AsType[refusal](err); refused && node.Name != "" {
+			return a.unexportUnlisted(ctx, ref.Handle, initiator)
+		}
 		for _, e := range exports {
-			if e.UUID == v.UUID && (node.Name == "" || e.isFor(node.Tags[initiatorTag])) {
-				err = errors.Join(err, a.unexport(ctx, v, e))
+			if a.covers(e, ref.Handle) && (node.Name == "" || e.isFor(initiator)) {
+				err = errors.Join(err, fault.NotFound.Ignore(a.destroyExport(ctx, ref.Handle, e.Initiator)))
 			}
 		}
 		return err
 	})
 }
 
-func (a api) unexport(ctx context.Context, v volumeInfo, e export) error {
-	return fault.NotFound.Ignore(a.change(ctx, "export_destroy", arguments{"pool": a.pool, "vol": v.Name, "initiator_wwn": e.Initiator}))
+// unexportUnlisted goes on until targetd finds no export, since each call ends one.
+func (a api) unexportUnlisted(ctx context.Context, name, initiator string) (err error) {
+	for err == nil && targetdName.MatchString(initiator) {
+		err = a.destroyExport(ctx, name, initiator)
+	}
+	return fault.NotFound.Ignore(err)
 }

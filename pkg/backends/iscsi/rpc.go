@@ -5,7 +5,10 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
+	"math"
 	"net/http"
+	"slices"
 	"strings"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
@@ -17,6 +20,7 @@ const rpcPath = "/targetrpc"
 
 // targetd's error codes.
 const (
+	codeUnexpected    = -1
 	codeNameInUse     = -50
 	codeNoVolume      = -103
 	codeNoPool        = -110
@@ -45,9 +49,10 @@ func (e rpcError) kind() fault.Kind {
 	switch {
 	case e.Code == codeNoVolume, e.Code == codeNoExport:
 		return fault.NotFound
-	case e.Code == codeNameInUse:
+	case e.Code == codeNameInUse, strings.Contains(e.Message, "already exists in volume group"):
 		return fault.Exists
-	case e.Code == codeNoPool, e.Code == codeDisabled, e.Code == codeNoMethod:
+	case e.Code == codeNoPool, e.Code == codeDisabled, e.Code == codeNoMethod,
+		strings.Contains(e.Message, "WWN not valid"):
 		return fault.Precondition
 	case e.Code == codeCommandFailed && strings.Contains(e.Message, "while exported"), strings.Contains(e.Message, "dependent clones"):
 		return fault.InUse
@@ -61,7 +66,7 @@ func (e rpcError) kind() fault.Kind {
 // refusal is an error that targetd itself reported.
 type refusal struct {
 	error
-	code int
+	reported rpcError
 }
 
 func (r refusal) Unwrap() error { return r.error }
@@ -69,7 +74,7 @@ func (r refusal) Unwrap() error { return r.error }
 // allocate is change for a call that needs bytes in the pool. Of a failure on ZFS, targetd does not pass on the cause.
 func (a api) allocate(ctx context.Context, method string, args arguments, bytes int64) error {
 	err := a.change(ctx, method, args)
-	if r, _ := errors.AsType[refusal](err); r.code == codeCommandFailed {
+	if r, _ := errors.AsType[refusal](err); r.reported.Code == codeCommandFailed {
 		if pool, poolErr := a.poolInfo(ctx); poolErr == nil && pool.Free < bytes {
 			return fault.NoSpace.Errorf("the pool %s has %d bytes free, and the volume needs %d: %w", a.pool, pool.Free, bytes, err)
 		}
@@ -93,6 +98,10 @@ func (a api) call(ctx context.Context, method string, args arguments) (json.RawM
 	if err != nil {
 		return nil, err
 	}
+	if reply.Status == http.StatusServiceUnavailable {
+		return nil, fmt.Errorf("%w; targetd answers so for 2 s after a wrong password from the same address, "+
+			"so check every Secret and client that uses it", reply.Unexpected())
+	}
 	if reply.Status != http.StatusOK {
 		return nil, reply.Unexpected()
 	}
@@ -104,7 +113,8 @@ func (a api) call(ctx context.Context, method string, args arguments) (json.RawM
 	case err != nil:
 		return nil, err
 	case body.Error != nil:
-		return nil, refusal{reply.Errorf(body.Error.kind(), "targetd %s: %s (code %d)", method, body.Error.Message, body.Error.Code), body.Error.Code}
+		e := *body.Error
+		return nil, refusal{reply.Errorf(e.kind(), "targetd %s: %s (code %d)", method, e.Message, e.Code), e}
 	case body.Result == nil:
 		return nil, fault.Unavailable.Errorf("targetd %s: the reply has no result; is %s targetd?", method, a.client.URL)
 	}
@@ -132,7 +142,26 @@ func list[T any](ctx context.Context, a api, method string, args arguments) ([]T
 type poolInfo struct {
 	Name string `json:"name"`
 	Type string `json:"type"`
+	Size int64  `json:"size"`
 	Free int64  `json:"free_size"`
+	// UUID is a number on ZFS.
+	UUID any `json:"uuid"`
+}
+
+func (p poolInfo) isLVM() bool {
+	_, number := p.UUID.(float64)
+	return !number
+}
+
+// available undoes a mistake of targetd's, which takes a thin pool's percentages of data and of metadata for millionths
+// of a percent. Only their sum can be had back, so this errs on the low side. A mended server never gives so small a use.
+func (p poolInfo) available() int64 {
+	const scale, largestSum = 1e8, 200
+	percent := math.Round(float64(p.Size-p.Free) / float64(p.Size) * scale)
+	if p.isLVM() && percent >= 0 && percent <= largestSum {
+		return p.Size * max(0, 100-int64(percent)) / 100
+	}
+	return p.Free
 }
 
 func (a api) poolInfo(ctx context.Context) (poolInfo, error) {
@@ -159,12 +188,14 @@ type volumeInfo struct {
 	UUID string `json:"uuid"`
 }
 
+// volumes are in order of name, so that of two snapshots with one handle, from two controllers, the earlier counts.
 func (a api) volumes(ctx context.Context) ([]volumeInfo, error) {
 	volumes, err := list[volumeInfo](ctx, a, "vol_list", arguments{"pool": a.pool})
 	if err == nil && len(volumes) == 0 {
 		// targetd checks only the volume group's name, and shows a misspelt thin pool as an empty one.
 		_, err = a.poolInfo(ctx)
 	}
+	slices.SortFunc(volumes, func(a, b volumeInfo) int { return strings.Compare(a.Name, b.Name) })
 	return volumes, err
 }
 
@@ -179,7 +210,7 @@ func (a api) find(ctx context.Context, fits func(name string) bool) (volumeInfo,
 			return v, nil
 		}
 	}
-	return volumeInfo{}, fault.NotFound.Errorf("it is not in the pool %s", a.pool)
+	return volumeInfo{}, fault.NotFound.Errorf("it is not in the pool %s, or has a classic LVM snapshot, which hides it", a.pool)
 }
 
 // volume never finds a snapshot, which to targetd is a writable volume like any other.

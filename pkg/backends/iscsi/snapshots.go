@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -64,7 +65,7 @@ func (s targetdStore) Snapshots(ctx context.Context, secrets backends.Secrets) (
 			ours = append(ours, snapshot)
 		}
 	}
-	return ours, err
+	return slices.CompactFunc(ours, func(a, b backends.Snapshot) bool { return a.Handle == b.Handle }), err
 }
 
 func (s targetdStore) CreateSnapshot(ctx context.Context, req backends.SnapshotRequest) (backends.Snapshot, error) {
@@ -80,7 +81,7 @@ func (s targetdStore) CreateSnapshot(ctx context.Context, req backends.SnapshotR
 		return backends.Snapshot{}, fault.Invalid.Errorf("a snapshot's name holds its volume's, which must be at most %d bytes", maxSourceName)
 	}
 	name := formatSnapshot(backends.Snapshot{Handle: req.Handle, Created: time.Now(), Volume: source.Name})
-	if err := a.copy(ctx, source.Name, name); err != nil {
+	if err := a.copy(ctx, source.Name, name); fault.Exists.Ignore(err) != nil {
 		return backends.Snapshot{}, err
 	}
 	return s.Snapshot(ctx, req.Ref)

@@ -82,7 +82,7 @@ func readTarget(p *params.Set, portals []address.Address) target {
 func readName(p *params.Set, key string) string {
 	name := p.String(key, "")
 	if name != "" && !iscsiName.MatchString(name) {
-		p.Fail(key, "%q is not an iSCSI name of at most 223 bytes, such as iqn.2003-01.example:disk", name)
+		p.Fail(key, "%q is not an iSCSI name of at most 223 bytes, such as iqn.2003-01.com.example:disk", name)
 	}
 	return name
 }

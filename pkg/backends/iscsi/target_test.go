@@ -13,7 +13,7 @@ import (
 	"github.com/hawser-csi/hawser/pkg/backends/params"
 )
 
-const testIQN = "iqn.2003-01.example:san"
+const testIQN = "iqn.2003-01.com.example:san"
 
 func TestStaticAttributes(t *testing.T) {
 	valid := map[string]string{"TargetPortal": " san ", "portals": "SAN:3260, [::1],", "iqn": testIQN, "lun": "0", "chapAuthSession": "True"}

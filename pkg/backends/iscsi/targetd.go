@@ -1,6 +1,7 @@
 package iscsi
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"strings"
@@ -65,12 +66,12 @@ func (s targetdStore) Traits(p *params.Set) backends.Traits {
 // Ping leaves the portals alone, since targetd closes them while nothing is exported.
 func (s targetdStore) Ping(ctx context.Context, secrets backends.Secrets) error {
 	_, err := s.api(secrets).poolInfo(ctx)
-	return err
+	return cmp.Or(s.checkTargetName(), err)
 }
 
 func (s targetdStore) Available(ctx context.Context, _ *params.Set, secrets backends.Secrets) (int64, error) {
 	pool, err := s.api(secrets).poolInfo(ctx)
-	return pool.Free, err
+	return pool.available(), err
 }
 
 // clusterTag tells this cluster's volumes and snapshots from those of others in the pool.
@@ -83,7 +84,7 @@ func (s targetdStore) VolumeHandle(name string) string {
 func (v volumeInfo) asVolume() backends.Volume { return backends.Volume{Handle: v.Name, Size: v.Size} }
 
 func (s targetdStore) Volume(ctx context.Context, ref backends.Ref) (backends.Volume, error) {
-	v, err := s.api(ref.Secrets).volume(ctx, ref.Handle)
+	v, err := s.api(ref.Secrets).listedOrExported(ctx, ref.Handle)
 	return v.asVolume(), err
 }
 
@@ -99,6 +100,9 @@ func (s targetdStore) Volumes(ctx context.Context, secrets backends.Secrets) ([]
 }
 
 func (s targetdStore) Create(ctx context.Context, req backends.CreateRequest) (backends.Volume, error) {
+	if err := s.checkTargetName(); err != nil {
+		return backends.Volume{}, err
+	}
 	a := s.api(req.Secrets)
 	v, err := a.volume(ctx, req.Handle)
 	missing := errors.Is(err, fault.NotFound)
@@ -120,7 +124,7 @@ func (a api) create(ctx context.Context, req backends.CreateRequest) (volumeInfo
 	v, err := a.volume(ctx, req.Handle)
 	if errors.Is(err, fault.NotFound) {
 		return v, fault.Precondition.Errorf("the thin pool %s refused the volume, and targetd made a thick one beside it that it cannot manage; "+
-			"mend the pool, and remove %s with lvremove", a.pool, req.Handle)
+			"mend the pool, and remove %s with lvremove, or its classic snapshot if it has one", a.pool, req.Handle)
 	}
 	return v, err
 }
@@ -158,16 +162,4 @@ func (s targetdStore) Expand(ctx context.Context, ref backends.Ref, size int64) 
 		v, err = a.grow(ctx, v, size)
 	}
 	return v.Size, err
-}
-
-// Delete relies on targetd to refuse a volume that is exported.
-func (s targetdStore) Delete(ctx context.Context, ref backends.Ref) error {
-	a := s.api(ref.Secrets)
-	if _, err := a.volume(ctx, ref.Handle); err != nil {
-		return err
-	}
-	if !strings.HasPrefix(ref.Handle, volumePrefix) {
-		return fault.Precondition.Errorf("it was not made by Hawser; give its PersistentVolume the reclaim policy Retain, and delete it on the server")
-	}
-	return a.destroy(ctx, ref.Handle)
 }

@@ -48,7 +48,7 @@ func answering(t *testing.T, replies map[string]string) targetdStore {
 	}))
 	t.Cleanup(server.Close)
 	keys := params.New(storeKeys(server.URL + rpcPath))
-	return openTargetd(lunStore{initiator: newInitiator(backends.Env{})}, keys)
+	return open(backends.Env{}, keys).(targetdStore)
 }
 
 var (
@@ -62,7 +62,10 @@ func TestOnlyAVolumeThatIsGoneIsNotFound(t *testing.T) {
 		replies map[string]string
 		want    fault.Kind
 	}{
-		"gone":           {map[string]string{"vol_list": `{"result": []}`}, fault.NotFound},
+		"gone":   {map[string]string{"vol_list": `{"result": []}`}, fault.NotFound},
+		"hidden": {map[string]string{"vol_list": `{"result": []}`, "export_create": `{"result": null}`}, fault.Precondition},
+		"hidden and inactive": {map[string]string{"vol_list": `{"result": []}`,
+			"export_create": `{"error": {"code": -1, "message": "RTSLibError: no such device"}}`}, fault.Precondition},
 		"null list":      {map[string]string{"vol_list": `{"result": null}`}, fault.Unavailable},
 		"another API":    {map[string]string{"vol_list": `{}`}, fault.Unavailable},
 		"cut short":      {map[string]string{"vol_list": `{"result": [`}, fault.Unavailable},
@@ -73,6 +76,9 @@ func TestOnlyAVolumeThatIsGoneIsNotFound(t *testing.T) {
 		"command failed": {map[string]string{"vol_destroy": `{"error": {"code": -303, "message": "canary"}}`}, fault.Unavailable},
 	} {
 		replies := map[string]string{"vol_list": oneVolume, "pool_list": `{"result": [{"name": "vg0/thin", "type": "block"}]}`}
+		replies["export_list"] = `{"result": [{"vol_name": "` + testRef.Handle + `", "pool": "vg0/thin"}]}`
+		replies["export_create"] = `{"error": {"code": -1, "message": "Error: Failed to find logical volume"}}`
+		replies["export_destroy"] = `{"result": null}`
 		maps.Copy(replies, c.replies)
 		err := answering(t, replies).Delete(t.Context(), testRef)
 		if kind := fault.Of(err); kind != c.want || strings.Contains(err.Error(), "canary") {
@@ -92,6 +98,28 @@ func TestAFailedCreateIsExplained(t *testing.T) {
 		if _, err := store.Create(t.Context(), backends.CreateRequest{Ref: testRef, Size: extentSize}); !errors.Is(err, want) {
 			t.Errorf("%s: got %v, want %s", reply, err, want)
 		}
+	}
+}
+
+func TestOnlyAThinPoolsFreeSpaceIsCorrected(t *testing.T) {
+	const size = 100_000_000_000
+	for pool, want := range map[poolInfo]int64{
+		{Size: size, Free: size - 90_000, UUID: "lvm"}: size / 10,
+		{Size: size, Free: size - 90_000, UUID: 1.0}:   size - 90_000,
+		{Size: size, Free: size / 10, UUID: "mended"}:  size / 10,
+		{}: 0,
+	} {
+		if got := pool.available(); got != want {
+			t.Errorf("%+v: got %d, want %d", pool, got, want)
+		}
+	}
+}
+
+func TestATargetNameThatTargetdRefusesIsNamed(t *testing.T) {
+	store := answering(t, nil)
+	store.target.iqn = "iqn.2003-01.example:san"
+	if _, err := store.Create(t.Context(), backends.CreateRequest{Ref: testRef}); !errors.Is(err, fault.Precondition) {
+		t.Errorf("got %v", err)
 	}
 }
 

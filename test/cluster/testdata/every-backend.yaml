@@ -7,11 +7,11 @@ stores:
   disk: {backend: local, path: /mnt/disk 1, storageClass: {default: true, reclaimPolicy: Retain, mountOptions: [noatime]}}
   thin: {backend: local, volumeGroup: vg0, thinPool: pool}
   shares: {backend: nfs, server: nas.example, path: /export/k8s}
-  luns: {backend: iscsi, portals: [192.0.2.2], iqn: "iqn.2003-01.example:luns"}
+  luns: {backend: iscsi, portals: [192.0.2.2], iqn: "iqn.2003-01.com.example:luns"}
   san:
     backend: iscsi
     portals: [192.0.2.1, "[2001:db8::1]:3260"]
-    iqn: iqn.2003-01.example:san
+    iqn: iqn.2003-01.com.example:san
     targetd: {url: "https://san.example:18700", pool: vg0/thin}
     secretName: targetd
   ceph: {backend: rbd, monitors: ["192.0.2.1:6789"], pool: rbd, user: admin, secretDir: /etc/hawser/secrets/ceph}

@@ -48,18 +48,23 @@ func (l lio) copy(from, to *volume) error {
 	return errors.Join(err, l.guest.Sync(to.file()))
 }
 
+func (l lio) addDisk(v *volume) error {
+	if l.has(v.diskDir()) {
+		return nil
+	}
+	return errors.Join(
+		l.guest.MkdirAll(v.diskDir()),
+		l.set(v.diskDir()+"/control", fmt.Sprintf("fd_dev_name=%s,fd_dev_size=%d,fd_buffered_io=1", v.file(), v.Size)),
+		l.set(v.diskDir()+"/enable", "1"),
+		l.set(v.diskDir()+"/wwn/vpd_unit_serial", v.UUID),
+		l.guest.MkdirAll(v.lunDir()),
+		l.guest.Symlink(v.diskDir(), v.lunDir()+"/disk"),
+	)
+}
+
 func (l lio) export(v *volume, e export) error {
-	if !l.has(v.diskDir()) {
-		if err := errors.Join(
-			l.guest.MkdirAll(v.diskDir()),
-			l.set(v.diskDir()+"/control", fmt.Sprintf("fd_dev_name=%s,fd_dev_size=%d,fd_buffered_io=1", v.file(), v.Size)),
-			l.set(v.diskDir()+"/enable", "1"),
-			l.set(v.diskDir()+"/wwn/vpd_unit_serial", v.UUID),
-			l.guest.MkdirAll(v.lunDir()),
-			l.guest.Symlink(v.diskDir(), v.lunDir()+"/disk"),
-		); err != nil {
-			return err
-		}
+	if err := l.addDisk(v); err != nil {
+		return err
 	}
 	return errors.Join(l.guest.MkdirAll(e.dir()), l.guest.Symlink(v.lunDir(), e.dir()+"/lun"))
 }

@@ -5,6 +5,7 @@ import (
 	"encoding/hex"
 	"errors"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -12,7 +13,8 @@ import (
 )
 
 const (
-	poolSize   = 64 * harness.GiB
+	// PoolSize is that of the thin pool.
+	PoolSize   = 64 * harness.GiB
 	extentSize = 4 * harness.MiB
 )
 
@@ -22,6 +24,8 @@ type volume struct {
 	UUID string `json:"uuid"`
 	// slot is its LUN in the portal group, which exports map to numbers of their own.
 	slot int
+	// hidden is set while it has a classic snapshot, or if it is not thin. mapped means that the portal group has it.
+	hidden, mapped bool
 }
 
 type export struct {
@@ -29,6 +33,7 @@ type export struct {
 	LUN       int    `json:"lun"`
 	Name      string `json:"vol_name"`
 	UUID      string `json:"vol_uuid"`
+	Size      int64  `json:"vol_size"`
 	Pool      string `json:"pool"`
 }
 
@@ -37,14 +42,13 @@ type pool struct {
 	Size int64  `json:"size"`
 	Free int64  `json:"free_size"`
 	Type string `json:"type"`
+	UUID string `json:"uuid"`
 }
 
+// listPools takes LVM's whole percentages for millionths of a percent, as targetd does.
 func (s *Server) listPools(struct{}) ([]pool, error) {
-	free := int64(poolSize)
-	for _, v := range s.volumes {
-		free -= v.Size
-	}
-	return []pool{{Pool, poolSize, max(free, 0), "block"}}, nil
+	free := int64(PoolSize * (1 - float64(s.quirks.PercentUsed)/1e8))
+	return []pool{{Pool, PoolSize, free, "block", "pOoL00-uuid"}}, nil
 }
 
 // listVolumes checks only the volume group, and finds nothing in a thin pool that does not exist.
@@ -56,6 +60,7 @@ func (s *Server) listVolumes(p struct{ Pool string }) ([]*volume, error) {
 	volumes := []*volume{}
 	if p.Pool == Pool {
 		volumes = slices.AppendSeq(volumes, maps.Values(s.volumes))
+		volumes = slices.DeleteFunc(volumes, func(v *volume) bool { return v.hidden })
 	}
 	return volumes, nil
 }
@@ -64,7 +69,7 @@ func (s *Server) find(pool, name string) (*volume, error) {
 	if _, err := s.listVolumes(struct{ Pool string }{pool}); err != nil {
 		return nil, err
 	}
-	if v := s.volumes[name]; v != nil && pool == Pool {
+	if v := s.volumes[name]; v != nil && !v.hidden && pool == Pool {
 		return v, nil
 	}
 	return nil, refuse(-103, "Volume %s not found in pool %s", name, pool)
@@ -81,7 +86,13 @@ func (s *Server) create(p sized) error {
 	if p.Pool != Pool {
 		return refuse(-110, "Invalid pool (%s)", p.Pool)
 	}
-	return s.add(p.Name, roundUp(p.Size), s.target.setSize)
+	if v := s.volumes[p.Name]; v != nil && v.hidden {
+		return refuse(-1, `Error: Process reported exit code 5: Logical Volume %q already exists in volume group "vg0"`, p.Name)
+	}
+	return s.add(p.Name, roundUp(p.Size), func(v *volume) error {
+		v.hidden = s.quirks.ThickFallback
+		return s.target.setSize(v)
+	})
 }
 
 func (s *Server) add(name string, size int64, fill func(*volume) error) error {
@@ -137,7 +148,7 @@ func (s *Server) destroy(p struct{ Pool, Name string }) error {
 	if err != nil {
 		return err
 	}
-	if s.exported(v.Name) {
+	if v.mapped {
 		return refuse(-303, "Volume '%s' cannot be removed while exported", v.Name)
 	}
 	delete(s.volumes, v.Name)
@@ -149,7 +160,14 @@ func (s *Server) exported(name string) bool {
 }
 
 func (s *Server) listExports(struct{}) ([]export, error) {
-	return append([]export{}, s.exports...), nil
+	if s.quirks.ForeignLUN {
+		return nil, refuse(-110, "Pool not found by udev path (/dev/sdb)")
+	}
+	listed := append([]export{}, s.exports...)
+	for i, e := range listed {
+		listed[i].Size = s.volumes[e.Name].Size
+	}
+	return listed, nil
 }
 
 func (s *Server) createExport(p struct {
@@ -158,18 +176,25 @@ func (s *Server) createExport(p struct {
 	LUN       int
 },
 ) error {
-	v, err := s.find(p.Pool, p.Vol)
-	if err != nil {
-		return refuse(-1, "LVMError: Failed to find logical volume")
+	if err := checkName(p.Initiator); err != nil {
+		return err
 	}
-	e := export{p.Initiator, p.LUN, v.Name, v.UUID, Pool}
+	v := s.volumes[p.Vol]
+	if v == nil || p.Pool != Pool {
+		return refuse(-1, "Error: Process reported exit code 5: Failed to find logical volume")
+	}
+	e := export{Initiator: p.Initiator, LUN: p.LUN, Name: v.Name, UUID: v.UUID, Pool: Pool}
+	if s.quirks.ExportsCutShort {
+		v.mapped = true
+		return errors.Join(s.target.addDisk(v), errors.New("the export was cut short"))
+	}
 	if slices.Contains(s.exports, e) {
 		return nil
 	}
 	if slices.ContainsFunc(s.exports, func(other export) bool { return other.Initiator == e.Initiator && other.LUN == e.LUN }) {
 		return errors.New("this MappedLUN already exists in configFS")
 	}
-	s.exports = append(s.exports, e)
+	s.exports, v.mapped = append(s.exports, e), true
 	return errors.Join(s.target.export(v, e), s.target.listen())
 }
 
@@ -190,6 +215,7 @@ func (s *Server) unexport(e export) error {
 	s.exports = slices.DeleteFunc(s.exports, func(other export) bool { return other == e })
 	err := s.target.unmap(e)
 	if !s.exported(e.Name) {
+		s.volumes[e.Name].mapped = false
 		err = errors.Join(err, s.target.removeDisk(s.volumes[e.Name]))
 	}
 	if !slices.ContainsFunc(s.exports, func(other export) bool { return other.Initiator == e.Initiator }) {
@@ -210,7 +236,19 @@ type login struct {
 	TargetPassword string `json:"out_pass"`
 }
 
+var validName = regexp.MustCompile(`^(iqn\.\d{4}-[01]\d\.[^ _]*\.[^ _]*|naa\.[125][\da-f]{15}|eui\.[\da-f]{16})$`)
+
+func checkName(initiator string) error {
+	if !validName.MatchString(strings.ToLower(initiator)) {
+		return errors.New("WWN not valid as: iqn, naa, eui")
+	}
+	return nil
+}
+
 func (s *Server) setAuth(p login) error {
+	if err := checkName(p.Initiator); err != nil {
+		return err
+	}
 	s.logins[p.Initiator] = p
 	return s.target.setLogin(p.Initiator, p)
 }

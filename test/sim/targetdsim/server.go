@@ -14,7 +14,9 @@ import (
 	"reflect"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/hawser-csi/hawser/test/harness"
 	"github.com/hawser-csi/hawser/test/harness/machine"
@@ -39,6 +41,35 @@ type Server struct {
 	exports []export
 	logins  map[string]login
 	made    int
+	quirks  Quirks
+	// tarpit counts the wrong passwords that are waiting for their answer.
+	tarpit atomic.Int32
+}
+
+// Quirks are states of the server's host that targetd copes with badly.
+type Quirks struct {
+	// PercentUsed is the sum of the thin pool's percentages of data and of metadata.
+	PercentUsed int
+	// ForeignLUN means that the target also exports a disk from outside targetd's pools.
+	ForeignLUN bool
+	// ExportsCutShort makes each export fail between adding its LUN and mapping it.
+	ExportsCutShort bool
+	// ThickFallback means that the thin pool refuses new volumes, so that targetd makes thick ones.
+	ThickFallback bool
+}
+
+// SetQuirks replaces the server's quirks.
+func (s *Server) SetQuirks(quirks Quirks) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.quirks = quirks
+}
+
+// SetClassicSnapshot gives a volume a classic LVM snapshot, as a backup tool does, or removes that.
+func (s *Server) SetClassicSnapshot(name string, exists bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.volumes[name].hidden = exists
 }
 
 // New returns a simulator that does not listen yet. The guest must have LIO's modules and configfs.
@@ -114,7 +145,12 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	switch user, password, ok := r.BasicAuth(); {
 	case !ok, r.ContentLength < 0:
 		w.WriteHeader(http.StatusBadRequest)
+	case s.tarpit.Load() > 0:
+		w.WriteHeader(http.StatusServiceUnavailable)
 	case user != User || password != Password:
+		s.tarpit.Add(1)
+		time.Sleep(2 * time.Second)
+		s.tarpit.Add(-1)
 		w.WriteHeader(http.StatusUnauthorized)
 	case r.Method != http.MethodPost || r.URL.Path != "/targetrpc":
 		w.WriteHeader(http.StatusNotFound)

@@ -1,0 +1,78 @@
+package iscsi
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"strings"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+// probeInitiator is no node's name. A volume is exported to it for a moment, on its way to being deleted.
+const probeInitiator = "iqn.2026-01.io.hawser:delete"
+
+// Delete relies on targetd to refuse a volume that is exported.
+func (s targetdStore) Delete(ctx context.Context, ref backends.Ref) error {
+	a, ours := s.api(ref.Secrets), strings.HasPrefix(ref.Handle, volumePrefix)
+	switch _, err := a.volume(ctx, ref.Handle); {
+	case ours && errors.Is(err, fault.NotFound):
+		return cmp.Or(s.exporting.Do(ctx, func() error { return a.checkGone(ctx, ref.Handle) }), err)
+	case err != nil:
+		return err
+	case !ours:
+		return fault.Precondition.Errorf("it was not made by Hawser; " +
+			"give its PersistentVolume the reclaim policy Retain, and delete it on the server")
+	}
+	exported := a.destroy(ctx, ref.Handle)
+	if !errors.Is(exported, fault.InUse) || !strings.Contains(exported.Error(), "while exported") {
+		return exported
+	}
+	// An export that was cut short leaves a LUN that is not listed. The end of any export of the volume removes it.
+	return s.exporting.Do(ctx, func() error {
+		exports, err := a.exports(ctx)
+		if err != nil || slices.ContainsFunc(exports, func(e export) bool { return a.toNode(e, ref.Handle) }) {
+			return errors.Join(exported, err)
+		}
+		if err := a.probe(ctx, exports, ref.Handle); err != nil {
+			return err
+		}
+		return a.destroy(ctx, ref.Handle)
+	})
+}
+
+// checkGone is for a volume that is not listed, as one with a classic LVM snapshot is not. Only an export finds that.
+func (a api) checkGone(ctx context.Context, name string) error {
+	if pool, err := a.poolInfo(ctx); err != nil || !pool.isLVM() {
+		return err
+	}
+	exports, _ := a.exports(ctx) // only to choose a number
+	err := a.probe(ctx, exports, name)
+	r, refused := errors.AsType[refusal](err)
+	switch {
+	case err == nil, refused && strings.HasPrefix(r.reported.Message, "RTSLib") && !errors.Is(err, fault.Precondition):
+		return fault.Precondition.Errorf("targetd cannot delete it while it has a classic LVM snapshot; " +
+			"remove that with lvremove")
+	case refused && r.reported.Code == codeUnexpected: // LVM did not find it
+		return nil
+	}
+	return err
+}
+
+// probe exports the volume, and ends that export. It also ends one that a killed probe has left.
+func (a api) probe(ctx context.Context, exports []export, name string) error {
+	own := slices.DeleteFunc(slices.Clone(exports), func(e export) bool { return !e.isFor(probeInitiator) })
+	for i := range own {
+		own[i].UUID = own[i].Name
+	}
+	number, err := chooseLUN(own, name, probeInitiator, false)
+	if err == nil {
+		err = a.createExport(ctx, name, probeInitiator, number)
+	}
+	if err != nil {
+		return err
+	}
+	return fault.NotFound.Ignore(a.destroyExport(ctx, name, probeInitiator))
+}

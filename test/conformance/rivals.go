@@ -69,7 +69,8 @@ type rivals struct {
 	took sync.Map
 }
 
-// both starts either controller late, by up to the time of a call, and retries each until it has its own answer.
+// both starts either controller late, by up to the time of a call. Either may be the one that has lost its leadership:
+// its answer reaches nobody, and it is asked again only while its outcome is open.
 func both[Request, Reply any](
 	ctx context.Context, r *rivals, request *Request,
 	method func(csi.ControllerClient, context.Context, *Request, ...grpc.CallOption) (Reply, error),
@@ -79,7 +80,7 @@ func both[Request, Reply any](
 		errs    [2]error
 		calls   sync.WaitGroup
 	)
-	key, late := (*Request)(nil), rand.IntN(2)
+	key, late, leader := (*Request)(nil), rand.IntN(2), rand.IntN(2)
 	last, _ := r.took.LoadOrStore(key, time.Millisecond)
 	delay := rand.N(min(last.(time.Duration), time.Second))
 	for i, client := range []csi.ControllerClient{r.ControllerClient, r.second} {
@@ -90,14 +91,17 @@ func both[Request, Reply any](
 			if i == late {
 				time.Sleep(delay)
 			}
-			start := time.Now()
+			ctx, start := ctx, time.Now()
+			if i != leader {
+				ctx = harness.RetryIf(ctx, harness.Transient)
+			}
 			if replies[i], errs[i] = harness.Retry(ctx, call, request); i != late {
 				r.took.Store(key, time.Since(start))
 			}
 		})
 	}
 	calls.Wait()
-	return replies[late], cmp.Or(errs[0], errs[1])
+	return replies[leader], errs[leader]
 }
 
 func (r *rivals) CreateVolume(

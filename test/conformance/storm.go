@@ -32,6 +32,8 @@ type Weather struct {
 	// Each happens once in every twenty kills, and at least once.
 	PowerCuts bool
 	Outages   []func(testing.TB)
+	// TwoControllers sends every change to a second controller as well, which is killed like the other servers.
+	TwoControllers bool
 }
 
 // Storm has users take volumes through random lives while the driver is killed at random instants.
@@ -39,7 +41,11 @@ type Weather struct {
 // a write, or anything is left at the end. The seed fixes each user's choices, though not the timing.
 func Storm(t *testing.T, backend Backend, weather Weather) {
 	s := &storm{rig: rig{Backend: backend, setup: backend.New(t)}, t: t, progress: make(chan struct{})}
-	s.driver = s.start(t)
+	if weather.TwoControllers {
+		s.driver = s.startRivals(t)
+	} else {
+		s.driver = s.start(t)
+	}
 	s.power, s.cutPower = context.WithCancel(t.Context())
 
 	ctx, abort := context.WithCancel(t.Context())
@@ -53,7 +59,7 @@ func Storm(t *testing.T, backend Backend, weather Weather) {
 		u := &user{storm: s, random: rand.New(rand.NewPCG(*seed, i+1))}
 		users.Go(func() error { return u.run(ctx) })
 	}
-	killed := s.rage(ctx, weather)
+	killed := s.injectFaults(ctx, weather)
 	s.over.Store(true)
 	if err := users.Wait(); err != nil {
 		t.Fatalf("seed %d, after %d kills: %v", *seed, killed, err)
@@ -99,20 +105,20 @@ func (s *storm) noteRefusal(call string, err error) {
 	}
 }
 
-// rage brings on the weather, and returns how many kills it has made.
-func (s *storm) rage(ctx context.Context, weather Weather) (killed int) {
+// injectFaults brings on the weather, and returns how many kills it has made.
+func (s *storm) injectFaults(ctx context.Context, weather Weather) (killed int) {
 	random := rand.New(rand.NewPCG(*seed, 0))
 	total, servers, outages := cmp.Or(*kills, weather.Kills), s.driver.Servers(), weather.Outages
 	if weather.PowerCuts {
 		outages = append([]func(testing.TB){s.reboot}, outages...)
 	}
-	for period := min(20, total); killed < total && s.lull(ctx, random); killed++ {
+	for period := min(20, total); killed < total && s.awaitProgress(ctx, random); killed++ {
 		servers[random.IntN(len(servers))].Restart(s.t)
 		if killed > 0 && killed%period == 0 {
 			s.t.Logf("%d of %d kills", killed, total)
 		}
 		for i, outage := range outages {
-			if killed%period == (i+1)*period/(len(outages)+1) && s.lull(ctx, random) {
+			if killed%period == (i+1)*period/(len(outages)+1) && s.awaitProgress(ctx, random) {
 				s.edges.Add(1)
 				outage(s.t)
 				s.edges.Add(1)
@@ -122,9 +128,9 @@ func (s *storm) rage(ctx context.Context, weather Weather) (killed int) {
 	return killed
 }
 
-// lull lets a few calls succeed, and then a part of a call's time pass. So a slow backend
+// awaitProgress lets a few calls succeed, and then a part of a call's time pass. So a slow backend
 // makes progress, and the next fault lands anywhere within its calls.
-func (s *storm) lull(ctx context.Context, random *rand.Rand) bool {
+func (s *storm) awaitProgress(ctx context.Context, random *rand.Rand) bool {
 	start, calls := time.Now(), 2+random.IntN(12)
 	for range calls {
 		select {

@@ -182,7 +182,10 @@ func TestConformance(t *testing.T) {
 	eachVendor(t, func(t *testing.T, v vendor) { conformance.Run(t, v.backend()) })
 }
 
-func TestStorm(t *testing.T) {
+func TestStorm(t *testing.T)       { storm(t, false) }
+func TestRivalsStorm(t *testing.T) { storm(t, true) }
+
+func storm(t *testing.T, twoControllers bool) {
 	eachVendor(t, func(t *testing.T, v vendor) {
 		s := v.start(t)
 		outage := func(testing.TB) {
@@ -190,7 +193,9 @@ func TestStorm(t *testing.T) {
 			time.AfterFunc(200*time.Millisecond, func() { s.SetCondition(sim.Up) })
 		}
 		backend := conformance.Backend{Features: v.features, New: func(*testing.T) harness.Setup { return s.Setup }}
-		conformance.Storm(t, backend, conformance.Weather{Kills: 5, PowerCuts: true, Outages: []func(testing.TB){outage}})
+		conformance.Storm(t, backend, conformance.Weather{
+			Kills: 5, PowerCuts: true, Outages: []func(testing.TB){outage}, TwoControllers: twoControllers,
+		})
 	})
 }
 

@@ -38,10 +38,15 @@ func TestSanity(t *testing.T) {
 	}
 }
 
-// TestStorm runs over multipath, so that a writer outlasts the target's restart.
-func TestStorm(t *testing.T) {
+// storm runs over multipath, so that a writer outlasts the target's restart.
+func storm(t *testing.T, twoControllers bool) {
 	san := newSAN(t)
 	conformance.Storm(t, conformance.Backend{Features: features, New: func(t *testing.T) harness.Setup {
 		return san.setup(san.twoPortals(), multipathNode(t))
-	}}, conformance.Weather{Kills: 3, Users: 2, PowerCuts: true, Outages: []func(testing.TB){san.restart}})
+	}}, conformance.Weather{
+		Kills: 3, Users: 2, PowerCuts: true, Outages: []func(testing.TB){san.restart}, TwoControllers: twoControllers,
+	})
 }
+
+func TestStorm(t *testing.T)       { storm(t, false) }
+func TestRivalsStorm(t *testing.T) { storm(t, true) }

@@ -32,6 +32,11 @@ func TestSanity(t *testing.T) {
 	})
 }
 
-func TestStorm(t *testing.T) {
-	conformance.Storm(t, backend("4.1"), conformance.Weather{Kills: 5, Users: 3, PowerCuts: true, Outages: []func(testing.TB){lab.NFS.Restart}})
+func storm(t *testing.T, twoControllers bool) {
+	conformance.Storm(t, backend("4.1"), conformance.Weather{
+		Kills: 5, Users: 3, PowerCuts: true, Outages: []func(testing.TB){lab.NFS.Restart}, TwoControllers: twoControllers,
+	})
 }
+
+func TestStorm(t *testing.T)       { storm(t, false) }
+func TestRivalsStorm(t *testing.T) { storm(t, true) }

@@ -115,6 +115,11 @@ func TestSanity(t *testing.T) {
 	}
 }
 
-func TestStorm(t *testing.T) {
-	conformance.Storm(t, backend(t, 1), conformance.Weather{Kills: 4, Users: 2, PowerCuts: true, Outages: []func(testing.TB){lab.Ceph.Restart}})
+func storm(t *testing.T, twoControllers bool) {
+	conformance.Storm(t, backend(t, 1), conformance.Weather{
+		Kills: 4, Users: 2, PowerCuts: true, Outages: []func(testing.TB){lab.Ceph.Restart}, TwoControllers: twoControllers,
+	})
 }
+
+func TestStorm(t *testing.T)       { storm(t, false) }
+func TestRivalsStorm(t *testing.T) { storm(t, true) }

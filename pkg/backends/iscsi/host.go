@@ -143,6 +143,15 @@ func readRecord(file string) (record, error) {
 	return r, err
 }
 
+// only picks the settings for one kind of record. The host's iscsiadm lists nothing while any record has another's.
+func (r record) only(prefixes ...string) record {
+	picked := maps.Clone(r)
+	maps.DeleteFunc(picked, func(key, _ string) bool {
+		return !slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(key, prefix) })
+	})
+	return picked
+}
+
 func (r record) write(file string) error {
 	var text []byte
 	for _, key := range slices.Sorted(maps.Keys(r)) {

@@ -95,7 +95,7 @@ func (h host) loginFrom(ctx context.Context, database string, p path, t target, 
 			return fmt.Errorf("discovery: %w", err)
 		}
 	}
-	node := maps.Clone(settings)
+	node := settings.only("iface.", "node.")
 	maps.Copy(node, record{
 		"node.name":                            t.iqn,
 		"node.conn[0].address":                 p.Portal.Host,
@@ -120,7 +120,7 @@ func (h host) requestLogin(ctx context.Context, p path) error {
 
 // discover asks the portal for its targets, and stores none of them.
 func (h host) discover(ctx context.Context, database string, p path, t target, login chap, settings record) error {
-	discovery := maps.Clone(settings)
+	discovery := settings.only("iface.", "discovery.")
 	maps.Copy(discovery, record{
 		"discovery.type":                   "sendtargets",
 		"discovery.sendtargets.address":    p.Portal.Host,
@@ -128,7 +128,8 @@ func (h host) discover(ctx context.Context, database string, p path, t target, l
 		"discovery.sendtargets.reopen_max": "1",
 	})
 	login.applyTo(discovery, discoveryAuth)
-	if err := errors.Join(discovery.write(p.discoveryFile(database)), settings.write(p.interfaceFile(database))); err != nil {
+	err := errors.Join(discovery.write(p.discoveryFile(database)), settings.only("iface.").write(p.interfaceFile(database)))
+	if err != nil {
 		return err
 	}
 	found, err := h.iscsiadm(ctx, "--mode", "discoverydb", "--type", "sendtargets", "--portal", p.Session,

@@ -167,6 +167,26 @@ func (g target) dropConnections() {
 	})
 }
 
+// The stand-in looks while Hawser's records exist, as they do for good if the node loses power then.
+func TestTheHostCanListItsRecordsThroughout(t *testing.T) {
+	guest, target := plainNode(t), newTarget(t, 1)
+	target.demandCHAP()
+	own := "iscsiadm -m node -T iqn.2000-01.test.lab:own -p " + lab.IP + " -I default -o "
+	harness.Shell(t, guest.Machine, own+"new")
+	defer harness.Shell(t, guest.Machine, own+"delete")
+	program := "/run/" + harness.NewName("lister")
+	const script = `#!/bin/sh
+		for mode in node iface; do /usr/sbin/iscsiadm -m $mode >/dev/null 2>&1; echo "$mode=$?" >>"$0.notes"; done
+		exec /usr/sbin/iscsiadm "$@"`
+	harness.Must(t, guest.WriteFile(program, []byte(script), 0o700))
+	d := startOn(t, guest, harness.Setup{Secrets: chapSecrets}, "HAWSER_ISCSIADM="+program)
+	target.block(d, 1, attributes{"chapAuthDiscovery": "true", "chapAuthSession": "true"}).Mount(t, d.Node)
+	statuses := harness.Shell(t, guest.Machine, `"$1" -m session -P 3 >/dev/null; sort -u "$1.notes"`, program)
+	if statuses != "iface=0\nnode=0" {
+		t.Errorf("the host's listings ended with %q", statuses)
+	}
+}
+
 func TestInterfaceAndInitiatorName(t *testing.T) {
 	const bound, given = "iqn.2000-01.test.lab:bound", "iqn.2000-01.test.lab:given"
 	guest, target := plainNode(t), newTarget(t, 1)

@@ -142,6 +142,8 @@ func explainMount(err error) error {
 	switch {
 	case err == nil || fault.Of(err) != "":
 		return err
+	case strings.Contains(err.Error(), "rpc.statd is not running"):
+		return fault.Precondition.Errorf("NFS 3 needs rpc.statd on the host; run %s: %w", statdCure, err)
 	case slices.ContainsFunc(mountRefusals, func(words string) bool { return strings.Contains(err.Error(), words) }):
 		return fault.Precondition.Errorf("%w", err)
 	}

@@ -183,3 +183,18 @@ func TestControllerFollowsAnExportThatWasRestored(t *testing.T) {
 	must(t, os.Rename(e.dir()+".copy", e.dir()))
 	must(t, v.Delete(t.Context()))
 }
+
+func TestMissingStatdIsNamed(t *testing.T) {
+	d := start(t, newExport(t).setup(t, "3"))
+	v := d.Volume(t, harness.Claim{})
+	// The image has no start-statd.
+	harness.Shell(t, d.Node.Machine, `chmod -x /usr/sbin/start-statd; kill $(pidof rpc.statd)
+		while rpcinfo -T udp 127.0.0.1 status 1; do sleep 0.2; done`)
+	defer harness.Shell(t, d.Node.Machine, "chmod +x /usr/sbin/start-statd; rpc.statd --no-notify")
+	harness.WantCode(t, v.Stage(harness.Once(t.Context()), d.Node), codes.FailedPrecondition, "--now rpc-statd")
+	report, err := d.Node.Hawser("check", "--config", d.Node.ConfigFile)
+	if !strings.Contains(report, "FAIL  rpc.statd is not running") || err == nil {
+		t.Errorf("hawser check says, with the error %v:\n%s", err, report)
+	}
+	d.Volume(t, harness.Claim{MountFlags: []string{"nolock"}}).Mount(t, d.Node).Write(t, "without locks")
+}

@@ -33,7 +33,8 @@ type store struct {
 	// turn admits one change at a time, as LVM's own lock would. One whose caller has left goes on.
 	turn flight.Slots
 	// disks holds the group's physical volumes, as --devices takes them, once they are known.
-	disks atomic.Pointer[string]
+	disks   atomic.Pointer[string]
+	monitor monitor
 }
 
 var _ interface {

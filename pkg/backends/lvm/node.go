@@ -62,9 +62,13 @@ func gateTable(v volume, readOnly bool) []string {
 	return args
 }
 
+func (s *store) errInactive(v volume) error {
+	return fault.Precondition.Errorf("%s did not become active; see activation/volume_list in lvm.conf", s.path(v.Name))
+}
+
 func (s *store) openGate(ctx context.Context, v volume, readOnly bool) (devmapper.Device, error) {
 	if v.device() == "" {
-		return "", fault.Precondition.Errorf("%s did not become active; see activation/volume_list in lvm.conf", s.path(v.Name))
+		return "", s.errInactive(v)
 	}
 	name := s.gate(v.handle())
 	// With a UUID that starts like its own, LVM does not look for physical volumes in what users write.
@@ -139,8 +143,9 @@ func (s *store) whileHeld(ctx context.Context, handles []string, work func() err
 	return errors.Join(err, dmsetup(ctx, append([]string{"resume"}, gates...)...))
 }
 
-// Recover resumes the volumes and gates that a killed driver left suspended.
+// Recover resumes the volumes and gates that a killed driver left suspended, and starts the pool's monitor.
 func (s *store) Recover(ctx context.Context) error {
+	s.monitor.start(s.extendByPolicy)
 	var err error
 	var stuck bool
 	for _, device := range devmapper.All() {

@@ -32,14 +32,19 @@ const (
 	groupTag        tag = ourTags + "group"
 	// wholeTag goes on one member once its group is complete, and that member is removed first.
 	wholeTag tag = ourTags + "whole"
+	// uncheckedTag is on a new empty volume until it has been seen to hold nothing, and orphanTag on one that did.
+	uncheckedTag tag = ourTags + "unchecked"
+	orphanTag    tag = ourTags + "orphan"
 )
 
 func (t tag) add(value string) string { return "--addtag=" + string(t) + "=" + value }
 
+func (t tag) remove(value string) string { return "--deltag=" + string(t) + "=" + value }
+
 const (
 	yes     = "1"
 	columns = "lv_name,lv_uuid,vg_uuid,lv_size,lv_time,lv_tags,pool_lv,segtype,lv_active_locally,lv_device_open,lv_suspended," +
-		"data_percent,zero,lv_health_status,vg_missing_pv_count"
+		"data_percent,metadata_percent,zero,lv_health_status,vg_missing_pv_count"
 )
 
 // volume is a logical volume as lvs reports it.
@@ -55,10 +60,11 @@ type volume struct {
 	Active    string `json:"lv_active_locally"`
 	Open      string `json:"lv_device_open"`
 	Suspended string `json:"lv_suspended"`
-	// Full is a percentage, and empty while the volume is inactive.
-	Full   string `json:"data_percent"`
-	Zeroes string `json:"zero"`
-	Health string `json:"lv_health_status"`
+	// Full and MetadataFull are percentages, and empty while the volume is inactive.
+	Full         string `json:"data_percent"`
+	MetadataFull string `json:"metadata_percent"`
+	Zeroes       string `json:"zero"`
+	Health       string `json:"lv_health_status"`
 	// MissingDisks counts the physical volumes of the group that lvm did not see.
 	MissingDisks string `json:"vg_missing_pv_count"`
 }
@@ -202,14 +208,26 @@ func (s *store) reread(ctx context.Context, handle string) (volume, error) {
 
 // free returns the bytes of the pool that hold no data. An inactive pool does not say, and counts as empty.
 func (in inventory) free() int64 {
-	percent, _ := strconv.ParseFloat(in.pool.Full, 64)
-	return int64(float64(in.pool.Size) * (100 - percent) / 100)
+	return int64(float64(in.pool.Size) * (100 - percent(in.pool.Full)) / 100)
 }
+
+func percent(text string) float64 {
+	value, _ := strconv.ParseFloat(text, 64)
+	return value
+}
+
+// nearlyFull is the percentage of its data or metadata from which a pool's volumes are degraded.
+const nearlyFull = 90
 
 func (in inventory) problems() []backends.Problem {
 	switch in.pool.Health {
 	case "":
-		return nil
+		if max(percent(in.pool.Full), percent(in.pool.MetadataFull)) < nearlyFull {
+			return nil
+		}
+		message := fmt.Sprintf("the thin pool has used %s%% of its data and %s%% of its metadata; grow it with lvextend",
+			in.pool.Full, in.pool.MetadataFull)
+		return []backends.Problem{{Severity: backends.Degraded, Reason: "PoolNearlyFull", Message: message}}
 	case "out_of_data":
 		return []backends.Problem{{Severity: backends.Degraded, Reason: "PoolFull",
 			Message: "the thin pool is full, so writes to new blocks stall and then fail; grow it with lvextend"}}

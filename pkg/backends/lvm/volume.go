@@ -3,7 +3,7 @@ package lvm
 import (
 	"cmp"
 	"context"
-	"slices"
+	"errors"
 	"strconv"
 	"strings"
 
@@ -30,10 +30,22 @@ func (s *store) name(handle string) string {
 
 // create makes an inactive thin volume, which the host does not activate at boot.
 func (in inventory) create(ctx context.Context, handle string, args ...string) error {
-	return in.lvm(ctx, slices.Concat([]string{
-		"lvcreate", "--yes", "--name", in.name(handle), "--setactivationskip", "y", "--activate", "n", "--permission", "rw",
-		handleTag.add(handle), clusterTag.add(in.env.Digest("")),
-	}, args)...)
+	args = append([]string{handleTag.add(handle), clusterTag.add(in.env.Digest(""))}, args...)
+	for {
+		err := in.lvcreate(ctx, in.name(handle), args...)
+		if err == nil || !strings.Contains(err.Error(), "already contain thin device") {
+			return err
+		}
+		if failure := cmp.Or(ctx.Err(), in.adoptOrphan(ctx)); failure != nil {
+			return errors.Join(err, failure)
+		}
+	}
+}
+
+func (s *store) lvcreate(ctx context.Context, name string, args ...string) error {
+	return s.lvm(ctx, append([]string{
+		"lvcreate", "--yes", "--name", name, "--setactivationskip", "y", "--activate", "n", "--permission", "rw",
+	}, args...)...)
 }
 
 func (in inventory) describe(v volume) backends.Volume {
@@ -67,9 +79,14 @@ func (s *store) Volumes(ctx context.Context, _ backends.Secrets) ([]backends.Vol
 func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backends.Volume, error) {
 	return change(ctx, s, func(in inventory) (described backends.Volume, err error) {
 		v, exists := in.lookup(req.Handle)
-		if !exists {
-			if err = in.makeVolume(ctx, req); err == nil {
-				v, err = s.reread(ctx, req.Handle)
+		for usable := false; !usable && err == nil; exists = false {
+			if !exists {
+				if err = in.makeVolume(ctx, req); err == nil {
+					v, err = s.reread(ctx, req.Handle)
+				}
+			}
+			if err == nil {
+				usable, err = in.checkEmpty(ctx, v)
 			}
 		}
 		if asked, _ := strconv.ParseInt(v.tag(sizeTag), 10, 64); err == nil && v.Size < asked {
@@ -102,7 +119,7 @@ func (in inventory) makeVolume(ctx context.Context, req backends.CreateRequest) 
 		if err := in.admit(req.Size); err != nil {
 			return err
 		}
-		return in.create(ctx, req.Handle, size, format,
+		return in.create(ctx, req.Handle, size, format, uncheckedTag.add(yes),
 			"--virtualsize", bytes(req.Size), "--thinpool", in.path(in.pool.Name))
 	}
 }
@@ -168,7 +185,7 @@ func (s *store) Available(ctx context.Context, _ *params.Set, _ backends.Secrets
 	in, err := s.survey(ctx)
 	unpromised := in.pool.Size
 	for _, v := range in.thin {
-		if !v.isSnapshot() {
+		if !v.isSnapshot() && v.tag(orphanTag) == "" {
 			unpromised -= v.Size
 		}
 	}

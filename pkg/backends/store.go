@@ -89,6 +89,8 @@ type Traits struct {
 	NodeLocal bool
 	// NeedsSecrets means that the store cannot be listed or pinged without credentials. It must not depend on parameters.
 	NeedsSecrets bool
+	// FencesAtConnect means that Connect cuts off the nodes that had the volume before, by the order of GenerationKey.
+	FencesAtConnect bool
 	// MaxPerNode is how many of the store's volumes one node can have. Zero means no limit. It must not depend on parameters.
 	MaxPerNode int64
 	// KeepsFormat means that the store keeps the Format of each CreateRequest.

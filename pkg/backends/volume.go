@@ -125,6 +125,10 @@ type AttachRequest struct {
 // Attachment is what the controller tells the node about an attached volume. Kubernetes stores it, so it must hold no secret.
 type Attachment map[string]string
 
+// GenerationKey is in the Attachment of a volume whose Traits have FencesAtConnect.
+// Its value is the controller's time of the attachment, in milliseconds since 1970.
+const GenerationKey = "csi.hawser.io/generation"
+
 // Node is a node as the controller knows it. A holder is keyed by Env.Cluster and Name, since tags change.
 // Where a store can only go by a tag, the driver calls Detach with each that the node was attached with.
 type Node struct {

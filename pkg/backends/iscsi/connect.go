@@ -15,6 +15,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/base/flight"
 	"github.com/hawser-csi/hawser/internal/base/poll"
+	"github.com/hawser-csi/hawser/internal/linux/scsi"
 	"github.com/hawser-csi/hawser/pkg/backends"
 )
 
@@ -50,6 +51,8 @@ type connection struct {
 	Paths []path `json:"paths"`
 	// Map is the dm UUID of the multipath device, if there is one.
 	Map string `json:"map,omitempty"`
+	// Keys are those under which the disks have had the LUN's reservation, oldest first.
+	Keys []scsi.Key `json:"keys,omitempty"`
 }
 
 func (i *initiator) plan(l lun) connection {
@@ -98,12 +101,17 @@ func (i *initiator) connect(ctx context.Context, req backends.ConnectRequest, l 
 	}
 	var disks []disk
 	if err := i.turn(c.IQN).Do(ctx, func() (err error) {
-		if disks, err = i.reach(ctx, h, c, l.target, creds); err != nil {
+		if disks, err = i.reach(ctx, h, c.reachable(), l.target, creds); err != nil {
 			return err
 		}
 		return i.claim(c, l, req.Handle, disks)
 	}); err != nil {
 		return backends.Source{}, fmt.Errorf("LUN %d of %s: %w", c.LUN, c.IQN, err)
+	}
+	if l.reserved {
+		if err := i.reserve(ctx, req, &c, disks); err != nil {
+			return backends.Source{}, fmt.Errorf("LUN %d of %s: %w", c.LUN, c.IQN, err)
+		}
 	}
 	device, err := c.device(ctx, h, disks)
 	if err != nil {
@@ -121,6 +129,12 @@ func (i *initiator) record(ctx context.Context, req backends.ConnectRequest, pla
 	var saved connection
 	if err := req.Note.Load(&saved); err != nil {
 		return connection{}, err
+	}
+	if len(saved.Keys) > 0 && len(saved.disks()) == 0 { // as after a reboot, so nothing here can write any more
+		saved.Keys = nil
+		if err := req.Note.Save(saved); err != nil {
+			return connection{}, err
+		}
 	}
 	if saved.IQN == plan.IQN && saved.LUN == plan.LUN && (slices.Equal(saved.Paths, plan.Paths) || len(saved.disks()) > 0) {
 		return saved, nil

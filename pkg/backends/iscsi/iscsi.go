@@ -36,14 +36,15 @@ func open(env backends.Env, keys *params.Set) backends.Store {
 	return store
 }
 
-func lunTraits() backends.Traits { return backends.Traits{Device: true, MultiNode: true} }
+func lunTraits(reserved bool) backends.Traits {
+	return backends.Traits{Device: true, MultiNode: !reserved, FencesAtConnect: reserved}
+}
 
 // staticStore serves the LUNs that their attributes describe in full.
 type staticStore struct{ *initiator }
 
 func (staticStore) Traits(p *params.Set) backends.Traits {
-	readLUN(p)
-	return lunTraits()
+	return lunTraits(readLUN(p).reserved)
 }
 
 func (s staticStore) Inspect(ctx context.Context) []backends.Finding { return s.inspect(ctx, false) }
@@ -67,7 +68,7 @@ type lunStore struct {
 func (s lunStore) Traits(p *params.Set) backends.Traits {
 	p.Same("iqn", s.target.iqn)
 	readWWID(p)
-	return lunTraits()
+	return lunTraits(readReservations(p))
 }
 
 func (s lunStore) Inspect(ctx context.Context) []backends.Finding {
@@ -93,5 +94,7 @@ func (s lunStore) Connect(ctx context.Context, req backends.ConnectRequest) (bac
 	if err != nil || number < 0 || number > maxLUN {
 		return backends.Source{}, fault.NotFound.Errorf("in a store without targetd a volume's name is its LUN, from 0 to %d", maxLUN)
 	}
-	return s.connect(ctx, req, lun{target: s.target, number: number, wwid: readWWID(req.Params)})
+	return s.connect(ctx, req, lun{
+		target: s.target, number: number, wwid: readWWID(req.Params), reserved: readReservations(req.Params),
+	})
 }

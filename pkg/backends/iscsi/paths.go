@@ -3,6 +3,7 @@ package iscsi
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
@@ -54,13 +55,13 @@ func grow(ctx context.Context, d disk, size int64) error {
 	}
 }
 
-// Examine reads only the kernel's own state, so a dead target cannot block it.
-func (*initiator) Examine(_ context.Context, link backends.Link) []backends.Problem {
+// Examine asks the target only about a reservation, and only down a path that works.
+func (*initiator) Examine(ctx context.Context, link backends.Link) []backends.Problem {
 	var c connection
 	if link.Note.Load(&c) != nil {
 		return nil // the driver reports a damaged record
 	}
-	return append(c.twinProblems(), c.pathProblems()...)
+	return slices.Concat(c.twinProblems(), c.pathProblems(), c.reservationProblems(ctx))
 }
 
 func (c connection) pathProblems() []backends.Problem {

@@ -40,6 +40,8 @@ type lun struct {
 	number int
 	serial string
 	wwid   string
+	// reserved means that the node takes the disk's persistent reservation.
+	reserved bool
 }
 
 // checkUnambiguous refuses to go by a number that some targets read as a bus and a LUN, and answer with another LUN's disk.
@@ -55,13 +57,16 @@ func readLUN(p *params.Set) lun {
 	p.Required("targetPortal", "the target's address")
 	p.Required("lun", "the LUN's number")
 	return lun{
-		target: readTarget(p, readPortals(p, "targetPortal", "portals")),
-		number: int(p.Int("lun", 0, 0, maxLUN)),
-		wwid:   readWWID(p),
+		target:   readTarget(p, readPortals(p, "targetPortal", "portals")),
+		number:   int(p.Int("lun", 0, 0, maxLUN)),
+		wwid:     readWWID(p),
+		reserved: readReservations(p),
 	}
 }
 
 func readWWID(p *params.Set) string { return p.String("wwid", "") }
+
+func readReservations(p *params.Set) bool { return p.Bool("reservations", false) }
 
 func readTarget(p *params.Set, portals []address.Address) target {
 	p.Required("iqn", "the target's name")

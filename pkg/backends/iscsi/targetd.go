@@ -57,7 +57,7 @@ func (s targetdStore) Close() error { return s.client.Close() }
 func (s targetdStore) Traits(p *params.Set) backends.Traits {
 	p.Same("iqn", s.target.iqn)
 	p.Same("pool", s.pool)
-	traits := lunTraits()
+	traits := lunTraits(false)
 	traits.NeedsSecrets, traits.SizeStep = true, extentSize
 	traits.MaxPerNode = firstSharedLUN // the scheduler cannot count by access mode
 	return traits

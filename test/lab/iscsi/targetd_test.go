@@ -26,7 +26,7 @@ type san struct {
 func newSAN(t testing.TB) san {
 	t.Helper()
 	guest := lab.Node(t, 3)
-	guest.AtBoot(t, `modprobe -a iscsi_target_mod target_core_file; mount -t configfs configfs /sys/kernel/config`)
+	guest.AtBoot(t, lab.LIO)
 	return san{targetdsim.Start(t, lab.IP, guest.Machine), guest}
 }
 

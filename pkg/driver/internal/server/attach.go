@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"maps"
+	"strconv"
+	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"k8s.io/klog/v2"
@@ -24,7 +26,7 @@ func (d controllerServer) ControllerPublishVolume(ctx context.Context, req *csi.
 	}
 	node, err := catalog.ParseNodeID(req.GetNodeId())
 	if err != nil || !catalog.Has[backends.Attacher](u.Store) {
-		return &csi.ControllerPublishVolumeResponse{PublishContext: publishContext(req, nil)}, err
+		return &csi.ControllerPublishVolumeResponse{PublishContext: publishContext(req, u.Traits, nil)}, err
 	}
 	ref, err := u.Store.Ref(ctx, u.handle, req.GetSecrets())
 	if err := cmp.Or(err, operation.Lock(ctx, req.GetVolumeId())); err != nil {
@@ -33,20 +35,25 @@ func (d controllerServer) ControllerPublishVolume(ctx context.Context, req *csi.
 	u.Store.Holders(ctx, req.GetVolumeId()).Add(ctx, node)
 	// The request's own readonly is ignored, as the spec allows: it is one pod's wish, and the attachment serves them all.
 	attachment, err := u.Store.Adapter.(backends.Attacher).Attach(ctx, backends.AttachRequest{Ref: ref, Node: node, Access: u.access.Access, Params: u.Params})
-	return &csi.ControllerPublishVolumeResponse{PublishContext: publishContext(req, attachment)}, err
+	return &csi.ControllerPublishVolumeResponse{PublishContext: publishContext(req, u.Traits, attachment)}, err
 }
 
 // sharedKey tells the node that the volume is ReadWriteMany. The attacher goes by all of a PV's access modes,
 // but kubelet by the first alone, which may be ReadOnlyMany or ReadWriteOnce.
 const sharedKey = "csi.hawser.io/read-write-many"
 
-func publishContext(req *csi.ControllerPublishVolumeRequest, attachment backends.Attachment) map[string]string {
-	if req.GetVolumeCapability().GetAccessMode().GetMode() != csi.VolumeCapability_AccessMode_MULTI_NODE_MULTI_WRITER {
-		return attachment
+func publishContext(
+	req *csi.ControllerPublishVolumeRequest, traits backends.Traits, attachment backends.Attachment,
+) map[string]string {
+	all := map[string]string{}
+	if req.GetVolumeCapability().GetAccessMode().GetMode() == csi.VolumeCapability_AccessMode_MULTI_NODE_MULTI_WRITER {
+		all[sharedKey] = "true"
 	}
-	shared := map[string]string{sharedKey: "true"}
-	maps.Copy(shared, attachment)
-	return shared
+	if traits.FencesAtConnect {
+		all[backends.GenerationKey] = strconv.FormatInt(time.Now().UnixMilli(), 10)
+	}
+	maps.Copy(all, attachment)
+	return all
 }
 
 // attachedAs gives a capability the access mode with which the volume was attached.

@@ -1,0 +1,205 @@
+package iscsi
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"k8s.io/klog/v2"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/poll"
+	"github.com/hawser-csi/hawser/internal/linux/scsi"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+// A LUN with reservations is fenced by the next node's stage. Two rules keep a node that was cut off from writing again.
+// It registers anew only while it has no device that a pod could be using. And a reservation is never released,
+// only preempted, since that node may wake long after its successor has left.
+
+// reserver sends reservation commands down one path.
+type reserver struct{ disk }
+
+func (r reserver) run(ctx context.Context, command func(scsi.Disk) error) error {
+	b, ok := r.block()
+	if !ok || !r.running() {
+		return fault.Unavailable.Errorf("the path of the SCSI device %s is down, and cannot be registered", r.address())
+	}
+	return interruptible(ctx, func() error { return command(scsi.Disk(b.node())) })
+}
+
+func (r reserver) apply(ctx context.Context, change scsi.Change) error {
+	return r.run(ctx, func(d scsi.Disk) error { return d.Apply(change) })
+}
+
+func (r reserver) state(ctx context.Context) (scsi.State, error) {
+	var state scsi.State
+	if err := r.run(ctx, func(d scsi.Disk) (err error) {
+		state, err = d.State()
+		return err
+	}); err != nil {
+		return scsi.State{}, err
+	}
+	return state, nil
+}
+
+func (r reserver) register(ctx context.Context, change scsi.Change) error {
+	change.Persist = true
+	err := r.apply(ctx, change)
+	if change.Persist = false; errors.Is(err, scsi.ErrIllegal) {
+		if err = r.apply(ctx, change); err == nil {
+			klog.FromContext(ctx).Info("The target cannot keep a reservation through its restart", "device", r.address())
+		}
+	}
+	return err
+}
+
+func (r reserver) preempt(ctx context.Context, own, other scsi.Key) error {
+	err := r.apply(ctx, scsi.Change{Action: scsi.PreemptAndAbort, Own: own, Other: other})
+	if errors.Is(err, scsi.ErrIllegal) {
+		err = r.apply(ctx, scsi.Change{Action: scsi.Preempt, Own: own, Other: other})
+	}
+	if err == nil {
+		klog.FromContext(ctx).Info("Preempted an earlier attachment of the LUN", "attachedAt", attachedAt(other))
+	}
+	return err
+}
+
+// takeOver registers every path, and leaves the LUN to them alone.
+func takeOver(ctx context.Context, disks []disk, own scsi.Key) error {
+	first := reserver{disks[0]}
+	state, err := first.state(ctx)
+	if err == nil {
+		_, err = rivals(state, own)
+	}
+	for _, d := range disks {
+		if err == nil {
+			err = reserver{d}.register(ctx, scsi.Change{Action: scsi.RegisterAnew, Other: own})
+		}
+	}
+	if err == nil {
+		err = poll.While(ctx, busyLimit, fault.Busy, func() error { return first.advance(ctx, own) })
+	}
+	if errors.Is(err, scsi.ErrIllegal) {
+		return fault.Precondition.Errorf("the target has no SCSI-3 persistent reservations for this LUN; "+
+			"turn them on there, or leave out the attribute reservations: %w", err)
+	}
+	return err
+}
+
+// advance takes one step towards the reservation, and is a fault.Busy until the target shows that there is none left.
+func (r reserver) advance(ctx context.Context, own scsi.Key) error {
+	state, err := r.state(ctx)
+	if err != nil {
+		return err
+	}
+	others, err := rivals(state, own)
+	switch {
+	case err != nil:
+	case len(others) > 0:
+		err = r.preempt(ctx, own, others[0])
+	case !state.Reserved:
+		err = r.apply(ctx, scsi.Change{Action: scsi.Reserve, Own: own})
+	case state.Holder == own:
+		return nil
+	}
+	if err == nil || errors.Is(err, scsi.ErrConflict) { // another node is at the same steps
+		return fault.Busy.Errorf("the target has not given this node the LUN's reservation")
+	}
+	return err
+}
+
+// renew gives the working paths of a staged volume the last of its keys. A path that was preempted has none to replace.
+func renew(ctx context.Context, disks []disk, keys []scsi.Key) error {
+	for _, d := range disks {
+		err := scsi.ErrConflict
+		for _, key := range slices.Backward(keys) {
+			if errors.Is(err, scsi.ErrConflict) {
+				err = reserver{d}.register(ctx, scsi.Change{Action: scsi.Register, Own: key, Other: keys[len(keys)-1]})
+			}
+		}
+		if errors.Is(err, scsi.ErrConflict) {
+			return errCutOff
+		} else if err != nil {
+			return err
+		}
+	}
+	return checkReserved(ctx, disks[0], keys)
+}
+
+func checkReserved(ctx context.Context, d disk, keys []scsi.Key) error {
+	state, err := reserver{d}.state(ctx)
+	if err == nil && !slices.Contains(keys, state.Holder) {
+		return errCutOff
+	}
+	return err
+}
+
+// reserve makes or confirms the volume's reservation on the disks that answer, and notes its key.
+func (i *initiator) reserve(ctx context.Context, req backends.ConnectRequest, c *connection, disks []disk) error {
+	key, err := reservationKey(i.env, req.Attachment)
+	switch {
+	case err != nil:
+		return err
+	case slices.ContainsFunc(c.Paths, func(p path) bool { return i.claims(p, c.LUN).heldBesides(i.env.Digest(req.Handle)) }):
+		return fault.InUse.Errorf("another volume on this node has the same LUN; with reservations, give it only one")
+	case len(c.Keys) > 0:
+		if key > c.Keys[len(c.Keys)-1] { // attached again, with no unstage between
+			c.Keys = append(c.Keys, key)
+			err = req.Note.Save(c)
+		}
+		if err != nil {
+			return err
+		}
+		return renew(ctx, disks, c.Keys)
+	}
+	if len(c.disks()) != len(disks) { // it would come back unregistered, and fail writes
+		return fault.Unavailable.Errorf("a path to the LUN went down before it could be registered")
+	}
+	if err := takeOver(ctx, disks, key); err != nil {
+		return err
+	}
+	if err := refresh(ctx, disks); err != nil {
+		return err
+	}
+	c.Keys = []scsi.Key{key}
+	return req.Note.Save(c)
+}
+
+// refresh asks again what the target may have refused to tell a path that had not registered.
+// The kernel then takes the disk to have no write cache, and never flushes it.
+func refresh(ctx context.Context, disks []disk) error {
+	for _, d := range disks {
+		if err := d.rescan(ctx); err != nil {
+			return err
+		}
+	}
+	// multipathd answers between its other work, so a map that it began before the rescan is there afterwards.
+	_, _ = multipathd(ctx, "show", "maps")
+	m, mapped := findMap(disks, "")
+	if !mapped {
+		return nil
+	}
+	_, err := multipathd(ctx, "reload", "map", m.mapName())
+	return err
+}
+
+// reachable returns the connection with the paths that a stage may use. Once it is reserved, no new one may join.
+func (c connection) reachable() connection {
+	if len(c.Keys) > 0 {
+		c.Paths = slices.DeleteFunc(slices.Clone(c.Paths), func(p path) bool { _, ok := c.disk(p); return !ok })
+	}
+	return c
+}
+
+func (c connection) reservationProblems(ctx context.Context) []backends.Problem {
+	i := slices.IndexFunc(c.Paths, c.works)
+	if len(c.Keys) == 0 || i < 0 {
+		return nil
+	}
+	d, _ := c.disk(c.Paths[i])
+	if err := checkReserved(ctx, d, c.Keys); errors.Is(err, errCutOff) {
+		return []backends.Problem{{Severity: backends.Inaccessible, Reason: "ReservationLost", Message: err.Error()}}
+	}
+	return nil
+}

@@ -41,7 +41,7 @@ func (m *monitor) start(look func(context.Context) error) {
 				m.failure = ""
 			} else if err.Error() != m.failure && ctx.Err() == nil {
 				m.failure = err.Error()
-				klog.ErrorS(err, "Could not extend the thin pool as lvm.conf asks")
+				klog.FromContext(ctx).Error(err, "Could not extend the thin pool as lvm.conf asks")
 			}
 		}
 	}()

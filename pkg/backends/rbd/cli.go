@@ -171,6 +171,10 @@ func (c cli) classify(program string, err error) error {
 		number, _ := strconv.ParseUint(found[len(found)-1][1], 10, 16)
 		errno = syscall.Errno(number)
 	}
+	if strings.Contains(err.Error(), "failed to add image to trash") && errno == syscall.ENOENT {
+		// rbd rm then leaves the image, and exits as if there were none.
+		return fault.Unavailable.Errorf("the image could not be removed; is the pool full? %v", err)
+	}
 	if strings.Contains(err.Error(), "failed to decode key") {
 		return fault.Denied.Errorf("this release of %s cannot read the key of client.%s; make the key with --key-type aes, and have the monitors allow that cipher", program, c.user)
 	}

@@ -43,7 +43,8 @@ func (l imageLease) Take(ctx context.Context) error {
 	_, err := l.rados(ctx, "lock", "get", l.object, lockName, "--lock-type", "shared",
 		"--lock-tag", l.controller.Name(), "--lock-duration", strconv.Itoa(int(lease.Term.Seconds())))
 	if err != nil && errors.Is(context.Cause(ctx), fault.NoSpace) {
-		return fault.NoSpace.Errorf("the pool %s is full or at its quota; add room, or delete volumes", l.pool)
+		return fault.NoSpace.Errorf("the pool %s is full or at its quota, and Ceph needs room even to delete; "+
+			"add some, or raise the quota", l.pool)
 	}
 	if errors.Is(err, syscall.EBUSY) {
 		return fault.Busy.Errorf("another controller is working on it, or was until less than %v ago", lease.Term)
@@ -65,8 +66,7 @@ func (c cli) poolFull(ctx context.Context) bool {
 
 func (l imageLease) Release(ctx context.Context) error { return l.removeObject(ctx, l.object) }
 
-// removeObject works in a full pool too.
 func (c cli) removeObject(ctx context.Context, object string) error {
-	_, err := c.rados(ctx, "rm", object, "--force-full")
+	_, err := c.rados(ctx, "rm", object)
 	return ignore(err, syscall.ENOENT)
 }

@@ -97,7 +97,7 @@ func (s *store) DeleteSnapshot(ctx context.Context, ref backends.Ref) error {
 	if err := checkSnapshot(ref.Handle); err != nil {
 		return err
 	}
-	return lease.HoldToFree(ctx, c.lease(ref.Handle), func(ctx context.Context) error {
+	return lease.Hold(ctx, c.lease(ref.Handle), func(ctx context.Context) error {
 		img, err := c.info(ctx, ref.Handle)
 		if ignore(err, syscall.ENOENT) != nil {
 			return err

@@ -120,7 +120,7 @@ func (s *store) Delete(ctx context.Context, ref backends.Ref) error {
 	if err := checkVolume(ref.Handle); err != nil {
 		return err
 	}
-	return lease.HoldToFree(ctx, c.lease(ref.Handle), func(ctx context.Context) error { return c.delete(ctx, ref.Handle) })
+	return lease.Hold(ctx, c.lease(ref.Handle), func(ctx context.Context) error { return c.delete(ctx, ref.Handle) })
 }
 
 func (c cli) delete(ctx context.Context, name string) error {

@@ -28,17 +28,20 @@ func TestALostControllersLeaseRunsOut(t *testing.T) {
 	}
 }
 
-// A lease is a write, and deleting is how a full pool gets room.
-func TestAVolumeIsDeletedFromAFullPool(t *testing.T) {
+// rados waits for room, and says nothing.
+func TestAFullPoolIsNamed(t *testing.T) {
 	p := newPlace(t)
 	d := harness.Start(t, p.setup(t))
 	v := d.Volume(t, harness.Claim{})
-	t.Cleanup(func() { admin(t, "ceph osd pool set-quota rbd max_objects 0") })
+	t.Cleanup(func() {
+		admin(t, `ceph osd pool set-quota rbd max_objects 0
+			timeout 100 sh -c 'while ceph osd pool ls detail | grep -q full_quota; do sleep 1; done'`)
+	})
 	admin(t, `ceph osd pool set-quota rbd max_objects 1
 		timeout 100 sh -c 'until ceph osd pool ls detail | grep -q full_quota; do sleep 1; done'`)
 	_, err := d.Create(harness.Once(t.Context()), harness.Claim{})
-	harness.WantCode(t, err, codes.ResourceExhausted)
-	harness.Must(t, v.Delete(t.Context()))
+	harness.WantCode(t, err, codes.ResourceExhausted, "quota")
+	harness.WantCode(t, v.Delete(harness.Once(t.Context())), codes.ResourceExhausted, "quota")
 }
 
 // The volume's snapshot may be deleted before the killed delete is retried, with or without a clone that outlives it.

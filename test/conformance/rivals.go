@@ -26,10 +26,11 @@ func TwoControllers(t *testing.T, backend Backend) {
 		t.Helper()
 		v, err := d.Create(ctx, claim)
 		harness.Must(t, err)
-		_, err = harness.Retry(t.Context(), d.Controller.ValidateVolumeCapabilities, &csi.ValidateVolumeCapabilitiesRequest{
-			VolumeId: v.ID, VolumeContext: v.Context, Secrets: v.Secrets,
-			VolumeCapabilities: []*csi.VolumeCapability{v.Capability()},
-		})
+		_, err = harness.Retry(t.Context(), d.Controller.ValidateVolumeCapabilities,
+			&csi.ValidateVolumeCapabilitiesRequest{
+				VolumeId: v.ID, VolumeContext: v.Context, Secrets: v.Secrets,
+				VolumeCapabilities: []*csi.VolumeCapability{v.Capability()},
+			})
 		harness.Must(t, err)
 		return v
 	}

@@ -111,7 +111,8 @@ func (u *user) create(ctx context.Context, claim harness.Claim, held contents) e
 		v, err := u.driver.Create(ctx, claim)
 		if err == nil {
 			u.volume = v
-			u.writer, u.reader = v.Target(u.driver.Node, harness.Pod{}), v.Target(u.driver.Node, harness.Pod{Name: "reader", ReadOnly: true})
+			u.writer, u.reader = v.Target(u.driver.Node, harness.Pod{}),
+				v.Target(u.driver.Node, harness.Pod{Name: "reader", ReadOnly: true})
 		}
 		return err
 	})
@@ -183,7 +184,8 @@ func (u *user) write(power context.Context, slot int) error {
 	label := harness.NewName("write")
 	u.contents[slot] = ""
 	err := u.onNode(power, func() error {
-		return u.driver.Node.Machine.WriteAt(u.writer.DataPath(), int64(slot)*slotSize, harness.Pattern(label, slotSize))
+		return u.driver.Node.Machine.WriteAt(u.writer.DataPath(), int64(slot)*slotSize,
+			harness.Pattern(label, slotSize))
 	})
 	if err == nil {
 		u.contents[slot] = label
@@ -202,7 +204,8 @@ func (u *user) verifyAt(power context.Context, target *harness.Target) error {
 			}
 			got, err := target.Node.Machine.ReadAt(target.DataPath(), int64(slot)*slotSize, slotSize)
 			if err != nil || !bytes.Equal(got, harness.Pattern(label, slotSize)) {
-				return errors.Join(fmt.Errorf("a synced write is lost: slot %d of %s begins %.16x", slot, target.DataPath(), got), err)
+				return errors.Join(fmt.Errorf("a synced write is lost: slot %d of %s begins %.16x",
+					slot, target.DataPath(), got), err)
 			}
 			u.verified.Add(1)
 		}
@@ -248,7 +251,9 @@ func (u *user) growMounted(power context.Context) error {
 	if err := u.grow(context.WithoutCancel(power)); err != nil {
 		return err
 	}
-	return u.nodeCall(power, "node expand", func(ctx context.Context) error { return u.writer.Expand(ctx, u.volume.Capacity) })
+	return u.nodeCall(power, "node expand", func(ctx context.Context) error {
+		return u.writer.Expand(ctx, u.volume.Capacity)
+	})
 }
 
 func (u *user) snapshotWhileWriting(power context.Context) error {
@@ -283,7 +288,8 @@ func (u *user) keep(ctx context.Context, model contents) error {
 		take = u.takeGroup
 	}
 	u.kept, u.keptContents = harness.Claim{Block: u.volume.Block, Size: u.volume.Capacity}, model
-	if err := u.call(ctx, "snapshot", func(ctx context.Context) error { return take(ctx, name) }); err != nil || dropLast == nil {
+	if err := u.call(ctx, "snapshot", func(ctx context.Context) error { return take(ctx, name) }); err != nil ||
+		dropLast == nil {
 		return err
 	}
 	return u.call(ctx, "delete snapshot", dropLast)
@@ -310,7 +316,8 @@ func (u *user) replaceWithClone(ctx context.Context) error {
 		return nil
 	}
 	source := u.volume
-	if err := u.create(ctx, harness.Claim{FromVolume: source.ID, Block: source.Block, Size: source.Capacity}, u.contents); err != nil {
+	if err := u.create(ctx, harness.Claim{FromVolume: source.ID, Block: source.Block, Size: source.Capacity},
+		u.contents); err != nil {
 		return err
 	}
 	return u.call(ctx, "delete", source.Delete)

@@ -71,7 +71,9 @@ func (a *Authority) dropVersion(der []byte) []byte {
 	Must(a.t, err)
 	afterVersion, err := asn1.Unmarshal(cert.Signed.Bytes, new(asn1.RawValue))
 	Must(a.t, err)
-	cert.Signed.FullBytes, err = asn1.Marshal(asn1.RawValue{Tag: asn1.TagSequence, IsCompound: true, Bytes: afterVersion})
+	cert.Signed.FullBytes, err = asn1.Marshal(asn1.RawValue{
+		Tag: asn1.TagSequence, IsCompound: true, Bytes: afterVersion,
+	})
 	Must(a.t, err)
 	digest := sha256.Sum256(cert.Signed.FullBytes)
 	signature, err := ecdsa.SignASN1(rand.Reader, a.key, digest[:])
@@ -94,7 +96,10 @@ func (a *Authority) Serve(commonName string, hosts ...string) *tls.Config {
 }
 
 func template(commonName string) *x509.Certificate {
-	return &x509.Certificate{Subject: pkix.Name{CommonName: commonName}, NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().Add(24 * time.Hour)}
+	return &x509.Certificate{
+		Subject: pkix.Name{CommonName: commonName}, NotBefore: time.Now().Add(-time.Hour),
+		NotAfter: time.Now().Add(24 * time.Hour),
+	}
 }
 
 func newKey(t testing.TB) *ecdsa.PrivateKey {

@@ -20,7 +20,8 @@ const (
 	freeze, thaw = 0xC0045877, 0xC0045878
 )
 
-// A Pool keeps disks as sparse files. It is a filesystem of its own, so that freezing it holds every disk still at one instant.
+// A Pool keeps disks as sparse files. It is a filesystem of its own, so that freezing it holds every disk still at one
+// instant.
 type Pool struct {
 	// Dir is for the simulator's other files.
 	Dir   string
@@ -40,7 +41,8 @@ func NewPool(t testing.TB, dir string) *Pool {
 	p := &Pool{Dir: dir, files: filepath.Join(dir, "pool"), open: map[*Device]bool{}}
 	image := &Disk{pool: p, path: p.files + ".img"}
 	Must(t, errors.Join(os.Mkdir(p.files, 0o700), os.WriteFile(image.path, nil, 0o600), image.Resize(poolSize)))
-	Must(t, Run("mkfs.ext4", "-q", "-T", "largefile4", "-O", "^has_journal,^resize_inode,sparse_super2", "-E", "nodiscard", image.path))
+	Must(t, Run("mkfs.ext4", "-q", "-T", "largefile4", "-O", "^has_journal,^resize_inode,sparse_super2", "-E",
+		"nodiscard", image.path))
 	device, err := image.Attach(false)
 	Must(t, err)
 	defer device.release()

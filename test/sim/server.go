@@ -34,7 +34,8 @@ const (
 	Stalled
 )
 
-// A Server carries the faults that every simulator has. Its lock guards the simulator's state too, and is held in handlers.
+// A Server carries the faults that every simulator has. Its lock guards the simulator's state too, and is held in
+// handlers.
 type Server struct {
 	sync.Mutex
 	t testing.TB
@@ -172,7 +173,8 @@ func (s *Server) LoseReplies(on bool) { s.Locked(func() { s.losing = on }) }
 // Overtake has another client send the same request a moment before each call that holds the text.
 func (s *Server) Overtake(text string) { s.Locked(func() { s.overtaken = text }) }
 
-// AnswerWith makes the server answer 200 with this body and do nothing, as a stand-in behind a proxy may. An empty body ends that.
+// AnswerWith makes the server answer 200 with this body and do nothing, as a stand-in behind a proxy may. An empty body
+// ends that.
 func (s *Server) AnswerWith(body string) { s.Locked(func() { s.canned = body }) }
 
 // Lost returns how many replies were lost to calls whose method, path or body holds the text.

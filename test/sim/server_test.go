@@ -19,7 +19,9 @@ func TestSloppyRequestFailsTheTest(t *testing.T) {
 	type body struct {
 		Size int64 `json:"size,string"`
 	}
-	for text, sloppy := range map[string]bool{`{"size":"8"}`: false, `{"size":8}`: true, `{"Size":"8"}`: true, `{"size":"8","more":1}`: true, ``: true} {
+	for text, sloppy := range map[string]bool{
+		`{"size":"8"}`: false, `{"size":8}`: true, `{"Size":"8"}`: true, `{"size":"8","more":1}`: true, ``: true,
+	} {
 		watched, reply := &spy{TB: t}, httptest.NewRecorder()
 		request := httptest.NewRequest(http.MethodPost, "/", strings.NewReader(text))
 		request.Header.Set("Content-Type", "application/json")

@@ -15,8 +15,8 @@ import (
 	"github.com/hawser-csi/hawser/test/sim"
 )
 
-// TestLostReplies has every change succeed once without an answer. Calls are repeated only on the codes that a sidecar repeats,
-// and the harness finds whatever is left at the end.
+// TestLostReplies has every change succeed once without an answer. Calls are repeated only on the codes that a sidecar
+// repeats, and the harness finds whatever is left at the end.
 func TestLostReplies(t *testing.T) {
 	eachVendor(t, func(t *testing.T, v vendor) {
 		s := v.start(t)
@@ -84,7 +84,8 @@ func TestAnEmptyReplyIsNoProofThatAVolumeIsGone(t *testing.T) {
 	})
 }
 
-// A node that is reinstalled keeps its name and gets another identity, or none, and Kubernetes detaches it under its new id.
+// A node that is reinstalled keeps its name and gets another identity, or none, and Kubernetes detaches it under its
+// new id.
 func TestNodeWithANewIdentityIsDetached(t *testing.T) {
 	for _, v := range []vendor{scaleIO, flocker} {
 		t.Run(v.name, func(t *testing.T) {
@@ -138,7 +139,10 @@ func TestExistingVolume(t *testing.T) {
 		harness.Must(t, err)
 		want(t, "volumes that the cluster made", len(listed.GetEntries()), 0)
 
-		for _, handle := range []string{"k8svol", "../k8svol-0123456789a", "k8svol-0123456789a?x", "k8svol-0123456789a#x", "%6b8svol-0123456789a", "a b", ".."} {
+		for _, handle := range []string{
+			"k8svol", "../k8svol-0123456789a", "k8svol-0123456789a?x", "k8svol-0123456789a#x", "%6b8svol-0123456789a",
+			"a b", "..",
+		} {
 			harness.Must(t, d.Static("v1:far:"+handle, nil, harness.Claim{}).Delete(t.Context()))
 		}
 		want(t, "volumes", s.system.Volumes(), handles[:1])
@@ -184,14 +188,17 @@ func TestOneStoreFails(t *testing.T) {
 		s.SetCondition(sim.Down)
 		d.Node.Restart(t)
 		harness.WantCode(t, create(t, d, claim(failing)), codes.Unavailable, failing)
-		harness.WantCode(t, d.Static("v1:"+failing+":absent", nil, harness.Claim{}).Delete(harness.Once(t.Context())), codes.Unavailable, failing)
+		harness.WantCode(t, d.Static("v1:"+failing+":absent", nil, harness.Claim{}).Delete(harness.Once(t.Context())),
+			codes.Unavailable, failing)
 		staged.Write(t, "the data path needs no API")
 		wantUnreachable(t, d, failing)
 
 		s.SetCondition(sim.Stalled)
 		stalled := make(chan error, 1)
 		go func() {
-			_, err := d.Controller.DeleteVolume(t.Context(), &csi.DeleteVolumeRequest{VolumeId: "v1:" + failing + ":absent"})
+			_, err := d.Controller.DeleteVolume(t.Context(), &csi.DeleteVolumeRequest{
+				VolumeId: "v1:" + failing + ":absent",
+			})
 			stalled <- err
 		}()
 		for store := range stores {
@@ -214,7 +221,8 @@ func wantUnreachable(t *testing.T, d *harness.Driver, store string) {
 	t.Helper()
 	harness.Eventually(t, func() error {
 		reply, err := d.Node.NodeGetStorageHealth(t.Context(), &csi.NodeGetStorageHealthRequest{})
-		if report := reply.String(); err == nil && (strings.Contains(report, "UNREACHABLE") != (store != "") || !strings.Contains(report, store)) {
+		if report := reply.String(); err == nil &&
+			(strings.Contains(report, "UNREACHABLE") != (store != "") || !strings.Contains(report, store)) {
 			return fmt.Errorf("the health report is %q", report)
 		}
 		return err

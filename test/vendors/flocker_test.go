@@ -18,23 +18,30 @@ var flocker = vendor{
 	start:    func(t *testing.T) *site { s, _ := startFlocker(t); return s },
 	features: conformance.GuardsDelete | conformance.OneWriter,
 	passes:   59,
-	changes:  []string{"POST /v1/configuration/datasets {", "POST /v1/configuration/datasets/", "POST /v1/configuration/leases", "DELETE /v1/configuration/leases", "DELETE /v1/configuration/datasets"},
+	changes: []string{
+		"POST /v1/configuration/datasets {", "POST /v1/configuration/datasets/", "POST /v1/configuration/leases",
+		"DELETE /v1/configuration/leases", "DELETE /v1/configuration/datasets",
+	},
 }
 
 func startFlocker(t *testing.T) (*site, *flockersim.Cluster) {
 	cluster := flockersim.Start(t, flockersim.Options{Dir: harness.Dir(t)})
 	keyLine := strings.Split(cluster.Secrets()["tls.key"], "\n")[1]
-	return newSite(t, cluster, cluster.Server, harness.Setup{Size: 64 * harness.MiB, Hidden: []string{keyLine}}), cluster
+	return newSite(t, cluster, cluster.Server, harness.Setup{Size: 64 * harness.MiB, Hidden: []string{keyLine}}),
+		cluster
 }
 
 func TestFlockerCreate(t *testing.T) {
 	t.Parallel()
 	s, cluster := startFlocker(t)
 	d := s.run(t, 1)
-	v := d.Volume(t, harness.Claim{Size: 1, Parameters: map[string]string{"profile": "Gold", "csi.storage.k8s.io/pvc/name": "data-db-0"}})
+	v := d.Volume(t, harness.Claim{
+		Size: 1, Parameters: map[string]string{"profile": "Gold", "csi.storage.k8s.io/pvc/name": "data-db-0"},
+	})
 	got := cluster.Dataset(handle(v))
 	want(t, "size", got.Size, 64*harness.MiB)
-	want(t, "metadata", []string{got.Metadata["clusterhq:flocker:profile"], got.Metadata["pvc"]}, []string{"gold", "data-db-0"})
+	want(t, "metadata", []string{got.Metadata["clusterhq:flocker:profile"], got.Metadata["pvc"]},
+		[]string{"gold", "data-db-0"})
 
 	harness.Must(t, v.Delete(t.Context()))
 	again := d.Volume(t, harness.Claim{Name: v.Name, Size: 100_000_001})

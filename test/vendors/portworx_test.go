@@ -21,12 +21,17 @@ var portworx = vendor{
 		conformance.GuardsDelete | conformance.OneWriter | conformance.MultiNode,
 	passes:  85,
 	mutable: map[string]string{"repl": "2"},
-	changes: []string{"POST /v1/volumes {", "/attach", "/mount ", "/unmount", "/detach", "/snapshots", "/clone", `{"spec":{"size"`, `{"ha_level"`, "DELETE"},
+	changes: []string{
+		"POST /v1/volumes {", "/attach", "/mount ", "/unmount", "/detach", "/snapshots", "/clone", `{"spec":{"size"`,
+		`{"ha_level"`, "DELETE",
+	},
 }
 
 func startPortworx(t *testing.T, secure bool) (*site, *portworxsim.Cluster) {
 	cluster := portworxsim.Start(t, portworxsim.Options{Dir: harness.Dir(t), Secure: secure})
-	s := newSite(t, cluster, cluster.Server, harness.Setup{Size: harness.GiB, Hidden: []string{portworxsim.TokenPrefix}})
+	s := newSite(t, cluster, cluster.Server, harness.Setup{
+		Size: harness.GiB, Hidden: []string{portworxsim.TokenPrefix},
+	})
 	if secure {
 		s.Hidden = append(s.Hidden, cluster.Secrets()["auth-token"])
 	}
@@ -46,28 +51,37 @@ func TestPortworxCreate(t *testing.T) {
 	want(t, "the default spec", cluster.Volume(handle(plain)).Spec, defaults)
 
 	tuned := d.Volume(t, harness.Claim{Parameters: map[string]string{
-		"fs": "XFS", "repl": "2", "block_size": "32", "priority_io": "3", "snap_interval": "70", "aggregation_level": "auto", "journal": "True",
-		"io_profile": "db_remote", "secret_key": "vault-key", "nodes": "a;b", "group": "db", "io_throttle_wr_bw": "10", "labels": "team=a b, tier=1",
+		"fs": "XFS", "repl": "2", "block_size": "32", "priority_io": "3", "snap_interval": "70",
+		"aggregation_level": "auto", "journal": "True",
+		"io_profile": "db_remote", "secret_key": "vault-key", "nodes": "a;b", "group": "db", "io_throttle_wr_bw": "10",
+		"labels":                      "team=a b, tier=1",
 		"csi.storage.k8s.io/pvc/name": "data-db-0", "cow_ondemand": "false", "fastpath": "false",
 	}})
 	spec := portworxsim.Spec{
-		Size: harness.GiB, HALevel: 2, Format: "FS_TYPE_XFS", BlockSize: 32768, Cos: "HIGH", SnapshotInterval: 70, AggregationLevel: math.MaxUint32,
-		Journal: true, IOProfile: "IO_PROFILE_DB_REMOTE", Encrypted: true, Passphrase: "vault-key", Throttle: portworxsim.Throttle{WriteMB: 10},
+		Size: harness.GiB, HALevel: 2, Format: "FS_TYPE_XFS", BlockSize: 32768, Cos: "HIGH", SnapshotInterval: 70,
+		AggregationLevel: math.MaxUint32,
+		Journal:          true, IOProfile: "IO_PROFILE_DB_REMOTE", Encrypted: true, Passphrase: "vault-key",
+		Throttle: portworxsim.Throttle{WriteMB: 10},
 	}
 	spec.ReplicaSet.Nodes, spec.Group.ID = []string{"a", "b"}, "db"
 	got := cluster.Volume(handle(tuned))
 	want(t, "the spec", got.Spec, spec)
-	want(t, "labels", []string{got.Labels["pvc"], got.Labels["team"], got.Labels["tier"]}, []string{"data-db-0", "a b", "1"})
+	want(t, "labels", []string{got.Labels["pvc"], got.Labels["team"], got.Labels["tier"]},
+		[]string{"data-db-0", "a b", "1"})
 	tuned.Mount(t, d.Node).Write(t, "with no token, and a key of its own")
 
 	const free = 2*portworxsim.NodeCapacity - 3*harness.GiB
 	for replicas, room := range map[string]int64{"1": free, "2": free / 2, "3": 0} {
 		want(t, "capacity for repl "+replicas, capacity(t, d, map[string]string{"repl": replicas}), room)
 	}
-	harness.WantCode(t, create(t, d, harness.Claim{Block: true, Mode: harness.ReadWriteMany}), codes.InvalidArgument, "raw block")
-	harness.WantCode(t, create(t, d, harness.Claim{FsType: "ext4", Parameters: map[string]string{"fs": "xfs"}}), codes.InvalidArgument, "keep one")
-	harness.WantCode(t, create(t, d, harness.Claim{FromVolume: d.Volume(t, harness.Claim{Block: true}).ID}), codes.InvalidArgument, "volumeMode")
-	harness.WantCode(t, create(t, d, harness.Claim{FromVolume: plain.ID, Size: 4 * portworxsim.NodeCapacity}), codes.Unavailable, "enough nodes")
+	harness.WantCode(t, create(t, d, harness.Claim{Block: true, Mode: harness.ReadWriteMany}), codes.InvalidArgument,
+		"raw block")
+	harness.WantCode(t, create(t, d, harness.Claim{FsType: "ext4", Parameters: map[string]string{"fs": "xfs"}}),
+		codes.InvalidArgument, "keep one")
+	harness.WantCode(t, create(t, d, harness.Claim{FromVolume: d.Volume(t, harness.Claim{Block: true}).ID}),
+		codes.InvalidArgument, "volumeMode")
+	harness.WantCode(t, create(t, d, harness.Claim{FromVolume: plain.ID, Size: 4 * portworxsim.NodeCapacity}),
+		codes.Unavailable, "enough nodes")
 }
 
 func TestPortworxGrowthAndClones(t *testing.T) {
@@ -87,7 +101,9 @@ func TestPortworxGrowthAndClones(t *testing.T) {
 	harness.Must(t, err)
 	wantSize(target, 2)
 
-	shared := d.Volume(t, harness.Claim{FromVolume: target.Volume.ID, Size: 3 * harness.GiB, Mode: harness.ReadWriteMany})
+	shared := d.Volume(t, harness.Claim{
+		FromVolume: target.Volume.ID, Size: 3 * harness.GiB, Mode: harness.ReadWriteMany,
+	})
 	for _, node := range d.Nodes {
 		wantSize(shared.Mount(t, node), 3)
 	}
@@ -116,11 +132,14 @@ func TestPortworxModify(t *testing.T) {
 	s, cluster := startPortworx(t, false)
 	cluster.AddNode("node3")
 	d := s.run(t, 1)
-	live := d.Volume(t, harness.Claim{Parameters: map[string]string{"io_throttle_rd_iops": "100", "io_throttle_wr_iops": "200"}}).Mount(t, d.Node)
+	live := d.Volume(t, harness.Claim{Parameters: map[string]string{"io_throttle_rd_iops": "100",
+		"io_throttle_wr_iops": "200"}}).Mount(t, d.Node)
 	v := live.Volume
 	spec := cluster.Volume(handle(v)).Spec
 
-	change := map[string]string{"repl": "3", "io_priority": "High", "io_throttle_rd_iops": "0", "io_throttle_rd_bw": "50"}
+	change := map[string]string{
+		"repl": "3", "io_priority": "High", "io_throttle_rd_iops": "0", "io_throttle_rd_bw": "50",
+	}
 	cluster.DelayDevices(200 * time.Millisecond)
 	harness.Must(t, modify(t, d, v, change))
 	want(t, "replicas", cluster.Volume(handle(v)).Replicas, 3)

@@ -23,15 +23,19 @@ var scaleIO = vendor{
 		conformance.GuardsDelete | conformance.OneWriter | conformance.MultiNode | conformance.Groups,
 	passes:  99,
 	mutable: map[string]string{"iopsLimit": "500"},
-	changes: []string{"volumeSizeInKb", "addMappedSdc", "removeMappedSdc", "setMappedSdcLimits", "snapshotVolumes", "setVolumeSize", "removeVolume"},
+	changes: []string{
+		"volumeSizeInKb", "addMappedSdc", "removeMappedSdc", "setMappedSdcLimits", "snapshotVolumes", "setVolumeSize",
+		"removeVolume",
+	},
 }
 
 func startScaleIO(t *testing.T, version string) (*site, *scaleiosim.Array) {
 	array := scaleiosim.Start(t, scaleiosim.Options{Dir: harness.Dir(t), Version: version})
-	return newSite(t, array, array.Server, harness.Setup{Size: 8 * harness.GiB, Hidden: []string{scaleiosim.Password, scaleiosim.TokenPrefix}}), array
+	return newSite(t, array, array.Server,
+		harness.Setup{Size: 8 * harness.GiB, Hidden: []string{scaleiosim.Password, scaleiosim.TokenPrefix}}), array
 }
 
-func TestScaleIOVersionsAndSessions(t *testing.T) {
+func TestScaleIOVersionsAndLogins(t *testing.T) {
 	t.Parallel()
 	for _, version := range []string{"2.0", "3.0", "3.6.700.103", "4.5"} {
 		t.Run(version, func(t *testing.T) {
@@ -55,7 +59,8 @@ func TestScaleIOVersionsAndSessions(t *testing.T) {
 			harness.Must(t, calls.Wait())
 			want(t, "logins after an expiry", array.Calls("/api/login"), 2)
 			want(t, "volumes and snapshots", len(array.Volumes()), 11)
-			harness.WantCode(t, create(t, d, harness.Claim{Size: 80 * scaleiosim.Capacity}), codes.ResourceExhausted, "allocation limit")
+			harness.WantCode(t, create(t, d, harness.Claim{Size: 80 * scaleiosim.Capacity}), codes.ResourceExhausted,
+				"allocation limit")
 		})
 	}
 }
@@ -83,9 +88,15 @@ func TestScaleIOCreate(t *testing.T) {
 	d := s.run(t, 1)
 	long := strings.Repeat("n", 127)
 	thin := d.Volume(t, harness.Claim{Name: long + "1", Size: 1})
-	thick := d.Volume(t, harness.Claim{Name: long + "2", Size: 9 * harness.GiB, Parameters: map[string]string{"storagemode": " thickprovisioned", "gateway": array.URL + "/api"}})
+	thick := d.Volume(t, harness.Claim{
+		Name: long + "2", Size: 9 * harness.GiB, Parameters: map[string]string{
+			"storagemode": " thickprovisioned", "gateway": array.URL + "/api",
+		},
+	})
 	want(t, "sizes", []int64{thin.Capacity, thick.Capacity}, []int64{8 * harness.GiB, 16 * harness.GiB})
-	want(t, "types", []string{array.Type(handle(thin)), array.Type(handle(thick))}, []string{"ThinProvisioned", "ThickProvisioned"})
+	want(t, "types", []string{array.Type(handle(thin)), array.Type(handle(thick))}, []string{
+		"ThinProvisioned", "ThickProvisioned",
+	})
 	want(t, "thin capacity", capacity(t, d, nil), 10*scaleiosim.Capacity-24*harness.GiB)
 	want(t, "thick capacity", capacity(t, d, thick.Parameters), scaleiosim.Capacity-16*harness.GiB)
 
@@ -93,8 +104,10 @@ func TestScaleIOCreate(t *testing.T) {
 	harness.Must(t, err)
 	want(t, "filesystem", mounts[0].FSType, "xfs")
 
-	harness.WantCode(t, create(t, d, harness.Claim{FromVolume: thin.ID, Size: 80 * scaleiosim.Capacity}), codes.ResourceExhausted)
-	harness.WantCode(t, create(t, d, harness.Claim{Parameters: map[string]string{"storagePool": "other"}}), codes.InvalidArgument, "storagePool")
+	harness.WantCode(t, create(t, d, harness.Claim{FromVolume: thin.ID, Size: 80 * scaleiosim.Capacity}),
+		codes.ResourceExhausted)
+	harness.WantCode(t, create(t, d, harness.Claim{Parameters: map[string]string{"storagePool": "other"}}),
+		codes.InvalidArgument, "storagePool")
 	wrong := maps.Clone(array.Secrets())
 	wrong["password"] = "mistyped"
 	harness.WantCode(t, create(t, d, harness.Claim{Secrets: wrong}), codes.Unauthenticated, "log in")
@@ -108,7 +121,9 @@ func TestScaleIORepeatedRestore(t *testing.T) {
 	snapshot, err := source.Snapshot(t.Context(), "")
 	harness.Must(t, err)
 	restored := d.Volume(t, harness.Claim{FromSnapshot: snapshot.GetSnapshotId(), Size: 2 * s.Size})
-	for _, other := range []harness.Claim{{}, {FromVolume: source.ID}, {FromSnapshot: restored.FromSnapshot, Size: 3 * s.Size}} {
+	for _, other := range []harness.Claim{
+		{}, {FromVolume: source.ID}, {FromSnapshot: restored.FromSnapshot, Size: 3 * s.Size},
+	} {
 		other.Name = restored.Name
 		harness.WantCode(t, create(t, d, other), codes.AlreadyExists)
 	}
@@ -118,14 +133,17 @@ func TestScaleIORepeatedRestore(t *testing.T) {
 
 func TestScaleIOWrongPlace(t *testing.T) {
 	t.Parallel()
-	for key, has := range map[string]string{"system": scaleiosim.System, "protectionDomain": scaleiosim.Domain, "storagePool": scaleiosim.Pool} {
+	for key, has := range map[string]string{
+		"system": scaleiosim.System, "protectionDomain": scaleiosim.Domain, "storagePool": scaleiosim.Pool,
+	} {
 		t.Run(key, func(t *testing.T) {
 			s, _ := startScaleIO(t, "")
 			s.set(t, key, "mistyped")
 			d := s.run(t, 1)
 			harness.WantCode(t, create(t, d, harness.Claim{}), codes.FailedPrecondition, key, "mistyped", has)
 			if key == "system" {
-				harness.WantCode(t, d.Static("v1:far:elsewhere", nil, harness.Claim{}).Delete(t.Context()), codes.FailedPrecondition, key)
+				harness.WantCode(t, d.Static("v1:far:elsewhere", nil, harness.Claim{}).Delete(t.Context()),
+					codes.FailedPrecondition, key)
 			}
 		})
 	}
@@ -149,11 +167,16 @@ func TestScaleIOLimits(t *testing.T) {
 	t.Parallel()
 	s, array := startScaleIO(t, "")
 	d := s.run(t, 2)
-	v := d.Volume(t, harness.Claim{Block: true, Mode: harness.ReadWriteMany, Parameters: map[string]string{"iopsLimit": "500", "bandwidthLimitInKbps": "10240"}})
+	v := d.Volume(t, harness.Claim{
+		Block: true, Mode: harness.ReadWriteMany, Parameters: map[string]string{
+			"iopsLimit": "500", "bandwidthLimitInKbps": "10240",
+		},
+	})
 	wantLimits := func(iops, mbps int64) {
 		t.Helper()
 		for _, node := range d.Nodes {
-			want(t, "mapping on "+node.Name, array.Mappings(handle(v))[node.Name], scaleiosim.Mapping{IOPS: iops, MBps: mbps})
+			want(t, "mapping on "+node.Name, array.Mappings(handle(v))[node.Name],
+				scaleiosim.Mapping{IOPS: iops, MBps: mbps})
 		}
 	}
 	remap := func(between func()) {
@@ -175,7 +198,9 @@ func TestScaleIOLimits(t *testing.T) {
 	remap(func() { harness.Must(t, modify(t, d, v, map[string]string{"bandwidthLimitInKbps": "2048"})) })
 	wantLimits(0, 2)
 
-	for key, value := range map[string]string{"iopsLimit": "10", "bandwidthLimitInKbps": "1000", "storageMode": "ThinProvisioned"} {
+	for key, value := range map[string]string{
+		"iopsLimit": "10", "bandwidthLimitInKbps": "1000", "storageMode": "ThinProvisioned",
+	} {
 		harness.WantCode(t, modify(t, d, v, map[string]string{key: value}), codes.InvalidArgument, key)
 	}
 	remap(func() { harness.Must(t, v.Delete(t.Context())); v = d.Volume(t, v.Claim) })
@@ -220,7 +245,9 @@ func TestScaleIOReaders(t *testing.T) {
 	for _, node := range d.Nodes {
 		harness.Must(t, v.Attach(t.Context(), node))
 	}
-	want(t, "mappings", array.Mappings(handle(v)), map[string]scaleiosim.Mapping{"node1": {ReadOnly: true}, "node2": {ReadOnly: true}})
+	want(t, "mappings", array.Mappings(handle(v)), map[string]scaleiosim.Mapping{
+		"node1": {ReadOnly: true}, "node2": {ReadOnly: true},
+	})
 	_, err := d.Controller.ControllerUnpublishVolume(t.Context(), &csi.ControllerUnpublishVolumeRequest{VolumeId: v.ID})
 	harness.Must(t, err)
 	want(t, "mappings after a detach from every node", len(array.MappedTo(handle(v))), 0)
@@ -256,14 +283,17 @@ func TestScaleIOWithoutItsModule(t *testing.T) {
 func withoutModule(t *testing.T, drvCfg string) {
 	s, _ := startScaleIO(t, "")
 	s.keys[0]["drvCfg"] = drvCfg
-	s.Nodes[0].Config = config(t, map[string]map[string]string{"far": s.keys[0], "disk": {"backend": "local", "path": filepath.Join(harness.Dir(t), "disk")}})
+	s.Nodes[0].Config = config(t, map[string]map[string]string{
+		"far": s.keys[0], "disk": {"backend": "local", "path": filepath.Join(harness.Dir(t), "disk")},
+	})
 	d := s.run(t, 1)
 
 	v := d.Volume(t, harness.Claim{Parameters: map[string]string{"store": "far"}})
 	harness.WantCode(t, v.Attach(t.Context(), d.Node), codes.FailedPrecondition, "far", "scini")
 	harness.WantCode(t, v.Stage(t.Context(), d.Node), codes.FailedPrecondition, "far", "scini")
 	d.Volume(t, harness.Claim{Parameters: map[string]string{"store": "disk"}}).Mount(t, d.Node).Write(t, "unaffected")
-	if out, err := d.Node.Hawser("check", "--config", d.Node.ConfigFile, "--store", "far"); err == nil || !strings.Contains(out+err.Error(), "scini") {
+	if out, err := d.Node.Hawser("check", "--config", d.Node.ConfigFile, "--store", "far"); err == nil ||
+		!strings.Contains(out+err.Error(), "scini") {
 		t.Errorf("hawser check: got %v, want a failure that names the module:\n%s", err, out)
 	}
 }

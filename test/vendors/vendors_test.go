@@ -136,7 +136,9 @@ func create(t *testing.T, d *harness.Driver, claim harness.Claim) error {
 }
 
 func modify(t *testing.T, d *harness.Driver, v *harness.Volume, parameters map[string]string) error {
-	_, err := harness.Retry(t.Context(), d.Controller.ControllerModifyVolume, &csi.ControllerModifyVolumeRequest{VolumeId: v.ID, MutableParameters: parameters})
+	_, err := harness.Retry(t.Context(), d.Controller.ControllerModifyVolume, &csi.ControllerModifyVolumeRequest{
+		VolumeId: v.ID, MutableParameters: parameters,
+	})
 	return err
 }
 
@@ -157,7 +159,8 @@ func reasons(problems []*csi.VolumeHealth_VolumeHealthEntry) string {
 
 func controllerHealth(t *testing.T, d *harness.Driver, v *harness.Volume) string {
 	t.Helper()
-	reply, err := d.Controller.ControllerGetVolumeHealth(t.Context(), &csi.ControllerGetVolumeHealthRequest{VolumeId: v.ID})
+	reply, err := d.Controller.ControllerGetVolumeHealth(t.Context(),
+		&csi.ControllerGetVolumeHealthRequest{VolumeId: v.ID})
 	harness.Must(t, err)
 	return reasons(reply.GetVolumeHealth().GetHealthStatuses())
 }

@@ -32,8 +32,8 @@ type Command struct {
 	Args []string
 	// Stdin is the way to hand over a secret: the program reads it from /dev/stdin or "-".
 	Stdin string
-	// Input, if set, is read in place of Stdin. Output, if set, gets the standard output as it comes, and Run returns none.
-	// Either may still be in use when a Run that was stopped returns, so close it then if it can block.
+	// Input, if set, is read in place of Stdin. Output, if set, gets the standard output as it comes, and Run returns
+	// none. Either may still be in use when a Run that was stopped returns, so close it then if it can block.
 	Input  io.Reader
 	Output io.Writer
 	// Env is added to the driver's environment.
@@ -77,7 +77,8 @@ func (c Command) Run(ctx context.Context) ([]byte, error) {
 		case <-done:
 		case <-time.After(killGrace):
 		}
-		return nil, fault.Unavailable.Errorf("%s was stopped after %s: %w", c.Name, time.Since(start).Round(time.Second), ctx.Err())
+		return nil, fault.Unavailable.Errorf("%s was stopped after %s: %w",
+			c.Name, time.Since(start).Round(time.Second), ctx.Err())
 	}
 	klog.V(4).InfoS("Ran a program", "name", c.Name, "status", ExitCode(err), "took", time.Since(start))
 
@@ -85,9 +86,11 @@ func (c Command) Run(ctx context.Context) ([]byte, error) {
 	case err == nil, errors.Is(err, exec.ErrWaitDelay): // a daemon that it started may keep the pipes open
 		return stdout.Bytes(), nil
 	case errors.Is(err, exec.ErrNotFound), errors.Is(err, os.ErrNotExist):
-		return nil, fault.Precondition.Errorf("the program %s is not installed; `hawser check` says how to get it", c.Name)
+		return nil, fault.Precondition.Errorf("the program %s is not installed; `hawser check` says how to get it",
+			c.Name)
 	default:
-		return stdout.Bytes(), fmt.Errorf("%s: %w: %s", c.Name, err, lastWords(cmp.Or(stderr.String(), stdout.String())))
+		words := lastWords(cmp.Or(stderr.String(), stdout.String()))
+		return stdout.Bytes(), fmt.Errorf("%s: %w: %s", c.Name, err, words)
 	}
 }
 

@@ -25,13 +25,15 @@ func TestFailureCarriesStatusAndWords(t *testing.T) {
 }
 
 func TestMissingProgramIsNamed(t *testing.T) {
-	if _, err := Run(t.Context(), "no-such-program"); !errors.Is(err, fault.Precondition) || !strings.Contains(err.Error(), "no-such-program") {
+	if _, err := Run(t.Context(), "no-such-program"); !errors.Is(err, fault.Precondition) ||
+		!strings.Contains(err.Error(), "no-such-program") {
 		t.Fatalf("got %v", err)
 	}
 }
 
 func TestHungProgramIsStopped(t *testing.T) {
-	if _, err := (Command{Name: "sleep", Args: []string{"1000"}, Limit: time.Millisecond}).Run(t.Context()); !errors.Is(err, fault.Unavailable) {
+	if _, err := (Command{Name: "sleep", Args: []string{"1000"},
+		Limit: time.Millisecond}).Run(t.Context()); !errors.Is(err, fault.Unavailable) {
 		t.Fatalf("got %v", err)
 	}
 }

@@ -59,7 +59,8 @@ type api struct {
 
 func (a api) call(ctx context.Context, method, path string, body, result any) error {
 	if a.secrets["tls.crt"] == "" {
-		return fault.Denied.Errorf("the control service needs a secret with the keys ca.crt, tls.crt and tls.key; set the store's secretDir")
+		return fault.Denied.Errorf("the control service needs a secret with the keys ca.crt, tls.crt and tls.key; " +
+			"set the store's secretDir")
 	}
 	reply, err := a.client.Do(ctx, rest.Request{Method: method, Path: "/v1" + path, Body: body, Secrets: a.secrets})
 	if err != nil {
@@ -76,7 +77,8 @@ func refusal(reply rest.Reply) error {
 	if kinds[reply.Status] == "" || reply.Decode(&body) != nil || body.Description == "" {
 		return reply.Unexpected()
 	}
-	return reply.Errorf(kinds[reply.Status], "Flocker answered: %s", strings.Join(append([]string{body.Description}, body.Errors...), " "))
+	return reply.Errorf(kinds[reply.Status], "Flocker answered: %s",
+		strings.Join(append([]string{body.Description}, body.Errors...), " "))
 }
 
 // list fetches a whole collection, which is the only way to read one of its items.
@@ -116,7 +118,8 @@ func (a api) find(ctx context.Context, handle string) (dataset, error) {
 	return match(all, handle)
 }
 
-// match picks the live dataset that a handle names, by its UUID or else by its name, which Flocker does not keep unique.
+// match picks the live dataset that a handle names, by its UUID or else by its name, which Flocker does not keep
+// unique.
 func match(all []dataset, handle string) (dataset, error) {
 	var named []dataset
 	for _, d := range all {
@@ -134,5 +137,6 @@ func match(all []dataset, handle string) (dataset, error) {
 	case 1:
 		return named[0], nil
 	}
-	return dataset{}, fault.Precondition.Errorf("%d datasets are named %q, among them %s and %s; use a UUID as the handle", len(named), handle, named[0].ID, named[1].ID)
+	return dataset{}, fault.Precondition.Errorf("%d datasets are named %q, among them %s and %s; "+
+		"use a UUID as the handle", len(named), handle, named[0].ID, named[1].ID)
 }

@@ -53,7 +53,8 @@ func (s *store) Attach(ctx context.Context, req backends.AttachRequest) (backend
 	}
 	var seen state
 	start := time.Now()
-	err = poll.Until(ctx, agentWait, "the dataset "+d.ID+" to be mounted on "+req.Node.Name+agentAdvice, func() (bool, error) {
+	awaited := "the dataset " + d.ID + " to be mounted on " + req.Node.Name + agentAdvice
+	err = poll.Until(ctx, agentWait, awaited, func() (bool, error) {
 		if seen, err = a.state(ctx, d); !moved && seen.unplaced() && time.Since(start) > pathWait {
 			seen = state{Primary: target, Path: filepath.Join(mountRoot, d.ID)} // which Connect confirms
 		}
@@ -66,11 +67,13 @@ func (s *store) Attach(ctx context.Context, req backends.AttachRequest) (backend
 func (a api) checkNode(ctx context.Context, target backends.Node) error {
 	uuid := target.Tags[uuidTag]
 	if uuid == "" {
-		return fault.Precondition.Errorf("the node %s was unknown to Flocker when it registered; start flocker-dataset-agent there, and restart its node plugin", target.Name)
+		return fault.Precondition.Errorf("the node %s was unknown to Flocker when it registered; "+
+			"start flocker-dataset-agent there, and restart its node plugin", target.Name)
 	}
 	nodes, err := a.nodes(ctx)
 	if err == nil && !slices.ContainsFunc(nodes, func(n node) bool { return n.UUID == uuid }) {
-		return fault.NotFound.Errorf("Flocker has not heard from the node %s (%s); check flocker-dataset-agent there", target.Name, uuid)
+		return fault.NotFound.Errorf("Flocker has not heard from the node %s (%s); check flocker-dataset-agent there",
+			target.Name, uuid)
 	}
 	return err
 }
@@ -87,13 +90,15 @@ func (a api) acquire(ctx context.Context, d dataset, target string) error {
 	return a.inUse(ctx, held)
 }
 
-// undoLease gives a lease back if the move was refused. If the move may be under way, the lease stays for the retry or the detach.
+// undoLease gives a lease back if the move was refused. If the move may be under way, the lease stays for the retry or
+// the detach.
 func (a api) undoLease(ctx context.Context, d dataset, cause error) {
 	if fault.Passing(cause) {
 		return
 	}
 	if err := a.release(ctx, d); err != nil {
-		klog.FromContext(ctx).Error(err, "Could not release the lease of a dataset that failed to move", "dataset", d.ID)
+		klog.FromContext(ctx).Error(err, "Could not release the lease of a dataset that failed to move",
+			"dataset", d.ID)
 	}
 }
 
@@ -155,14 +160,16 @@ func (s *store) Identify(ctx context.Context, secrets backends.Secrets) (key, va
 func (s *store) Connect(_ context.Context, req backends.ConnectRequest) (backends.Source, error) {
 	path := filepath.Clean(req.Attachment[pathKey])
 	if !filepath.IsAbs(path) || path == "/" {
-		return backends.Source{}, fault.Precondition.Errorf("the dataset has not been attached to this node; the CSIDriver must have attachRequired: true")
+		return backends.Source{}, fault.Precondition.Errorf("the dataset has not been attached to this node; " +
+			"the CSIDriver must have attachRequired: true")
 	}
 	point, err := mounter.Inspect(path)
 	if err == nil && !point.Mounted {
 		if other, found := mountNamed(filepath.Base(path)); found && filepath.Dir(path) == mountRoot {
 			return backends.Source{Directory: other}, nil
 		}
-		err = fault.Precondition.Errorf("the dataset's path %s is not a mount; check flocker-dataset-agent, and that the host's mounts under %s reach the driver", path, filepath.Dir(path))
+		err = fault.Precondition.Errorf("the dataset's path %s is not a mount; check flocker-dataset-agent, "+
+			"and that the host's mounts under %s reach the driver", path, filepath.Dir(path))
 	}
 	return backends.Source{Directory: path}, err
 }

@@ -1,7 +1,7 @@
 // Package flocker serves datasets from Flocker's control service.
 //
-// A write changes only the wanted configuration; the agent on a dataset's primary node then makes, formats and mounts it.
-// Flocker cannot snapshot, grow or share a dataset, or give it as a raw device.
+// A write changes only the wanted configuration; the agent on a dataset's primary node then makes, formats and mounts
+// it. Flocker cannot snapshot, grow or share a dataset, or give it as a raw device.
 package flocker
 
 import (

@@ -30,7 +30,9 @@ func TestFreeID(t *testing.T) {
 }
 
 func TestOnlyFlockerSaysNotFound(t *testing.T) {
-	for body, missing := range map[string]bool{`{"description":"Dataset not found."}`: true, "<html>No Such Resource</html>": false, `{}`: false} {
+	for body, missing := range map[string]bool{
+		`{"description":"Dataset not found."}`: true, "<html>No Such Resource</html>": false, `{}`: false,
+	} {
 		if err := refusal(rest.Reply{Status: 404, Body: []byte(body)}); errors.Is(err, fault.NotFound) != missing {
 			t.Errorf("%s: got %v", body, err)
 		}

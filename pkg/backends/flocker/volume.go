@@ -67,7 +67,8 @@ func (d dataset) describe(handle string, problems []backends.Problem) backends.V
 
 func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backends.Volume, error) {
 	if fs := req.Access.Filesystem; fs != "" && fs != "ext4" {
-		return backends.Volume{}, fault.Unsupported.Errorf("Flocker formats every dataset as ext4, and cannot make %s", fs)
+		return backends.Volume{},
+			fault.Unsupported.Errorf("Flocker formats every dataset as ext4, and cannot make %s", fs)
 	}
 	a := api{s.client, req.Secrets}
 	d, err := s.configure(ctx, a, req)
@@ -122,7 +123,8 @@ func (a api) liveNode(ctx context.Context, preferred string) (string, error) {
 	}
 }
 
-// rehome moves a dataset off a node that has gone, since only its primary's agent makes or destroys it. One with a lease is a fault.InUse.
+// rehome moves a dataset off a node that has gone, since only its primary's agent makes or destroys it. One with a
+// lease is a fault.InUse.
 func (a api) rehome(ctx context.Context, d dataset) error {
 	held, err := a.lease(ctx, d)
 	if err != nil {
@@ -139,7 +141,8 @@ func (a api) rehome(ctx context.Context, d dataset) error {
 }
 
 // freeID returns the first unused one in a fixed series of UUIDs for the handle. Two tries at one create pick the same,
-// so Flocker refuses the second, and yet a name can be used again after its dataset is deleted. Flocker takes version 4 only.
+// so Flocker refuses the second, and yet a name can be used again after its dataset is deleted. Flocker takes version 4
+// only.
 func freeID(all []dataset, handle string) string {
 	for generation := 0; ; generation++ {
 		b := sha256.Sum256(fmt.Appendf(nil, "%s %d", handle, generation))
@@ -151,7 +154,8 @@ func freeID(all []dataset, handle string) string {
 	}
 }
 
-// Delete refuses a leased dataset, which Flocker would agree to delete on release. After it, the dataset can no longer be moved.
+// Delete refuses a leased dataset, which Flocker would agree to delete on release. After it, the dataset can no longer
+// be moved.
 func (s *store) Delete(ctx context.Context, ref backends.Ref) error {
 	a := api{s.client, ref.Secrets}
 	d, err := a.find(ctx, ref.Handle)

@@ -58,7 +58,8 @@ func readCHAP(secrets backends.Secrets, prefix, otherPrefix string) (chap, error
 		// open-iscsi drops surrounding spaces, so the target must be given the value without them too.
 		values[i] = strings.TrimSpace(cmp.Or(secrets[prefix+key], secrets[otherPrefix+key]))
 		if len(values[i]) > maxCredential || strings.ContainsFunc(values[i], unicode.IsControl) {
-			return chap{}, fault.Denied.Errorf("the secret's %s%s must be one line of at most %d bytes", prefix, key, maxCredential)
+			return chap{}, fault.Denied.Errorf("the secret's %s%s must be one line of at most %d bytes",
+				prefix, key, maxCredential)
 		}
 	}
 	c := chap{values[0], values[1], values[2], values[3]}

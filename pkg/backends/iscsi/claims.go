@@ -13,9 +13,10 @@ import (
 // claimVersion begins a claim's file, before the WWID.
 const claimVersion = "v1 "
 
-// claims is the directory that lists the volumes using one LUN through one path, each with the WWID that it found there.
-// There can be several: two PersistentVolumes may name one LUN, and a target may give a LUN's number to another volume
-// while the first is still staged. The kernel's disk goes with the last claim, and claims are void once it has gone.
+// claims is the directory that lists the volumes using one LUN through one path, each with the WWID that it found
+// there. There can be several: two PersistentVolumes may name one LUN, and a target may give a LUN's number to another
+// volume while the first is still staged. The kernel's disk goes with the last claim, and claims are void once it has
+// gone.
 type claims string
 
 func (i *initiator) claims(p path, number int) claims {

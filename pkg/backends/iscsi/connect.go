@@ -124,7 +124,8 @@ func (i *initiator) connect(ctx context.Context, req backends.ConnectRequest, l 
 	return backends.Source{Device: device.node()}, err
 }
 
-// record saves the plan, and returns the connection to make. A volume that is connected keeps its portals until it is unstaged.
+// record saves the plan, and returns the connection to make. A volume that is connected keeps its portals until it is
+// unstaged.
 func (i *initiator) record(ctx context.Context, req backends.ConnectRequest, plan connection) (connection, error) {
 	var saved connection
 	if err := req.Note.Load(&saved); err != nil {
@@ -136,7 +137,8 @@ func (i *initiator) record(ctx context.Context, req backends.ConnectRequest, pla
 			return connection{}, err
 		}
 	}
-	if saved.IQN == plan.IQN && saved.LUN == plan.LUN && (slices.Equal(saved.Paths, plan.Paths) || len(saved.disks()) > 0) {
+	if saved.IQN == plan.IQN && saved.LUN == plan.LUN &&
+		(slices.Equal(saved.Paths, plan.Paths) || len(saved.disks()) > 0) {
 		return saved, nil
 	}
 	if err := i.disconnect(ctx, saved, req.Handle); err != nil {
@@ -232,15 +234,19 @@ func (i *initiator) claim(c connection, l lun, handle string, disks []disk) erro
 	for _, d := range disks {
 		switch {
 		case d.wwid() != wwid:
-			return fault.Precondition.Errorf("the portals show different disks, %q and %q; list only portals of one target", wwid, d.wwid())
+			return fault.Precondition.Errorf("the portals show different disks, %q and %q; "+
+				"list only portals of one target", wwid, d.wwid())
 		case l.wwid != "" && !strings.EqualFold(wwid, l.wwid):
-			return fault.Precondition.Errorf("the disk's WWID is %q, not %q; check the LUN's mapping on the target", wwid, l.wwid)
+			return fault.Precondition.Errorf("the disk's WWID is %q, not %q; check the LUN's mapping on the target",
+				wwid, l.wwid)
 		case l.serial != "" && d.serial() != l.serial:
-			return fault.Precondition.Errorf("the disk's serial is %q, not %q; detach the volume and attach it again", d.serial(), l.serial)
+			return fault.Precondition.Errorf("the disk's serial is %q, not %q; detach the volume and attach it again",
+				d.serial(), l.serial)
 		}
 	}
 	if slices.ContainsFunc(c.Paths, func(p path) bool { return i.claims(p, c.LUN).contradict(wwid) }) {
-		return fault.Precondition.Errorf("the target now shows another disk, %q, than the one staged from this LUN; unstage that one first", wwid)
+		return fault.Precondition.Errorf("the target now shows another disk, %q, than the one staged from this LUN; "+
+			"unstage that one first", wwid)
 	}
 	for _, p := range c.Paths {
 		if err := i.claims(p, c.LUN).add(i.env.Digest(handle), wwid); err != nil {

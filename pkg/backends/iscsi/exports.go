@@ -83,7 +83,8 @@ func (targetdStore) Identify(context.Context, backends.Secrets) (key, value stri
 func (s targetdStore) Connect(ctx context.Context, req backends.ConnectRequest) (backends.Source, error) {
 	number, err := strconv.Atoi(req.Attachment[lunKey])
 	if err != nil || number < 0 || number > maxLUN || req.Attachment[serialKey] == "" {
-		return backends.Source{}, fault.Precondition.Errorf("it is not attached to this node: the publish context needs %s and %s", lunKey, serialKey)
+		return backends.Source{}, fault.Precondition.Errorf("it is not attached to this node: "+
+			"the publish context needs %s and %s", lunKey, serialKey)
 	}
 	return s.connect(ctx, req, lun{target: s.target, number: number, serial: req.Attachment[serialKey]})
 }
@@ -96,7 +97,8 @@ func (s targetdStore) Attach(ctx context.Context, req backends.AttachRequest) (b
 	}
 	initiator := req.Node.Tags[initiatorTag]
 	if !iscsiName.MatchString(initiator) {
-		return nil, fault.NotFound.Errorf("the node %s has no iSCSI initiator name; install open-iscsi on it, and restart the driver there", req.Node.Name)
+		return nil, fault.NotFound.Errorf("the node %s has no iSCSI initiator name; "+
+			"install open-iscsi on it, and restart the driver there", req.Node.Name)
 	}
 	if err := cmp.Or(s.checkTargetName(), checkInitiatorName(initiator)); err != nil {
 		return nil, err
@@ -137,7 +139,9 @@ func (a api) export(ctx context.Context, v volumeInfo, initiator string, shared 
 }
 
 func (a api) createExport(ctx context.Context, name, initiator string, number int) error {
-	return a.change(ctx, "export_create", arguments{"pool": a.pool, "vol": name, "initiator_wwn": initiator, "lun": number})
+	return a.change(ctx, "export_create", arguments{
+		"pool": a.pool, "vol": name, "initiator_wwn": initiator, "lun": number,
+	})
 }
 
 func (a api) destroyExport(ctx context.Context, name, initiator string) error {
@@ -176,7 +180,8 @@ func chooseLUN(exports []export, uuid, initiator string, shared bool) (int, erro
 			return number, nil
 		}
 	}
-	return 0, fault.NoSpace.Errorf("the node has %d volumes of this access mode from the target, which is the limit", count)
+	return 0, fault.NoSpace.Errorf("the node has %d volumes of this access mode from the target, which is the limit",
+		count)
 }
 
 // Detach cuts the node off whether or not it has let go, which targetd cannot tell; so it never reports a fence.

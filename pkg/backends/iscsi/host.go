@@ -41,7 +41,8 @@ const (
 	exitAuthFailed    = 24
 )
 
-// host is the installation of open-iscsi that the driver uses. Its iscsiadm must match its iscsid, so no image can bring one.
+// host is the installation of open-iscsi that the driver uses. Its iscsiadm must match its iscsid, so no image can
+// bring one.
 type host struct {
 	// root is empty when it is the driver's own.
 	root    string
@@ -54,11 +55,15 @@ func findHost() (host, error) {
 		names, _ := filepath.Glob("/proc/[0-9]*/comm")
 		i := slices.IndexFunc(names, func(name string) bool { return sysfs.Read(name) == "iscsid" })
 		if i < 0 {
-			return host{}, fault.Precondition.Errorf("%s is %s, but no such process is seen; start it, and give the pod hostPID", rootVariable, root)
+			return host{}, fault.Precondition.Errorf("%s is %s, but no such process is seen; "+
+				"start it, and give the pod hostPID", rootVariable, root)
 		}
 		root = filepath.Join(filepath.Dir(names[i]), "root")
 	}
-	places := []string{"/usr/local/sbin/iscsiadm", "/usr/local/bin/iscsiadm", "/usr/sbin/iscsiadm", "/usr/bin/iscsiadm", "/sbin/iscsiadm"}
+	places := []string{
+		"/usr/local/sbin/iscsiadm", "/usr/local/bin/iscsiadm", "/usr/sbin/iscsiadm", "/usr/bin/iscsiadm",
+		"/sbin/iscsiadm",
+	}
 	if program := os.Getenv(programVariable); program != "" {
 		places = []string{program}
 	}
@@ -68,7 +73,8 @@ func findHost() (host, error) {
 			return host{root, program}, nil
 		}
 	}
-	return host{}, fault.Precondition.Errorf("the program iscsiadm is not installed under %s; install open-iscsi on the host, or set %s or %s",
+	return host{}, fault.Precondition.Errorf("the program iscsiadm is not installed under %s; "+
+		"install open-iscsi on the host, or set %s or %s",
 		cmp.Or(root, "/"), rootVariable, programVariable)
 }
 
@@ -79,7 +85,9 @@ func (h host) iscsiadm(ctx context.Context, args ...string) ([]byte, error) {
 
 // databases returns the directories in which iscsiadm may have been built to look for records.
 func (h host) databases() []string {
-	return slices.DeleteFunc([]string{h.root + "/var/lib/iscsi", h.root + "/etc/iscsi"}, func(dir string) bool { return !exists(dir) })
+	return slices.DeleteFunc([]string{h.root + "/var/lib/iscsi", h.root + "/etc/iscsi"}, func(dir string) bool {
+		return !exists(dir)
+	})
 }
 
 func (h host) initiatorName() (string, error) {
@@ -87,7 +95,8 @@ func (h host) initiatorName() (string, error) {
 	if name := settings["InitiatorName"]; iscsiName.MatchString(name) {
 		return name, nil
 	}
-	return "", fault.Precondition.Errorf("the host has no initiator name: %w", cmp.Or(err, errors.New(initiatorNameFile+" gives none")))
+	return "", fault.Precondition.Errorf("the host has no initiator name: %w",
+		cmp.Or(err, errors.New(initiatorNameFile+" gives none")))
 }
 
 // settings returns what the host's administrator chose for sessions through an interface, such as their timeouts.
@@ -106,7 +115,8 @@ func (h host) settings(iface string) (record, error) {
 			return settings, nil
 		}
 	}
-	return nil, fault.Precondition.Errorf("the host has no iSCSI interface %q; `iscsiadm -m iface` lists those it has", iface)
+	return nil, fault.Precondition.Errorf("the host has no iSCSI interface %q; `iscsiadm -m iface` lists those it has",
+		iface)
 }
 
 func (*initiator) inspect(ctx context.Context, multipath bool) []backends.Finding {

@@ -92,7 +92,8 @@ func (s lunStore) Ping(ctx context.Context, _ backends.Secrets) error {
 func (s lunStore) Connect(ctx context.Context, req backends.ConnectRequest) (backends.Source, error) {
 	number, err := strconv.Atoi(req.Handle)
 	if err != nil || number < 0 || number > maxLUN {
-		return backends.Source{}, fault.NotFound.Errorf("in a store without targetd a volume's name is its LUN, from 0 to %d", maxLUN)
+		return backends.Source{},
+			fault.NotFound.Errorf("in a store without targetd a volume's name is its LUN, from 0 to %d", maxLUN)
 	}
 	return s.connect(ctx, req, lun{
 		target: s.target, number: number, wwid: readWWID(req.Params), reserved: readReservations(req.Params),

@@ -27,7 +27,8 @@ func reservationKey(env backends.Env, attachment backends.Attachment) (scsi.Key,
 		millis, err := strconv.ParseUint(text, 10, 64)
 		generation = millis / uint64(generationUnit.Milliseconds())
 		if err != nil || generation >= 1<<generationBits {
-			return 0, fault.Invalid.Errorf("the publish context's %s is %q; attach the volume again", backends.GenerationKey, text)
+			return 0, fault.Invalid.Errorf("the publish context's %s is %q; attach the volume again",
+				backends.GenerationKey, text)
 		}
 	}
 	node := uint16(crc32.ChecksumIEEE([]byte(env.Digest(env.Node))))

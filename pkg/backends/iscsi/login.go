@@ -25,7 +25,8 @@ const loginLimit = 30 * time.Second
 //
 // iscsiadm takes a password only as an argument or from a record in its database. So each login has records written
 // for it, and removed after it: iscsid and the kernel keep what a session needs to recover.
-// iscsiadm matches records by their content, which lets the files bear the session's name and replace none of the host's.
+// iscsiadm matches records by their content, which lets the files bear the session's name and replace none of the
+// host's.
 type path struct {
 	Portal address.Address `json:"portal"`
 	// Session is the interface name under which the path logs in.
@@ -89,7 +90,9 @@ func (h host) login(ctx context.Context, p path, t target, creds credentials) er
 	return explain(err)
 }
 
-func (h host) loginFrom(ctx context.Context, database string, p path, t target, creds credentials, settings record) error {
+func (h host) loginFrom(
+	ctx context.Context, database string, p path, t target, creds credentials, settings record,
+) error {
 	if t.discoveryCHAP {
 		if err := h.discover(ctx, database, p, t, creds.discovery, settings); err != nil {
 			return fmt.Errorf("discovery: %w", err)
@@ -128,7 +131,8 @@ func (h host) discover(ctx context.Context, database string, p path, t target, l
 		"discovery.sendtargets.reopen_max": "1",
 	})
 	login.applyTo(discovery, discoveryAuth)
-	err := errors.Join(discovery.write(p.discoveryFile(database)), settings.only("iface.").write(p.interfaceFile(database)))
+	err := errors.Join(discovery.write(p.discoveryFile(database)),
+		settings.only("iface.").write(p.interfaceFile(database)))
 	if err != nil {
 		return err
 	}
@@ -148,11 +152,14 @@ func explain(err error) error {
 	case 0:
 		return fault.Unavailable.Errorf("the session ended as soon as it began")
 	case exitAuthFailed:
-		return fault.Denied.Errorf("the target refused the login; check the CHAP secret, and that the target admits this initiator: %w", err)
+		return fault.Denied.Errorf("the target refused the login; "+
+			"check the CHAP secret, and that the target admits this initiator: %w", err)
 	case exitLoginFatal:
-		return fault.Precondition.Errorf("the login cannot succeed; check the target's name and, for mutual CHAP, password_in: %w", err)
+		return fault.Precondition.Errorf("the login cannot succeed; "+
+			"check the target's name and, for mutual CHAP, password_in: %w", err)
 	case exitNoDaemon:
-		return fault.Precondition.Errorf("iscsid does not answer; start it on the host, and give the pod hostNetwork: %w", err)
+		return fault.Precondition.Errorf("iscsid does not answer; "+
+			"start it on the host, and give the pod hostNetwork: %w", err)
 	default:
 		return fault.Unavailable.Errorf("no login; check the address and the network: %w", err)
 	}
@@ -175,7 +182,8 @@ func (h host) finishLogin(ctx context.Context, p path) {
 	})
 }
 
-// removeRecords removes what logins wrote, unless one may still be under way. An interface stays for as long as its session.
+// removeRecords removes what logins wrote, unless one may still be under way. An interface stays for as long as its
+// session.
 func (h host) removeRecords(ctx context.Context, paths []path) error {
 	if err := ctx.Err(); err != nil {
 		return err

@@ -26,7 +26,8 @@ const (
 	// mapPrefix begins the dm UUID of a whole-disk map. That of a partition begins with "part".
 	mapPrefix = "mpath-"
 	mapLimit  = time.Minute
-	// noticeLimit is how long multipathd gets to notice a lone path once udev is idle. It never notices one that is blacklisted.
+	// noticeLimit is how long multipathd gets to notice a lone path once udev is idle. It never notices one that is
+	// blacklisted.
 	noticeLimit = 5 * time.Second
 	// udevQueue exists while udev has events in hand.
 	udevQueue = "/run/udev/queue"
@@ -40,7 +41,8 @@ func multipathd(ctx context.Context, words ...string) (string, error) {
 	defer cancel()
 	conn, err := new(net.Dialer).DialContext(ctx, "unix", multipathdSocket)
 	if err != nil {
-		return "", fault.Precondition.Errorf("%w; start it on the host, and give the pod hostNetwork: %w", errNoMultipathd, err)
+		return "", fault.Precondition.Errorf("%w; start it on the host, and give the pod hostNetwork: %w",
+			errNoMultipathd, err)
 	}
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })()
@@ -58,7 +60,8 @@ func multipathd(ctx context.Context, words ...string) (string, error) {
 
 func exchange(conn io.ReadWriter, request string) (string, error) {
 	request += "\x00"
-	if _, err := conn.Write(append(binary.NativeEndian.AppendUint64(nil, uint64(len(request))), request...)); err != nil {
+	packet := append(binary.NativeEndian.AppendUint64(nil, uint64(len(request))), request...)
+	if _, err := conn.Write(packet); err != nil {
 		return "", err
 	}
 	var length uint64
@@ -92,7 +95,8 @@ func noticed(ctx context.Context, d disk) (string, error) {
 			return fields[1], nil
 		}
 	}
-	return "", fault.Busy.Errorf("multipathd has not taken up the SCSI device %s; check the blacklist in /etc/multipath.conf", d.address())
+	return "", fault.Busy.Errorf("multipathd has not taken up the SCSI device %s; "+
+		"check the blacklist in /etc/multipath.conf", d.address())
 }
 
 // awaitNotice gives multipathd, if it runs, the time to take a lone disk for itself.

@@ -16,7 +16,8 @@ const nameRule = "an IQN needs a further dot after the date's, and no underscore
 
 func (s targetdStore) checkTargetName() error {
 	if !targetdName.MatchString(s.target.iqn) {
-		return fault.Precondition.Errorf("targetd cannot serve the target %s: %s; change target_name and the store's iqn",
+		return fault.Precondition.Errorf("targetd cannot serve the target %s: %s; "+
+			"change target_name and the store's iqn",
 			s.target.iqn, nameRule)
 	}
 	return nil

@@ -81,7 +81,8 @@ func (c connection) pathProblems() []backends.Problem {
 	return []backends.Problem{{
 		Severity: severity,
 		Reason:   "PathFailed",
-		Message:  fmt.Sprintf("%d of %d paths to %s are down: %s", len(failed), len(c.Paths), c.IQN, strings.Join(failed, ", ")),
+		Message: fmt.Sprintf("%d of %d paths to %s are down: %s",
+			len(failed), len(c.Paths), c.IQN, strings.Join(failed, ", ")),
 	}}
 }
 

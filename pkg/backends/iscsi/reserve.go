@@ -13,8 +13,8 @@ import (
 	"github.com/hawser-csi/hawser/pkg/backends"
 )
 
-// A LUN with reservations is fenced by the next node's stage. Two rules keep a node that was cut off from writing again.
-// It registers anew only while it has no device that a pod could be using. And a reservation is never released,
+// A LUN with reservations is fenced by the next node's stage. Two rules keep a node that was cut off from writing
+// again. It registers anew only while it has no device that a pod could be using. And a reservation is never released,
 // only preempted, since that node may wake long after its successor has left.
 
 // reserver sends reservation commands down one path.
@@ -48,7 +48,8 @@ func (r reserver) register(ctx context.Context, change scsi.Change) error {
 	err := r.apply(ctx, change)
 	if change.Persist = false; errors.Is(err, scsi.ErrIllegal) {
 		if err = r.apply(ctx, change); err == nil {
-			klog.FromContext(ctx).Info("The target cannot keep a reservation through its restart", "device", r.address())
+			klog.FromContext(ctx).Info("The target cannot keep a reservation through its restart",
+				"device", r.address())
 		}
 	}
 	return err
@@ -137,11 +138,12 @@ func checkReserved(ctx context.Context, d disk, keys []scsi.Key) error {
 
 // reserve makes or confirms the volume's reservation on the disks that answer, and notes its key.
 func (i *initiator) reserve(ctx context.Context, req backends.ConnectRequest, c *connection, disks []disk) error {
+	shared := func(p path) bool { return i.claims(p, c.LUN).heldBesides(i.env.Digest(req.Handle)) }
 	key, err := reservationKey(i.env, req.Attachment)
 	switch {
 	case err != nil:
 		return err
-	case slices.ContainsFunc(c.Paths, func(p path) bool { return i.claims(p, c.LUN).heldBesides(i.env.Digest(req.Handle)) }):
+	case slices.ContainsFunc(c.Paths, shared):
 		return fault.InUse.Errorf("another volume on this node has the same LUN; with reservations, give it only one")
 	case len(c.Keys) > 0:
 		if key > c.Keys[len(c.Keys)-1] { // attached again, with no unstage between

@@ -54,7 +54,8 @@ func (e rpcError) kind() fault.Kind {
 	case e.Code == codeNoPool, e.Code == codeDisabled, e.Code == codeNoMethod,
 		strings.Contains(e.Message, "WWN not valid"):
 		return fault.Precondition
-	case e.Code == codeCommandFailed && strings.Contains(e.Message, "while exported"), strings.Contains(e.Message, "dependent clones"):
+	case e.Code == codeCommandFailed && strings.Contains(e.Message, "while exported"),
+		strings.Contains(e.Message, "dependent clones"):
 		return fault.InUse
 	case strings.Contains(e.Message, "nsufficient free space"):
 		return fault.NoSpace // LVM's words, which have no code
@@ -76,7 +77,8 @@ func (a api) allocate(ctx context.Context, method string, args arguments, bytes 
 	err := a.change(ctx, method, args)
 	if r, _ := errors.AsType[refusal](err); r.reported.Code == codeCommandFailed {
 		if pool, poolErr := a.poolInfo(ctx); poolErr == nil && pool.Free < bytes {
-			return fault.NoSpace.Errorf("the pool %s has %d bytes free, and the volume needs %d: %w", a.pool, pool.Free, bytes, err)
+			return fault.NoSpace.Errorf("the pool %s has %d bytes free, and the volume needs %d: %w",
+				a.pool, pool.Free, bytes, err)
 		}
 	}
 	return err
@@ -86,7 +88,8 @@ func (a api) allocate(ctx context.Context, method string, args arguments, bytes 
 func (a api) call(ctx context.Context, method string, args arguments) (json.RawMessage, error) {
 	user, password := cmp.Or(a.secrets["username"], "admin"), a.secrets["password"]
 	if password == "" || strings.Contains(user+password, ":") {
-		return nil, fault.Denied.Errorf("the secret needs targetd's password, and its username unless that is admin; neither may hold a colon")
+		return nil, fault.Denied.Errorf("the secret needs targetd's password, and its username unless that is admin; " +
+			"neither may hold a colon")
 	}
 	reply, err := a.client.Do(ctx, rest.Request{
 		Method:        http.MethodPost,
@@ -116,7 +119,8 @@ func (a api) call(ctx context.Context, method string, args arguments) (json.RawM
 		e := *body.Error
 		return nil, refusal{reply.Errorf(e.kind(), "targetd %s: %s (code %d)", method, e.Message, e.Code), e}
 	case body.Result == nil:
-		return nil, fault.Unavailable.Errorf("targetd %s: the reply has no result; is %s targetd?", method, a.client.URL)
+		return nil, fault.Unavailable.Errorf("targetd %s: the reply has no result; is %s targetd?",
+			method, a.client.URL)
 	}
 	return body.Result, nil
 }
@@ -154,7 +158,8 @@ func (p poolInfo) isLVM() bool {
 }
 
 // available undoes a mistake of targetd's, which takes a thin pool's percentages of data and of metadata for millionths
-// of a percent. Only their sum can be had back, so this errs on the low side. A mended server never gives so small a use.
+// of a percent. Only their sum can be had back, so this errs on the low side. A mended server never gives so small a
+// use.
 func (p poolInfo) available() int64 {
 	const scale, largestSum = 1e8, 200
 	percent := math.Round(float64(p.Size-p.Free) / float64(p.Size) * scale)
@@ -210,7 +215,8 @@ func (a api) find(ctx context.Context, fits func(name string) bool) (volumeInfo,
 			return v, nil
 		}
 	}
-	return volumeInfo{}, fault.NotFound.Errorf("it is not in the pool %s, or has a classic LVM snapshot, which hides it", a.pool)
+	return volumeInfo{}, fault.NotFound.Errorf("it is not in the pool %s, or has a classic LVM snapshot, "+
+		"which hides it", a.pool)
 }
 
 // volume never finds a snapshot, which to targetd is a writable volume like any other.
@@ -231,7 +237,8 @@ func (a api) grow(ctx context.Context, v volumeInfo, size int64) (volumeInfo, er
 	if v.Size >= size {
 		return v, nil
 	}
-	if err := a.allocate(ctx, "vol_resize", arguments{"pool": a.pool, "name": v.Name, "size": size}, size-v.Size); err != nil {
+	args := arguments{"pool": a.pool, "name": v.Name, "size": size}
+	if err := a.allocate(ctx, "vol_resize", args, size-v.Size); err != nil {
 		return volumeInfo{}, err
 	}
 	return a.volume(ctx, v.Name)

@@ -78,7 +78,8 @@ func (s targetdStore) CreateSnapshot(ctx context.Context, req backends.SnapshotR
 		return backends.Snapshot{}, err
 	}
 	if len(source.Name) > maxSourceName {
-		return backends.Snapshot{}, fault.Invalid.Errorf("a snapshot's name holds its volume's, which must be at most %d bytes", maxSourceName)
+		return backends.Snapshot{},
+			fault.Invalid.Errorf("a snapshot's name holds its volume's, which must be at most %d bytes", maxSourceName)
 	}
 	name := formatSnapshot(backends.Snapshot{Handle: req.Handle, Created: time.Now(), Volume: source.Name})
 	if err := a.copy(ctx, source.Name, name); fault.Exists.Ignore(err) != nil {

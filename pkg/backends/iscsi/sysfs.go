@@ -29,7 +29,8 @@ func trigger(ctx context.Context, file, value string) error {
 	return interruptible(ctx, func() error { return sysfs.Write(file, value) })
 }
 
-// interruptible stops waiting for a system call that a dead portal blocks. The session's recovery timeout ends the call itself.
+// interruptible stops waiting for a system call that a dead portal blocks. The session's recovery timeout ends the call
+// itself.
 func interruptible(ctx context.Context, call func() error) error {
 	return flight.Await(ctx, "the target", call)
 }
@@ -61,7 +62,9 @@ func (s session) id() string     { return strings.TrimPrefix(filepath.Base(strin
 func (s session) loggedIn() bool { return sysfs.Read(string(s), "state") == "LOGGED_IN" }
 
 func (s session) hasDisks() bool {
-	return slices.ContainsFunc(children(string(s), "device/target*/*:*"), func(dir string) bool { return disk(dir).isDisk() })
+	return slices.ContainsFunc(children(string(s), "device/target*/*:*"), func(dir string) bool {
+		return disk(dir).isDisk()
+	})
 }
 
 // disk returns the SCSI device that the kernel has for a LUN.
@@ -156,7 +159,8 @@ func (b block) ready() error {
 	if err := errors.Join(unix.Fstat(fd, &stat), unix.Close(fd)); err != nil {
 		return err
 	}
-	if fmt.Sprintf("%d:%d", unix.Major(stat.Rdev), unix.Minor(stat.Rdev)) != sysfs.Read(b.dir(), "dev") || b.size() == 0 {
+	if fmt.Sprintf("%d:%d", unix.Major(stat.Rdev), unix.Minor(stat.Rdev)) != sysfs.Read(b.dir(), "dev") ||
+		b.size() == 0 {
 		return fault.Busy.Errorf("%s is not ready", b.node())
 	}
 	return nil

@@ -12,7 +12,8 @@ import (
 const (
 	defaultPort      = 3260
 	defaultInterface = "default"
-	// Linux numbers a LUN by its two bytes of address, so one in flat addressing is firstFlatLUN higher than its target says.
+	// Linux numbers a LUN by its two bytes of address, so one in flat addressing is firstFlatLUN higher than its target
+	// says.
 	firstFlatLUN = 0x4000
 	maxLUN       = 0x7fff
 	maxPortals   = 32
@@ -44,10 +45,12 @@ type lun struct {
 	reserved bool
 }
 
-// checkUnambiguous refuses to go by a number that some targets read as a bus and a LUN, and answer with another LUN's disk.
+// checkUnambiguous refuses to go by a number that some targets read as a bus and a LUN, and answer with another LUN's
+// disk.
 func (l lun) checkUnambiguous() error {
 	if l.number >= lunCount && l.number < firstFlatLUN && l.wwid == "" {
-		return fault.Invalid.Errorf("some targets serve LUN %d in place of %d; give the disk's wwid, or %d if that is the number that Linux shows for it",
+		return fault.Invalid.Errorf("some targets serve LUN %d in place of %d; "+
+			"give the disk's wwid, or %d if that is the number that Linux shows for it",
 			l.number%lunCount, l.number, firstFlatLUN+l.number)
 	}
 	return nil

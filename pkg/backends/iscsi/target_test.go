@@ -16,15 +16,20 @@ import (
 const testIQN = "iqn.2003-01.com.example:san"
 
 func TestStaticAttributes(t *testing.T) {
-	valid := map[string]string{"TargetPortal": " san ", "portals": "SAN:3260, [::1],", "iqn": testIQN, "lun": "0", "chapAuthSession": "True"}
+	valid := map[string]string{
+		"TargetPortal": " san ", "portals": "SAN:3260, [::1],", "iqn": testIQN, "lun": "0", "chapAuthSession": "True",
+	}
 	p := params.New(valid)
-	if l := readLUN(p); p.Err() != nil || len(l.portals) != 2 || !l.sessionCHAP || l.discoveryCHAP || l.iface != "default" {
+	if l := readLUN(p); p.Err() != nil || len(l.portals) != 2 || !l.sessionCHAP || l.discoveryCHAP ||
+		l.iface != "default" {
 		t.Errorf("got %+v, error %v", l, p.Err())
 	}
 	for key, values := range map[string][]string{
-		"TargetPortal":   {"", ",", "san:x"},
-		"portals":        {strings.Repeat("a,", maxPortals+1)},
-		"iqn":            {"", "disk", "iqn.a\nnode.startup = automatic", "iqn.a/../b", "iqn." + strings.Repeat("a", 220)},
+		"TargetPortal": {"", ",", "san:x"},
+		"portals":      {strings.Repeat("a,", maxPortals+1)},
+		"iqn": {
+			"", "disk", "iqn.a\nnode.startup = automatic", "iqn.a/../b", "iqn." + strings.Repeat("a", 220),
+		},
 		"lun":            {"", "-1", "32768"},
 		"iscsiInterface": {"../iscsid.conf"},
 		"initiatorName":  {"iqn.a b"},
@@ -35,7 +40,8 @@ func TestStaticAttributes(t *testing.T) {
 			given[key] = value
 			p := params.New(given)
 			Backend().Static(backends.Env{}).Traits(p)
-			if err := p.Err(); !errors.Is(err, fault.Invalid) || !strings.Contains(strings.ToLower(err.Error()), strings.ToLower(key)) {
+			if err := p.Err(); !errors.Is(err, fault.Invalid) ||
+				!strings.Contains(strings.ToLower(err.Error()), strings.ToLower(key)) {
 				t.Errorf("%s=%q: got %v, want a mistake that names the key", key, value, err)
 			}
 		}
@@ -60,7 +66,8 @@ func TestCredentials(t *testing.T) {
 	} {
 		secrets := maps.Clone(valid)
 		secrets[key] = value
-		if _, err := both.credentials(secrets); !errors.Is(err, fault.Denied) || !strings.Contains(err.Error(), key) || strings.Contains(err.Error(), "canary") {
+		if _, err := both.credentials(secrets); !errors.Is(err, fault.Denied) || !strings.Contains(err.Error(), key) ||
+			strings.Contains(err.Error(), "canary") {
 			t.Errorf("%s: got %v, want a refusal that names the key and not its value", key, err)
 		}
 	}
@@ -97,7 +104,8 @@ func TestAVolumesLoginReplacesAllOfTheHosts(t *testing.T) {
 	if err := errors.Join(err, r.write(file)); err != nil {
 		t.Fatal(err)
 	}
-	const want = "node.session.auth.authmethod = CHAP\nnode.session.auth.password = p = #q\nnode.session.auth.username = u\nnode.session.queue_depth = 64\n"
+	const want = "node.session.auth.authmethod = CHAP\nnode.session.auth.password = p = " +
+		"#q\nnode.session.auth.username = u\nnode.session.queue_depth = 64\n"
 	if got, err := os.ReadFile(file); string(got) != want {
 		t.Errorf("got %q, error %v; want %q", got, err, want)
 	}

@@ -45,7 +45,8 @@ func openTargetd(luns lunStore, keys *params.Set) targetdStore {
 			"a new volume in a plain volume group would show the data of deleted ones", s.pool)
 	}
 	if s.target.initiatorName != "" {
-		keys.Fail("initiatorName", "cannot be used with targetd, which tells nodes apart by their own names; leave it out")
+		keys.Fail("initiatorName",
+			"cannot be used with targetd, which tells nodes apart by their own names; leave it out")
 	}
 	return s
 }
@@ -123,7 +124,8 @@ func (a api) create(ctx context.Context, req backends.CreateRequest) (volumeInfo
 	}
 	v, err := a.volume(ctx, req.Handle)
 	if errors.Is(err, fault.NotFound) {
-		return v, fault.Precondition.Errorf("the thin pool %s refused the volume, and targetd made a thick one beside it that it cannot manage; "+
+		return v, fault.Precondition.Errorf("the thin pool %s refused the volume, "+
+			"and targetd made a thick one beside it that it cannot manage; "+
 			"mend the pool, and remove %s with lvremove, or its classic snapshot if it has one", a.pool, req.Handle)
 	}
 	return v, err

@@ -25,7 +25,9 @@ func storeKeys(url string) map[string]string {
 }
 
 func TestStoreKeys(t *testing.T) {
-	for key, value := range map[string]string{"portals": "", "targetd.url": "", "targetd.pool": "vg0", "initiatorName": testIQN} {
+	for key, value := range map[string]string{
+		"portals": "", "targetd.url": "", "targetd.pool": "vg0", "initiatorName": testIQN,
+	} {
 		given := storeKeys("https://san:18700")
 		given[key] = value
 		keys := params.New(given)
@@ -62,20 +64,37 @@ func TestOnlyAVolumeThatIsGoneIsNotFound(t *testing.T) {
 		replies map[string]string
 		want    fault.Kind
 	}{
-		"gone":   {map[string]string{"vol_list": `{"result": []}`}, fault.NotFound},
-		"hidden": {map[string]string{"vol_list": `{"result": []}`, "export_create": `{"result": null}`}, fault.Precondition},
+		"gone": {map[string]string{"vol_list": `{"result": []}`}, fault.NotFound},
+		"hidden": {
+			map[string]string{"vol_list": `{"result": []}`, "export_create": `{"result": null}`}, fault.Precondition,
+		},
 		"hidden and inactive": {map[string]string{"vol_list": `{"result": []}`,
 			"export_create": `{"error": {"code": -1, "message": "RTSLibError: no such device"}}`}, fault.Precondition},
-		"null list":      {map[string]string{"vol_list": `{"result": null}`}, fault.Unavailable},
-		"another API":    {map[string]string{"vol_list": `{}`}, fault.Unavailable},
-		"cut short":      {map[string]string{"vol_list": `{"result": [`}, fault.Unavailable},
-		"no such group":  {map[string]string{"vol_list": `{"error": {"code": -110, "message": "Invalid pool"}}`}, fault.Precondition},
-		"no such pool":   {map[string]string{"vol_list": `{"result": []}`, "pool_list": `{"result": [{"name": "vg0/other", "type": "block"}]}`}, fault.Precondition},
-		"exported":       {map[string]string{"vol_destroy": `{"error": {"code": -303, "message": "cannot be removed while exported"}}`}, fault.InUse},
-		"cloned on ZFS":  {map[string]string{"vol_destroy": `{"error": {"code": -32602, "message": "has dependent clones"}}`}, fault.InUse},
-		"command failed": {map[string]string{"vol_destroy": `{"error": {"code": -303, "message": "canary"}}`}, fault.Unavailable},
+		"null list":   {map[string]string{"vol_list": `{"result": null}`}, fault.Unavailable},
+		"another API": {map[string]string{"vol_list": `{}`}, fault.Unavailable},
+		"cut short":   {map[string]string{"vol_list": `{"result": [`}, fault.Unavailable},
+		"no such group": {
+			map[string]string{"vol_list": `{"error": {"code": -110, "message": "Invalid pool"}}`}, fault.Precondition,
+		},
+		"no such pool": {
+			map[string]string{"vol_list": `{"result": []}`,
+				"pool_list": `{"result": [{"name": "vg0/other", "type": "block"}]}`}, fault.Precondition,
+		},
+		"exported": {
+			map[string]string{"vol_destroy": `{"error": {"code": -303, "message": "cannot be removed while exported"}}`},
+			fault.InUse,
+		},
+		"cloned on ZFS": {
+			map[string]string{"vol_destroy": `{"error": {"code": -32602, "message": "has dependent clones"}}`},
+			fault.InUse,
+		},
+		"command failed": {
+			map[string]string{"vol_destroy": `{"error": {"code": -303, "message": "canary"}}`}, fault.Unavailable,
+		},
 	} {
-		replies := map[string]string{"vol_list": oneVolume, "pool_list": `{"result": [{"name": "vg0/thin", "type": "block"}]}`}
+		replies := map[string]string{
+			"vol_list": oneVolume, "pool_list": `{"result": [{"name": "vg0/thin", "type": "block"}]}`,
+		}
 		replies["export_list"] = `{"result": [{"vol_name": "` + testRef.Handle + `", "pool": "vg0/thin"}]}`
 		replies["export_create"] = `{"error": {"code": -1, "message": "Error: Failed to find logical volume"}}`
 		replies["export_destroy"] = `{"result": null}`
@@ -89,13 +108,14 @@ func TestOnlyAVolumeThatIsGoneIsNotFound(t *testing.T) {
 
 func TestAFailedCreateIsExplained(t *testing.T) {
 	for reply, want := range map[string]fault.Kind{
-		`{"error": {"code": -1, "message": "LVMError: Volume group \"vg0\" has insufficient free space"}}`: fault.NoSpace,
-		`{"error": {"code": -303, "message": "Could not create volume a on pool tank/volumes"}}`:           fault.NoSpace,
+		`{"error": {"code": -1, "message": "LVMError: vg0 has insufficient free space"}}`: fault.NoSpace,
+		`{"error": {"code": -303, "message": "Could not create volume a"}}`:               fault.NoSpace,
 		`{"result": null}`: fault.Precondition, // targetd fell back to a thick volume, which it does not list
 	} {
 		store := answering(t, map[string]string{"vol_list": `{"result": [{"name": "other"}]}`, "vol_create": reply,
 			"pool_list": `{"result": [{"name": "vg0/thin", "type": "block", "free_size": 4096}]}`})
-		if _, err := store.Create(t.Context(), backends.CreateRequest{Ref: testRef, Size: extentSize}); !errors.Is(err, want) {
+		if _, err := store.Create(t.Context(), backends.CreateRequest{Ref: testRef, Size: extentSize}); !errors.Is(err,
+			want) {
 			t.Errorf("%s: got %v, want %s", reply, err, want)
 		}
 	}
@@ -125,7 +145,9 @@ func TestATargetNameThatTargetdRefusesIsNamed(t *testing.T) {
 
 func TestSnapshotNamesReadBack(t *testing.T) {
 	property.Check(t, func(t *rapid.T) {
-		store := targetdStore{lunStore: lunStore{initiator: newInitiator(backends.Env{Cluster: rapid.String().Draw(t, "cluster")})}}
+		store := targetdStore{
+			lunStore: lunStore{initiator: newInitiator(backends.Env{Cluster: rapid.String().Draw(t, "cluster")})},
+		}
 		own := rapid.Map(rapid.String(), store.VolumeHandle)
 		want := backends.Snapshot{
 			Handle:  store.SnapshotHandle(rapid.String().Draw(t, "name")),
@@ -143,7 +165,10 @@ func TestExportsNeverCollideNorShareASingleNodeVolume(t *testing.T) {
 		var exports []export
 		exclusive := map[string]bool{}
 		for range rapid.IntRange(1, 200).Draw(t, "calls") {
-			e := export{Initiator: rapid.StringMatching(`[ab]`).Draw(t, "node"), UUID: rapid.StringMatching(`[0-7]{2}`).Draw(t, "volume")}
+			e := export{
+				Initiator: rapid.StringMatching(`[ab]`).Draw(t, "node"),
+				UUID:      rapid.StringMatching(`[0-7]{2}`).Draw(t, "volume"),
+			}
 			shared := rapid.Bool().Draw(t, "shared")
 			var err error
 			if e.LUN, err = chooseLUN(exports, e.UUID, e.Initiator, shared); err != nil {

@@ -68,7 +68,8 @@ func (c connection) refuseTwin(ctx context.Context, d disk) error {
 	if !found || !d.isDisk() {
 		return nil
 	}
-	refusal := fault.Precondition.Errorf("the disk has the same WWID, %q, as %s, so multipath would mix their writes; %s",
+	refusal := fault.Precondition.Errorf("the disk has the same WWID, %q, as %s, "+
+		"so multipath would mix their writes; %s",
 		other.wwid(), other.describe(), twinCure)
 	return errors.Join(refusal, trigger(ctx, filepath.Join(string(d), "delete"), "1"))
 }
@@ -92,7 +93,8 @@ func (c connection) twinProblems() []backends.Problem {
 	}
 	if i := slices.IndexFunc(disks, disk.running); i >= 0 {
 		if other, found := c.twin(disks[i]); found {
-			message := fmt.Sprintf("%s has the same WWID, so multipath would mix their writes; %s", other.describe(), twinCure)
+			message := fmt.Sprintf("%s has the same WWID, so multipath would mix their writes; %s",
+				other.describe(), twinCure)
 			return []backends.Problem{{Severity: backends.Degraded, Reason: reason, Message: message}}
 		}
 	}

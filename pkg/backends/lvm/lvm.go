@@ -80,7 +80,8 @@ func (s *store) Ping(ctx context.Context, _ backends.Secrets) error {
 }
 
 func (s *store) Inspect(ctx context.Context) []backends.Finding {
-	findings := append(backends.NeedPrograms("lvm2", "lvm", "dmsetup"), backends.NeedPrograms("thin-provisioning-tools", "thin_check")...)
+	findings := append(backends.NeedPrograms("lvm2", "lvm", "dmsetup"),
+		backends.NeedPrograms("thin-provisioning-tools", "thin_check")...)
 	// Ping reports a pool that cannot be read.
 	if in, err := s.survey(ctx); err == nil && in.pool.Zeroes != yes {
 		findings = append(findings, backends.Finding{

@@ -96,7 +96,8 @@ func (s *store) Disconnect(ctx context.Context, link backends.Link) error {
 		if noted.Activated == "" {
 			return nil
 		}
-		if err := s.lvm(ctx, "lvchange", "--activate", "n", s.path(noted.Activated)); devmapper.Named(s.mapperName(noted.Activated)) != "" {
+		err := s.lvm(ctx, "lvchange", "--activate", "n", s.path(noted.Activated))
+		if devmapper.Named(s.mapperName(noted.Activated)) != "" {
 			s.disks.Store(nil) // in case the group has moved off them
 			return fault.InUse.Errorf("%s is still active: %w", s.path(noted.Activated), err)
 		}
@@ -118,7 +119,8 @@ func (s *store) Rescan(ctx context.Context, link backends.Link, _ int64) error {
 		if err != nil || gate == "" || gate.Attribute("size") == v.device().Attribute("size") {
 			return err
 		}
-		if err := dmsetup(ctx, append([]string{"reload", name}, gateTable(v, gate.Attribute("ro") == yes)...)...); err != nil {
+		table := gateTable(v, gate.Attribute("ro") == yes)
+		if err := dmsetup(ctx, append([]string{"reload", name}, table...)...); err != nil {
 			return err
 		}
 		return dmsetup(ctx, "resume", "--nolockfs", name)

@@ -56,7 +56,8 @@ func (in inventory) setAside(ctx context.Context, v volume) error {
 func (in inventory) adoptOrphan(ctx context.Context) error {
 	name := newOrphanName()
 	in.logOrphan(ctx, name)
-	return in.lvcreate(ctx, name, orphanTag.add(yes), "--virtualsize", bytes(extentBytes), "--thinpool", in.path(in.pool.Name))
+	return in.lvcreate(ctx, name, orphanTag.add(yes),
+		"--virtualsize", bytes(extentBytes), "--thinpool", in.path(in.pool.Name))
 }
 
 func newOrphanName() string { return orphanPrefix + strings.ToLower(rand.Text()[:8]) }

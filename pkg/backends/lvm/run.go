@@ -15,10 +15,12 @@ const settings = `activation/udev_sync=0 activation/udev_rules=0 devices/obtain_
 	`devices/external_device_info_source="none" devices/ignore_suspended_devices=1 ` +
 	`dmeventd/executable="/dev/null" backup/archive=0 report/time_format="%s" report/list_item_separator=","`
 
-// noRoom matches the refusals of a pool past its threshold and of a group whose metadata is full, which have no exit status of their own.
+// noRoom matches the refusals of a pool past its threshold and of a group whose metadata is full, which have no exit
+// status of their own.
 var noRoom = regexp.MustCompile(`reached threshold|exceeds maximum metadata size|too large for circular buffer`)
 
-// lvm runs a change to its end, whatever becomes of the call or of the driver: one cut short can leave a volume suspended.
+// lvm runs a change to its end, whatever becomes of the call or of the driver: one cut short can leave a volume
+// suspended.
 func (s *store) lvm(ctx context.Context, args ...string) error {
 	cmd := s.command(args...)
 	cmd.OutliveDriver = true
@@ -40,6 +42,7 @@ func (s *store) command(args ...string) command.Command {
 }
 
 func dmsetup(ctx context.Context, args ...string) error {
-	_, err := command.Command{Name: "dmsetup", Args: args, Env: []string{devmapper.NoUdev}}.Run(context.WithoutCancel(ctx))
+	cmd := command.Command{Name: "dmsetup", Args: args, Env: []string{devmapper.NoUdev}}
+	_, err := cmd.Run(context.WithoutCancel(ctx))
 	return err
 }

@@ -16,7 +16,10 @@ func (s *store) GroupHandle(name string) string    { return s.newHandle(groupKin
 
 func (v volume) asSnapshot() backends.Snapshot {
 	seconds, _ := strconv.ParseInt(v.Created, 10, 64)
-	return backends.Snapshot{Handle: v.handle(), Volume: v.tag(fromVolumeTag), Group: v.tag(groupTag), Size: v.Size, Format: v.format(), Created: time.Unix(seconds, 0)}
+	return backends.Snapshot{
+		Handle: v.handle(), Volume: v.tag(fromVolumeTag), Group: v.tag(groupTag), Size: v.Size, Format: v.format(),
+		Created: time.Unix(seconds, 0),
+	}
 }
 
 // members returns the snapshots of a group, and whether that is all of them.

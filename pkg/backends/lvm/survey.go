@@ -43,8 +43,8 @@ func (t tag) remove(value string) string { return "--deltag=" + string(t) + "=" 
 
 const (
 	yes     = "1"
-	columns = "lv_name,lv_uuid,vg_uuid,lv_size,lv_time,lv_tags,pool_lv,segtype,lv_active_locally,lv_device_open,lv_suspended," +
-		"data_percent,metadata_percent,zero,lv_health_status,vg_missing_pv_count"
+	columns = "lv_name,lv_uuid,vg_uuid,lv_size,lv_time,lv_tags,pool_lv,segtype,lv_active_locally," +
+		"lv_device_open,lv_suspended,data_percent,metadata_percent,zero,lv_health_status,vg_missing_pv_count"
 )
 
 // volume is a logical volume as lvs reports it.
@@ -114,7 +114,8 @@ func (s *store) survey(ctx context.Context) (inventory, error) {
 }
 
 func (s *store) list(ctx context.Context) (inventory, error) {
-	out, err := s.command("lvs", "--reportformat", "json", "--units", "b", "--nosuffix", "--binary", "--options", columns, s.group).Run(ctx)
+	out, err := s.command("lvs", "--reportformat", "json", "--units", "b", "--nosuffix", "--binary",
+		"--options", columns, s.group).Run(ctx)
 	if command.ExitCode(err) > 0 {
 		return inventory{}, fault.Precondition.Errorf("the volume group %s cannot be read: %w", s.group, err)
 	} else if err != nil {
@@ -137,7 +138,8 @@ func (s *store) list(ctx context.Context) (inventory, error) {
 		}
 	}
 	if in.pool.Name == "" {
-		return in, fault.Precondition.Errorf("there is no thin pool %s; make it with `lvcreate --size SIZE --thinpool %[1]s`", s.path(s.pool))
+		return in, fault.Precondition.Errorf("there is no thin pool %s; "+
+			"make it with `lvcreate --size SIZE --thinpool %[1]s`", s.path(s.pool))
 	}
 	return in, nil
 }
@@ -225,7 +227,8 @@ func (in inventory) problems() []backends.Problem {
 		if max(percent(in.pool.Full), percent(in.pool.MetadataFull)) < nearlyFull {
 			return nil
 		}
-		message := fmt.Sprintf("the thin pool has used %s%% of its data and %s%% of its metadata; grow it with lvextend",
+		message := fmt.Sprintf("the thin pool has used %s%% of its data and %s%% of its metadata; "+
+			"grow it with lvextend",
 			in.pool.Full, in.pool.MetadataFull)
 		return []backends.Problem{{Severity: backends.Degraded, Reason: "PoolNearlyFull", Message: message}}
 	case "out_of_data":

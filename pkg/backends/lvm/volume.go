@@ -127,7 +127,8 @@ func (in inventory) makeVolume(ctx context.Context, req backends.CreateRequest) 
 // admit refuses new room that could not be filled now.
 func (in inventory) admit(room int64) error {
 	if free := in.free(); room > free || free == 0 {
-		return fault.NoSpace.Errorf("the thin pool %s has only %d bytes free; grow it with lvextend", in.path(in.pool.Name), free)
+		return fault.NoSpace.Errorf("the thin pool %s has only %d bytes free; grow it with lvextend",
+			in.path(in.pool.Name), free)
 	}
 	return nil
 }

@@ -91,7 +91,8 @@ func (s store) Connect(_ context.Context, req backends.ConnectRequest) (backends
 	}
 	dir := s.readClass(req.Params).Path
 	if strings.Contains(dir, "$") {
-		return backends.Source{}, fault.Invalid.Errorf("the volume's %s is a template; give the directory's own name", subDirKey)
+		return backends.Source{},
+			fault.Invalid.Errorf("the volume's %s is a template; give the directory's own name", subDirKey)
 	}
 	if dir == "" {
 		dir = req.Handle

@@ -58,7 +58,9 @@ func (f fixture) create(name string, class keys) (backends.Volume, error) {
 		return backends.Volume{}, set.Err()
 	}
 	return f.Create(f.t.Context(), backends.CreateRequest{
-		Ref: backends.Ref{Handle: f.VolumeHandle(name)}, Size: 1, Params: set, Claim: backends.Claim{Namespace: "team", Name: "data", Volume: name},
+		Ref: backends.Ref{Handle: f.VolumeHandle(name)}, Size: 1, Params: set, Claim: backends.Claim{
+			Namespace: "team", Name: "data", Volume: name,
+		},
 	})
 }
 
@@ -84,7 +86,8 @@ func (f fixture) wantFiles(want ...string) {
 		}
 		return err
 	}))
-	if !slices.EqualFunc(got, want, func(name, pattern string) bool { ok, _ := filepath.Match(pattern, name); return ok }) {
+	if !slices.EqualFunc(got, want,
+		func(name, pattern string) bool { ok, _ := filepath.Match(pattern, name); return ok }) {
 		f.t.Errorf("the export holds %q, want %q", got, want)
 	}
 }
@@ -92,14 +95,18 @@ func (f fixture) wantFiles(want ...string) {
 func TestNodeMountsTheDirectoryThatWasMade(t *testing.T) {
 	f := newFixture(t)
 	for template, dir := range (keys{
-		"": f.VolumeHandle(""), "${pvc.namespace}/${pvc.name}": "team/data", " /${pvc.metadata.namespace}-${pvc.metadata.name}/ ": "team-data",
+		"": f.VolumeHandle(""), "${pvc.namespace}/${pvc.name}": "team/data",
+		" /${pvc.metadata.namespace}-${pvc.metadata.name}/ ": "team-data",
 	}) {
 		volume, err := f.create(strings.Trim(template, " /"), keys{"SUBDIR": template, "mountPermissions": "2770"})
 		must(t, err)
-		if info, err := os.Stat(filepath.Join(f.dir, dir)); err != nil || info.Mode() != fs.ModeDir|fs.ModeSetgid|0o770 {
+		if info, err := os.Stat(filepath.Join(f.dir, dir)); err != nil ||
+			info.Mode() != fs.ModeDir|fs.ModeSetgid|0o770 {
 			t.Errorf("%q: got %v, error %v; want mode 2770", template, info, err)
 		}
-		source, err := f.Connect(t.Context(), backends.ConnectRequest{Ref: backends.Ref{Handle: volume.Handle}, Params: params.New(volume.Attributes)})
+		source, err := f.Connect(t.Context(), backends.ConnectRequest{
+			Ref: backends.Ref{Handle: volume.Handle}, Params: params.New(volume.Attributes),
+		})
 		if must(t, err); source.Share.Address != "nas.example:/export/k8s/"+dir {
 			t.Errorf("%q: the node mounts %s, want %s", template, source.Share.Address, dir)
 		}
@@ -109,7 +116,10 @@ func TestNodeMountsTheDirectoryThatWasMade(t *testing.T) {
 func TestClassesAreCheckedBeforeAnythingIsMade(t *testing.T) {
 	f := newFixture(t)
 	for key, values := range map[string][]string{
-		"subDir":           {"../x", "a/../../x", ".", "/", "a//b", ".hawser/records", ".HAWSER", f.VolumeHandle("x") + "/a", "${pod.name}", "$name", "${pvc.name", "a\nb", strings.Repeat("a", 256)},
+		"subDir": {
+			"../x", "a/../../x", ".", "/", "a//b", ".hawser/records", ".HAWSER", f.VolumeHandle("x") + "/a",
+			"${pod.name}", "$name", "${pvc.name", "a\nb", strings.Repeat("a", 256),
+		},
 		"mountPermissions": {"rwx", "0999", "17777", "-1"},
 		"onDelete":         {"keep"},
 		"server":           {"other.example"},
@@ -117,26 +127,34 @@ func TestClassesAreCheckedBeforeAnythingIsMade(t *testing.T) {
 		"subDirectory":     {"a"},
 	} {
 		for _, value := range values {
-			if _, err := f.create("pvc", keys{key: value}); !errors.Is(err, fault.Invalid) || !strings.Contains(err.Error(), key) {
+			if _, err := f.create("pvc", keys{key: value}); !errors.Is(err, fault.Invalid) ||
+				!strings.Contains(err.Error(), key) {
 				t.Errorf("%s: %q: got %v, want it refused by name", key, value, err)
 			}
 		}
 	}
 	f.wantFiles()
-	_, err := f.create("pvc", keys{"server": "nas.example", "share": "/export/k8s/", "onDelete": " Retain ", "mountPermissions": "0"})
+	_, err := f.create("pvc", keys{
+		"server": "nas.example", "share": "/export/k8s/", "onDelete": " Retain ", "mountPermissions": "0",
+	})
 	must(t, err)
 }
 
 func TestNoClaimLeadsOutOfTheExport(t *testing.T) {
-	names := rapid.OneOf(rapid.String(), rapid.SampledFrom([]string{"", ".", "..", "/", "../..", ".hawser", "a", "${pv.name}"}))
+	names := rapid.OneOf(rapid.String(), rapid.SampledFrom([]string{
+		"", ".", "..", "/", "../..", ".hawser", "a", "${pv.name}",
+	}))
 	parts := rapid.OneOf(names, rapid.SampledFrom([]string{"/", "${pvc.name}", "${pvc.namespace}"}))
 	property.Check(t, func(t *rapid.T) {
 		template := strings.Join(rapid.SliceOfN(parts, 1, 5).Draw(t, "template"), "")
-		dir, err := expand(template, backends.Claim{Namespace: names.Draw(t, "namespace"), Name: names.Draw(t, "name"), Volume: "pv"})
+		dir, err := expand(template, backends.Claim{
+			Namespace: names.Draw(t, "namespace"), Name: names.Draw(t, "name"), Volume: "pv",
+		})
 		if err != nil || template == "" {
 			return
 		}
-		if !filepath.IsLocal(dir) || filepath.Clean(dir) != dir || dir == "." || strings.HasPrefix(dir+"/", ".hawser/") {
+		if !filepath.IsLocal(dir) || filepath.Clean(dir) != dir || dir == "." ||
+			strings.HasPrefix(dir+"/", ".hawser/") {
 			t.Fatalf("got the directory %q", dir)
 		}
 		attributes := params.New(keys{subDirKey: dir})
@@ -232,12 +250,14 @@ func TestParentSwappedForASymlinkIsNotFollowed(t *testing.T) {
 
 func TestAddresses(t *testing.T) {
 	for server, want := range (keys{
-		"nas": "nas:/a b", "192.0.2.1": "192.0.2.1:/a b", "2001:db8::1": "[2001:db8::1]:/a b", "[2001:DB8:0::1]": "[2001:db8::1]:/a b",
-		"": "", "-o": "", "nas:2049": "", "a,b": "", "nas:/export": "", "a b": "",
+		"nas": "nas:/a b", "192.0.2.1": "192.0.2.1:/a b", "2001:db8::1": "[2001:db8::1]:/a b",
+		"[2001:DB8:0::1]": "[2001:db8::1]:/a b",
+		"":                "", "-o": "", "nas:2049": "", "a,b": "", "nas:/export": "", "a b": "",
 	}) {
 		attributes := params.New(keys{"server": server, "path": "/a b/", "readOnly": "True"})
 		source, err := static{}.Connect(t.Context(), backends.ConnectRequest{Params: attributes})
-		if must(t, err); (attributes.Err() != nil) != (want == "") || want != "" && (source.Share.Address != want || !slices.Contains(source.Share.Options, "ro")) {
+		if must(t, err); (attributes.Err() != nil) != (want == "") ||
+			want != "" && (source.Share.Address != want || !slices.Contains(source.Share.Options, "ro")) {
 			t.Errorf("%q: got %v, error %v; want %q, read-only", server, source.Share, attributes.Err(), want)
 		}
 	}
@@ -246,7 +266,8 @@ func TestAddresses(t *testing.T) {
 func TestHandlesAreNotPaths(t *testing.T) {
 	f := newFixture(t)
 	for _, handle := range []string{"", ".", "..", "../x", "a/b", ".hawser"} {
-		if source, err := f.Connect(t.Context(), backends.ConnectRequest{Ref: backends.Ref{Handle: handle}, Params: params.New(nil)}); !errors.Is(err, fault.NotFound) {
+		if source, err := f.Connect(t.Context(), backends.ConnectRequest{Ref: backends.Ref{Handle: handle},
+			Params: params.New(nil)}); !errors.Is(err, fault.NotFound) {
 			t.Errorf("%q: got %v, error %v; want no such volume", handle, source.Share, err)
 		}
 	}
@@ -271,7 +292,8 @@ func TestSilentServerHoldsFewWorkersAndNoCaller(t *testing.T) {
 			defer cancel()
 			return c.Enter(ctx, handle, func(tree.Dir) error { stuck.Add(1); <-back; return nil })
 		}
-		if first, second := enter("a"), enter("a"); !errors.Is(first, fault.Unavailable) || !errors.Is(second, fault.Busy) {
+		if first, second := enter("a"), enter("a"); !errors.Is(first, fault.Unavailable) ||
+			!errors.Is(second, fault.Busy) {
 			t.Errorf("got %v and then %v, want no answer and then busy", first, second)
 		}
 		for range 100 {
@@ -293,7 +315,8 @@ func TestStaleExportIsMountedAgain(t *testing.T) {
 	c, mounts := f.controller(), 0
 	c.mount = func(context.Context) (tree.Dir, error) { mounts++; return tree.OpenDir(f.dir) }
 	for _, answer := range []error{nil, nil, unix.ESTALE, nil} {
-		if err := c.Enter(t.Context(), "", func(tree.Dir) error { return answer }); errors.Is(err, fault.Unavailable) != (answer != nil) {
+		if err := c.Enter(t.Context(), "", func(tree.Dir) error { return answer }); errors.Is(err,
+			fault.Unavailable) != (answer != nil) {
 			t.Errorf("got %v for %v", err, answer)
 		}
 	}

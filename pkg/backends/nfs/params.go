@@ -64,11 +64,12 @@ func (s store) readClass(p *params.Set) pathstore.Class {
 		}
 	}
 	return pathstore.Class{
-		Layout:   pathstore.Directory,
-		Path:     readSubDir(p),
-		Mode:     readMode(p, "mountPermissions"),
-		OnDelete: pathstore.Disposal(p.Enum("onDelete", string(pathstore.Delete), string(pathstore.Delete), string(pathstore.Retain), string(pathstore.Archive))),
-		Fuzzy:    p.Bool("allowFuzzyCopy", false),
+		Layout: pathstore.Directory,
+		Path:   readSubDir(p),
+		Mode:   readMode(p, "mountPermissions"),
+		OnDelete: pathstore.Disposal(p.Enum("onDelete", string(pathstore.Delete), string(pathstore.Delete),
+			string(pathstore.Retain), string(pathstore.Archive))),
+		Fuzzy: p.Bool("allowFuzzyCopy", false),
 	}
 }
 

@@ -19,7 +19,8 @@ const statdCure = "systemctl enable --now rpc-statd; or use nfsvers=4.1, or nolo
 func (s store) Inspect(ctx context.Context) []backends.Finding {
 	findings, options := s.client.Inspect(ctx), s.export.options
 	three := slices.ContainsFunc(options, func(o string) bool { return namesVersion(o) && strings.HasSuffix(o, "3") })
-	if slices.Contains(options, "nolock") || !three && slices.ContainsFunc(options, namesVersion) || !statdMissing(ctx) {
+	if slices.Contains(options, "nolock") || !three && slices.ContainsFunc(options, namesVersion) ||
+		!statdMissing(ctx) {
 		return findings
 	}
 	return append(findings, backends.Finding{

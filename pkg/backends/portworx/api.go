@@ -26,11 +26,13 @@ const (
 
 // kinds classifies the SDK's gRPC codes.
 var kinds = map[int]fault.Kind{
-	1: fault.Unavailable, 3: fault.Invalid, 4: fault.Unavailable, 5: fault.NotFound, 6: fault.Exists, 7: fault.Denied, 8: fault.NoSpace,
-	9: fault.Precondition, 10: fault.Busy, 11: fault.OutOfRange, 12: fault.Unsupported, 14: fault.Unavailable, 16: fault.Denied,
+	1: fault.Unavailable, 3: fault.Invalid, 4: fault.Unavailable, 5: fault.NotFound, 6: fault.Exists,
+	7: fault.Denied, 8: fault.NoSpace, 9: fault.Precondition, 10: fault.Busy, 11: fault.OutOfRange,
+	12: fault.Unsupported, 14: fault.Unavailable, 16: fault.Denied,
 }
 
-// pathElement matches what the gateway can take as a name or id: it splits paths at slashes and colons, even escaped ones.
+// pathElement matches what the gateway can take as a name or id: it splits paths at slashes and colons, even escaped
+// ones.
 var pathElement = regexp.MustCompile(`^[^./:\pC][^/:\pC]*$`)
 
 // api is one endpoint as one request's credentials reach it.
@@ -66,7 +68,8 @@ func refusal(reply rest.Reply) error {
 	return reply.Errorf(kinds[body.Code], "Portworx answered: %s", body.Message)
 }
 
-// find looks a volume or snapshot up by id or name. Asking for it comes first, since a search hides what the caller may not see.
+// find looks a volume or snapshot up by id or name. Asking for it comes first, since a search hides what the caller may
+// not see.
 func (a api) find(ctx context.Context, handle string) (volume, error) {
 	missing := fault.NotFound.Errorf("Portworx has no volume with the id or name %q", handle)
 	if !pathElement.MatchString(handle) {
@@ -80,7 +83,9 @@ func (a api) find(ctx context.Context, handle string) (volume, error) {
 	if err != nil {
 		return volume{}, err
 	}
-	candidates = slices.DeleteFunc(candidates, func(v volume) bool { return v.deleted() || (v.ID != handle && v.Locator.Name != handle) })
+	candidates = slices.DeleteFunc(candidates, func(v volume) bool {
+		return v.deleted() || (v.ID != handle && v.Locator.Name != handle)
+	})
 	if len(candidates) == 0 {
 		return volume{}, missing
 	}
@@ -172,7 +177,8 @@ func (a api) remove(ctx context.Context, v volume) error {
 		return fault.InUse.Errorf("%s is attached on %s", v.Locator.Name, a.holder(ctx, v))
 	}
 	if v.Spec.Sticky {
-		return fault.Precondition.Errorf("%s is sticky; allow its deletion with `pxctl volume update --sticky off %s`", v.Locator.Name, v.ID)
+		return fault.Precondition.Errorf("%s is sticky; allow its deletion with `pxctl volume update --sticky off %s`",
+			v.Locator.Name, v.ID)
 	}
 	return a.call(ctx, http.MethodDelete, "/v1/volumes/"+url.PathEscape(v.ID), nil, nil)
 }

@@ -25,7 +25,8 @@ type class struct {
 
 func readClass(p *params.Set) class {
 	t := readTuning(p)
-	profile := p.Enum("io_profile", "auto", "auto", "auto_journal", "cms", "db", "db_remote", "journal", "none", "random", "sequential", "sync_shared")
+	profile := p.Enum("io_profile", "auto", "auto", "auto_journal", "cms", "db", "db_remote", "journal", "none",
+		"random", "sequential", "sync_shared")
 	return class{
 		filesystem: p.Enum("fs", "", "ext4", "xfs", noFilesystem),
 		labels:     readLabels(p),
@@ -68,12 +69,14 @@ func (c class) specFor(size int64, access backends.Access) (spec, error) {
 	case c.filesystem == noFilesystem:
 		return spec{}, fault.Invalid.Errorf("the parameter fs is none, which needs volumeMode: Block")
 	case c.filesystem != "" && access.Filesystem != "" && c.filesystem != access.Filesystem:
-		return spec{}, fault.Invalid.Errorf("the parameter fs is %s but the fsType is %s; keep one", c.filesystem, access.Filesystem)
+		return spec{}, fault.Invalid.Errorf("the parameter fs is %s but the fsType is %s; keep one",
+			c.filesystem, access.Filesystem)
 	}
 	return s, nil
 }
 
-var errSharedBlock = fault.Unsupported.Errorf("Portworx shares only filesystems between nodes; a raw block volume must be ReadWriteOnce and not shared")
+var errSharedBlock = fault.Unsupported.Errorf("Portworx shares only filesystems between nodes; " +
+	"a raw block volume must be ReadWriteOnce and not shared")
 
 // readBlockSize takes a number too small to be bytes for KiB, as the in-tree plugin's manual wrote it.
 func readBlockSize(p *params.Set) int64 {

@@ -67,7 +67,8 @@ func (s *store) Connect(ctx context.Context, req backends.ConnectRequest) (backe
 		return backends.Source{}, errSharedBlock
 	case req.Access.Block:
 	case !v.Spec.formatted():
-		return backends.Source{}, fault.Precondition.Errorf("the volume has no filesystem; use it with volumeMode: Block")
+		return backends.Source{},
+			fault.Precondition.Errorf("the volume has no filesystem; use it with volumeMode: Block")
 	default:
 		saved.Path = filepath.Join(s.mountDir, "hawser-"+s.env.Store+"-"+url.PathEscape(v.ID))
 	}
@@ -86,9 +87,8 @@ func (a api) attachDevice(ctx context.Context, v volume) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	return device, poll.Until(ctx, deviceWait, "the device "+device+" to appear; the store's nodeEndpoint must be this node's own", func() (bool, error) {
-		return present(device), nil
-	})
+	awaited := "the device " + device + " to appear; the store's nodeEndpoint must be this node's own"
+	return device, poll.Until(ctx, deviceWait, awaited, func() (bool, error) { return present(device), nil })
 }
 
 func present(device string) bool {
@@ -108,8 +108,10 @@ func (a api) attach(ctx context.Context, v volume) (string, error) {
 	}
 	err := a.onNode(ctx, "attach", nodeRequest{ID: v.ID, Options: nodeOptions{KeyName: v.Spec.KeyName}}, &reply)
 	// Portworx has two answers for this, and one has only its words to go by.
-	if errors.Is(err, fault.Exists) || (err != nil && strings.Contains(err.Error(), "already attached on another node")) {
-		return "", fault.InUse.Errorf("the volume is attached on %s, and must be unstaged there first", a.holder(ctx, v))
+	if errors.Is(err, fault.Exists) ||
+		(err != nil && strings.Contains(err.Error(), "already attached on another node")) {
+		return "", fault.InUse.Errorf("the volume is attached on %s, and must be unstaged there first",
+			a.holder(ctx, v))
 	}
 	return reply.Device, err
 }
@@ -169,7 +171,9 @@ func (s *store) Disconnect(ctx context.Context, link backends.Link) error {
 // unmount lets the kernel judge, since Portworx reports a path that was never mounted as it does any other failure.
 func (a api) unmount(ctx context.Context, saved note) error {
 	// Portworx makes a mount point immutable, so it has to be the one to remove it.
-	failure := a.onNode(ctx, "unmount", nodeRequest{ID: saved.ID, Path: saved.Path, Options: nodeOptions{DeletePath: true, NoDelay: true}}, nil)
+	failure := a.onNode(ctx, "unmount", nodeRequest{
+		ID: saved.ID, Path: saved.Path, Options: nodeOptions{DeletePath: true, NoDelay: true},
+	}, nil)
 	if errors.Is(failure, fault.Unavailable) {
 		return failure
 	}
@@ -180,7 +184,8 @@ func (a api) unmount(ctx context.Context, saved note) error {
 	case point.Mounted && errors.Is(failure, fault.Denied):
 		return failure
 	case point.Mounted:
-		return fault.InUse.Errorf("%s is still mounted: %w", saved.Path, cmp.Or(failure, errors.New("the unmount call reported no error")))
+		return fault.InUse.Errorf("%s is still mounted: %w",
+			saved.Path, cmp.Or(failure, errors.New("the unmount call reported no error")))
 	}
 	_ = os.Remove(saved.Path) // left if Portworx never mounted on it
 	return nil

@@ -43,13 +43,16 @@ func Backend() backends.Backend {
 
 type store struct {
 	env backends.Env
-	// cluster reaches any Portworx node, and local the one on this host, since attach and mount act where they are received.
+	// cluster reaches any Portworx node, and local the one on this host, since attach and mount act where they are
+	// received.
 	cluster, local *rest.Client
 	mountDir       string
 }
 
 func open(env backends.Env, keys *params.Set) backends.Store {
-	s := &store{env: env, cluster: rest.New(keys, "endpoint", ""), mountDir: keys.String("mountDir", "/var/lib/osd/mounts")}
+	s := &store{
+		env: env, cluster: rest.New(keys, "endpoint", ""), mountDir: keys.String("mountDir", "/var/lib/osd/mounts"),
+	}
 	loopback, host := "http://127.0.0.1:9021", ""
 	if u, err := url.Parse(s.cluster.URL); err == nil && (u.Scheme == "http" || u.Scheme == "https") {
 		loopback, host = u.Scheme+"://"+net.JoinHostPort("127.0.0.1", cmp.Or(u.Port(), "9021")), u.Hostname()
@@ -69,7 +72,8 @@ func (s *store) Traits(p *params.Set) backends.Traits {
 
 func (s *store) Ping(ctx context.Context, secrets backends.Secrets) error {
 	var reply struct{ Cluster struct{ Status string } }
-	if err := (api{s.cluster, secrets}).call(ctx, http.MethodGet, "/v1/clusters/inspectcurrent", nil, &reply); err != nil {
+	a := api{s.cluster, secrets}
+	if err := a.call(ctx, http.MethodGet, "/v1/clusters/inspectcurrent", nil, &reply); err != nil {
 		return err
 	}
 	if reply.Cluster.Status != statusOK {

@@ -30,7 +30,10 @@ func TestNodeEndpointDefault(t *testing.T) {
 func TestBlockSize(t *testing.T) {
 	property.Check(t, func(t *rapid.T) {
 		kib := 1 << rapid.IntRange(0, 8).Draw(t, "power")
-		for _, text := range []string{strconv.Itoa(kib << 10), strconv.Itoa(kib) + rapid.SampledFrom([]string{"", "k", "K", "Ki", " KiB", "kb"}).Draw(t, "unit")} {
+		for _, text := range []string{
+			strconv.Itoa(kib << 10), strconv.Itoa(kib) +
+				rapid.SampledFrom([]string{"", "k", "K", "Ki", " KiB", "kb"}).Draw(t, "unit"),
+		} {
 			p := params.New(map[string]string{"block_size": text})
 			if got := readBlockSize(p); got != int64(kib)<<10 || p.Err() != nil {
 				t.Fatalf("%q: got %d and error %v", text, got, p.Err())
@@ -41,8 +44,10 @@ func TestBlockSize(t *testing.T) {
 
 func TestBadParameters(t *testing.T) {
 	for _, bad := range []map[string]string{
-		{"repl": "4"}, {"fs": "btrfs"}, {"block_size": "3k"}, {"block_size": "-4"}, {"block_size": "4kx"}, {"block_size": "k"}, {"aggregation_level": "all"},
-		{"io_priority": "high", "priority_io": "1"}, {"labels": "bare"}, {"labels": ownerLabel + "=me"}, {"io_throttle_rd_bw": "-1"}, {"rpel": "2"},
+		{"repl": "4"}, {"fs": "btrfs"}, {"block_size": "3k"}, {"block_size": "-4"}, {"block_size": "4kx"},
+		{"block_size": "k"}, {"aggregation_level": "all"},
+		{"io_priority": "high", "priority_io": "1"}, {"labels": "bare"}, {"labels": ownerLabel + "=me"},
+		{"io_throttle_rd_bw": "-1"}, {"rpel": "2"},
 	} {
 		p := params.New(bad)
 		if readClass(p); p.Err() == nil {

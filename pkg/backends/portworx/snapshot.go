@@ -10,7 +10,9 @@ import (
 )
 
 func (v volume) asSnapshot() backends.Snapshot {
-	return backends.Snapshot{Handle: v.Locator.Name, Volume: v.Locator.Labels[sourceLabel], Size: v.Spec.Size, Created: v.Ctime}
+	return backends.Snapshot{
+		Handle: v.Locator.Name, Volume: v.Locator.Labels[sourceLabel], Size: v.Spec.Size, Created: v.Ctime,
+	}
 }
 
 func (s *store) Snapshot(ctx context.Context, ref backends.Ref) (backends.Snapshot, error) {

@@ -35,7 +35,10 @@ func readTuning(p *params.Set) tuning {
 	return tuning{
 		replicas: p.Int("repl", 0, 1, maxReplicas),
 		priority: cmp.Or(priority, alias),
-		throttle: throttle{limit("io_throttle_rd_iops"), limit("io_throttle_wr_iops"), limit("io_throttle_rd_bw"), limit("io_throttle_wr_bw")},
+		throttle: throttle{
+			limit("io_throttle_rd_iops"), limit("io_throttle_wr_iops"),
+			limit("io_throttle_rd_bw"), limit("io_throttle_wr_bw"),
+		},
 	}
 }
 
@@ -53,7 +56,10 @@ func (t throttle) over(current *throttle) *throttle {
 		}
 		return wanted
 	}
-	merged := throttle{pick(t.ReadIOPS, old.ReadIOPS), pick(t.WriteIOPS, old.WriteIOPS), pick(t.ReadMB, old.ReadMB), pick(t.WriteMB, old.WriteMB)}
+	merged := throttle{
+		pick(t.ReadIOPS, old.ReadIOPS), pick(t.WriteIOPS, old.WriteIOPS),
+		pick(t.ReadMB, old.ReadMB), pick(t.WriteMB, old.WriteMB),
+	}
 	if merged == old {
 		return nil
 	}
@@ -84,7 +90,8 @@ func (t tuning) changeFrom(current spec) change {
 	return c
 }
 
-// replicate returns once the volume has this many replicas. Portworx adds or drops one at a time, after it has answered.
+// replicate returns once the volume has this many replicas. Portworx adds or drops one at a time, after it has
+// answered.
 func (a api) replicate(ctx context.Context, v volume, wanted int64) error {
 	for replicas := v.Spec.Replicas; ; {
 		if err := a.awaitReplicas(ctx, v, replicas); err != nil || replicas == wanted {
@@ -98,7 +105,8 @@ func (a api) replicate(ctx context.Context, v volume, wanted int64) error {
 }
 
 func (a api) awaitReplicas(ctx context.Context, v volume, replicas int64) error {
-	return poll.Until(ctx, readyWait, fmt.Sprintf("%s to have %d replicas; see `pxctl volume inspect`", v.ID, replicas), func() (bool, error) {
+	awaited := fmt.Sprintf("%s to have %d replicas; see `pxctl volume inspect`", v.ID, replicas)
+	return poll.Until(ctx, readyWait, awaited, func() (bool, error) {
 		now, err := a.find(ctx, v.ID)
 		unsettled := func(set replicaSet) bool { return int64(len(set.Nodes)) != replicas }
 		return now.Spec.Replicas == replicas && !slices.ContainsFunc(now.ReplicaSets, unsettled), err

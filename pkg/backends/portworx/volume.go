@@ -55,14 +55,21 @@ func (v volume) describe(handle string) backends.Volume {
 func (v volume) problems() []backends.Problem {
 	switch v.Status {
 	case "VOLUME_STATUS_DEGRADED":
-		return []backends.Problem{{Severity: backends.Degraded, Reason: "ReplicaDown", Message: cmp.Or(v.Error, "a replica is down or catching up")}}
+		return []backends.Problem{{
+			Severity: backends.Degraded, Reason: "ReplicaDown",
+			Message: cmp.Or(v.Error, "a replica is down or catching up"),
+		}}
 	case "VOLUME_STATUS_DOWN", "VOLUME_STATUS_NOT_PRESENT":
-		return []backends.Problem{{Severity: backends.Inaccessible, Reason: "VolumeDown", Message: cmp.Or(v.Error, "no replica is up to date and reachable")}}
+		return []backends.Problem{{
+			Severity: backends.Inaccessible, Reason: "VolumeDown",
+			Message: cmp.Or(v.Error, "no replica is up to date and reachable"),
+		}}
 	}
 	return nil
 }
 
-// Create looks the name up first, since the SDK's own repeat of a create takes seconds, or minutes if the volume is attached.
+// Create looks the name up first, since the SDK's own repeat of a create takes seconds, or minutes if the volume is
+// attached.
 func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backends.Volume, error) {
 	a, c := api{s.cluster, req.Secrets}, readClass(req.Params)
 	wanted, err := c.specFor(req.Size, req.Access)
@@ -76,7 +83,8 @@ func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backend
 		return backends.Volume{}, err
 	}
 	v, err := a.awaitReady(ctx, req.Handle)
-	if err != nil || v.Locator.Labels[unfinishedLabel] != "true" || v.Locator.Labels[sourceLabel] != sourceHandle(req.Origin) {
+	if err != nil || v.Locator.Labels[unfinishedLabel] != "true" ||
+		v.Locator.Labels[sourceLabel] != sourceHandle(req.Origin) {
 		return v.describe(req.Handle), err
 	}
 	if err := a.finishClone(ctx, v, wanted); err != nil {
@@ -126,7 +134,8 @@ func (a api) begin(ctx context.Context, req backends.CreateRequest, wanted spec,
 	}{req.Handle, source.ID, labels}, nil)
 }
 
-// finishClone gives a clone, which starts with its source's spec, its own size and sharing. It removes a clone that Portworx refuses to change.
+// finishClone gives a clone, which starts with its source's spec, its own size and sharing. It removes a clone that
+// Portworx refuses to change.
 func (a api) finishClone(ctx context.Context, v volume, wanted spec) error {
 	var c change
 	if wanted.Size > v.Spec.Size {

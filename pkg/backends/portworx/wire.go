@@ -54,7 +54,8 @@ type spec struct {
 type change struct {
 	Size     int64 `json:"size,string,omitzero"`
 	Replicas int64 `json:"ha_level,string,omitzero"`
-	// Nodes is empty beside Replicas, so that Portworx chooses. Left out, it would be the nodes that the volume was made on.
+	// Nodes is empty beside Replicas, so that Portworx chooses. Left out, it would be the nodes that the volume was
+	// made on.
 	Nodes    *struct{} `json:"replica_set,omitzero"`
 	Priority string    `json:"cos,omitzero"`
 	Shared   *bool     `json:"shared,omitzero"`
@@ -99,7 +100,8 @@ func (v volume) attached() bool {
 
 func (v volume) deleted() bool { return v.State == "VOLUME_STATE_DELETED" }
 
-// holds reports whether the volume is attached on the node, which some releases give by its id and others by an address.
+// holds reports whether the volume is attached on the node, which some releases give by its id and others by an
+// address.
 func (n node) holds(v volume) bool {
 	return v.AttachedOn != "" && slices.Contains([]string{n.ID, n.ManagementIP, n.DataIP}, v.AttachedOn)
 }

@@ -90,7 +90,8 @@ func (c cli) forgetClient(ctx context.Context, name, imageID, address string) er
 }
 
 func errFormat1(name string) error {
-	return fault.Precondition.Errorf("the image %s has format 1, which cannot record its holder; convert it with `rbd migration`", name)
+	return fault.Precondition.Errorf("the image %s has format 1, which cannot record its holder; "+
+		"convert it with `rbd migration`", name)
 }
 
 func (s *store) Attach(ctx context.Context, req backends.AttachRequest) (backends.Attachment, error) {

@@ -34,7 +34,8 @@ func (c cli) takeCephLockFrom(ctx context.Context, img image, fenced []client) e
 	}
 	held, err := c.cephLock(ctx, img.ID)
 	for _, owner := range held.Lockers {
-		if slices.ContainsFunc(fenced, func(cl client) bool { return canonical(cl.address) == canonical(owner.Address) }) {
+		isOwner := func(cl client) bool { return canonical(cl.address) == canonical(owner.Address) }
+		if slices.ContainsFunc(fenced, isOwner) {
 			err = errors.Join(err, c.breakCephLock(ctx, img.ID, owner))
 		}
 	}

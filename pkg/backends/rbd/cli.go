@@ -44,7 +44,8 @@ func (s *store) as(user string, secrets backends.Secrets) cli {
 
 // spec returns the full name of an image, or of the store itself if image is empty.
 func (s *store) spec(image string) string {
-	return strings.Join(slices.DeleteFunc([]string{s.pool, s.namespace, image}, func(part string) bool { return part == "" }), "/")
+	parts := slices.DeleteFunc([]string{s.pool, s.namespace, image}, func(part string) bool { return part == "" })
+	return strings.Join(parts, "/")
 }
 
 // byID completes a command for an image that may have been renamed, or be in the trash.
@@ -66,13 +67,15 @@ func (c cli) key() (string, error) {
 		key = entries[0][1]
 	}
 	if key = strings.TrimSpace(key); key == "" {
-		return "", fault.Denied.Errorf("no key for client.%s: name a Secret with the entry `key` in the class or the PV, or give the store a secretDir", c.user)
+		return "", fault.Denied.Errorf("no key for client.%s: "+
+			"name a Secret with the entry `key` in the class or the PV, or give the store a secretDir", c.user)
 	}
 	// A key starts with its type, in two bytes of which the second is zero. One that was encoded twice does not.
 	const cephxKeyBytes = 28
 	raw, err := base64.StdEncoding.DecodeString(key)
 	if err != nil || len(raw) < cephxKeyBytes || raw[1] != 0 {
-		return "", fault.Denied.Errorf("the secret is not a Ceph key: give what `ceph auth get-key client.%s` prints", c.user)
+		return "", fault.Denied.Errorf("the secret is not a Ceph key: give what `ceph auth get-key client.%s` prints",
+			c.user)
 	}
 	return base64.StdEncoding.EncodeToString(raw), nil
 }
@@ -176,16 +179,20 @@ func (c cli) classify(program string, err error) error {
 		return fault.Unavailable.Errorf("the image could not be removed; is the pool full? %v", err)
 	}
 	if strings.Contains(err.Error(), "failed to decode key") {
-		return fault.Denied.Errorf("this release of %s cannot read the key of client.%s; make the key with --key-type aes, and have the monitors allow that cipher", program, c.user)
+		return fault.Denied.Errorf("this release of %s cannot read the key of client.%s; "+
+			"make the key with --key-type aes, and have the monitors allow that cipher", program, c.user)
 	}
 	// The errno for a missing pool or namespace is that for a missing image, which a delete takes as success.
 	if errno == syscall.ENOENT && missingPlace.MatchString(err.Error()) {
-		return fault.Precondition.Errorf("the store's pool or namespace is missing; create it, or mend the store: %v", err) // Hides ENOENT.
+		// Hides ENOENT.
+		return fault.Precondition.Errorf("the store's pool or namespace is missing; create it, or mend the store: %v",
+			err)
 	}
 	return c.explain(refusal{err, errno})
 }
 
-var missingPlace = regexp.MustCompile(`error opening (\w+ )?pool|namespace '.*' does not exist|data pool .* does not exist|couldn't connect`)
+var missingPlace = regexp.MustCompile(
+	`error opening (\w+ )?pool|namespace '.*' does not exist|data pool .* does not exist|couldn't connect`)
 
 // explain gives a kind to an error that wraps an errno from Ceph or from the kernel's client.
 func (c cli) explain(err error) error {

@@ -122,7 +122,9 @@ func (m *merger) add(ch change) error {
 		return fmt.Errorf("rbd diff gave the offset %d out of order", ch.Offset)
 	}
 	from, to := ch.Offset, ch.Offset+ch.Length
-	first, _ := slices.BinarySearchFunc(m.held, from, func(e backends.Extent, at int64) int { return cmp.Compare(end(e), at) })
+	first, _ := slices.BinarySearchFunc(m.held, from, func(e backends.Extent, at int64) int {
+		return cmp.Compare(end(e), at)
+	})
 	last := first
 	for ; last < len(m.held) && m.held[last].Offset <= to; last++ {
 		from, to = min(from, m.held[last].Offset), max(to, end(m.held[last]))

@@ -66,7 +66,8 @@ func (c cli) fenceCure() string {
 	if c.dataPool != "" {
 		osd += ", profile rbd pool=" + c.dataPool
 	}
-	return fmt.Sprintf("`ceph auth caps client.%s mon 'profile rbd' osd '%s'`, with any other caps that it has", c.user, osd)
+	return fmt.Sprintf("`ceph auth caps client.%s mon 'profile rbd' osd '%s'`, with any other caps that it has",
+		c.user, osd)
 }
 
 // nobody is a client that cannot exist: its host is the first address of a network kept for documentation.
@@ -80,7 +81,8 @@ func (s *store) Audit(ctx context.Context, secrets backends.Secrets) []backends.
 		return nil
 	}
 	return []backends.Finding{{
-		Problem: "client." + c.user + " may not blocklist, so no volume can be detached from a node that crashed or hung",
+		Problem: "client." + c.user +
+			" may not blocklist, so no volume can be detached from a node that crashed or hung",
 		Cure:    c.fenceCure(),
 		Warning: true,
 	}}

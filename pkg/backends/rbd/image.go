@@ -184,7 +184,8 @@ func (c cli) rework(ctx context.Context, verb, name string) error {
 // branch clones source through a snapshot that has the clone's name.
 func (c cli) branch(ctx context.Context, source image, name string, options ...string) error {
 	if !slices.Contains(source.Features, "layering") {
-		return fault.Precondition.Errorf("the image %s lacks the feature layering, which snapshots and clones need; `rbd migration` can add it", source.Name)
+		return fault.Precondition.Errorf("the image %s lacks the feature layering, which snapshots and clones need; "+
+			"`rbd migration` can add it", source.Name)
 	}
 	snapshot := c.spec(source.Name) + "@" + name
 	if err := c.takeSnapshot(ctx, snapshot); err != nil {

@@ -140,7 +140,8 @@ func (c cli) mapImage(ctx context.Context, image string, readOnly bool) (*mappin
 	err = c.uninterrupted(ctx, image, func() error { return sysfs.Write(addFile, request) })
 	switch {
 	case errors.Is(err, syscall.ENXIO):
-		return nil, fault.Precondition.Errorf("the image has a feature that this kernel lacks; dmesg names it, and `rbd feature disable` removes it: %w", err)
+		return nil, fault.Precondition.Errorf("the image has a feature that this kernel lacks; "+
+			"dmesg names it, and `rbd feature disable` removes it: %w", err)
 	case errors.Is(err, syscall.EROFS):
 		return nil, fault.Precondition.Errorf("the driver needs a writable /sys: %w", err)
 	case err != nil:
@@ -169,7 +170,8 @@ func loadModule(ctx context.Context) error {
 	}
 	failure := kmod.Load(ctx, "rbd", "single_major=Y")
 	if _, err := os.Stat(addFile); err != nil {
-		return fault.Precondition.Errorf("the kernel module rbd is not loaded with single_major=Y: %w", errors.Join(failure, err))
+		return fault.Precondition.Errorf("the kernel module rbd is not loaded with single_major=Y: %w",
+			errors.Join(failure, err))
 	}
 	return nil
 }

@@ -26,7 +26,8 @@ func readMonitors(p *params.Set) []address.Address {
 		case strings.Contains(m.Host, "%"):
 			p.Fail("monitors", "%q has a zone, which the kernel's client does not take", text)
 		case len(monitors) > 0 && (m.Port == msgr2Port) != (monitors[0].Port == msgr2Port):
-			p.Fail("monitors", "the kernel speaks one protocol at a time: give port %d for every monitor or for none", msgr2Port)
+			p.Fail("monitors", "the kernel speaks one protocol at a time: give port %d for every monitor or for none",
+				msgr2Port)
 		default:
 			monitors = append(monitors, m)
 		}

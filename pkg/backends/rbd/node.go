@@ -87,7 +87,8 @@ func (c cli) signOn(ctx context.Context, m *mapping) error {
 	return c.setMetadata(ctx, m.image, clientEntry(m.imageID, m.address), client{Holder: c.holder(c.env.Node)})
 }
 
-// checkMayWrite must come after signOn. It refuses a node that does not hold the lock, or has mapped the image by other means.
+// checkMayWrite must come after signOn. It refuses a node that does not hold the lock, or has mapped the image by other
+// means.
 func (c cli) checkMayWrite(ctx context.Context, m *mapping) error {
 	if twin := m.twin(); twin != "" {
 		return fault.InUse.Errorf("this node also has the image mapped as %s; unmap that first", twin)
@@ -99,7 +100,8 @@ func (c cli) checkMayWrite(ctx context.Context, m *mapping) error {
 	case len(held.Lockers) > 0:
 		return fault.InUse.Errorf("%s holds the volume", held.Lockers[0].Holder)
 	default:
-		return fault.Precondition.Errorf("the volume is not attached to %s; the controller and the node must have the same `cluster`", c.holder(c.env.Node))
+		return fault.Precondition.Errorf("the volume is not attached to %s; "+
+			"the controller and the node must have the same `cluster`", c.holder(c.env.Node))
 	}
 }
 
@@ -119,8 +121,10 @@ func (s *store) disconnect(ctx context.Context, m *mapping) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, signOffLimit)
 	defer cancel()
-	if err := s.as(m.user, backends.Secrets{"key": m.key}).forgetClient(ctx, m.image, m.imageID, m.address); err != nil {
-		klog.FromContext(ctx).Error(err, "Could not tell Ceph that an image is unmapped; its old client will be blocklisted at detach", "image", m.image)
+	c := s.as(m.user, backends.Secrets{"key": m.key})
+	if err := c.forgetClient(ctx, m.image, m.imageID, m.address); err != nil {
+		klog.FromContext(ctx).Error(err, "Could not tell Ceph that an image is unmapped; "+
+			"its old client will be blocklisted at detach", "image", m.image)
 	}
 	return nil
 }

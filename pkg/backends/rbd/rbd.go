@@ -104,7 +104,9 @@ func (s *store) class(p *params.Set) class {
 	}
 	p.Enum("imageFormat", "2", "2")
 	// An in-tree class may keep these. Credentials come from the request or from secretDir.
-	for _, key := range []string{"adminSecretName", "adminSecretNamespace", "userSecretName", "userSecretNamespace", "keyring"} {
+	for _, key := range []string{
+		"adminSecretName", "adminSecretNamespace", "userSecretName", "userSecretNamespace", "keyring",
+	} {
 		p.Has(key)
 	}
 	return class{nodeUser: readUser(p, "userId", s.user), features: readFeatures(p)}

@@ -43,7 +43,9 @@ func TestMonitorForms(t *testing.T) {
 }
 
 func TestStoreKeyMistakes(t *testing.T) {
-	for key, value := range map[string]string{"monitors": "a:3300,b", "pool": "a/b", "namespace": "a,ro", "user": "a b", "dataPool": "-a"} {
+	for key, value := range map[string]string{
+		"monitors": "a:3300,b", "pool": "a/b", "namespace": "a,ro", "user": "a b", "dataPool": "-a",
+	} {
 		if _, err := openStore(map[string]string{key: value}); err == nil || !strings.Contains(err.Error(), key) {
 			t.Errorf("%s: %s: got error %v", key, value, err)
 		}
@@ -53,14 +55,18 @@ func TestStoreKeyMistakes(t *testing.T) {
 func TestClassParameters(t *testing.T) {
 	s, _ := openStore(nil)
 	inTree := params.New(map[string]string{
-		"monitors": "192.0.2.1:6789", "adminID": "admin", "adminSecretName": "a", "adminSecretNamespace": "b", "pool": "rbd",
+		"monitors": "192.0.2.1:6789", "adminID": "admin", "adminSecretName": "a", "adminSecretNamespace": "b",
+		"pool":   "rbd",
 		"userId": "kube", "userSecretName": "c", "imageFormat": "2", "imageFeatures": "Layering, object-map",
 	})
 	got := s.class(inTree)
-	if inTree.Err() != nil || got.nodeUser != "kube" || strings.Join(got.features, " ") != "layering deep-flatten exclusive-lock object-map" {
+	if inTree.Err() != nil || got.nodeUser != "kube" ||
+		strings.Join(got.features, " ") != "layering deep-flatten exclusive-lock object-map" {
 		t.Errorf("got %+v, error %v", got, inTree.Err())
 	}
-	for key, value := range map[string]string{"monitors": "192.0.2.2", "pool": "other", "adminId": "other", "imageFormat": "1", "imageFeatures": "journaling"} {
+	for key, value := range map[string]string{
+		"monitors": "192.0.2.2", "pool": "other", "adminId": "other", "imageFormat": "1", "imageFeatures": "journaling",
+	} {
 		p := params.New(map[string]string{key: value})
 		if s.Traits(p); p.Err() == nil || !strings.Contains(p.Err().Error(), key) {
 			t.Errorf("%s: %s: got error %v", key, value, p.Err())
@@ -78,16 +84,21 @@ func TestKeyForms(t *testing.T) {
 		}
 	}
 	for _, secrets := range []backends.Secrets{
-		nil, {"a": testKey, "b": testKey}, {"key": testKey + ",ro"}, {"key": base64.StdEncoding.EncodeToString([]byte(testKey))},
+		nil, {"a": testKey, "b": testKey}, {"key": testKey + ",ro"}, {
+			"key": base64.StdEncoding.EncodeToString([]byte(testKey)),
+		},
 	} {
-		if _, err := (cli{secrets: secrets}).key(); !errors.Is(err, fault.Denied) || strings.Contains(err.Error(), testKey) {
+		if _, err := (cli{secrets: secrets}).key(); !errors.Is(err, fault.Denied) ||
+			strings.Contains(err.Error(), testKey) {
 			t.Errorf("%q: got error %v", secrets, err)
 		}
 	}
 }
 
 func TestAcceptedNamesStayWholeInMapRequest(t *testing.T) {
-	name := rapid.OneOf(rapid.String(), rapid.StringMatching(`[a-c,= \t./@-]{1,4}`)).Filter(func(s string) bool { return s != "" && s == strings.TrimSpace(s) })
+	name := rapid.OneOf(rapid.String(), rapid.StringMatching(`[a-c,= \t./@-]{1,4}`)).Filter(func(s string) bool {
+		return s != "" && s == strings.TrimSpace(s)
+	})
 	property.Check(t, func(t *rapid.T) {
 		text := name.Draw(t, "name")
 		s, err := openStore(map[string]string{"pool": text, "namespace": text, "user": text})
@@ -96,7 +107,8 @@ func TestAcceptedNamesStayWholeInMapRequest(t *testing.T) {
 		}
 		request, err := s.as(s.user, backends.Secrets{"key": testKey}).mapRequest(t.Context(), text, false)
 		fields := strings.Fields(request)
-		if err != nil || len(fields) != 6 || fields[2] != text || fields[3] != text || strings.Count(fields[1], ",") != 4 {
+		if err != nil || len(fields) != 6 || fields[2] != text || fields[3] != text ||
+			strings.Count(fields[1], ",") != 4 {
 			t.Fatalf("got %q, error %v", request, err)
 		}
 		var m mapping

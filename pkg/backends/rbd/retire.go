@@ -19,7 +19,8 @@ func (c cli) retire(ctx context.Context, img image) error {
 	}
 	for _, snapshot := range snapshots {
 		if !strings.HasPrefix(snapshot.Name, ourPrefix) {
-			return fault.Precondition.Errorf("the image has the snapshot %q, which Hawser did not take; remove it with `rbd snap rm`", snapshot.Name)
+			return fault.Precondition.Errorf("the image has the snapshot %q, which Hawser did not take; "+
+				"remove it with `rbd snap rm`", snapshot.Name)
 		}
 	}
 	if _, err := c.rbd(ctx, "rename", c.spec(img.Name), c.spec(retiredPrefix+img.ID)); err != nil {

@@ -23,8 +23,10 @@ func (s *store) VolumeHandle(name string) string {
 func (*store) Validate(handle string, _ *params.Set) error { return checkVolume(handle) }
 
 func checkVolume(handle string) error {
-	if !plainName.MatchString(handle) || strings.HasPrefix(handle, snapshotPrefix) || strings.HasPrefix(handle, retiredPrefix) {
-		return fault.NotFound.Errorf("%q is not the name of a volume's image; the pool and the namespace belong in the store", handle)
+	if !plainName.MatchString(handle) || strings.HasPrefix(handle, snapshotPrefix) ||
+		strings.HasPrefix(handle, retiredPrefix) {
+		return fault.NotFound.Errorf("%q is not the name of a volume's image; "+
+			"the pool and the namespace belong in the store", handle)
 	}
 	return nil
 }
@@ -61,7 +63,8 @@ func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backend
 	c := s.as(s.user, req.Secrets)
 	features := s.class(req.Params).features
 	if req.Access.MultiNode && !req.Access.ReadOnly && slices.Contains(features, "exclusive-lock") {
-		return backends.Volume{}, fault.Invalid.Errorf("several nodes cannot write at once with the feature exclusive-lock; set imageFeatures to layering")
+		return backends.Volume{}, fault.Invalid.Errorf("several nodes cannot write at once with the feature " +
+			"exclusive-lock; set imageFeatures to layering")
 	}
 	options := []string{"--image-feature", strings.Join(features, ",")}
 	if s.dataPool != "" {
@@ -106,7 +109,8 @@ func (c cli) build(ctx context.Context, req backends.CreateRequest, options []st
 			depth, err = source.depth(), moved(err)
 		}
 	default:
-		_, err = c.rbd(ctx, append([]string{"create", "--size", sizeArgument(req.Size), c.spec(req.Handle)}, options...)...)
+		create := []string{"create", "--size", sizeArgument(req.Size), c.spec(req.Handle)}
+		_, err = c.rbd(ctx, append(create, options...)...)
 		return 0, err
 	}
 	if err != nil || req.Size <= source.Size {
@@ -217,5 +221,6 @@ func (s *store) Available(ctx context.Context, _ *params.Set, secrets backends.S
 			return stats.Available, nil
 		}
 	}
-	return 0, fault.Unavailable.Errorf("`ceph df` has no figures for the pool %s; check that it exists and that a manager runs", name)
+	return 0, fault.Unavailable.Errorf("`ceph df` has no figures for the pool %s; "+
+		"check that it exists and that a manager runs", name)
 }

@@ -59,11 +59,12 @@ func pick(objects []object, key, wanted string) (object, error) {
 		}
 		names = append(names, cmp.Or(o.Name, o.ID))
 	}
-	return object{}, fault.Precondition.Errorf("the store's %s is %q, but the gateway has only [%s]", key, wanted, strings.Join(names, ", "))
+	return object{}, fault.Precondition.Errorf("the store's %s is %q, but the gateway has only [%s]",
+		key, wanted, strings.Join(names, ", "))
 }
 
 func (a api) findPool(ctx context.Context, domainName, poolName string) (object, error) {
-	current, err := a.session(ctx)
+	current, err := a.currentLogin(ctx)
 	if err != nil {
 		return object{}, err
 	}
@@ -84,7 +85,8 @@ func (a api) findPool(ctx context.Context, domainName, poolName string) (object,
 // findVolume and findSnapshot keep the two apart, which to the array are the same thing.
 func checkVolumeName(name string) error {
 	if !anyName.MatchString(name) || snapshotName.MatchString(name) {
-		return fault.NotFound.Errorf("%q cannot be the name of a volume, which has up to 31 characters and no space", name)
+		return fault.NotFound.Errorf("%q cannot be the name of a volume, which has up to 31 characters and no space",
+			name)
 	}
 	return nil
 }
@@ -124,7 +126,8 @@ func (a api) findByID(ctx context.Context, id string) (v volume, err error) {
 	return v, err
 }
 
-// volumes lists the whole system, snapshots included: a clone lives in its source's pool, which need not be the store's.
+// volumes lists the whole system, snapshots included: a clone lives in its source's pool, which need not be the
+// store's.
 func (a api) volumes(ctx context.Context) (all []volume, err error) {
 	err = a.get(ctx, "/api/types/Volume/instances", &all)
 	return all, err
@@ -168,7 +171,7 @@ const (
 )
 
 // accessMode returns the array's word for an access, or nothing if the array is too old to have one.
-func (s *session) accessMode(writable bool) string {
+func (s *login) accessMode(writable bool) string {
 	switch {
 	case !s.accessModes:
 		return ""
@@ -183,9 +186,10 @@ type snapshotDef struct {
 	Name     string `json:"snapshotName"`
 }
 
-// snapshotVolumes copies all of the volumes at one instant, or none. A writable snapshot is the array's only kind of clone.
+// snapshotVolumes copies all of the volumes at one instant, or none. A writable snapshot is the array's only kind of
+// clone.
 func (a api) snapshotVolumes(ctx context.Context, writable bool, defs ...snapshotDef) error {
-	current, err := a.session(ctx)
+	current, err := a.currentLogin(ctx)
 	if err != nil {
 		return err
 	}

@@ -25,7 +25,7 @@ func (s *store) Attach(ctx context.Context, req backends.AttachRequest) (backend
 	if err != nil {
 		return nil, err
 	}
-	current, err := a.session(ctx)
+	current, err := a.currentLogin(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -52,10 +52,12 @@ func (v volume) admit(target host, mode string, access backends.Access) (mapped 
 	for _, m := range v.MappedSdcInfo {
 		switch {
 		case m.SdcID == target.ID && mode != "" && m.AccessMode != "" && m.AccessMode != mode:
-			return false, fault.Exists.Errorf("the volume is already mapped to this node as %s, and not %s", m.AccessMode, mode)
+			return false, fault.Exists.Errorf("the volume is already mapped to this node as %s, and not %s",
+				m.AccessMode, mode)
 		case m.SdcID == target.ID:
 			mapped = true
-		case !access.MultiNode, !access.Block && m.AccessMode == readWrite: // a filesystem cannot be read beside its writer
+		// A filesystem cannot be read beside its writer.
+		case !access.MultiNode, !access.Block && m.AccessMode == readWrite:
 			return false, fault.InUse.Errorf("the volume is mapped to %s, and must be detached there first", m)
 		}
 	}
@@ -88,7 +90,8 @@ func (s *store) Detach(ctx context.Context, ref backends.Ref, node backends.Node
 
 func (a api) findHost(ctx context.Context, node backends.Node) (host, error) {
 	if node.Tags[guidTag] == "" {
-		return host{}, fault.Precondition.Errorf("the node %s had no SDC when it registered; load the scini module there, and restart its node plugin", node.Name)
+		return host{}, fault.Precondition.Errorf("the node %s had no SDC when it registered; "+
+			"load the scini module there, and restart its node plugin", node.Name)
 	}
 	hosts, err := a.hosts(ctx)
 	if err != nil {
@@ -96,7 +99,8 @@ func (a api) findHost(ctx context.Context, node backends.Node) (host, error) {
 	}
 	i := slices.IndexFunc(hosts, func(h host) bool { return h.is(node) })
 	if i < 0 {
-		return host{}, fault.NotFound.Errorf("the array does not know the SDC %s of the node %s; point the SDC at this system's MDMs", node.Tags[guidTag], node.Name)
+		return host{}, fault.NotFound.Errorf("the array does not know the SDC %s of the node %s; "+
+			"point the SDC at this system's MDMs", node.Tags[guidTag], node.Name)
 	}
 	return hosts[i], nil
 }

@@ -21,14 +21,16 @@ const (
 
 // kinds classifies the codes. Plain "not found" is left out, since it does not say what is missing.
 var kinds = map[fault.Kind][]code{
-	fault.Unavailable:  {0, 1, 2, 4, 6, 68, 69},                                                  // the gateway's own failure, or no word from the array
-	fault.NotFound:     {78, 79, 80, 88},                                                         // volume or SDC
-	fault.InUse:        {104, 297, 315},                                                          // mapped
-	fault.Busy:         {99, 164, codeRemoving},                                                  // 99, name in use: an earlier try arrived late
-	fault.Precondition: {142, 171, 322},                                                          // no such domain or pool; SDC not approved
-	fault.Denied:       {168, 247},                                                               // the account's role
-	fault.OutOfRange:   {133, 190, 225},                                                          // size
-	fault.NoSpace:      {87, 96, 97, 132, 181, 182, 191, 285, 286, 294, 300, 314, 337, 903, 979}, // capacity, or a limit on objects
+	fault.Unavailable:  {0, 1, 2, 4, 6, 68, 69}, // the gateway's own failure, or no word from the array
+	fault.NotFound:     {78, 79, 80, 88},        // volume or SDC
+	fault.InUse:        {104, 297, 315},         // mapped
+	fault.Busy:         {99, 164, codeRemoving}, // 99, name in use: an earlier try arrived late
+	fault.Precondition: {142, 171, 322},         // no such domain or pool; SDC not approved
+	fault.Denied:       {168, 247},              // the account's role
+	fault.OutOfRange:   {133, 190, 225},         // size
+
+	// The capacity, or a limit on objects.
+	fault.NoSpace: {87, 96, 97, 132, 181, 182, 191, 285, 286, 294, 300, 314, 337, 903, 979},
 }
 
 // refusal is the array's answer to a call that it did not carry out.

@@ -12,21 +12,21 @@ import (
 	"github.com/hawser-csi/hawser/pkg/backends/internal/rest"
 )
 
-// maxSessions bounds what rotated passwords leave behind.
-const maxSessions = 16
+// maxLogins bounds what rotated passwords leave behind.
+const maxLogins = 16
 
-// gateway keeps one session for each account, since an array allows few.
+// gateway keeps one login for each account, since an array allows few.
 type gateway struct {
 	client *rest.Client
 	system string
 
-	turn     flight.Slots // guards sessions, and is held while logging in
-	sessions map[account]*session
+	turn   flight.Slots // guards logins, and is held while logging in
+	logins map[account]*login
 }
 
 type account struct{ username, password string }
 
-type session struct {
+type login struct {
 	authorization string
 	systemID      string
 	// accessModes means that the array has read-only mappings and snapshots, which came with 3.5.
@@ -34,7 +34,10 @@ type session struct {
 }
 
 func newGateway(client *rest.Client, system string) *gateway {
-	return &gateway{client: client, system: system, turn: flight.NewSlots(1, "a login to "+client.URL), sessions: map[account]*session{}}
+	return &gateway{
+		client: client, system: system, turn: flight.NewSlots(1, "a login to "+client.URL),
+		logins: map[account]*login{},
+	}
 }
 
 // api is the gateway as one request's credentials reach it.
@@ -53,11 +56,11 @@ func (a api) post(ctx context.Context, path string, body, result any) error {
 	return a.call(ctx, rest.Request{Method: http.MethodPost, Path: path, Body: body}, result)
 }
 
-// call sends a request, and once more in a new session if the first has expired.
+// call sends a request, and once more in a new login if the first has expired.
 func (a api) call(ctx context.Context, req rest.Request, result any) error {
-	var expired *session
+	var expired *login
 	for {
-		current, err := a.sessionOtherThan(ctx, expired)
+		current, err := a.loginOtherThan(ctx, expired)
 		if err != nil {
 			return err
 		}
@@ -73,25 +76,26 @@ func (a api) call(ctx context.Context, req rest.Request, result any) error {
 	}
 }
 
-func (a api) session(ctx context.Context) (*session, error) { return a.sessionOtherThan(ctx, nil) }
+func (a api) currentLogin(ctx context.Context) (*login, error) { return a.loginOtherThan(ctx, nil) }
 
-func (a api) sessionOtherThan(ctx context.Context, expired *session) (current *session, err error) {
+func (a api) loginOtherThan(ctx context.Context, expired *login) (current *login, err error) {
 	who := account{a.secrets["username"], a.secrets["password"]}
 	if who.username == "" || who.password == "" {
-		return nil, fault.Denied.Errorf("the gateway needs a secret with the keys username and password; set the store's secretDir, or name one in the StorageClass")
+		return nil, fault.Denied.Errorf("the gateway needs a secret with the keys username and password; " +
+			"set the store's secretDir, or name one in the StorageClass")
 	}
 	err = a.turn.Do(ctx, func() (err error) {
-		if current = a.sessions[who]; current != nil && current != expired {
+		if current = a.logins[who]; current != nil && current != expired {
 			return nil
 		}
-		delete(a.sessions, who)
-		if current, err = a.login(ctx, who); err != nil {
+		delete(a.logins, who)
+		if current, err = a.logIn(ctx, who); err != nil {
 			return fmt.Errorf("log in: %w", err)
 		}
-		if len(a.sessions) == maxSessions {
-			clear(a.sessions)
+		if len(a.logins) == maxLogins {
+			clear(a.logins)
 		}
-		a.sessions[who] = current
+		a.logins[who] = current
 		return nil
 	})
 	return current, err
@@ -99,18 +103,19 @@ func (a api) sessionOtherThan(ctx context.Context, expired *session) (current *s
 
 // login follows the one sequence that every version serves. It also finds the system,
 // so that no "not found" is ever believed from the wrong array.
-func (a api) login(ctx context.Context, who account) (*session, error) {
+func (a api) logIn(ctx context.Context, who account) (*login, error) {
 	var token, version string
 	if err := a.getWith(ctx, rest.Basic(who.username, who.password), "/api/login", &token); err != nil {
 		return nil, err
 	}
-	fresh := &session{authorization: rest.Basic("", token)}
+	fresh := &login{authorization: rest.Basic("", token)}
 	if err := a.getWith(ctx, fresh.authorization, "/api/version", &version); err != nil {
 		return nil, err
 	}
 	var major, minor int
 	if n, _ := fmt.Sscanf(version, "%d.%d", &major, &minor); n == 0 {
-		return nil, fault.Precondition.Errorf("%s does not give its version as a number; check the store's gateway", a.client.URL)
+		return nil, fault.Precondition.Errorf("%s does not give its version as a number; check the store's gateway",
+			a.client.URL)
 	}
 	if major >= 4 {
 		fresh.authorization = rest.Bearer(token)
@@ -127,7 +132,9 @@ func (a api) login(ctx context.Context, who account) (*session, error) {
 }
 
 func (a api) getWith(ctx context.Context, authorization, path string, result any) error {
-	reply, err := a.client.Do(ctx, rest.Request{Method: http.MethodGet, Path: path, Authorization: authorization, Secrets: a.secrets})
+	reply, err := a.client.Do(ctx, rest.Request{
+		Method: http.MethodGet, Path: path, Authorization: authorization, Secrets: a.secrets,
+	})
 	if err != nil {
 		return err
 	}

@@ -88,7 +88,8 @@ func (s *store) saveLimits(v volume, l limits) error {
 func (s *store) loadLimits(v volume) (limits, error) {
 	var saved savedLimits
 	if err := statefile.Load(s.limitsFile(v), limitsVersion, &saved); err != nil && !errors.Is(err, os.ErrNotExist) {
-		return limits{}, fault.Precondition.Errorf("%s cannot be read (%w); remove it to return to the class's limits", s.limitsFile(v), err)
+		return limits{}, fault.Precondition.Errorf("%s cannot be read (%w); remove it to return to the class's limits",
+			s.limitsFile(v), err)
 	}
 	return saved.limits, nil
 }

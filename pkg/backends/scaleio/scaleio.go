@@ -71,7 +71,9 @@ func (s *store) readClass(p *params.Set) class {
 
 func (s *store) Traits(p *params.Set) backends.Traits {
 	s.readClass(p)
-	return backends.Traits{Device: true, RawBlock: true, MultiNode: true, NeedsSecrets: true, SizeStep: sizeStep, Filesystem: "xfs"}
+	return backends.Traits{
+		Device: true, RawBlock: true, MultiNode: true, NeedsSecrets: true, SizeStep: sizeStep, Filesystem: "xfs",
+	}
 }
 
 func (s *store) Ping(ctx context.Context, secrets backends.Secrets) error {
@@ -81,7 +83,8 @@ func (s *store) Ping(ctx context.Context, secrets backends.Secrets) error {
 
 func (s *store) Close() error { return s.gateway.client.Close() }
 
-// A handle is the name on the array, which has room for 31 characters and no labels. So the name itself says what it is:
+// A handle is the name on the array, which has room for 31 characters and no labels. So the name itself says what it
+// is:
 //
 //	hv<owner>-<digest>           a volume, also one that was restored or cloned
 //	hs<owner>-<digest>           a snapshot

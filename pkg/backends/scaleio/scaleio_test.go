@@ -15,7 +15,9 @@ import (
 
 func TestNamesFitAndNeverMix(t *testing.T) {
 	property.Check(t, func(t *rapid.T) {
-		s := &store{env: backends.Env{Cluster: rapid.String().Draw(t, "cluster"), Store: rapid.String().Draw(t, "store")}}
+		s := &store{
+			env: backends.Env{Cluster: rapid.String().Draw(t, "cluster"), Store: rapid.String().Draw(t, "store")},
+		}
 		name := rapid.String().Draw(t, "name")
 		volume, snapshot, group := s.VolumeHandle(name), s.SnapshotHandle(name), s.GroupHandle(name)
 		member := group + "-fff"
@@ -34,7 +36,8 @@ func TestNamesFitAndNeverMix(t *testing.T) {
 func TestNamesAreStable(t *testing.T) {
 	s := &store{env: backends.Env{Cluster: "prod", Store: "flex"}}
 	got := strings.Join([]string{s.VolumeHandle("a"), s.SnapshotHandle("a"), s.GroupHandle("a")}, " ")
-	if want := "hvsz55-hsv5u55qoj4ayzphpuzr4lrr hssz55-hsv5u55qoj4ayzphpuzr4lrr hgsz55hsv5u55qoj4ayzphpuzr4"; got != want {
+	const want = "hvsz55-hsv5u55qoj4ayzphpuzr4lrr hssz55-hsv5u55qoj4ayzphpuzr4lrr hgsz55hsv5u55qoj4ayzphpuzr4"
+	if got != want {
 		t.Errorf("got %s, want %s", got, want)
 	}
 }
@@ -49,7 +52,10 @@ func TestRefusals(t *testing.T) {
 		{500, `{"message":"Could not find the volume","errorCode":79}`, fault.NotFound, true},
 		{500, `{"message":"Not found","errorCode":3}`, "", true},
 		{500, `{"message":"Volume not found: x","errorCode":0}`, fault.Unavailable, true},
-		{500, `{"message":"Error with details","errorCode":0,"details":[{"error":"VOL_MAPPED","rc":104}]}`, fault.InUse, false},
+		{
+			500, `{"message":"Error with details","errorCode":0,"details":[{"error":"VOL_MAPPED","rc":104}]}`,
+			fault.InUse, false,
+		},
 		{500, `{"message":"Could not find Storage Pool","errorCode":171}`, fault.Precondition, false},
 		{500, `{"message":"A timeout occurred","errorCode":68}`, fault.Unavailable, false},
 		{400, `{"message":"Bad Request","errorCode":0}`, fault.Invalid, false},

@@ -51,7 +51,10 @@ type note struct {
 
 func (c sdc) Inspect(ctx context.Context) []backends.Finding {
 	if _, err := c.guid(ctx); err != nil {
-		return []backends.Finding{{Problem: err.Error(), Cure: "install Dell's SDC package, and load its module with `systemctl start scini`"}}
+		return []backends.Finding{{
+			Problem: err.Error(),
+			Cure:    "install Dell's SDC package, and load its module with `systemctl start scini`",
+		}}
 	}
 	return nil
 }
@@ -69,7 +72,8 @@ func (c sdc) Connect(ctx context.Context, req backends.ConnectRequest) (backends
 		}
 	}
 	if !linkForm.MatchString(link) {
-		return backends.Source{}, fault.Precondition.Errorf("the volume has not been attached to this node; the CSIDriver must have attachRequired: true")
+		return backends.Source{}, fault.Precondition.Errorf("the volume has not been attached to this node; " +
+			"the CSIDriver must have attachRequired: true")
 	}
 	if err := req.Note.Save(note{link}); err != nil {
 		return backends.Source{}, err
@@ -98,7 +102,10 @@ func (c sdc) Examine(_ context.Context, link backends.Link) []backends.Problem {
 		return nil
 	}
 	if device, err := c.device(saved.Link); err != nil || device.Size() == 0 {
-		return []backends.Problem{{Severity: backends.Inaccessible, Reason: "NotMapped", Message: "the SDC no longer has the device " + saved.Link}}
+		return []backends.Problem{{
+			Severity: backends.Inaccessible, Reason: "NotMapped",
+			Message: "the SDC no longer has the device " + saved.Link,
+		}}
 	}
 	return nil
 }
@@ -107,7 +114,8 @@ func (c sdc) device(link string) (mounter.DeviceID, error) {
 	return mounter.IdentifyDevice(filepath.Join(c.deviceDir, link))
 }
 
-// awaitSize waits until link leads to a device of at least size bytes. The SDC would notice by itself, but only after some seconds.
+// awaitSize waits until link leads to a device of at least size bytes. The SDC would notice by itself, but only after
+// some seconds.
 func (c sdc) awaitSize(ctx context.Context, link string, size int64, awaited string) error {
 	rescanned := false
 	return poll.Until(ctx, deviceWait, filepath.Join(c.deviceDir, link)+" "+awaited, func() (bool, error) {
@@ -157,7 +165,8 @@ func ioctl(request uintptr) (string, error) {
 		guid [16]byte
 		_    [2]uint32
 	}
-	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, control.Fd(), request, uintptr(unsafe.Pointer(&answer))); errno != 0 {
+	_, _, errno := unix.Syscall(unix.SYS_IOCTL, control.Fd(), request, uintptr(unsafe.Pointer(&answer)))
+	if errno != 0 {
 		return "", &os.PathError{Op: "ioctl", Path: controlDevice, Err: errno}
 	}
 	if request == ioctlGUID && answer.code[0] != ioctlSuccess { // Dell's own client takes any code from a rescan

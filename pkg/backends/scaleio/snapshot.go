@@ -19,7 +19,9 @@ func (v volume) asSnapshot(parent string) backends.Snapshot {
 	if parent == "" || snapshotName.MatchString(parent) { // the array hands an orphan to its grandparent
 		parent = deletedSource
 	}
-	return backends.Snapshot{Handle: v.Name, Volume: parent, Group: groupOf(v.Name), Size: v.size(), Created: time.Unix(v.CreationTime, 0)}
+	return backends.Snapshot{
+		Handle: v.Name, Volume: parent, Group: groupOf(v.Name), Size: v.size(), Created: time.Unix(v.CreationTime, 0),
+	}
 }
 
 // parentName returns the name of what v was copied from, if that still exists.
@@ -91,7 +93,9 @@ func (s *store) DeleteSnapshot(ctx context.Context, ref backends.Ref) error {
 }
 
 func (s *store) Group(ctx context.Context, ref backends.Ref) (backends.Group, error) {
-	members, err := s.gateway.as(ref.Secrets).snapshots(ctx, func(name string) bool { return ref.Handle != "" && groupOf(name) == ref.Handle })
+	members, err := s.gateway.as(ref.Secrets).snapshots(ctx, func(name string) bool {
+		return ref.Handle != "" && groupOf(name) == ref.Handle
+	})
 	if err != nil {
 		return backends.Group{}, err
 	}

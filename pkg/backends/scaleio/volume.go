@@ -57,10 +57,13 @@ func (v volume) describe(hosts []host) backends.Volume {
 	if !v.copied() {
 		described.Origin = &backends.Origin{}
 	}
-	cutOff := slices.DeleteFunc(slices.Clone(v.MappedSdcInfo), func(m mapping) bool { return !hostByID(hosts, m.SdcID).disconnected() })
+	cutOff := slices.DeleteFunc(slices.Clone(v.MappedSdcInfo), func(m mapping) bool {
+		return !hostByID(hosts, m.SdcID).disconnected()
+	})
 	if len(cutOff) > 0 {
 		described.Problems = []backends.Problem{{
-			Severity: backends.Degraded, Reason: "SDCDisconnected", Message: "the array has lost touch with " + holders(cutOff),
+			Severity: backends.Degraded, Reason: "SDCDisconnected", Message: "the array has lost touch with " +
+				holders(cutOff),
 		}}
 	}
 	return described
@@ -92,14 +95,17 @@ func (s *store) createEmpty(ctx context.Context, a api, req backends.CreateReque
 	switch {
 	case pool.ZeroPaddingEnabled:
 	case !s.allowUnpadded:
-		return fault.Precondition.Errorf("the pool %q has no zero padding, so new volumes there can show old data; use a padded pool, or set the store's allowUnpaddedPool", s.pool)
+		return fault.Precondition.Errorf("the pool %q has no zero padding, so new volumes there can show old data; "+
+			"use a padded pool, or set the store's allowUnpaddedPool", s.pool)
 	case mode == thick && !req.Access.Block:
-		return fault.Precondition.Errorf("a thick volume in the pool %q, which has no zero padding, starts full of old data and would never be formatted; use storageMode %s", s.pool, thin)
+		return fault.Precondition.Errorf("a thick volume in the pool %q, which has no zero padding, "+
+			"starts full of old data and would never be formatted; use storageMode %s", s.pool, thin)
 	}
 	return a.createVolume(ctx, req.Handle, pool.ID, mode, req.Size)
 }
 
-// createCopy takes two steps, since a copy starts at its source's size. One that still has that size is taken to be half made.
+// createCopy takes two steps, since a copy starts at its source's size. One that still has that size is taken to be
+// half made.
 func (s *store) createCopy(ctx context.Context, a api, req backends.CreateRequest) error {
 	source, err := a.findOrigin(ctx, req.Origin)
 	if errors.Is(err, fault.NotFound) { // an earlier try may have finished before the source was deleted

@@ -13,7 +13,8 @@ import (
 // what the disk holds, and its session must have no other LUN.
 const (
 	login = `node="iscsiadm -m node -T $1 -p $2"; $node -o new; $node --login
-		until sys=(/sys/class/iscsi_session/*/device/target*/*/block/*) && disk=/dev/${sys##*/} && [ -b "$disk" ]; do sleep 0.01; done;`
+		until sys=(/sys/class/iscsi_session/*/device/target*/*/block/*) && disk=/dev/${sys##*/} && [ -b "$disk" ]
+		do sleep 0.01; done;`
 	probe  = `blkid -p "$disk";`
 	mount  = `mount "$disk" /mnt; umount /mnt;`
 	remove = `echo 1 >"$sys/device/delete";`

@@ -19,7 +19,9 @@ import (
 func TestEverySpellingOfAPortalFindsTheDisk(t *testing.T) {
 	guest, target := plainNode(t), newTarget(t, 1)
 	d := startOn(t, guest, harness.Setup{})
-	for _, portal := range []string{"[" + lab.IPv6 + "]:3260", "[" + lab.IPv6 + "]", lab.IPv6, lab.Name, lab.IP + ":3260"} {
+	for _, portal := range []string{
+		"[" + lab.IPv6 + "]:3260", "[" + lab.IPv6 + "]", lab.IPv6, lab.Name, lab.IP + ":3260",
+	} {
 		pod := target.block(d, 1, attributes{"targetPortal": portal}).Mount(t, d.Node)
 		pod.Want(t, "lun1")
 		pod.Unmount(t)
@@ -35,14 +37,20 @@ func TestAFailedLoginIsExplainedAndLeavesNothing(t *testing.T) {
 		code       codes.Code
 		text       string
 	}{
-		"closed port":          {attributes{"targetPortal": lab.IP + ":3261"}, codes.Unavailable, "portal " + lab.IP + ":3261: no login"},
-		"unknown target":       {attributes{"iqn": "iqn.2000-01.test.lab:none"}, codes.FailedPrecondition, "the target's name"},
-		"missing LUN":          {attributes{"lun": "7"}, codes.NotFound, "LUN 7"},
-		"a controller":         {attributes{"lun": "0"}, codes.NotFound, "no disk"},
-		"another WWID":         {attributes{"wwid": "naa.1234"}, codes.FailedPrecondition, "naa.1234"},
-		"unknown interface":    {attributes{"iscsiInterface": "none"}, codes.FailedPrecondition, `interface "none"`},
-		"no multipathd":        {attributes{"portals": lab.SecondIP}, codes.FailedPrecondition, "multipathd"},
-		"CHAP and no password": {attributes{"chapAuthSession": "True"}, codes.Unauthenticated, "node.session.auth.password"},
+		"closed port": {
+			attributes{"targetPortal": lab.IP + ":3261"}, codes.Unavailable, "portal " + lab.IP + ":3261: no login",
+		},
+		"unknown target": {
+			attributes{"iqn": "iqn.2000-01.test.lab:none"}, codes.FailedPrecondition, "the target's name",
+		},
+		"missing LUN":       {attributes{"lun": "7"}, codes.NotFound, "LUN 7"},
+		"a controller":      {attributes{"lun": "0"}, codes.NotFound, "no disk"},
+		"another WWID":      {attributes{"wwid": "naa.1234"}, codes.FailedPrecondition, "naa.1234"},
+		"unknown interface": {attributes{"iscsiInterface": "none"}, codes.FailedPrecondition, `interface "none"`},
+		"no multipathd":     {attributes{"portals": lab.SecondIP}, codes.FailedPrecondition, "multipathd"},
+		"CHAP and no password": {
+			attributes{"chapAuthSession": "True"}, codes.Unauthenticated, "node.session.auth.password",
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			harness.WantCode(t, target.block(d, 1, c.attributes).Stage(once(t), d.Node), c.code, c.text)
@@ -52,7 +60,8 @@ func TestAFailedLoginIsExplainedAndLeavesNothing(t *testing.T) {
 	t.Run("silent portal", func(t *testing.T) {
 		setHostDefault(t, guest, "node.conn[0].timeo.login_timeout = 2")
 		lab.Cut(t, lab.IP, iscsiPort)
-		harness.WantCode(t, target.block(d, 1, nil).Stage(once(t), d.Node), codes.Unavailable, "portal "+lab.IP+":3260", "timed out")
+		harness.WantCode(t, target.block(d, 1, nil).Stage(once(t), d.Node), codes.Unavailable, "portal "+lab.IP+":3260",
+			"timed out")
 		wantNothing(t, guest)
 	})
 }
@@ -76,7 +85,8 @@ func TestALoginThatOutlivesTheDriverIsUndone(t *testing.T) {
 	go func() { unstaged <- v.Unstage(t.Context(), d.Node) }()
 	mend()
 	harness.Must(t, <-unstaged)
-	if connections := harness.Shell(t, guest.Machine, `ss -Htn state syn-sent state established dport = :3260`); connections != "" {
+	if connections := harness.Shell(t, guest.Machine,
+		`ss -Htn state syn-sent state established dport = :3260`); connections != "" {
 		t.Errorf("iscsid is still connecting: %s", connections)
 	}
 	wantNothing(t, guest)
@@ -95,7 +105,9 @@ var chapSecrets = map[string]string{
 
 func (g target) demandCHAP() {
 	g.t.Helper()
-	for prefix, scope := range map[string]string{"discovery.sendtargets.auth.": "", "node.session.auth.": " --tid " + g.id} {
+	for prefix, scope := range map[string]string{
+		"discovery.sendtargets.auth.": "", "node.session.auth.": " --tid " + g.id,
+	} {
 		for suffix, direction := range map[string]string{"": "", "_in": " --outgoing"} {
 			account := "--mode account --user " + chapSecrets[prefix+"username"+suffix]
 			tgtadm(g.t, account+" --op new --password "+chapSecrets[prefix+"password"+suffix])
@@ -150,7 +162,9 @@ func TestMutualCHAPForDiscoveryAndSession(t *testing.T) {
 	d.WantNoSecret(t, "iscsiadm's arguments or environment", string(seen))
 
 	// A new iscsid logs in again from what the kernel kept, since there is no record.
-	harness.Shell(t, guest.Machine, `old=$(pidof iscsid); kill -KILL $old; for pid in $old; do while [ -e /proc/$pid ]; do sleep 0.1; done; done; iscsid`)
+	harness.Shell(t, guest.Machine,
+		`old=$(pidof iscsid); kill -KILL $old
+		for pid in $old; do while [ -e /proc/$pid ]; do sleep 0.1; done; done; iscsid`)
 	pod.Write(t, "after iscsid's restart")
 	target.dropConnections()
 	pod.Write(t, "after a new login")
@@ -201,7 +215,8 @@ func TestInterfaceAndInitiatorName(t *testing.T) {
 	} {
 		pod := target.block(d, 1, extra).Mount(t, d.Node)
 		pod.Want(t, "lun1")
-		if seen := harness.Shell(t, machine.Local, `tgtadm --mode conn --op show --tid "$1"`, target.id); !strings.Contains(seen, want) {
+		if seen := harness.Shell(t, machine.Local, `tgtadm --mode conn --op show --tid "$1"`,
+			target.id); !strings.Contains(seen, want) {
 			t.Errorf("the target does not see %s: %s", want, seen)
 		}
 		device, err := guest.ReadFile(wantCount(t, guest, "/sys/class/iscsi_host/*/netdev", 1)[0])

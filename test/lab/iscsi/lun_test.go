@@ -47,7 +47,8 @@ func TestTheHostsOwnSessionIsLeftAlone(t *testing.T) {
 	d := startOn(t, guest, harness.Setup{})
 	iscsiadm := func(args string) {
 		t.Helper()
-		harness.Shell(t, guest.Machine, fmt.Sprintf("iscsiadm -m node -T %s -p %s -I default %s", target.iqn, lab.IP, args))
+		harness.Shell(t, guest.Machine,
+			fmt.Sprintf("iscsiadm -m node -T %s -p %s -I default %s", target.iqn, lab.IP, args))
 	}
 	pod := target.block(d, 1, nil).Mount(t, d.Node)
 	harness.Shell(t, guest.Machine, "iscsiadm -m discovery -t sendtargets -p "+lab.IP)

@@ -32,17 +32,20 @@ func plainNode(t testing.TB) *lab.Guest {
 	return withoutRecords(t, lab.Node(t, 2))
 }
 
-// multipathNode has the two settings that ask most of a driver: multipathd makes no map unasked, and I/O waits for a path for ever.
+// multipathNode has the two settings that ask most of a driver: multipathd makes no map unasked, and I/O waits for a
+// path for ever.
 func multipathNode(t testing.TB) *lab.Guest {
 	t.Helper()
 	guest := lab.Node(t, 1)
-	guest.AtBoot(t, `printf '%s\n' 'defaults {' 'find_multipaths strict' 'no_path_retry queue' 'polling_interval 1' 'fast_io_fail_tmo 1' '}' >/etc/multipath.conf
+	guest.AtBoot(t, `printf '%s\n' 'defaults {' 'find_multipaths strict' 'no_path_retry queue' \
+			'polling_interval 1' 'fast_io_fail_tmo 1' '}' >/etc/multipath.conf
 		multipathd
 		until multipathd show daemon >/dev/null; do sleep 0.5; done`)
 	return withoutRecords(t, guest)
 }
 
-// withoutRecords fails a test that leaves a record in open-iscsi's database. The harness looks for sessions and devices.
+// withoutRecords fails a test that leaves a record in open-iscsi's database. The harness looks for sessions and
+// devices.
 func withoutRecords(t testing.TB, guest *lab.Guest) *lab.Guest {
 	t.Helper()
 	t.Cleanup(func() { wantNoRecords(t, guest) })
@@ -137,7 +140,8 @@ func (g target) addDisk(number int, data []byte, options ...string) string {
 	diskCount++
 	file := fmt.Sprint("/tmp/disk", diskCount)
 	harness.Must(g.t, errors.Join(os.WriteFile(file, data, 0o600), os.Truncate(file, lunSize)))
-	g.admin(fmt.Sprintf("--mode logicalunit --op new --lun %d --backing-store %s %s", number, file, strings.Join(options, " ")))
+	g.admin(fmt.Sprintf("--mode logicalunit --op new --lun %d --backing-store %s %s",
+		number, file, strings.Join(options, " ")))
 	g.admin(fmt.Sprintf("--mode logicalunit --op update --lun %d --params scsi_id=%08d", number, diskCount))
 	return file
 }

@@ -39,7 +39,8 @@ func newLIO(t *testing.T, nodes ...*lab.Guest) lio {
 func (l lio) volume(d *harness.Driver, claim harness.Claim) *harness.Volume {
 	claim.Size = lunSize
 	return d.Static(harness.NewName("pv"), attributes{
-		"backend": "iscsi", "targetPortal": l.IP, "portals": l.SecondIP, "iqn": lioIQN, "lun": "0", "reservations": "true",
+		"backend": "iscsi", "targetPortal": l.IP, "portals": l.SecondIP, "iqn": lioIQN, "lun": "0",
+		"reservations": "true",
 	}, claim)
 }
 
@@ -131,7 +132,8 @@ func TestReservationsOnLIOWithMultipath(t *testing.T) {
 	thaw := first.Freeze(t)
 	pod := v.Mount(t, b)
 	pod.Want(t, "first node")
-	if caches := harness.Shell(t, second.Machine, `sort -u /sys/block/{sd,dm-}*/queue/write_cache`); caches != "write back" {
+	if caches := harness.Shell(t, second.Machine,
+		`sort -u /sys/block/{sd,dm-}*/queue/write_cache`); caches != "write back" {
 		t.Errorf("the new node's devices have the caches %q, so it would not flush the target's", caches)
 	}
 	thaw()

@@ -129,7 +129,8 @@ func TestAMountedExt4SurvivesACutPathAndGrowsOnBoth(t *testing.T) {
 	awaitPaths(t, pod, onePathDown)
 	stop()
 	pod.Write(t, "on one path")
-	if listing, err := d.Node.Hawser("volumes", "--state-dir", d.Node.StateDir, "-o", "json"); !strings.Contains(listing, "PathFailed") {
+	if listing, err := d.Node.Hawser("volumes", "--state-dir", d.Node.StateDir, "-o",
+		"json"); !strings.Contains(listing, "PathFailed") {
 		t.Errorf("hawser volumes shows no failed path, error %v: %s", err, listing)
 	}
 
@@ -148,6 +149,7 @@ func TestAMountedExt4SurvivesACutPathAndGrowsOnBoth(t *testing.T) {
 // activePortal returns the address of the path that the node's one map is writing through.
 func activePortal(t testing.TB, guest *lab.Guest) string {
 	t.Helper()
-	return harness.Shell(t, guest.Machine, `busiest=$(awk '{print $5, FILENAME}' /sys/block/sd*/stat | sort -n | tail -n 1 | cut -d/ -f4)
+	return harness.Shell(t, guest.Machine, `busiest=$(awk '{print $5, FILENAME}' /sys/block/sd*/stat |
+			sort -n | tail -n 1 | cut -d/ -f4)
 		cat /sys/block/$busiest/device/../../connection*/iscsi_connection/*/address`)
 }

@@ -81,13 +81,15 @@ func TestOnlyThePassphraseOpensAnImageVolume(t *testing.T) {
 	target.Write(t, "marker")
 	target.Unmount(t)
 	before := stored(t, d, v, int(v.Capacity))
-	if bytes.Contains(before, harness.Pattern("marker", 16)) || !bytes.HasPrefix(before, []byte("LUKS\xba\xbe\x00\x02")) {
+	if bytes.Contains(before, harness.Pattern("marker", 16)) ||
+		!bytes.HasPrefix(before, []byte("LUKS\xba\xbe\x00\x02")) {
 		t.Fatal("the image shows the marker, or is not LUKS2")
 	}
 
 	harness.WantCode(t, stageWith(nil), codes.Unauthenticated, "passphrase")
 	harness.WantCode(t, stageWith(map[string]string{"passphrase": "wrong"}), codes.Unauthenticated, "passphrase")
-	harness.WantCode(t, d.Static(v.ID, nil, harness.Claim{}).Stage(t.Context(), d.Node), codes.FailedPrecondition, "LUKS")
+	harness.WantCode(t, d.Static(v.ID, nil, harness.Claim{}).Stage(t.Context(), d.Node), codes.FailedPrecondition,
+		"LUKS")
 	if !bytes.Equal(stored(t, d, v, int(v.Capacity)), before) {
 		t.Fatal("a refused stage changed the image")
 	}
@@ -117,9 +119,12 @@ func TestFirstEncryptionSurvivesKills(t *testing.T) {
 	d := harness.Start(t, s)
 	v := d.Volume(t, harness.Claim{})
 	for _, instant := range []struct{ verb, script string }{
-		{"luksFormat", `dd if=/dev/urandom of="$device" bs=32K seek=1 count=8 conv=fsync`},             // in the wipe before the header
-		{"luksFormat", `/usr/local/bin/cryptsetup "$@"; /usr/local/bin/cryptsetup erase -q "$device"`}, // before the first key
-		{"open", `/usr/local/bin/cryptsetup "$@"`},                                                     // before the plaintext is blanked
+		// In the wipe before the header.
+		{"luksFormat", `dd if=/dev/urandom of="$device" bs=32K seek=1 count=8 conv=fsync`},
+		// Before the first key.
+		{"luksFormat", `/usr/local/bin/cryptsetup "$@"; /usr/local/bin/cryptsetup erase -q "$device"`},
+		// Before the plaintext is blanked.
+		{"open", `/usr/local/bin/cryptsetup "$@"`},
 	} {
 		stub := fmt.Sprintf(`#!/bin/sh -e
 			[ "$1" = %s ] || exec /usr/local/bin/cryptsetup "$@"

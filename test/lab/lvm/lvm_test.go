@@ -96,7 +96,8 @@ func TestRestartResumesWhatWasSuspended(t *testing.T) {
 	target := d.Volume(t, harness.Claim{Block: true}).Mount(t, d.Node)
 	d.Node.Kill(t)
 	// This is how a kill in the middle of a group snapshot leaves the volume and its gate.
-	harness.Shell(t, node, `for name in 'hawser\.v1' lab-hawser; do dmsetup suspend "$(dmsetup ls | cut -f1 | grep "^$name")"; done`)
+	harness.Shell(t, node,
+		`for name in 'hawser\.v1' lab-hawser; do dmsetup suspend "$(dmsetup ls | cut -f1 | grep "^$name")"; done`)
 	d.Node.Start(t)
 	harness.Eventually(t, func() error {
 		_, err := node.Shell(`! grep -H 1 /sys/block/dm-*/dm/suspended`)
@@ -108,7 +109,8 @@ func TestRestartResumesWhatWasSuspended(t *testing.T) {
 	if taken := group.GetCreationTime().AsTime(); taken.Before(time.Now().AddDate(0, 0, -1)) {
 		t.Errorf("the group was taken at %v", taken)
 	}
-	d.Volume(t, harness.Claim{Block: true, FromSnapshot: group.GetSnapshots()[0].GetSnapshotId()}).Mount(t, d.Node).Want(t, "resumed")
+	d.Volume(t, harness.Claim{Block: true, FromSnapshot: group.GetSnapshots()[0].GetSnapshotId()}).Mount(t,
+		d.Node).Want(t, "resumed")
 }
 
 func TestFailedGroupLeavesNothing(t *testing.T) {
@@ -121,7 +123,8 @@ func TestFailedGroupLeavesNothing(t *testing.T) {
 	harness.Must(t, node.WriteFile(dir+"/lvm", []byte(failSecondSnapshot), 0o755))
 	s.Nodes[0].Env = []string{"PATH=" + dir + ":/usr/sbin:/usr/bin"}
 	d := harness.Start(t, s)
-	files, raw := d.Volume(t, harness.Claim{}).Mount(t, d.Node), d.Volume(t, harness.Claim{Block: true}).Mount(t, d.Node)
+	files, raw := d.Volume(t, harness.Claim{}).Mount(t, d.Node),
+		d.Volume(t, harness.Claim{Block: true}).Mount(t, d.Node)
 	_, err := d.SnapshotGroup(harness.Once(t.Context()), "", files.Volume.ID, raw.Volume.ID)
 	harness.WantCode(t, err, codes.Unavailable, "exit status 5")
 	harness.Shell(t, node, `test -d "$1/lvm.once"; ! lvs lab | grep snap`, dir)
@@ -141,7 +144,8 @@ func TestExistingVolumeIsUsedAndKept(t *testing.T) {
 	target.Unmount(t)
 	harness.Must(t, v.Delete(t.Context()))
 	harness.WantData(t, node, "/dev/lab/theirs", 0, harness.Pattern("theirs", 16))
-	harness.WantCode(t, d.Static("v1:thin:pool", nil, harness.Claim{Block: true}).Stage(t.Context(), d.Node), codes.NotFound)
+	harness.WantCode(t, d.Static("v1:thin:pool", nil, harness.Claim{Block: true}).Stage(t.Context(), d.Node),
+		codes.NotFound)
 }
 
 func TestFullOrMissingPool(t *testing.T) {
@@ -149,20 +153,24 @@ func TestFullOrMissingPool(t *testing.T) {
 	s.Config, s.Size = config("small"), 8*harness.MiB
 	d := harness.Start(t, s)
 	node := d.Node.Machine
-	harness.WantCode(t, d.Static("v1:thin:any", nil, harness.Claim{}).Delete(t.Context()), codes.FailedPrecondition, "lab/small")
+	harness.WantCode(t, d.Static("v1:thin:any", nil, harness.Claim{}).Delete(t.Context()), codes.FailedPrecondition,
+		"lab/small")
 
 	harness.Shell(t, node, noUdev+"lvcreate -q -L 12M --errorwhenfull y -T lab/small")
 	_, err := d.Create(t.Context(), harness.Claim{Size: 16 * harness.MiB})
 	harness.WantCode(t, err, codes.ResourceExhausted)
 	first := d.Volume(t, harness.Claim{Block: true})
-	if reply, err := d.Controller.GetCapacity(t.Context(), &csi.GetCapacityRequest{}); reply.GetAvailableCapacity() != 4*harness.MiB {
+	if reply, err := d.Controller.GetCapacity(t.Context(),
+		&csi.GetCapacityRequest{}); reply.GetAvailableCapacity() != 4*harness.MiB {
 		t.Errorf("got %v, error %v; want 4 MiB", reply, err)
 	}
 
 	full, starved := first.Mount(t, d.Node), d.Volume(t, harness.Claim{Block: true}).Mount(t, d.Node)
 	data := harness.Pattern("filler", 8*harness.MiB)
 	harness.Must(t, node.WriteAt(full.Path, 0, data))
-	harness.Shell(t, node, `cd /etc/lvm; mv lvmlocal.conf before; echo 'activation { thin_pool_autoextend_threshold = 50 }' >lvmlocal.conf`)
+	harness.Shell(t, node,
+		`cd /etc/lvm; mv lvmlocal.conf before
+		echo 'activation { thin_pool_autoextend_threshold = 50 }' >lvmlocal.conf`)
 	_, err = first.Snapshot(harness.Once(t.Context()), "")
 	harness.Shell(t, node, `cd /etc/lvm; mv before lvmlocal.conf`)
 	harness.WantCode(t, err, codes.ResourceExhausted, "threshold")
@@ -186,7 +194,8 @@ func TestFullOrMissingPool(t *testing.T) {
 // onLoopDevice runs a script with a blank device as $disk, which lasts for the test.
 func onLoopDevice(t *testing.T, d *harness.Driver, script string) (disk string) {
 	t.Helper()
-	disk = harness.Shell(t, d.Node.Machine, `file=$(mktemp); truncate -s 16M "$file"; losetup --find --show "$file"; rm "$file"`)
+	disk = harness.Shell(t, d.Node.Machine,
+		`file=$(mktemp); truncate -s 16M "$file"; losetup --find --show "$file"; rm "$file"`)
 	t.Cleanup(func() { harness.Shell(t, d.Node.Machine, `losetup --detach "$1"`, disk) })
 	harness.Shell(t, d.Node.Machine, noUdev+"disk=$1; "+script, disk)
 	return disk

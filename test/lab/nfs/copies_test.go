@@ -19,7 +19,8 @@ func TestCopiesKeepMetadataAndHoles(t *testing.T) {
 			source := d.Volume(t, harness.Claim{Parameters: keys{"subDir": "source"}})
 			e.shell(t, `cd source; mkdir dir; echo text >file; ln file dir/hard; ln -s /etc/passwd link; mkfifo fifo
 				truncate -s 2M holes; echo end >>holes
-				chown -hR 1234:5678 .; chmod 4750 file; chmod 2770 .; find . -exec touch -hd '2001-02-03 04:05:06.789' {} +`)
+				chown -hR 1234:5678 .; chmod 4750 file; chmod 2770 .
+				find . -exec touch -hd '2001-02-03 04:05:06.789' {} +`)
 			snapshot, err := source.Snapshot(t.Context(), "")
 			must(t, err)
 			d.Volume(t, harness.Claim{Parameters: keys{"subDir": "restored"}, FromSnapshot: snapshot.GetSnapshotId()})

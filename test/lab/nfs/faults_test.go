@@ -110,15 +110,18 @@ func TestDeadServerStallsOnlyItsOwnVolumes(t *testing.T) {
 			return err
 		})
 		flood(t, func(ctx context.Context, i int) error {
-			return d.Static("v1:shares:vol-"+strings.Repeat("a", 22)+string([]byte{'a' + byte(i/10), 'a' + byte(i%10)}), nil, harness.Claim{}).Delete(ctx)
+			return d.Static("v1:shares:vol-"+strings.Repeat("a", 22)+string([]byte{'a' + byte(i/10), 'a' + byte(i%10)}),
+				nil, harness.Claim{}).Delete(ctx)
 		})
 		other := d.Volume(t, harness.Claim{Parameters: keys{"store": "other"}}).Mount(t, d.Node)
 		other.Write(t, "unaffected")
 		other.Unmount(t)
-		if after := []int{threads(t, d.Node), threads(t, d.Controller)}; after[0] > before[0]+20 || after[1] > before[1]+20 {
+		if after := []int{threads(t, d.Node), threads(t, d.Controller)}; after[0] > before[0]+20 ||
+			after[1] > before[1]+20 {
 			t.Errorf("the node and the controller went from %v threads to %v", before, after)
 		}
-		if report, err := d.Node.Hawser("volumes", "--state-dir", d.Node.StateDir); !strings.Contains(report, "NotResponding") {
+		if report, err := d.Node.Hawser("volumes", "--state-dir", d.Node.StateDir); !strings.Contains(report,
+			"NotResponding") {
 			t.Errorf("hawser volumes does not show the dead server: %s, error %v", report, err)
 		}
 		tearDown(t, target)

@@ -45,7 +45,8 @@ func (e export) shell(t *testing.T, script string, args ...string) string {
 }
 
 func (e export) store(name, server, version string) string {
-	return fmt.Sprintf("  %s: {backend: nfs, server: %q, path: %s, mountOptions: [nfsvers=%s]}\n", name, server, e.path(), version)
+	return fmt.Sprintf("  %s: {backend: nfs, server: %q, path: %s, mountOptions: [nfsvers=%s]}\n",
+		name, server, e.path(), version)
 }
 
 // setup has a node in each of two guests, and the controller beside the second.
@@ -61,7 +62,8 @@ func (e export) setup(t testing.TB, version string) harness.Setup {
 		Controller: &harness.Host{Machine: guests[1].Machine},
 		Nodes:      []harness.Host{guests[0].Host(), guests[1].Host()},
 		Leftovers: func() ([]string, error) {
-			found, err := machine.Local.Shell(`cd "$1"; find . -mindepth 1 ! -name .hawser \( ! -path './.hawser/*' -o -path './.hawser/*/*' \)`, e.dir())
+			found, err := machine.Local.Shell(`cd "$1"
+				find . -mindepth 1 ! -name .hawser \( ! -path './.hawser/*' -o -path './.hawser/*/*' \)`, e.dir())
 			return strings.Fields(found), err
 		},
 	}
@@ -93,7 +95,8 @@ func TestSubDirAndDisposal(t *testing.T) {
 	for _, onDelete := range []string{"delete", "retain", "archive"} {
 		v := d.Volume(t, claim(onDelete, onDelete))
 		target := v.Mount(t, d.Node)
-		harness.Shell(t, d.Node.Machine, `cd "$1"; echo "$2" >file; ln -s ../../retain/data sibling; ln -s ../../.. export`, target.Path, onDelete)
+		harness.Shell(t, d.Node.Machine,
+			`cd "$1"; echo "$2" >file; ln -s ../../retain/data sibling; ln -s ../../.. export`, target.Path, onDelete)
 		target.Unmount(t)
 		volumes = append(volumes, v)
 	}
@@ -107,7 +110,8 @@ func TestSubDirAndDisposal(t *testing.T) {
 	for _, v := range volumes {
 		must(t, v.Delete(t.Context()))
 	}
-	got := e.shell(t, `ls team; stat -c %a team/retain/data; cat team/retain/data/file archived-team-archive-data-*/file; rm -r team archived-*`)
+	got := e.shell(t, `ls team; stat -c %a team/retain/data
+		cat team/retain/data/file archived-team-archive-data-*/file; rm -r team archived-*`)
 	if want := "retain\n750\nretain\narchive"; got != want {
 		t.Errorf("got %q, want %q", got, want)
 	}
@@ -119,7 +123,9 @@ func TestExistingDirectories(t *testing.T) {
 	e.shell(t, `mkdir "old share"`)
 	static := func(server, readOnly string) *harness.Volume {
 		attributes := keys{"backend": "nfs", "server": server, "path": e.path() + "/old share/", "readOnly": readOnly}
-		return d.Static(harness.NewName("pv"), attributes, harness.Claim{Mode: harness.ReadWriteMany, MountFlags: []string{"nfsvers=3,noatime"}})
+		return d.Static(harness.NewName("pv"), attributes, harness.Claim{
+			Mode: harness.ReadWriteMany, MountFlags: []string{"nfsvers=3,noatime"},
+		})
 	}
 	writer := static(lab.Name, "false").Mount(t, d.Node)
 	writer.Write(t, "shared")

@@ -34,7 +34,8 @@ func TestSanity(t *testing.T) {
 
 func storm(t *testing.T, twoControllers bool) {
 	conformance.Storm(t, backend("4.1"), conformance.Weather{
-		Kills: 5, Users: 3, PowerCuts: true, Outages: []func(testing.TB){lab.NFS.Restart}, TwoControllers: twoControllers,
+		Kills: 5, Users: 3, PowerCuts: true, Outages: []func(testing.TB){lab.NFS.Restart},
+		TwoControllers: twoControllers,
 	})
 }
 

@@ -9,7 +9,8 @@ import (
 	"github.com/hawser-csi/hawser/test/lab"
 )
 
-// bareSteps is the least that puts a filesystem in place and takes it away. It records no client, so nothing could fence it.
+// bareSteps is the least that puts a filesystem in place and takes it away. It records no client, so nothing could
+// fence it.
 const bareSteps = `device=$(rbd map -o noshare "$1"); mount "$device" /mnt; umount /mnt; rbd unmap "$device"`
 
 // sameSteps does by hand what a stage and an unstage do.

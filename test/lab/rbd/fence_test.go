@@ -119,7 +119,8 @@ func TestFailedFenceKeepsOthersOut(t *testing.T) {
 	a, b := d.Nodes[0], d.Nodes[1]
 	fences := func() int { return strings.Count(d.Controller.Log(), "Cut off a node") }
 	// With exclusive-lock, the kernel also holds librbd's own lock.
-	old := d.Volume(t, harness.Claim{Block: true, Parameters: map[string]string{"imageFeatures": "fast-diff"}}).Mount(t, a)
+	old := d.Volume(t, harness.Claim{Block: true, Parameters: map[string]string{"imageFeatures": "fast-diff"}}).Mount(t,
+		a)
 	v := old.Volume
 	old.Write(t, "first")
 	allow := func(caps string) {
@@ -209,7 +210,8 @@ func TestOneOfTwoControllersWins(t *testing.T) {
 	d := harness.Start(t, setup)
 	v := d.Volume(t, harness.Claim{})
 	// A watcher that is no node, as the mirror daemon is, must not count as a holder.
-	watcher, err := machine.Local.Start(machine.Command{Args: []string{"bash", "-c", `sleep 600 | rbd watch "$0"`, p.spec(imageOf(v.ID))}}, harness.Dir(t)+"/watcher")
+	watcher, err := machine.Local.Start(machine.Command{Args: []string{"bash", "-c", `sleep 600 | rbd watch "$0"`,
+		p.spec(imageOf(v.ID))}}, harness.Dir(t)+"/watcher")
 	harness.Must(t, err)
 	harness.Eventually(t, func() error {
 		_, err := machine.Local.Shell(`rbd status "$1" | grep watcher=`, p.spec(imageOf(v.ID)))
@@ -221,9 +223,10 @@ func TestOneOfTwoControllersWins(t *testing.T) {
 		var both sync.WaitGroup
 		for i, server := range d.Nodes {
 			both.Go(func() {
-				_, err := harness.Retry(t.Context(), server.ControllerPublishVolume, &csi.ControllerPublishVolumeRequest{
-					VolumeId: v.ID, NodeId: server.NodeID, VolumeCapability: v.Capability(), Secrets: v.Secrets,
-				})
+				_, err := harness.Retry(t.Context(), server.ControllerPublishVolume,
+					&csi.ControllerPublishVolumeRequest{
+						VolumeId: v.ID, NodeId: server.NodeID, VolumeCapability: v.Capability(), Secrets: v.Secrets,
+					})
 				outcomes[i] = status.Code(err)
 			})
 		}
@@ -231,19 +234,22 @@ func TestOneOfTwoControllersWins(t *testing.T) {
 		if slices.Sort(outcomes[:]); outcomes != [2]codes.Code{codes.OK, codes.FailedPrecondition} {
 			t.Errorf("two attaches at once gave %v", outcomes)
 		}
-		_, err := d.Controller.ControllerUnpublishVolume(t.Context(), &csi.ControllerUnpublishVolumeRequest{VolumeId: v.ID, Secrets: v.Secrets})
+		_, err := d.Controller.ControllerUnpublishVolume(t.Context(),
+			&csi.ControllerUnpublishVolumeRequest{VolumeId: v.ID, Secrets: v.Secrets})
 		harness.Must(t, err)
 	}
 	harness.WantCode(t, v.Delete(t.Context()), codes.FailedPrecondition, "rbd status")
 	_, err = watcher.Kill()
 	harness.Must(t, err)
-	admin(t, `ceph osd blocklist add "$(rbd status "$1" | sed -n 's/.*watcher=\([^ ]*\).*/\1/p')"`, p.spec(imageOf(v.ID)))
+	admin(t, `ceph osd blocklist add "$(rbd status "$1" | sed -n 's/.*watcher=\([^ ]*\).*/\1/p')"`,
+		p.spec(imageOf(v.ID)))
 	harness.Eventually(t, func() error { return v.Delete(t.Context()) })
 }
 
 func TestCallsOutlastUnreachableMonitors(t *testing.T) {
 	d := harness.Start(t, newPlace(t).setup(t, 1))
-	staged, attached, idle := d.Volume(t, harness.Claim{Block: true}), d.Volume(t, harness.Claim{Block: true}), d.Volume(t, harness.Claim{})
+	staged, attached, idle := d.Volume(t, harness.Claim{Block: true}), d.Volume(t, harness.Claim{Block: true}),
+		d.Volume(t, harness.Claim{})
 	harness.Must(t, staged.Mount(t, d.Node).Unpublish(t.Context()))
 	harness.Must(t, attached.Attach(t.Context(), d.Node))
 	calls := map[string]func(context.Context) error{
@@ -260,7 +266,8 @@ func TestCallsOutlastUnreachableMonitors(t *testing.T) {
 			hasty, cancel := context.WithTimeout(harness.Once(t.Context()), time.Second)
 			defer cancel()
 			patient := harness.RetryIf(t.Context(), func(err error) bool { return status.Code(err) == codes.Aborted })
-			if early, late := call(hasty), call(patient); !harness.Transient(early) || status.Code(late) != codes.Unavailable {
+			if early, late := call(hasty), call(patient); !harness.Transient(early) ||
+				status.Code(late) != codes.Unavailable {
 				t.Errorf("%s without monitors: got %v, and then %v", name, early, late)
 			}
 		})

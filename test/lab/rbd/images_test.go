@@ -81,11 +81,14 @@ func TestExistingImage(t *testing.T) {
 func TestStoreKeysCapacityAndListing(t *testing.T) {
 	setup, secretDir := newPlace(t).setup(t, 1), filepath.Join("/lab", harness.NewName("secret"))
 	const quota = 200 * harness.MiB
-	keyring := admin(t, `ceph osd pool create data 1; rbd pool init data; ceph osd pool set-quota data max_bytes "$1" >&2
-		ceph auth get-or-create client.split mon 'profile rbd' osd 'profile rbd pool=rbd, profile rbd pool=data'`, fmt.Sprint(quota))
+	keyring := admin(t, `ceph osd pool create data 1; rbd pool init data
+		ceph osd pool set-quota data max_bytes "$1" >&2
+		ceph auth get-or-create client.split mon 'profile rbd' osd 'profile rbd pool=rbd, profile rbd pool=data'`,
+		fmt.Sprint(quota))
 	harness.Must(t, errors.Join(os.Mkdir(secretDir, 0o700), os.WriteFile(secretDir+"/keyring", []byte(keyring), 0o600)))
 	setup.Secrets = nil
-	setup.Config = config(fmt.Sprintf(`monitors: ["%s:3300"], user: client.split, dataPool: data, secretDir: %s`, lab.Name, secretDir))
+	setup.Config = config(fmt.Sprintf(`monitors: ["%s:3300"], user: client.split, dataPool: data, secretDir: %s`,
+		lab.Name, secretDir))
 	d := harness.Start(t, setup)
 
 	harness.Eventually(t, func() error {
@@ -129,7 +132,9 @@ func TestMistakesAreNamed(t *testing.T) {
 		"no namespace": {"namespace: typo", adminKey, codes.FailedPrecondition, "typo"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			d := harness.Start(t, harness.Setup{Config: config("monitors: [" + lab.IP + "], " + c.keys), Secrets: map[string]string{"key": c.key}})
+			d := harness.Start(t, harness.Setup{
+				Config: config("monitors: [" + lab.IP + "], " + c.keys), Secrets: map[string]string{"key": c.key},
+			})
 			_, err := d.Create(t.Context(), harness.Claim{})
 			harness.WantCode(t, err, c.code, c.text)
 			// An OK here would leak the volume.
@@ -137,7 +142,9 @@ func TestMistakesAreNamed(t *testing.T) {
 		})
 	}
 	t.Run("no data pool", func(t *testing.T) {
-		d := harness.Start(t, harness.Setup{Config: config("dataPool: typo, monitors: [" + lab.IP + "]"), Secrets: map[string]string{"key": adminKey}})
+		d := harness.Start(t, harness.Setup{
+			Config: config("dataPool: typo, monitors: [" + lab.IP + "]"), Secrets: map[string]string{"key": adminKey},
+		})
 		_, err := d.Create(t.Context(), harness.Claim{})
 		harness.WantCode(t, err, codes.FailedPrecondition, "typo")
 	})
@@ -156,7 +163,8 @@ func TestHalfMadeCopyIsMadeAgain(t *testing.T) {
 	copied := d.Volume(t, claim)
 	for _, remains := range []string{
 		`rbd create --size 32M "$1"`,
-		`rbd create --size 32M "$1"; id=$(rbd info "$1" | sed -n 's/.*\bid: //p'); rados --pool rbd --namespace "$2" rm "rbd_header.$id"`,
+		`rbd create --size 32M "$1"; id=$(rbd info "$1" | sed -n 's/.*\bid: //p')
+		rados --pool rbd --namespace "$2" rm "rbd_header.$id"`,
 	} {
 		harness.Must(t, copied.Delete(t.Context()))
 		admin(t, remains, p.spec(imageOf(copied.ID)), p.name)
@@ -174,7 +182,8 @@ with rados.Rados(conffile="") as cluster, cluster.open_ioctx("rbd") as pool:
     pool.set_namespace(namespace)
     with rbd.Image(pool, image, read_only=True) as opened:
         header = "rbd_header." + opened.id()
-    pool.execute(header, "rbd", "snapshot_add", struct.pack("<I", len(name)) + name.encode() + struct.pack("<Q", pool.create_self_managed_snap()))
+    pool.execute(header, "rbd", "snapshot_add",
+        struct.pack("<I", len(name)) + name.encode() + struct.pack("<Q", pool.create_self_managed_snap()))
 `
 
 // A node that has not heard of a snapshot writes into it.
@@ -215,13 +224,16 @@ func TestKilledDeleteLeavesNoAncestor(t *testing.T) {
 	admin(t, `rbd rm --no-progress "$1" &
 		while rados -p rbd -N "$2" listomapkeys "$3" | grep -q ^snapshot_; do :; done
 		kill -KILL $!`, p.spec(imageOf(last.ID)), p.name, header)
-	harness.Must(t, last.Delete(harness.RetryIf(t.Context(), func(error) bool { return true }))) // until its watch has expired
+	// Until its watch has expired.
+	harness.Must(t, last.Delete(harness.RetryIf(t.Context(), func(error) bool { return true })))
 
 	got := strings.Fields(admin(t, `rbd trash ls --all "$1" | cut -d' ' -f2`, "rbd/"+p.name))
-	if want := []string{imageOf(needed.ID), imageOf(byHand.ID)}; !slices.Equal(slices.Sorted(slices.Values(got)), slices.Sorted(slices.Values(want))) {
+	if want := []string{imageOf(needed.ID), imageOf(byHand.ID)}; !slices.Equal(slices.Sorted(slices.Values(got)),
+		slices.Sorted(slices.Values(want))) {
 		t.Fatalf("the trash holds %q, want %q", got, want)
 	}
-	admin(t, `rbd trash restore "$1/$(rbd trash ls "$1" | grep "$2" | cut -d' ' -f1)"`, "rbd/"+p.name, imageOf(byHand.ID))
+	admin(t, `rbd trash restore "$1/$(rbd trash ls "$1" | grep "$2" | cut -d' ' -f1)"`, "rbd/"+p.name,
+		imageOf(byHand.ID))
 }
 
 // Zeroing what a clone had only from its parent is a change too, also once the volume is deleted.
@@ -241,7 +253,9 @@ func TestChangedBlocksOfDeletedClone(t *testing.T) {
 	harness.Must(t, clone.Volume.Delete(t.Context()))
 	restored := d.Volume(t, harness.Claim{Block: true, FromSnapshot: next}).Mount(t, d.Node)
 
-	stream, err := d.Controller.GetMetadataDelta(t.Context(), &csi.GetMetadataDeltaRequest{BaseSnapshotId: base, TargetSnapshotId: next, Secrets: d.Setup.Secrets})
+	stream, err := d.Controller.GetMetadataDelta(t.Context(), &csi.GetMetadataDeltaRequest{
+		BaseSnapshotId: base, TargetSnapshotId: next, Secrets: d.Setup.Secrets,
+	})
 	harness.Must(t, err)
 	backup, err := d.Node.Machine.ReadAt(source.Path, 0, 3*object)
 	harness.Must(t, err)
@@ -259,7 +273,9 @@ func TestChangedBlocksOfDeletedClone(t *testing.T) {
 	}
 	harness.WantData(t, d.Node.Machine, restored.Path, 0, backup)
 
-	stream, err = d.Controller.GetMetadataDelta(t.Context(), &csi.GetMetadataDeltaRequest{BaseSnapshotId: next, TargetSnapshotId: base, Secrets: d.Setup.Secrets})
+	stream, err = d.Controller.GetMetadataDelta(t.Context(), &csi.GetMetadataDeltaRequest{
+		BaseSnapshotId: next, TargetSnapshotId: base, Secrets: d.Setup.Secrets,
+	})
 	harness.Must(t, err)
 	_, err = stream.Recv()
 	harness.WantCode(t, err, codes.InvalidArgument)
@@ -282,7 +298,8 @@ func TestListingPassesOverAHalfRemovedImage(t *testing.T) {
 // Ceph 19.2.6 and 20.2.4 make keys of type 2 by default, which older programs quote as they refuse them.
 func TestKeyOfALaterCephIsExplained(t *testing.T) {
 	p := newPlace(t)
-	key := base64.StdEncoding.EncodeToString(append([]byte{2, 0, 1, 2, 3, 4, 0, 0, 0, 0, 32, 0}, harness.Pattern("key", 32)...))
+	key := base64.StdEncoding.EncodeToString(append([]byte{2, 0, 1, 2, 3, 4, 0, 0, 0, 0, 32, 0},
+		harness.Pattern("key", 32)...))
 	setup := p.setup(t)
 	setup.Secrets, setup.Hidden, setup.Config = nil, []string{key}, p.configWithKey(t, "[client.a]\n\tkey = "+key)
 	_, err := harness.Start(t, setup).Create(harness.Once(t.Context()), harness.Claim{})
@@ -295,6 +312,7 @@ func TestGzippedModulesAreLoaded(t *testing.T) {
 	harness.Shell(t, d.Node.Machine, `modprobe -r rbd libceph
 		for file in $(modinfo -n rbd libceph); do gzip -1 -k "$file"; mount --bind "$file.gz" "$file"; done
 		! modprobe rbd`)
-	defer harness.Shell(t, d.Node.Machine, `for file in $(modinfo -n rbd libceph); do umount "$file"; rm "$file.gz"; done`)
+	defer harness.Shell(t, d.Node.Machine,
+		`for file in $(modinfo -n rbd libceph); do umount "$file"; rm "$file.gz"; done`)
 	d.Volume(t, harness.Claim{Block: true}).Mount(t, d.Node).Write(t, "mapped")
 }

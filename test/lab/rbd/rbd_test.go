@@ -117,7 +117,8 @@ func TestSanity(t *testing.T) {
 
 func storm(t *testing.T, twoControllers bool) {
 	conformance.Storm(t, backend(t, 1), conformance.Weather{
-		Kills: 4, Users: 2, PowerCuts: true, Outages: []func(testing.TB){lab.Ceph.Restart}, TwoControllers: twoControllers,
+		Kills: 4, Users: 2, PowerCuts: true, Outages: []func(testing.TB){lab.Ceph.Restart},
+		TwoControllers: twoControllers,
 	})
 }
 

@@ -135,7 +135,10 @@ func (c *Cluster) Seed(name string, size int64, files map[string]string) string 
 	disk, err := c.disks.NewDisk(size)
 	sim.Must(c.t, err)
 	sim.Must(c.t, disk.Format("ext4", files))
-	d := &dataset{id: uuid(3, len(c.datasets)), primary: uuid(1, 1), size: size, metadata: map[string]string{"name": name}, disk: disk}
+	d := &dataset{
+		id: uuid(3, len(c.datasets)), primary: uuid(1, 1), size: size, metadata: map[string]string{"name": name},
+		disk: disk,
+	}
 	c.datasets = append(c.datasets, d)
 	c.converge()
 	return d.id
@@ -191,7 +194,8 @@ func (c *Cluster) node(uuid string) *node {
 	return nil
 }
 
-// converge is the agents' work: it brings each dataset one step nearer to the configuration, and returns later for the next.
+// converge is the agents' work: it brings each dataset one step nearer to the configuration, and returns later for the
+// next.
 func (c *Cluster) converge() {
 	for _, d := range c.datasets {
 		switch primary := c.node(d.primary); {
@@ -258,11 +262,13 @@ func (c *Cluster) mount(d *dataset, n *node) (err error) {
 	d.mountedOn = n
 	return n.machine.Do(func() error {
 		path := d.path()
-		return errors.Join(os.MkdirAll(path, 0o755), unix.Mount(d.device.Path, path, "ext4", 0, ""), os.Chmod(path, 0o777))
+		return errors.Join(os.MkdirAll(path, 0o755), unix.Mount(d.device.Path, path, "ext4", 0, ""),
+			os.Chmod(path, 0o777))
 	})
 }
 
-// unmount leaves the bare directory, as the agent does. Whoever still has a bind of the dataset loses the device under it.
+// unmount leaves the bare directory, as the agent does. Whoever still has a bind of the dataset loses the device under
+// it.
 func (d *dataset) unmount() error {
 	err := d.mountedOn.machine.Do(func() error { return unix.Unmount(d.path(), unix.MNT_DETACH) })
 	if errors.Is(err, unix.EINVAL) { // a test took the mount away

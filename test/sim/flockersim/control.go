@@ -34,7 +34,9 @@ func (c *Cluster) malformed(req any) sim.Answer {
 func (c *Cluster) routes() http.Handler {
 	mux := http.NewServeMux()
 	get := func(path string, answer func() any) {
-		mux.Handle("GET /v1"+path, sim.Handle(c.Server, func(*http.Request, sim.None) sim.Answer { return sim.OK(answer()) }))
+		mux.Handle("GET /v1"+path, sim.Handle(c.Server, func(*http.Request, sim.None) sim.Answer {
+			return sim.OK(answer())
+		}))
 	}
 	get("/version", func() any { return sim.Object{"flocker": "1.15.0"} })
 	get("/state/nodes", c.listNodes)
@@ -80,7 +82,9 @@ func (c *Cluster) listState() any {
 }
 
 func (d *dataset) show() sim.Object {
-	return sim.Object{"dataset_id": d.id, "primary": d.primary, "deleted": d.deleted, "metadata": d.metadata, "maximum_size": d.size}
+	return sim.Object{
+		"dataset_id": d.id, "primary": d.primary, "deleted": d.deleted, "metadata": d.metadata, "maximum_size": d.size,
+	}
 }
 
 func (c *Cluster) listDatasets() any {
@@ -104,8 +108,12 @@ func (c *Cluster) create(_ *http.Request, req struct {
 	Primary  string            `json:"primary"`
 	Metadata map[string]string `json:"metadata"`
 }) sim.Answer {
-	d := &dataset{id: cmp.Or(req.ID, uuid(4, len(c.datasets))), primary: req.Primary, size: cmp.Or(req.Size, defaultSize), metadata: req.Metadata}
-	valid := version4.MatchString(d.id) && version4.MatchString(d.primary) && d.size >= minSize && d.size%1024 == 0 && len(d.metadata) <= 16
+	d := &dataset{
+		id: cmp.Or(req.ID, uuid(4, len(c.datasets))), primary: req.Primary, size: cmp.Or(req.Size, defaultSize),
+		metadata: req.Metadata,
+	}
+	valid := version4.MatchString(d.id) && version4.MatchString(d.primary) && d.size >= minSize && d.size%1024 == 0 &&
+		len(d.metadata) <= 16
 	for key, value := range d.metadata {
 		valid = valid && key != "" && len(key) <= 256 && len(value) <= 256
 	}

@@ -55,7 +55,8 @@ type node struct {
 	// host is where it mounts, and linkDir where it shows devices there.
 	host    sim.Host
 	linkDir string
-	// shownAs is how volumes name the node. Releases differ in that, so the first node goes by its address and the rest by id.
+	// shownAs is how volumes name the node. Releases differ in that, so the first node goes by its address and the rest
+	// by id.
 	shownAs string
 }
 
@@ -127,7 +128,8 @@ func (c *Cluster) Seed(name string, size int64, files map[string]string) string 
 	disk, err := c.disks.NewDisk(size)
 	sim.Must(c.t, err)
 	sim.Must(c.t, disk.Format("ext4", files))
-	return c.add(&volume{Volume: Volume{Spec: Spec{Size: size, HALevel: 1, Format: "FS_TYPE_EXT4"}}, name: name, disk: disk, formatted: true}).id
+	return c.add(&volume{Volume: Volume{Spec: Spec{Size: size, HALevel: 1, Format: "FS_TYPE_EXT4"}}, name: name,
+		disk: disk, formatted: true}).id
 }
 
 // Volumes returns the names of the volumes and snapshots, in order.
@@ -191,7 +193,10 @@ const (
 	internal         = 13
 )
 
-var statuses = map[int]int{invalidArgument: 400, notFound: 404, alreadyExists: 409, permissionDenied: 403, exhausted: 429, aborted: 409, internal: 500}
+var statuses = map[int]int{
+	invalidArgument: 400, notFound: 404, alreadyExists: 409, permissionDenied: 403, exhausted: 429, aborted: 409,
+	internal: 500,
+}
 
 func refuse(code int, format string, args ...any) sim.Answer {
 	text := fmt.Sprintf(format, args...)
@@ -207,14 +212,18 @@ func (c *Cluster) malformed(format string, args ...any) sim.Answer {
 // routes serves one node, or the Service if that is nil.
 func (c *Cluster) routes(n *node) http.Handler {
 	mux := http.NewServeMux()
-	mux.HandleFunc("/", func(w http.ResponseWriter, _ *http.Request) { http.Error(w, "Not Found", http.StatusNotFound) })
+	mux.HandleFunc("/", func(w http.ResponseWriter, _ *http.Request) {
+		http.Error(w, "Not Found", http.StatusNotFound)
+	})
 	get := func(path string, answer func(*http.Request) sim.Answer) {
 		mux.Handle("GET "+path, sim.Handle(c.Server, func(r *http.Request, _ sim.None) sim.Answer { return answer(r) }))
 	}
 	get("/v1/clusters/inspectcurrent", func(*http.Request) sim.Answer {
 		return sim.OK(sim.Object{"cluster": sim.Object{"status": "STATUS_OK", "id": "8c2f", "name": "px"}})
 	})
-	get("/v1/nodes/inspectcurrent", func(*http.Request) sim.Answer { return sim.OK(sim.Object{"node": c.showNode(cmp.Or(n, c.nodes[0]))}) })
+	get("/v1/nodes/inspectcurrent", func(*http.Request) sim.Answer {
+		return sim.OK(sim.Object{"node": c.showNode(cmp.Or(n, c.nodes[0]))})
+	})
 	get("/v1/nodes/filters", c.listNodes)
 	get("/v1/volumes/inspect/{id}", func(r *http.Request) sim.Answer {
 		return c.with(r, r.PathValue("id"), func(v *volume) sim.Answer { return sim.OK(v.show()) })
@@ -254,7 +263,10 @@ func (c *Cluster) showNode(n *node) sim.Object {
 	if used := c.used() / int64(len(c.nodes)); used > 0 {
 		pool["Used"] = fmt.Sprint(used)
 	}
-	return sim.Object{"id": n.id, "status": "STATUS_OK", "hostname": "host-" + n.id, "scheduler_node_name": n.name, "mgmt_ip": n.ip, "pools": []sim.Object{pool}}
+	return sim.Object{
+		"id": n.id, "status": "STATUS_OK", "hostname": "host-" + n.id, "scheduler_node_name": n.name, "mgmt_ip": n.ip,
+		"pools": []sim.Object{pool},
+	}
 }
 
 func (c *Cluster) used() (bytes int64) {

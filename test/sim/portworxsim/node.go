@@ -38,7 +38,9 @@ func (c *Cluster) nodeRoutes(mux *http.ServeMux, n *node) {
 	mux.Handle("POST /v1/mountattach/detach", onNode(c, n, c.detach))
 }
 
-func onNode[Options any](c *Cluster, n *node, handle func(*node, *volume, nodeRequest[Options]) sim.Answer) http.Handler {
+func onNode[Options any](
+	c *Cluster, n *node, handle func(*node, *volume, nodeRequest[Options]) sim.Answer,
+) http.Handler {
 	return sim.Handle(c.Server, func(r *http.Request, req nodeRequest[Options]) sim.Answer {
 		switch verb, gone := filepath.Base(r.URL.Path), c.find(req.Volume) == nil; {
 		case n == nil:
@@ -142,7 +144,8 @@ func (v *volume) growUnmounted(path string) error {
 	}
 	v.grown = false
 	if v.filesystem() == "xfs" {
-		return errors.Join(unix.Mount(v.device.Path, path, "xfs", 0, "nouuid"), sim.Run("xfs_growfs", "-d", path), unix.Unmount(path, 0))
+		return errors.Join(unix.Mount(v.device.Path, path, "xfs", 0, "nouuid"), sim.Run("xfs_growfs", "-d", path),
+			unix.Unmount(path, 0))
 	}
 	_ = sim.Run("e2fsck", "-fy", v.device.Path) // it exits with 1 after replaying a journal
 	return sim.Run("resize2fs", v.device.Path)

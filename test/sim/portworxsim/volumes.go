@@ -61,7 +61,8 @@ var (
 	formats  = regexp.MustCompile(`^(|FS_TYPE_(NONE|EXT4|XFS))$`)
 	xattrs   = regexp.MustCompile(`^(|UNSPECIFIED|COW_ON_DEMAND)$`)
 	classes  = regexp.MustCompile(`^(|NONE|LOW|MEDIUM|HIGH)$`)
-	profiles = regexp.MustCompile(`^(|IO_PROFILE_(SEQUENTIAL|RANDOM|DB|DB_REMOTE|CMS|SYNC_SHARED|AUTO|NONE|JOURNAL|AUTO_JOURNAL))$`)
+	profiles = regexp.MustCompile(
+		`^(|IO_PROFILE_(SEQUENTIAL|RANDOM|DB|DB_REMOTE|CMS|SYNC_SHARED|AUTO|NONE|JOURNAL|AUTO_JOURNAL))$`)
 )
 
 type volume struct {
@@ -113,14 +114,16 @@ func (c *Cluster) with(r *http.Request, handle string, answer func(*volume) sim.
 func (v *volume) show() sim.Object {
 	shown := sim.Object{
 		"id": v.id, "locator": sim.Object{"name": v.name, "volume_labels": v.Labels}, "source": sim.Object{},
-		"ctime": v.created.UTC().Format(time.RFC3339Nano), "spec": v.Spec, "status": v.status, "state": "VOLUME_STATE_DETACHED",
+		"ctime": v.created.UTC().Format(time.RFC3339Nano), "spec": v.Spec, "status": v.status,
+		"state":        "VOLUME_STATE_DETACHED",
 		"replica_sets": []sim.Object{{"nodes": make([]string, v.Replicas)}},
 	}
 	if v.parent != "" {
 		shown["source"] = sim.Object{"parent": v.parent}
 	}
 	if v.attachedOn != nil {
-		shown["state"], shown["attached_on"], shown["device_path"] = "VOLUME_STATE_ATTACHED", v.attachedOn.shownAs, v.link
+		shown["state"], shown["attached_on"], shown["device_path"] = "VOLUME_STATE_ATTACHED", v.attachedOn.shownAs,
+			v.link
 	}
 	if len(v.mounts) > 0 {
 		shown["attach_path"] = v.mounts
@@ -165,7 +168,8 @@ func (c *Cluster) search(r *http.Request, req filter) sim.Answer {
 }
 
 func (c *Cluster) fits(size, replicas int64) bool {
-	return replicas <= int64(len(c.nodes)) && size <= NodeCapacity && c.used()+size*replicas <= NodeCapacity*int64(len(c.nodes))
+	return replicas <= int64(len(c.nodes)) && size <= NodeCapacity &&
+		c.used()+size*replicas <= NodeCapacity*int64(len(c.nodes))
 }
 
 func (c *Cluster) create(r *http.Request, req struct {
@@ -191,7 +195,10 @@ func (c *Cluster) create(r *http.Request, req struct {
 	if !c.Check(err) {
 		return refuse(internal, "Failed to create volume: %v", err)
 	}
-	return sim.OK(sim.Object{"volume_id": c.add(&volume{Volume: Volume{Spec: s, Labels: req.Labels}, name: req.Name, public: c.guest(r), disk: disk}).id})
+	return sim.OK(sim.Object{
+		"volume_id": c.add(&volume{Volume: Volume{Spec: s, Labels: req.Labels}, name: req.Name, public: c.guest(r),
+			disk: disk}).id,
+	})
 }
 
 // repeat answers a create or clone whose name is taken.
@@ -200,7 +207,8 @@ func (v *volume) repeat(s Spec, parent string) sim.Answer {
 	case v.attachedOn != nil:
 		return refuse(internal, "Timed out waiting for volume %s to be in ready state", v.name)
 	case v.Spec.Size != s.Size:
-		return refuse(alreadyExists, "Existing volume has a size of %d which differs from requested size of %d", v.Spec.Size, s.Size)
+		return refuse(alreadyExists, "Existing volume has a size of %d which differs from requested size of %d",
+			v.Spec.Size, s.Size)
 	case v.parent != parent:
 		return refuse(alreadyExists, "Existing volume has conflicting parent value")
 	}
@@ -249,8 +257,9 @@ func (c *Cluster) copy(parent *volume, name string, labels map[string]string) (*
 		return nil, err
 	}
 	return c.add(&volume{
-		Volume: Volume{Spec: parent.Spec, Labels: merge(parent.Labels, labels)}, name: name, parent: parent.id, public: parent.public,
-		disk: disks[0], formatted: parent.formatted, grown: parent.grown,
+		Volume: Volume{Spec: parent.Spec, Labels: merge(parent.Labels, labels)}, name: name, parent: parent.id,
+		public: parent.public,
+		disk:   disks[0], formatted: parent.formatted, grown: parent.grown,
 	}), nil
 }
 
@@ -279,11 +288,13 @@ func (c *Cluster) update(r *http.Request, req struct {
 }) sim.Answer {
 	return c.with(r, r.PathValue("id"), func(v *volume) sim.Answer {
 		s, change := v.Spec, req.Spec
-		s.Size, s.HALevel, s.Cos = *cmp.Or(change.Size, &s.Size), *cmp.Or(change.HALevel, &s.HALevel), *cmp.Or(change.Cos, &s.Cos)
+		s.Size, s.HALevel, s.Cos = *cmp.Or(change.Size, &s.Size), *cmp.Or(change.HALevel, &s.HALevel),
+			*cmp.Or(change.Cos, &s.Cos)
 		s.Shared = *cmp.Or(change.Shared, &s.Shared)
 		s.Sharedv4, s.Throttle = *cmp.Or(change.Sharedv4, &s.Sharedv4), *cmp.Or(change.Throttle, &s.Throttle)
 		switch step := s.HALevel - v.Spec.HALevel; {
-		case s.Size < v.Spec.Size, s.HALevel < 1, step*step > 1, step != 0 && change.Nodes == nil, !classes.MatchString(s.Cos):
+		case s.Size < v.Spec.Size, s.HALevel < 1, step*step > 1, step != 0 && change.Nodes == nil,
+			!classes.MatchString(s.Cos):
 			return c.malformed("update from %+v to %+v", v.Spec, s)
 		case step != 0 && v.Replicas != v.Spec.HALevel:
 			return refuse(internal, "Failed to update volume: another HA update is in progress")

@@ -66,7 +66,10 @@ type sdc struct {
 // Start runs an array until the test ends. It needs root.
 func Start(t testing.TB, o Options) *Array {
 	t.Helper()
-	a := &Array{t: t, version: cmp.Or(o.Version, "3.6"), disks: sim.NewPool(t, o.Dir), tokens: map[string]bool{}, volumes: map[string]*volume{}}
+	a := &Array{
+		t: t, version: cmp.Or(o.Version, "3.6"), disks: sim.NewPool(t, o.Dir), tokens: map[string]bool{},
+		volumes: map[string]*volume{},
+	}
 	a.Server = sim.NewServer(t)
 	authority := sim.NewAuthority(t)
 	host, _, _ := net.SplitHostPort(o.Listen)
@@ -85,13 +88,17 @@ func (a *Array) AddNode(name string) map[string]string {
 	return a.AddSDC(name, filepath.Join(a.disks.Dir, name))
 }
 
-// AddSDC gives a node an SDC, with the program dir/drv_cfg and links to its devices in dir/by-id. It returns the node's store keys.
+// AddSDC gives a node an SDC, with the program dir/drv_cfg and links to its devices in dir/by-id. It returns the node's
+// store keys.
 func (a *Array) AddSDC(name, dir string) map[string]string {
 	a.t.Helper()
 	a.Lock()
 	defer a.Unlock()
 	n := len(a.sdcs) + 1
-	s := &sdc{id: a.newID(), guid: fmt.Sprintf("9E56672F-2F4B-4A42-BFF4-%012X", n), name: name, ip: fmt.Sprint("192.0.2.", n), dir: filepath.Join(dir, "by-id")}
+	s := &sdc{
+		id: a.newID(), guid: fmt.Sprintf("9E56672F-2F4B-4A42-BFF4-%012X", n), name: name, ip: fmt.Sprint("192.0.2.", n),
+		dir: filepath.Join(dir, "by-id"),
+	}
 	a.sdcs = append(a.sdcs, s)
 	program := filepath.Join(dir, "drv_cfg")
 	script := "#!/bin/sh\ncase \"$*\" in\n--query_guid) echo " + s.guid + " ;;\n--rescan) ;;\n*) exit 2 ;;\nesac\n"
@@ -156,7 +163,7 @@ func (a *Array) Type(volumeName string) string {
 	return cmp.Or(a.named(volumeName), &volume{}).kind
 }
 
-// ExpireTokens ends every session.
+// ExpireTokens ends every login.
 func (a *Array) ExpireTokens() { a.Locked(func() { clear(a.tokens) }) }
 
 // SetConnected says whether the array is in touch with a node's SDC.
@@ -166,7 +173,7 @@ func (a *Array) SetConnected(node string, connected bool) {
 	a.sdcs[slices.IndexFunc(a.sdcs, func(s *sdc) bool { return s.name == node })].disconnected = !connected
 }
 
-// TokenPrefix starts every session token, so that a test can look for one that has leaked.
+// TokenPrefix starts every login token, so that a test can look for one that has leaked.
 const TokenPrefix = "sio-token-"
 
 func (a *Array) newToken() string {

@@ -34,9 +34,12 @@ var (
 	illegalSize    = refusal{225, "VOL_SIZE_ILLEGAL", "The volume size is illegal"}
 	longName       = refusal{226, "LONG_NAME", "The given name exceeds the allowed length of 31 characters."}
 	invalidName    = refusal{227, "INVALID_NAME", "The given name contains invalid characters"}
-	oneMappingOnly = refusal{297, "NOT_ALLOWED_MORE_THAN_ONE_MAPPING", "This volume is already mapped and may not be mapped to additional SDCs."}
-	noSpace        = refusal{300, "TOO_MUCH_THIN_CAPACITY", "Requested volume size exceeds the volume allocation limit"}
-	internalError  = refusal{1, "ERROR", "Error"}
+	oneMappingOnly = refusal{
+		297, "NOT_ALLOWED_MORE_THAN_ONE_MAPPING",
+		"This volume is already mapped and may not be mapped to additional SDCs.",
+	}
+	noSpace       = refusal{300, "TOO_MUCH_THIN_CAPACITY", "Requested volume size exceeds the volume allocation limit"}
+	internalError = refusal{1, "ERROR", "Error"}
 
 	// Of these, only the numbers are known to be PowerFlex 4's.
 	alreadyMappedToHost = refusal{4037, "ALREADY_MAPPED", "The volume is already mapped to this host"}
@@ -57,19 +60,29 @@ func (a *Array) refuse(r refusal) sim.Answer {
 func (a *Array) malformed(format string, args ...any) sim.Answer {
 	err := fmt.Errorf(format, args...)
 	a.Check(err)
-	return sim.Answer{Status: http.StatusBadRequest, Body: sim.Object{"message": err.Error(), "httpStatusCode": http.StatusBadRequest, "errorCode": 0}}
+	return sim.Answer{
+		Status: http.StatusBadRequest, Body: sim.Object{
+			"message": err.Error(), "httpStatusCode": http.StatusBadRequest, "errorCode": 0,
+		},
+	}
 }
 
 func (a *Array) routes() http.Handler {
 	const system = "/api/instances/System::" + systemID
 	mux := http.NewServeMux()
 	get := func(path string, answer func() any) {
-		mux.Handle("GET "+path, sim.Handle(a.Server, func(*http.Request, sim.None) sim.Answer { return sim.OK(answer()) }))
+		mux.Handle("GET "+path, sim.Handle(a.Server, func(*http.Request, sim.None) sim.Answer {
+			return sim.OK(answer())
+		}))
 	}
 	get("/api/login", func() any { return a.newToken() })
 	get("/api/version", func() any { return a.version })
-	get("/api/types/System/instances", func() any { return []sim.Object{{"id": systemID, "name": System, "restrictedSdcModeEnabled": false}} })
-	get(system+"/relationships/ProtectionDomain", func() any { return []sim.Object{{"id": domainID, "name": Domain, "systemId": systemID}} })
+	get("/api/types/System/instances", func() any {
+		return []sim.Object{{"id": systemID, "name": System, "restrictedSdcModeEnabled": false}}
+	})
+	get(system+"/relationships/ProtectionDomain", func() any {
+		return []sim.Object{{"id": domainID, "name": Domain, "systemId": systemID}}
+	})
 	get("/api/instances/ProtectionDomain::"+domainID+"/relationships/StoragePool", listPools)
 	for _, id := range poolIDs {
 		get("/api/instances/StoragePool::"+id+"/relationships/Statistics", func() any { return a.statistics(id) })
@@ -79,7 +92,9 @@ func (a *Array) routes() http.Handler {
 	mux.Handle("POST /api/types/Volume/instances", sim.Handle(a.Server, a.create))
 	mux.Handle("POST /api/types/Volume/instances/action/queryIdByKey", sim.Handle(a.Server, a.queryID))
 	mux.Handle("POST "+system+"/action/snapshotVolumes", sim.Handle(a.Server, a.snapshot))
-	mux.Handle("GET /api/instances/{volume}", onVolume(a, func(v *volume, _ sim.None) sim.Answer { return sim.OK(a.show(v)) }))
+	mux.Handle("GET /api/instances/{volume}", onVolume(a, func(v *volume, _ sim.None) sim.Answer {
+		return sim.OK(a.show(v))
+	}))
 	const action = "POST /api/instances/{volume}/action/"
 	mux.Handle(action+"removeVolume", onVolume(a, a.remove))
 	mux.Handle(action+"setVolumeSize", onVolume(a, a.resize))
@@ -118,9 +133,11 @@ func (a *Array) authenticate(next http.Handler) http.HandlerFunc {
 		case allowed:
 			next.ServeHTTP(w, r)
 		case a.since("4"):
-			http.Error(w, "<html><head><title>401 Authorization Required</title></head></html>", http.StatusUnauthorized)
+			http.Error(w, "<html><head><title>401 Authorization Required</title></head></html>",
+				http.StatusUnauthorized)
 		default:
-			sim.Answer{Status: http.StatusUnauthorized, Body: sim.Object{"message": "Unauthorized", "httpStatusCode": 401, "errorCode": 0}}.Send(w)
+			sim.Answer{Status: http.StatusUnauthorized,
+				Body: sim.Object{"message": "Unauthorized", "httpStatusCode": 401, "errorCode": 0}}.Send(w)
 		}
 	}
 }
@@ -128,13 +145,18 @@ func (a *Array) authenticate(next http.Handler) http.HandlerFunc {
 func listPools() any {
 	var pools []sim.Object
 	for name, id := range poolIDs {
-		pools = append(pools, sim.Object{"id": id, "name": name, "protectionDomainId": domainID, "zeroPaddingEnabled": name != UnpaddedPool})
+		pools = append(pools, sim.Object{
+			"id": id, "name": name, "protectionDomainId": domainID, "zeroPaddingEnabled": name != UnpaddedPool,
+		})
 	}
 	return pools
 }
 
 func (a *Array) statistics(poolID string) any {
-	stats := sim.Object{"maxCapacityInKb": Capacity >> 10, "capacityAvailableForVolumeAllocationInKb": a.free(poolID, "ThickProvisioned") >> 10}
+	stats := sim.Object{
+		"maxCapacityInKb":                          Capacity >> 10,
+		"capacityAvailableForVolumeAllocationInKb": a.free(poolID, "ThickProvisioned") >> 10,
+	}
 	if a.since("3") {
 		stats["volumeAllocationLimitInKb"] = a.free(poolID, "ThinProvisioned") >> 10
 	}
@@ -162,7 +184,8 @@ func (a *Array) listSDCs() any {
 	for _, s := range a.sdcs {
 		state := map[bool]string{false: "Connected", true: "Disconnected"}[s.disconnected]
 		list = append(list, sim.Object{
-			"id": s.id, "sdcGuid": strings.ToLower(s.guid), "sdcIp": s.ip, "name": s.name, "sdcApproved": true, "mdmConnectionState": state,
+			"id": s.id, "sdcGuid": strings.ToLower(s.guid), "sdcIp": s.ip, "name": s.name, "sdcApproved": true,
+			"mdmConnectionState": state,
 		})
 	}
 	return list

@@ -29,7 +29,9 @@ func (a *Array) sdc(id string) *sdc {
 
 func (a *Array) showMappings(v *volume) (shown []sim.Object) {
 	for s, m := range v.mappings {
-		entry := sim.Object{"sdcId": s.id, "sdcIp": s.ip, "sdcName": s.name, "limitIops": m.IOPS, "limitBwInMbps": m.MBps}
+		entry := sim.Object{
+			"sdcId": s.id, "sdcIp": s.ip, "sdcName": s.name, "limitIops": m.IOPS, "limitBwInMbps": m.MBps,
+		}
 		if a.since("3.5") {
 			entry["accessMode"] = map[bool]string{false: "ReadWrite", true: "ReadOnly"}[m.ReadOnly]
 		}
@@ -56,7 +58,10 @@ func (a *Array) addMapping(v *volume, req struct {
 	case len(v.mappings) > 0 && !multiple:
 		return a.refuse(oneMappingOnly)
 	}
-	m := &mapping{Mapping: Mapping{ReadOnly: v.readOnly || req.AccessMode == "ReadOnly"}, link: filepath.Join(s.dir, "emc-vol-"+systemID+"-"+v.id)}
+	m := &mapping{
+		Mapping: Mapping{ReadOnly: v.readOnly || req.AccessMode == "ReadOnly"},
+		link:    filepath.Join(s.dir, "emc-vol-"+systemID+"-"+v.id),
+	}
 	var err error
 	if m.device, err = v.disk.Attach(m.ReadOnly); !a.Check(err) {
 		return a.refuse(internalError)

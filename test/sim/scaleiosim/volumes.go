@@ -45,7 +45,8 @@ func (a *Array) named(name string) *volume {
 
 func (a *Array) show(v *volume) sim.Object {
 	shown := sim.Object{
-		"id": v.id, "name": v.name, "sizeInKb": v.size >> 10, "volumeType": v.kind, "storagePoolId": v.pool, "creationTime": v.created.Unix(),
+		"id": v.id, "name": v.name, "sizeInKb": v.size >> 10, "volumeType": v.kind, "storagePoolId": v.pool,
+		"creationTime":     v.created.Unix(),
 		"ancestorVolumeId": nil, "consistencyGroupId": nil, "mappedSdcInfo": a.showMappings(v),
 		"links": []sim.Object{{"rel": "self", "href": "/api/instances/Volume::" + v.id}},
 	}
@@ -119,7 +120,9 @@ func (a *Array) create(_ *http.Request, req struct {
 	if !a.Check(err) {
 		return a.refuse(internalError)
 	}
-	return sim.OK(sim.Object{"id": a.add(&volume{name: req.Name, size: size, kind: req.VolumeType, pool: req.StoragePoolID, disk: disk}).id})
+	return sim.OK(sim.Object{
+		"id": a.add(&volume{name: req.Name, size: size, kind: req.VolumeType, pool: req.StoragePoolID, disk: disk}).id,
+	})
 }
 
 func (a *Array) knownAccess(mode string) bool {
@@ -158,7 +161,8 @@ func (a *Array) snapshot(_ *http.Request, req struct {
 	for i, def := range req.SnapshotDefs {
 		source := a.volumes[def.VolumeID]
 		ids = append(ids, a.add(&volume{
-			name: def.SnapshotName, size: source.size, kind: "Snapshot", pool: source.pool, ancestor: source, group: group, readOnly: readOnly, disk: copies[i],
+			name: def.SnapshotName, size: source.size, kind: "Snapshot", pool: source.pool, ancestor: source,
+			group: group, readOnly: readOnly, disk: copies[i],
 		}).id)
 	}
 	return sim.OK(sim.Object{"volumeIdList": ids, "snapshotGroupId": group})

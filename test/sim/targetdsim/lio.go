@@ -74,7 +74,8 @@ func (l lio) listen() error {
 	if l.has(portalDir) || !l.has(groupDir) {
 		return nil
 	}
-	return errors.Join(l.set(groupDir+"/attrib/authentication", "0"), l.set(groupDir+"/enable", "1"), l.guest.MkdirAll(portalDir))
+	return errors.Join(l.set(groupDir+"/attrib/authentication", "0"), l.set(groupDir+"/enable", "1"),
+		l.guest.MkdirAll(portalDir))
 }
 
 func (l lio) setLogin(initiator string, login login) error {

@@ -87,7 +87,8 @@ func (s *Server) create(p sized) error {
 		return refuse(-110, "Invalid pool (%s)", p.Pool)
 	}
 	if v := s.volumes[p.Name]; v != nil && v.hidden {
-		return refuse(-1, `Error: Process reported exit code 5: Logical Volume %q already exists in volume group "vg0"`, p.Name)
+		return refuse(-1, `Error: Process reported exit code 5: Logical Volume %q already exists in volume group "vg0"`,
+			p.Name)
 	}
 	return s.add(p.Name, roundUp(p.Size), func(v *volume) error {
 		v.hidden = s.quirks.ThickFallback
@@ -137,7 +138,8 @@ func (s *Server) resize(p sized) error {
 		return err
 	}
 	if p.Size <= v.Size {
-		return refuse(-32602, "Size %d need a larger than size in original volume %s in pool %s", p.Size, p.Name, p.Pool)
+		return refuse(-32602, "Size %d need a larger than size in original volume %s in pool %s",
+			p.Size, p.Name, p.Pool)
 	}
 	v.Size = roundUp(p.Size)
 	return s.target.setSize(v)
@@ -191,7 +193,8 @@ func (s *Server) createExport(p struct {
 	if slices.Contains(s.exports, e) {
 		return nil
 	}
-	if slices.ContainsFunc(s.exports, func(other export) bool { return other.Initiator == e.Initiator && other.LUN == e.LUN }) {
+	if slices.ContainsFunc(s.exports,
+		func(other export) bool { return other.Initiator == e.Initiator && other.LUN == e.LUN }) {
 		return errors.New("this MappedLUN already exists in configFS")
 	}
 	s.exports, v.mapped = append(s.exports, e), true
@@ -203,7 +206,9 @@ func (s *Server) destroyExport(p struct {
 	Initiator string `json:"initiator_wwn"`
 },
 ) error {
-	i := slices.IndexFunc(s.exports, func(e export) bool { return e.Pool == p.Pool && e.Name == p.Vol && e.Initiator == p.Initiator })
+	i := slices.IndexFunc(s.exports, func(e export) bool {
+		return e.Pool == p.Pool && e.Name == p.Vol && e.Initiator == p.Initiator
+	})
 	if i < 0 {
 		return refuse(-151, "Volume '%s' not found in %s exports", p.Vol, p.Initiator)
 	}

@@ -85,7 +85,7 @@ func Start(t testing.TB, ip string, guest *machine.Machine) *Server {
 	harness.Must(t, err)
 	listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", net.JoinHostPort(ip, "0"))
 	harness.Must(t, err)
-	server := &httptest.Server{Listener: listener, Config: &http.Server{Handler: s}} //nolint:gosec // Only tests reach it.
+	server := &httptest.Server{Listener: listener, Config: &http.Server{Handler: s}}
 	server.Start()
 	s.URL = server.URL
 	t.Cleanup(func() {
@@ -204,7 +204,8 @@ func query[Params, Result any](run func(Params) (Result, error)) method {
 		var given map[string]json.RawMessage
 		decoder := json.NewDecoder(bytes.NewReader(raw))
 		decoder.DisallowUnknownFields()
-		if decoder.Decode(&params) != nil || json.Unmarshal(raw, &given) != nil || len(given) != reflect.TypeFor[Params]().NumField() {
+		if decoder.Decode(&params) != nil || json.Unmarshal(raw, &given) != nil ||
+			len(given) != reflect.TypeFor[Params]().NumField() {
 			return nil, refuse(-32602, "invalid method arguments(s)")
 		}
 		return run(params)

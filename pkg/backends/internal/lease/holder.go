@@ -34,7 +34,8 @@ func (h *Holder) Name() string {
 	h.once.Do(func() {
 		h.name = rand.Text()
 		if err := h.adopt(); err != nil {
-			klog.Background().Error(err, "Could not keep the controller's name; after a restart it waits for its own leases")
+			klog.Background().Error(err,
+				"Could not keep the controller's name; after a restart it waits for its own leases")
 		}
 	})
 	return h.name

@@ -41,14 +41,16 @@ func (r Reply) Into(result any, refusal func(Reply) error) error {
 }
 
 // Decode reads the body as JSON, ignoring unknown fields. A body that does not fit is a fault.Unavailable,
-// since the call may have taken effect. So is null, which would pass for an empty list, and so for proof that a volume is gone.
+// since the call may have taken effect. So is null, which would pass for an empty list, and so for proof that a volume
+// is gone.
 func (r Reply) Decode(into any) error {
 	err := json.Unmarshal(r.Body, into)
 	if err == nil && string(bytes.TrimSpace(r.Body)) == "null" {
 		err = errors.New("it is null")
 	}
 	if err != nil {
-		return r.Errorf(fault.Unavailable, "%s: the reply is not the JSON expected of this kind of server: %v", r.call, err)
+		return r.Errorf(fault.Unavailable, "%s: the reply is not the JSON expected of this kind of server: %v",
+			r.call, err)
 	}
 	return nil
 }
@@ -69,7 +71,8 @@ func (r Reply) Unexpected() error {
 	switch {
 	case r.Status == http.StatusUnauthorized, r.Status == http.StatusForbidden:
 		kind, advice = fault.Denied, "; check the credentials"
-	case r.Status >= http.StatusInternalServerError, r.Status == http.StatusTooManyRequests, r.Status == http.StatusRequestTimeout:
+	case r.Status >= http.StatusInternalServerError, r.Status == http.StatusTooManyRequests,
+		r.Status == http.StatusRequestTimeout:
 		kind, advice = fault.Unavailable, ""
 	}
 	return kind.Errorf("%s: HTTP %d %s%s%s", r.call, r.Status, http.StatusText(r.Status), r.excerpt(), advice)
@@ -93,7 +96,8 @@ func (r Reply) redact(text string) string {
 
 func (r Reply) unanswered(err error) error {
 	if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
-		return fault.Precondition.Errorf("%s: %w; put the server's CA in the secret as ca.crt, or set insecureSkipVerify", r.call, err)
+		return fault.Precondition.Errorf("%s: %w; "+
+			"put the server's CA in the secret as ca.crt, or set insecureSkipVerify", r.call, err)
 	}
 	if alert, ok := errors.AsType[*net.OpError](err); ok && alert.Op == "remote error" {
 		return fault.Denied.Errorf("%s: %w; check the secret's tls.crt and tls.key", r.call, err)

@@ -42,13 +42,15 @@ type Client struct {
 	transports map[material]*http.Transport
 }
 
-// New reads the server's URL from a store key, which is required unless there is a fallback, and the key insecureSkipVerify.
+// New reads the server's URL from a store key, which is required unless there is a fallback, and the key
+// insecureSkipVerify.
 func New(keys *params.Set, urlKey, fallback string) *Client {
 	address := keys.String(urlKey, fallback)
 	switch u, err := url.Parse(address); {
 	case address == "":
 		keys.Required(urlKey, "the server's http:// or https:// URL")
-	case err != nil || u.Hostname() == "" || (u.Scheme != "http" && u.Scheme != "https") || strings.ContainsAny(address, "?#"):
+	case err != nil || u.Hostname() == "" || (u.Scheme != "http" && u.Scheme != "https") ||
+		strings.ContainsAny(address, "?#"):
 		keys.Fail(urlKey, "must be a URL such as https://host:port, with no query") // the value may hold a password
 	case u.User != nil:
 		keys.Fail(urlKey, "must not hold credentials; put them in a Secret")
@@ -74,8 +76,9 @@ type Request struct {
 	Limit time.Duration
 }
 
-// Do returns the server's reply, whatever its status. Getting none is a fault.Unavailable, since the outcome is unknown;
-// a certificate that is refused is a fault.Precondition if it is the server's, and a fault.Denied if it is ours.
+// Do returns the server's reply, whatever its status. Getting none is a fault.Unavailable, since the outcome is
+// unknown; a certificate that is refused is a fault.Precondition if it is the server's, and a fault.Denied if it is
+// ours.
 func (c *Client) Do(ctx context.Context, req Request) (Reply, error) {
 	ctx, cancel := context.WithTimeout(ctx, cmp.Or(req.Limit, defaultLimit))
 	defer cancel()
@@ -98,7 +101,8 @@ func (c *Client) Do(ctx context.Context, req Request) (Reply, error) {
 	reply.Status, reply.Header = incoming.StatusCode, incoming.Header
 	reply.Body, err = io.ReadAll(http.MaxBytesReader(nil, incoming.Body, maxReply))
 	if _, tooLong := errors.AsType[*http.MaxBytesError](err); tooLong {
-		return Reply{}, reply.Errorf(fault.Unavailable, "%s: the reply is longer than the limit of %d MiB", reply.call, maxReply>>20)
+		return Reply{}, reply.Errorf(fault.Unavailable, "%s: the reply is longer than the limit of %d MiB",
+			reply.call, maxReply>>20)
 	}
 	if err != nil {
 		return Reply{}, reply.unanswered(err)

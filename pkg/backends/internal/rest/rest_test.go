@@ -43,7 +43,10 @@ func wantKind(t *testing.T, err error, kind fault.Kind, text string) {
 }
 
 func TestBadURLs(t *testing.T) {
-	for _, url := range []string{"", "gw.example", "gw.example:443", "ftp://gw.example", "https://", "https://gw.example/?hunter2", "https://me:hunter2@gw.example", "https://me:hunter2%@gw.example"} {
+	for _, url := range []string{
+		"", "gw.example", "gw.example:443", "ftp://gw.example", "https://", "https://gw.example/?hunter2",
+		"https://me:hunter2@gw.example", "https://me:hunter2%@gw.example",
+	} {
 		set := params.New(map[string]string{"url": url})
 		rest.New(set, "url", "")
 		if err := set.Err(); err == nil || strings.Contains(err.Error(), "hunter2") {
@@ -61,18 +64,28 @@ func TestServerCertificate(t *testing.T) {
 		ca, alias, insecure string
 		refused             bool
 	}{
-		"trusted":                      {issuer: modern, host: "127.0.0.1", ca: modern.PEM},
-		"in a bundle saved on Windows": {issuer: modern, host: "127.0.0.1", ca: "\uFEFF" + strings.ReplaceAll(modern.PEM+stranger.PEM, "\n", "\r\n")},
-		"no CA":                        {issuer: modern, host: "127.0.0.1", refused: true},
-		"another CA":                   {issuer: modern, host: "127.0.0.1", ca: stranger.PEM, refused: true},
-		"another host":                 {issuer: modern, host: "other.example", ca: modern.PEM, refused: true},
-		"not verified":                 {issuer: modern, host: "other.example", insecure: "true"},
-		"alias as a name":              {issuer: modern, host: "other.example", ca: modern.PEM, alias: "other.example"},
-		"host beside an alias":         {issuer: modern, host: "127.0.0.1", ca: modern.PEM, alias: "other.example"},
-		"version 1":                    {issuer: old, commonName: "control", host: "127.0.0.1", ca: old.PEM, refused: true},
-		"version 1 with its alias":     {issuer: old, commonName: "control", host: "127.0.0.1", ca: old.PEM, alias: "control"},
-		"a peer from the same CA":      {issuer: old, commonName: "node-1", host: "127.0.0.1", ca: old.PEM, alias: "control", refused: true},
-		"the alias from another CA":    {issuer: old, commonName: "control", host: "127.0.0.1", ca: stranger.PEM, alias: "control", refused: true},
+		"trusted": {issuer: modern, host: "127.0.0.1", ca: modern.PEM},
+		"in a bundle saved on Windows": {
+			issuer: modern, host: "127.0.0.1", ca: "\uFEFF" + strings.ReplaceAll(modern.PEM+stranger.PEM, "\n", "\r\n"),
+		},
+		"no CA":                {issuer: modern, host: "127.0.0.1", refused: true},
+		"another CA":           {issuer: modern, host: "127.0.0.1", ca: stranger.PEM, refused: true},
+		"another host":         {issuer: modern, host: "other.example", ca: modern.PEM, refused: true},
+		"not verified":         {issuer: modern, host: "other.example", insecure: "true"},
+		"alias as a name":      {issuer: modern, host: "other.example", ca: modern.PEM, alias: "other.example"},
+		"host beside an alias": {issuer: modern, host: "127.0.0.1", ca: modern.PEM, alias: "other.example"},
+		"version 1": {
+			issuer: old, commonName: "control", host: "127.0.0.1", ca: old.PEM, refused: true,
+		},
+		"version 1 with its alias": {
+			issuer: old, commonName: "control", host: "127.0.0.1", ca: old.PEM, alias: "control",
+		},
+		"a peer from the same CA": {
+			issuer: old, commonName: "node-1", host: "127.0.0.1", ca: old.PEM, alias: "control", refused: true,
+		},
+		"the alias from another CA": {
+			issuer: old, commonName: "control", host: "127.0.0.1", ca: stranger.PEM, alias: "control", refused: true,
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			server := httptest.NewUnstartedServer(http.NotFoundHandler())
@@ -95,7 +108,9 @@ func TestBadSecrets(t *testing.T) {
 	c := serve(t, func(http.ResponseWriter, *http.Request) { t.Error("the call was sent") })
 	_, err := c.Do(t.Context(), rest.Request{Secrets: backends.Secrets{"ca.crt": "not PEM"}})
 	wantKind(t, err, fault.Precondition, "ca.crt")
-	_, err = c.Do(t.Context(), rest.Request{Secrets: backends.Secrets{"tls.crt": sim.NewAuthority(t).Issue("user").Cert}})
+	_, err = c.Do(t.Context(), rest.Request{
+		Secrets: backends.Secrets{"tls.crt": sim.NewAuthority(t).Issue("user").Cert},
+	})
 	wantKind(t, err, fault.Denied, "tls.key")
 	_, err = c.Do(t.Context(), rest.Request{Authorization: rest.Bearer("two\nlines")})
 	wantKind(t, err, fault.Denied, "one line")
@@ -120,7 +135,10 @@ func TestEveryCallEnds(t *testing.T) {
 }
 
 func TestUnexpectedReplies(t *testing.T) {
-	for status, kind := range map[int]fault.Kind{302: fault.Precondition, 401: fault.Denied, 404: fault.Precondition, 429: fault.Unavailable, 502: fault.Unavailable} {
+	for status, kind := range map[int]fault.Kind{
+		302: fault.Precondition, 401: fault.Denied, 404: fault.Precondition, 429: fault.Unavailable,
+		502: fault.Unavailable,
+	} {
 		c := serve(t, func(w http.ResponseWriter, r *http.Request) {
 			if r.URL.Path != "/first" {
 				t.Error("a redirect was followed")

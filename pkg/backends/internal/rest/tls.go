@@ -14,7 +14,8 @@ import (
 
 const (
 	connectLimit = 10 * time.Second
-	// idleLimit is below the time for which common servers keep an idle connection, so that a POST does not race their closing it.
+	// idleLimit is below the time for which common servers keep an idle connection, so that a POST does not race their
+	// closing it.
 	idleLimit = 4 * time.Second
 	maxIdle   = 16
 	// maxTransports bounds what rotated certificates leave behind.
@@ -69,7 +70,8 @@ func (c *Client) tlsConfig(host string, m material) (*tls.Config, error) {
 	if m.cert != "" || m.key != "" {
 		pair, err := tls.X509KeyPair([]byte(m.cert), []byte(m.key))
 		if err != nil {
-			return nil, fault.Denied.Errorf("the secret's tls.crt and tls.key are not a PEM certificate and its key: %w", err)
+			return nil, fault.Denied.Errorf(
+				"the secret's tls.crt and tls.key are not a PEM certificate and its key: %w", err)
 		}
 		config.Certificates = []tls.Certificate{pair}
 	}

@@ -3,9 +3,7 @@ package lab
 import (
 	"errors"
 	"fmt"
-	"os"
 	"slices"
-	"strings"
 	"sync"
 	"syscall"
 	"testing"
@@ -116,13 +114,9 @@ func (g *Guest) PowerOn() error {
 	if g.qemu != nil {
 		return nil
 	}
-	disk, log := "/tmp/"+g.Name, "/lab/log/"+g.Name
-	if _, err := os.Stat(disk + ".root"); err != nil {
-		if _, err := machine.Local.Shell(`truncate -s 8G "$1.blank"; qemu-img create -q -f qcow2 -F raw -b /boot/lab/root.img "$1.root"`, disk); err != nil {
-			return err
-		}
-	}
-	qemu, err := machine.Local.Start(machine.Command{Args: g.qemuArgs(disk)}, log)
+	log := "/lab/log/" + g.Name
+	command := machine.Command{Args: []string{"/lab/scripts/guest.sh", fmt.Sprint(g.number)}}
+	qemu, err := machine.Local.Start(command, log)
 	if err != nil {
 		return err
 	}
@@ -137,20 +131,6 @@ func (g *Guest) PowerOn() error {
 		}
 	}
 	return nil
-}
-
-func (g *Guest) qemuArgs(disk string) []string {
-	args := strings.Fields(fmt.Sprintf(`qemu-system-x86_64 -accel tcg -cpu Nehalem,+rdrand -m 1024
-		-nodefaults -display none -no-reboot -serial stdio
-		-kernel /boot/lab/vmlinux -initrd /boot/lab/initrd
-		-drive file=%[1]s.root,format=qcow2,if=virtio,cache=unsafe,discard=unmap
-		-drive file=%[1]s.blank,format=raw,if=virtio,cache=unsafe,discard=unmap
-		-virtfs local,path=/lab,mount_tag=lab,security_model=none
-		-netdev tap,id=net,ifname=tap%[2]d,script=no,downscript=no
-		-device virtio-net-pci,netdev=net,mac=52:54:00:00:00:0%[2]d,romfile=`, disk, g.number))
-	// With no_timer_check the kernel does not take a starved emulator for a broken timer.
-	// With norandmaps a program has the same addresses at each start, so QEMU reuses its translations.
-	return append(args, "-append", fmt.Sprint("console=ttyS0 quiet panic=-1 no_timer_check norandmaps mitigations=off cryptomgr.notests net.ifnames=0 node=", g.number))
 }
 
 func (g *Guest) awaitAgent(qemu *machine.Process) error {

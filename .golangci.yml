@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [lab, cluster]
+  build-tags: [lab, cluster, pods]
 linters:
   default: standard
   enable: [bodyclose, copyloopvar, depguard, errorlint, forbidigo, misspell,

@@ -5,6 +5,7 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 HOST_PACKAGES := util-linux mount e2fsprogs xfsprogs
 
 .PHONY: build run test lint bench bench-lab lab test-lab test-lab-brief manifests cluster-setup cluster-up cluster-test cluster-down test-cluster test-e2e
+.PHONY: pods-up pods-test test-pods
 
 build:
 	CGO_ENABLED=0 go build -trimpath -ldflags '-s -w -X github.com/hawser-csi/hawser/internal/base/version.release=$(VERSION)' -o bin/ $(or $(PROGRAMS),./cmd/...)
@@ -22,7 +23,7 @@ test:
 lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/bin/.lint-cache
 lint:
 	test -z "$$(gofmt -l . | tee /dev/stderr)"
-	go vet -tags lab,cluster ./...
+	go vet -tags lab,cluster,pods ./...
 	golangci-lint run
 
 bench:
@@ -62,5 +63,15 @@ cluster-down:
 test-cluster: cluster-setup
 	$(CLUSTER)/with-cluster.sh $(MAKE) --no-print-directory cluster-test
 
+pods-up: cluster-setup lab
+	$(CLUSTER)/up.sh --guests
+
+pods-test:
+	go test -tags pods -exec $(CLUSTER)/run.sh -count 1 -parallel 8 -timeout 3h -v $(TESTFLAGS) ./test/cluster \
+		-args -backends '$(BACKENDS)' $(if $(RESUME),-resume)
+
+test-pods: cluster-setup lab
+	$(CLUSTER)/with-cluster.sh --guests $(MAKE) --no-print-directory pods-test
+
 test-e2e: cluster-setup
-	$(CLUSTER)/with-cluster.sh $(CLUSTER)/e2e.sh $(GINKGOFLAGS)
+	$(CLUSTER)/e2e-all.sh $(if $(RESUME),--resume) '$(or $(BACKENDS),$(BACKEND),local)' $(GINKGOFLAGS)

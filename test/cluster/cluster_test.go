@@ -1,37 +1,43 @@
-//go:build cluster
+//go:build cluster || pods
 
 // Package cluster tests the chart on the two-node Kubernetes that the scripts beside it start.
 // Run it with "make test-cluster", or with "make cluster-up" and then "make cluster-test".
+// The tests with the build tag pods need the cluster with guests: "make test-pods".
 package cluster
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"regexp"
+	"strconv"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 )
 
-const (
-	chart    = "../../deploy/helm/hawser"
-	patience = 4 * time.Minute
+// patience bounds every wait.
+var (
+	patience    = 4 * time.Minute
+	timeoutFlag string
 )
-
-var timeoutFlag = "--timeout=" + patience.String()
 
 func TestMain(m *testing.M) {
 	// Without this the tests would use whichever cluster the caller's kubeconfig names.
-	if os.Getenv("KUBECONFIG") != os.Getenv("HAWSER_CLUSTER_DIR")+"/state/admin.conf" {
-		fmt.Fprintln(os.Stderr, "run these tests with make test-cluster, or with go test -exec $PWD/test/cluster/scripts/run.sh")
+	if os.Getenv("KUBECONFIG") != stateFile("admin.conf") {
+		fmt.Fprintln(os.Stderr, "run these tests with make, or with go test -exec $PWD/test/cluster/scripts/run.sh")
 		os.Exit(2)
 	}
+	if _, err := os.Stat(stateFile("lab")); err == nil {
+		patience *= 3 // for emulated nodes
+	}
+	timeoutFlag = "--timeout=" + patience.String()
 	os.Exit(m.Run())
 }
+
+// stateFile gives the path of a file of the cluster that is up.
+func stateFile(name string) string { return os.Getenv("HAWSER_CLUSTER_DIR") + "/state/" + name }
 
 // try runs a program and gives its standard output, trimmed. An error holds its standard error.
 func try(stdin, program string, args ...string) (string, error) {
@@ -60,7 +66,8 @@ func kubectl(t *testing.T, args ...string) string {
 	return run(t, "", "kubectl", args...)
 }
 
-// onNode runs a shell script on node1 or node2. Each has its own /var/lib, /var/log and /run; the rest is this machine's.
+// onNode runs a shell script on a node.
+// A native one has its own /var/lib, /var/log and /run; the rest is this machine's.
 func onNode(t *testing.T, node, script string) string {
 	t.Helper()
 	return run(t, "", "scripts/on.sh", node, "sh", "-ec", script)
@@ -69,7 +76,7 @@ func onNode(t *testing.T, node, script string) string {
 // eventually waits until condition gives no error.
 func eventually(t *testing.T, condition func() error) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); ; time.Sleep(time.Second) {
+	for deadline := time.Now().Add(patience); ; time.Sleep(patience / 240) {
 		err := condition()
 		if err == nil {
 			return
@@ -98,38 +105,10 @@ func expect(t *testing.T, what, got, want string) {
 	}
 }
 
-// install installs or upgrades the chart, and waits for its pods.
-func install(flags ...string) error {
-	_, err := try("", "helm", append([]string{"upgrade", "--install", "--reset-values", "--namespace=kube-system", "hawser", chart}, flags...)...)
-	if err != nil {
-		return err
-	}
-	return awaitDriver()
-}
-
 func awaitDriver() error {
-	_, err := try("", "kubectl", "--namespace=kube-system", "rollout", "status", timeoutFlag, "daemonset/hawser-node", "statefulset/hawser-controller")
+	_, err := try("", "kubectl", "--namespace=kube-system", "rollout", "status", timeoutFlag,
+		"daemonset/hawser-node", "statefulset/hawser-controller")
 	return err
-}
-
-// installFully installs the chart with testdata/values.yaml, and what those values need.
-var installFully = sync.OnceValue(func() error {
-	_, snapshots := try("", "scripts/snapshots.sh")
-	if err := errors.Join(snapshots, prepareFlex()); err != nil {
-		return err
-	}
-	return install("--values=testdata/values.yaml")
-})
-
-// hawser starts a test that runs beside the others, on the chart with testdata/values.yaml, in a namespace of its own.
-func hawser(t *testing.T) namespace {
-	t.Helper()
-	t.Parallel()
-	ns := newNamespace(t)
-	if err := installFully(); err != nil {
-		t.Fatal(err)
-	}
-	return ns
 }
 
 // driverLogs gives the last lines of every container of the chart; all of them if tail is -1.
@@ -155,4 +134,26 @@ func check(t *testing.T, err error) {
 	if err != nil {
 		t.Fatal(err)
 	}
+}
+
+func number(t *testing.T, text string) int {
+	t.Helper()
+	n, err := strconv.Atoi(text)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return n
+}
+
+func driverPods(t *testing.T, field string, flags ...string) []string {
+	t.Helper()
+	return strings.Fields(kubectl(t, append([]string{"get", "pods", "--namespace=kube-system",
+		"--selector=app.kubernetes.io/name=hawser", "--output=jsonpath={.items[*]" + field + "}"}, flags...)...))
+}
+
+func uninstall(t *testing.T, program string, args ...string) {
+	t.Helper()
+	run(t, "", program, args...)
+	eventually(t, prints(`^$`, "get", "pods", "--namespace=kube-system",
+		"--selector=app.kubernetes.io/name=hawser", "--output=name"))
 }

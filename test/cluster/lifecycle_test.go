@@ -71,23 +71,11 @@ func expectWriting(ns namespace) {
 	})
 }
 
-func driverPods(t *testing.T, field string, flags ...string) []string {
-	t.Helper()
-	return strings.Fields(kubectl(t, append([]string{"get", "pods", "--namespace=kube-system",
-		"--selector=app.kubernetes.io/name=hawser", "--output=jsonpath={.items[*]" + field + "}"}, flags...)...))
-}
-
 func killDriver(t *testing.T) {
 	for _, id := range driverPods(t, `.status.containerStatuses[?(@.name=="local")].containerID`, "--field-selector=spec.nodeName=node1") {
 		onNode(t, "node1", "ctr --namespace k8s.io tasks kill --signal KILL "+strings.TrimPrefix(id, "containerd://"))
 	}
 	kubectl(t, "delete", "pods", "--namespace=kube-system", "--selector=app.kubernetes.io/name=hawser", "--now", timeoutFlag)
-}
-
-func uninstall(t *testing.T, program string, args ...string) {
-	t.Helper()
-	run(t, "", program, args...)
-	eventually(t, prints(`^$`, "get", "pods", "--namespace=kube-system", "--selector=app.kubernetes.io/name=hawser", "--output=name"))
 }
 
 func upgrade(t *testing.T) {

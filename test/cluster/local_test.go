@@ -4,6 +4,7 @@ package cluster
 
 import (
 	"fmt"
+	"regexp"
 	"strconv"
 	"strings"
 	"testing"
@@ -59,6 +60,15 @@ func TestRawBlockKeepsItsBytes(t *testing.T) {
 
 	ns.start(pod{name: "second", claim: "data", block: true})
 	expect(t, "the first bytes", ns.sh("second", "head -c 5 /data"), "hello")
+}
+
+func TestKubeletKnowsTheSizeOfARawVolume(t *testing.T) {
+	ns := hawser(t)
+	ns.claim(claim{name: "data", block: true})
+	ns.start(pod{name: "app", claim: "data", node: "node2", block: true})
+	metric := fmt.Sprintf(`kubelet_volume_stats_capacity_bytes{namespace=%q,persistentvolumeclaim="data"} %g`,
+		ns.name, float64(64<<20))
+	eventually(t, prints(regexp.QuoteMeta(metric), "get", "--raw", "/api/v1/nodes/node2/proxy/metrics"))
 }
 
 func TestXFSGrowsUnderARunningPod(t *testing.T) {
@@ -137,13 +147,4 @@ func TestDeletingAClaimFreesItsSpace(t *testing.T) {
 		t.Errorf("%s held %q and now holds %q", device, attached, now)
 	}
 	expectNoDenials(t)
-}
-
-func number(t *testing.T, text string) int {
-	t.Helper()
-	n, err := strconv.Atoi(text)
-	if err != nil {
-		t.Fatal(err)
-	}
-	return n
 }

@@ -1,4 +1,4 @@
-//go:build cluster
+//go:build cluster || pods
 
 package cluster
 
@@ -31,7 +31,10 @@ func newNamespace(t *testing.T) namespace {
 }
 
 func (ns namespace) report() {
-	for _, args := range [][]string{{"events", "--namespace", ns.name}, {"get", "pods", "--all-namespaces", "--output=wide"}} {
+	for _, args := range [][]string{
+		{"events", "--namespace", ns.name},
+		{"get", "pods", "--all-namespaces", "--output=wide"},
+	} {
 		out, err := try("", "kubectl", args...)
 		ns.t.Log(out, err)
 	}
@@ -82,12 +85,15 @@ type claim struct {
 	source string // its dataSource, in YAML
 }
 
+func (c claim) mode() string {
+	if c.block {
+		return "Block"
+	}
+	return "Filesystem"
+}
+
 func (ns namespace) claim(c claim) {
 	ns.t.Helper()
-	mode := "Filesystem"
-	if c.block {
-		mode = "Block"
-	}
 	ns.apply(`
 apiVersion: v1
 kind: PersistentVolumeClaim
@@ -98,7 +104,7 @@ spec:
   volumeMode: %s
   resources: {requests: {storage: %s}}
   dataSource: %s
-`, c.name, cmp.Or(c.class, "hawser-local"), mode, cmp.Or(c.size, "64Mi"), cmp.Or(c.source, "null"))
+`, c.name, cmp.Or(c.class, "hawser-local"), c.mode(), cmp.Or(c.size, "64Mi"), cmp.Or(c.source, "null"))
 }
 
 // volume gives the PersistentVolume of a bound claim, as pv/NAME.

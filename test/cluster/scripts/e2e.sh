@@ -1,23 +1,25 @@
 #!/bin/bash
-# Runs Kubernetes' external storage suite on an xfs class in the cluster that is up. Arguments go to Ginkgo.
+# Runs Kubernetes' external storage suite, which e2e-setup.sh builds, in the cluster that is up.
+# Usage: e2e.sh BACKEND [GINKGO'S FLAGS...]. Every backend but local needs a cluster with guests.
 . "$(dirname "$0")/lib.sh"
 cd "$HERE/../e2e"
-out=$WORK/e2e
+backend=$1 out=$WORK/e2e
+shift
 
-build_e2e() {
-  quick_go test -c -vet=off -o "$out/e2e.test" .
-  quick_go build -o "$out/" tool
-}
+# The suite skips what a driver does not claim, so a mistake in a driver.yaml would otherwise pass.
+declare -A expected=([local]=50 [nfs]=40 [rbd]=50 [targetd]=50)
 
-build_agnhost_image() {
-  image localhost/agnhost:dev localhost/debian:dev "$out/agnhost" --cmd pause --entrypoint '["/agnhost"]' 2>/dev/null
-  rm -rf "$WORK/images/e2e"
-  save_image e2e localhost/agnhost:dev
-}
-
-once build_e2e go.mod e2e_test.go
-once build_agnhost_image "$WORK"/stamps/build_{e2e,base_images}
-load_images e2e
+if [ "$backend" = local ]; then
+  load_images e2e
+  "$HERE/snapshots.sh"
+  in_net helm upgrade --install hawser "$REPO/deploy/helm/hawser" --namespace kube-system --values local/values.yaml \
+    --wait >/dev/null
+  # A local restore or clone must run on its source's node, and some tests leave the choice to the scheduler.
+  kubectl cordon node2 >/dev/null
+else
+  load_into_guests localhost/agnhost:dev
+  "$HERE/install-stores.sh" "$backend"
+fi
 
 # The suite's image names, served by local stand-ins. It uses nginx and dnsutils only for their shells.
 printf '%s: localhost\n' promoterE2eRegistry gcRegistry >"$out/repos.yaml"
@@ -27,14 +29,19 @@ for node in node1 node2; do
   done
 done
 
-"$HERE/snapshots.sh"
-in_net helm upgrade --install hawser "$REPO/deploy/helm/hawser" --namespace kube-system --values values.yaml --wait >/dev/null
-# A local restore or clone must run on its source's node, and some tests leave the choice to the scheduler.
-kubectl cordon node2 >/dev/null
+shopt -s nullglob
+skip=$(sed -e '/^#/d' -e '/^$/d' skipped.txt "$backend"/*.txt | paste -sd '|')
+KUBE_TEST_REPO_LIST=$out/repos.yaml in_net "$out/ginkgo" --procs=6 --timeout=6h --no-color --silence-skips \
+  --focus=External.Storage --skip="$skip" "$@" "$out/e2e.test" -- \
+  -storage.testdriver="$PWD/$backend/driver.yaml" -kubeconfig="$KUBECONFIG" | tee "$out/$backend.log"
 
-skip=$(sed -e '/^#/d' -e '/^$/d' skipped.txt | paste -sd '|')
-KUBE_TEST_REPO_LIST=$out/repos.yaml in_net "$out/ginkgo" --procs=6 --no-color --silence-skips --focus=External.Storage --skip="$skip" \
-  "$@" "$out/e2e.test" -- -storage.testdriver="$PWD/driver.yaml" -kubeconfig="$KUBECONFIG" | tee "$out/log"
+passed=$(sed -n 's/^SUCCESS! -- \([0-9]*\) Passed.*/\1/p' "$out/$backend.log")
+[ $# != 0 ] || [ "${passed:-0}" -ge "${expected[$backend]}" ] ||
+  die "only ${passed:-0} tests passed; the rest of the ${expected[$backend]} expected were skipped"
 
-passed=$(sed -n 's/^SUCCESS! -- \([0-9]*\) Passed.*/\1/p' "$out/log")
-[ $# != 0 ] || [ "${passed:-0}" -ge 50 ] || die "only ${passed:-0} tests passed; the rest of the 50 expected were skipped"
+nothing_left() {
+  local found
+  found=$("$HERE/leftovers.sh") && echo "$found" && [ -z "$found" ]
+}
+[ "$backend" = local ] || retry 600 nothing_left
+[ $# != 0 ] || touch "$WORK/stamps/passed-e2e-$backend"

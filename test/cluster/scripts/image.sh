@@ -1,7 +1,8 @@
 #!/bin/bash
-# Builds the driver's image, under the name that the chart's defaults ask for, and the kubectl plugin.
-# If the cluster is up, its nodes get the image; pods use it when they next start.
+# Builds the driver's image, under the name that the chart's defaults ask for, the attacher's, and the kubectl plugin.
+# If the cluster is up, its nodes get the images; pods use them when they next start.
 . "$(dirname "$0")/lib.sh"
+attacher=$(realpath -e "${HAWSER_ATTACHER:-$WORK/sidecars/attacher}")
 cd "$REPO"
 name=docker.io/library/hawser:$(sed -n 's/^appVersion: //p' deploy/helm/hawser/Chart.yaml)
 
@@ -10,6 +11,10 @@ go list -deps ./cmd/hawser >/dev/null # fetches the modules, which the build's c
 build_dockerfile -t "$name"
 rm -rf "$WORK/images/driver"
 save_image driver "$name"
+program_image localhost/attacher:dev "$attacher"
+save_image driver localhost/attacher:dev
 buildah rmi --prune >/dev/null
 
-[ ! -e "$STATE/up" ] || load_images driver
+[ -e "$STATE/up" ] || exit 0
+load_images driver
+load_into_guests "$name"

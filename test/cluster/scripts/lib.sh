@@ -20,24 +20,68 @@ case $WORK in
 esac
 mkdir -p "$WORK"/{bin,images,stamps}
 
-# on BOX CMD...: run CMD in all namespaces of a box (control, node1 or node2).
-on() { nsenter --target "$(<"$STATE/$1/pid")" --all --wdns="$PWD" -- "${@:2}"; }
+# on PLACE CMD...: run CMD in all namespaces of a box (control or a native node), in a guest, or in the lab's root.
+on() {
+  if [ "$1" = lab ]; then
+    on control "${IN_LAB[@]}" "${@:2}"
+  elif is_guest "$1"; then
+    in_net "$LAB/ask" "203.0.113.1${1#node}" "${@:2}"
+  else
+    nsenter --target "$(<"$STATE/$1/pid")" --all --wdns="$PWD" -- "${@:2}"
+  fi
+}
+is_guest() { [ -e "$STATE/$1/guest" ]; }
+
+# A cluster with guests has a lab (see test/lab) in its control box. The guests see $LAB/lab as /lab.
+LAB=$STATE/lab
+IN_LAB=(chroot "$LAB/root" env PATH=/usr/local/bin:/usr/sbin:/usr/bin TMPDIR=/tmp)
 
 # in_net CMD...: run CMD where the API server is reachable; files stay the caller's.
 in_net() { nsenter --target "$(<"$STATE/control/pid")" --net -- "$@"; }
 kubectl() { in_net kubectl "$@"; }
 
 # daemon BOX CMD...: start CMD in the background in the box and in its cgroups. Its pid is in the box's /run/CMD.pid.
-daemon() {
+daemon() { named_daemon "$1" "$2" "${@:2}"; }
+
+# named_daemon BOX NAME CMD...: daemon, with NAME in place of CMD in the names of the log and the pid file.
+named_daemon() {
   (
     while read -r dir; do echo 0 >"$dir/cgroup.procs"; done <"$STATE/$1/cgroups"
-    on "$1" env -i PATH="$PATH" setsid --fork sh -c 'echo $$ >"/run/$0.pid" && exec "$0" "$@"' "${@:2}"
+    on "$1" env -i PATH="$PATH" setsid --fork sh -c 'echo $$ >"/run/$0.pid" && exec "$@"' "${@:2}"
   ) </dev/null >>"$STATE/$1/$2.log" 2>&1
+}
+
+# stop_daemon PLACE NAME SIGNAL: signal a daemon, and wait until it has ended.
+stop_daemon() {
+  local pid
+  pid=$(on "$1" cat "/run/$2.pid")
+  on "$1" kill "-$3" "$pid"
+  retry 120 on "$1" test ! -e "/proc/$pid"
 }
 
 start_kubelet() {
   cd "$STATE"
-  daemon "$1" kubelet --config "$STATE/$1/kubelet.yaml" --kubeconfig "$STATE/$1.conf" --node-ip "10.0.0.${1#node}"
+  if is_guest "$1"; then
+    on "$1" /lab/cluster/guest-node.sh kubelet
+  else
+    daemon "$1" kubelet --config "$STATE/$1/kubelet.yaml" --kubeconfig "$STATE/$1.conf" --node-ip "10.0.0.${1#node}" \
+      --node-labels emulated=false
+  fi
+}
+
+# boot_guest NAME [guest.sh's ARGUMENTS...]: power a guest on, and wait until it takes commands.
+boot_guest() {
+  # Left to itself, a starved guest gives up the TSC for a timer that is far slower to emulate.
+  named_daemon control "$1" "${IN_LAB[@]}" KERNEL_OPTIONS='tsc=reliable nowatchdog init_on_alloc=0 audit=0' \
+    /lab/scripts/guest.sh "${1#node}" "${@:2}"
+  retry 300 on "$1" true
+}
+
+# boot_node NAME: boot a guest with the disk that guests.sh made for it, and start what a node runs.
+boot_node() {
+  boot_guest "$1" -m 3072 -drive "file=/tmp/$1.node,format=qcow2,if=virtio,cache=unsafe"
+  on "$1" /lab/cluster/guest-node.sh boot
+  start_kubelet "$1"
 }
 
 # buildah with its own store, and with mounts that end when it does.
@@ -62,17 +106,43 @@ image() {
   buildah commit -q --rm --timestamp 0 "$container" "$1" >/dev/null
 }
 
+# program_image NAME PROGRAM: make an image that runs a program of this machine.
+program_image() {
+  local root=$WORK/rootfs-program
+  rm -rf "$root"
+  install -D "$2" "$root/program"
+  # With cgo on, Go links the C library.
+  { ldd "$root/program" 2>/dev/null || true; } | { grep -o '/[^ ]*' || true; } | xargs -r cp --parents -t "$root"
+  image "$1" scratch "$root" --entrypoint '["/program"]'
+}
+
 # save_image SET NAME: add an image to a set, which is a directory of archives.
 save_image() {
   mkdir -p "$WORK/images/$1"
   buildah push -q "$2" "docker-archive:$WORK/images/$1/$(basename "${2%:*}").tar:$2"
 }
 
-# load_images SET: import a set of images into both nodes.
-load_images() { both load_into node1 "$1" -- load_into node2 "$1"; }
+# load_images SET: import a set of images into both native nodes.
+load_images() {
+  local first second
+  read -r first second <"$STATE/natives"
+  both load_into "$first" "$1" -- load_into "$second" "$1"
+}
 load_into() {
   local archive
   for archive in "$WORK/images/$2"/*.tar; do on "$1" ctr -n k8s.io images import "$archive" >/dev/null; done
+}
+
+# load_into_guests IMAGE: import an image into any guest nodes, without the layers that they have: those take minutes.
+load_into_guests() { ! is_guest node1 || both load_into_guest node1 "$1" -- load_into_guest node2 "$1"; }
+load_into_guest() {
+  local dir=$LAB/lab/cluster/$1-image blobs=/opt/node/containerd/io.containerd.content.v1.content/blobs/sha256
+  rm -rf "$dir"
+  buildah push -q --disable-compression "$2" "oci:$dir:$2"
+  on "$1" ls "$blobs" | (cd "$dir/blobs/sha256" && xargs rm -f)
+  tar -C "$dir" -cf "$dir.tar" .
+  on "$1" ctr -n k8s.io images import "/lab/cluster/$1-image.tar" >/dev/null
+  rm -r "$dir" "$dir.tar"
 }
 
 # both CMD... -- CMD...: run two commands at once; fail, when both have ended, if either did.

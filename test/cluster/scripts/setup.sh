@@ -51,16 +51,10 @@ build_tool_images() {
   image localhost/pause:dev scratch "$root" --entrypoint '["sleep","inf"]'
   save_image tools localhost/pause:dev
 
-  for name in localhost/attacher:dev \
-    "$upstream/csi-provisioner:$(module Version external-provisioner/v6)" \
+  for name in "$upstream/csi-provisioner:$(module Version external-provisioner/v6)" \
     "$upstream/csi-resizer:$(module Version external-resizer/v2)" \
     "$upstream/"{csi-snapshotter,snapshot-controller}":$(module Version external-snapshotter/v8)"; do
-    program=$(basename "${name%:*}")
-    rm -rf "$root"
-    install -Dt "$root" "$WORK/sidecars/$program"
-    # With cgo on, Go links the C library.
-    { ldd "$root/$program" 2>/dev/null || true; } | { grep -o '/[^ ]*' || true; } | xargs -r cp --parents -t "$root"
-    image "$name" scratch "$root" --entrypoint "[\"/$program\"]"
+    program_image "$name" "$WORK/sidecars/$(basename "${name%:*}")"
     save_image tools "$name"
   done
 }

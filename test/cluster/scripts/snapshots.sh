@@ -26,6 +26,8 @@ spec:
     metadata: {labels: {app: snapshot-controller}}
     spec:
       serviceAccountName: snapshot-controller
+      nodeSelector: {emulated: "false"}
+      tolerations: [{key: CriticalAddonsOnly, operator: Exists}]
       containers:
         - name: controller
           image: registry.k8s.io/sig-storage/snapshot-controller:$version

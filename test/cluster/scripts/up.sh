@@ -2,13 +2,20 @@
 # Starts a Kubernetes cluster of two nodes, with the images that setup.sh and image.sh build.
 # The control plane and each node run in a "box": a cgroup and a full set of namespaces of its own.
 # The boxes are wired only to each other, so no traffic can leave. Logs: $STATE/BOX/*.log.
+# With --guests, node1 and node2 are lab guests, which guests.sh adds, and the native nodes are node4 and node5.
 . "$(dirname "$0")/lib.sh"
 API=10.96.0.1 # ClusterIP of the "kubernetes" Service. The API server owns it, so no kube-proxy is needed.
 
 [ -d /sys/fs/cgroup/memory ] || die "the test cluster needs a host with cgroup v1, alone or hybrid"
+case ${1:-} in
+  "") natives=(node1 node2) guests=() grace=50s ;;
+  --guests) natives=(node4 node5) guests=(node1 node2) grace=5m ;; # a guest on a busy machine is slow, not lost
+  *) die "usage: up.sh [--guests]" ;;
+esac
 "$HERE/down.sh"
 mkdir -p "$STATE"
 cd "$STATE"
+echo "${natives[*]}" >natives
 
 # box NAME: start box-init.sh in new namespaces, in cgroups below the caller's own.
 box() {
@@ -40,7 +47,7 @@ apiVersion: v1
 kind: Config
 current-context: test
 contexts: [{name: test, context: {cluster: test, user: test}}]
-clusters: [{name: test, cluster: {server: "https://$API", certificate-authority: "$STATE/api.crt"}}]
+clusters: [{name: test, cluster: {server: "https://$API", certificate-authority-data: "$(base64 -w0 api.crt)"}}]
 users: [{name: test, user: {token: "$token"}}]
 END
 }
@@ -49,13 +56,13 @@ openssl req -x509 -newkey rsa:2048 -nodes -days 30 -keyout api.key -out api.crt 
   -addext "subjectAltName=IP:$API,DNS:kubernetes.default.svc" 2>/dev/null
 openssl genrsa -out sa.key 2048
 user admin system:masters admin.conf
-for n in 1 2; do user "system:node:node$n" system:nodes "node$n.conf"; done
+for node in "${natives[@]}" "${guests[@]}"; do user "system:node:$node" system:nodes "$node.conf"; done
 
 box control
 on control sh -ec "
   ip addr add $API/32 dev lo
-  ip link add br0 up type bridge
-  ip addr add 10.0.0.254/24 dev br0"
+  ip link add boxes up type bridge
+  ip addr add 10.0.0.254/24 dev boxes"
 daemon control etcd --data-dir /run/etcd --logger zap \
   --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379
 daemon control kube-apiserver --etcd-servers http://127.0.0.1:2379 \
@@ -66,10 +73,10 @@ daemon control kube-apiserver --etcd-servers http://127.0.0.1:2379 \
   --service-account-key-file sa.key --service-account-signing-key-file sa.key \
   --kubelet-preferred-address-types InternalIP
 
-for n in 1 2; do
-  node=node$n
+for node in "${natives[@]}"; do
+  n=${node#node}
   box "$node"
-  in_net ip link add "$node" up master br0 type veth peer name eth0 netns "$(<"$node/pid")"
+  in_net ip link add "$node" up master boxes type veth peer name eth0 netns "$(<"$node/pid")"
   on "$node" sh -ec "
     ip link set eth0 up
     ip addr add 10.0.0.$n/24 dev eth0
@@ -88,6 +95,7 @@ disabled_plugins = ["io.containerd.internal.v1.opt"]
   sandbox_image = "localhost/pause:dev"
   restrict_oom_score_adj = true # root may lack CAP_SYS_RESOURCE
   disable_apparmor = true
+  device_ownership_from_security_context = true # so that a pod that is not root can use a raw volume
   cni = { bin_dir = "/usr/lib/cni", conf_dir = "$STATE/$node/cni" }
 END
   cat >"$node/kubelet.yaml" <<END
@@ -116,14 +124,15 @@ load_images tools
 
 retry 240 kubectl get --raw /readyz
 daemon control kube-controller-manager --kubeconfig admin.conf --leader-elect=false --secure-port 0 \
-  --root-ca-file api.crt --service-account-private-key-file sa.key --flex-volume-plugin-dir /run/flex
+  --root-ca-file api.crt --service-account-private-key-file sa.key --flex-volume-plugin-dir /run/flex \
+  --node-monitor-grace-period "${HAWSER_NODE_GRACE:-$grace}"
 daemon control kube-scheduler --kubeconfig admin.conf --leader-elect=false --secure-port 0
-start_kubelet node1
-start_kubelet node2
+for node in "${natives[@]}"; do start_kubelet "$node"; done
 "$HERE/image.sh"
 load_images driver
 
-for n in 1 2; do retry 180 kubectl wait --for=condition=Ready "node/node$n" --timeout=5s; done
+for node in "${natives[@]}"; do retry 180 kubectl wait --for=condition=Ready "node/$node" --timeout=5s; done
+[ ${#guests[@]} = 0 ] || "$HERE/guests.sh"
 retry 60 kubectl get serviceaccount default
 retry 60 kubectl get configmap kube-root-ca.crt
 touch up

@@ -42,9 +42,11 @@ func main() {
 	ctx := context.Background()
 	conn := must(connection.Connect(ctx, standardflags.Configuration.CSIAddress, nil))
 	config := must(rest.InClusterConfig())
-	a := attacher{must(rpc.GetDriverName(ctx, conn)), csi.NewControllerClient(conn), kubernetes.NewForConfigOrDie(config)}
+	driver := must(rpc.GetDriverName(ctx, conn))
+	a := attacher{driver, csi.NewControllerClient(conn), kubernetes.NewForConfigOrDie(config)}
 	run := func(ctx context.Context) { wait.UntilWithContext(ctx, a.syncAll, time.Second) }
-	leaderelection.RunWithLeaderElection(ctx, config, standardflags.Configuration, run, "external-attacher-leader-"+a.driver, nil, false)
+	lease := "external-attacher-leader-" + driver
+	leaderelection.RunWithLeaderElection(ctx, config, standardflags.Configuration, run, lease, nil, false)
 }
 
 func must[T any](value T, err error) T {
@@ -91,7 +93,9 @@ func (a attacher) sync(ctx context.Context, va *storagev1.VolumeAttachment) erro
 	return a.patch(ctx, va, `{"metadata":{"finalizers":null}}`)
 }
 
-func (a attacher) attach(ctx context.Context, va *storagev1.VolumeAttachment, pv *corev1.PersistentVolume, node string) error {
+func (a attacher) attach(
+	ctx context.Context, va *storagev1.VolumeAttachment, pv *corev1.PersistentVolume, node string,
+) error {
 	mode, err := accessmodes.ToCSIAccessMode(pv.Spec.AccessModes, true)
 	if err != nil {
 		return err
@@ -99,20 +103,26 @@ func (a attacher) attach(ctx context.Context, va *storagev1.VolumeAttachment, pv
 	if err := a.patch(ctx, va, `{"metadata":{"finalizers":["hawser.io/test-attacher"]}}`); err != nil {
 		return err
 	}
-	reply, err := a.controller.ControllerPublishVolume(ctx, &csi.ControllerPublishVolumeRequest{
-		VolumeId:      pv.Spec.CSI.VolumeHandle,
-		NodeId:        node,
-		VolumeContext: pv.Spec.CSI.VolumeAttributes,
-		VolumeCapability: &csi.VolumeCapability{
-			AccessMode: &csi.VolumeCapability_AccessMode{Mode: mode},
-			AccessType: &csi.VolumeCapability_Mount{Mount: &csi.VolumeCapability_MountVolume{FsType: pv.Spec.CSI.FSType}},
+	capability := &csi.VolumeCapability{
+		AccessMode: &csi.VolumeCapability_AccessMode{Mode: mode},
+		AccessType: &csi.VolumeCapability_Mount{
+			Mount: &csi.VolumeCapability_MountVolume{FsType: pv.Spec.CSI.FSType, MountFlags: pv.Spec.MountOptions},
 		},
+	}
+	if pv.Spec.VolumeMode != nil && *pv.Spec.VolumeMode == corev1.PersistentVolumeBlock {
+		capability.AccessType = &csi.VolumeCapability_Block{Block: &csi.VolumeCapability_BlockVolume{}}
+	}
+	reply, err := a.controller.ControllerPublishVolume(ctx, &csi.ControllerPublishVolumeRequest{
+		VolumeId:         pv.Spec.CSI.VolumeHandle,
+		NodeId:           node,
+		VolumeContext:    pv.Spec.CSI.VolumeAttributes,
+		VolumeCapability: capability,
 	})
 	if err != nil {
 		return err
 	}
-	status := must(json.Marshal(storagev1.VolumeAttachmentStatus{Attached: true, AttachmentMetadata: reply.PublishContext}))
-	return a.patch(ctx, va, fmt.Sprintf(`{"status":%s}`, status), "status")
+	status := storagev1.VolumeAttachmentStatus{Attached: true, AttachmentMetadata: reply.PublishContext}
+	return a.patch(ctx, va, fmt.Sprintf(`{"status":%s}`, must(json.Marshal(status))), "status")
 }
 
 func (a attacher) nodeID(ctx context.Context, name string) (string, error) {
@@ -127,7 +137,8 @@ func (a attacher) nodeID(ctx context.Context, name string) (string, error) {
 	return node.Spec.Drivers[i].NodeID, nil
 }
 
-func (a attacher) patch(ctx context.Context, va *storagev1.VolumeAttachment, body string, subresource ...string) error {
-	_, err := a.api.StorageV1().VolumeAttachments().Patch(ctx, va.Name, types.MergePatchType, []byte(body), metav1.PatchOptions{}, subresource...)
+func (a attacher) patch(ctx context.Context, va *storagev1.VolumeAttachment, body string, sub ...string) error {
+	attachments := a.api.StorageV1().VolumeAttachments()
+	_, err := attachments.Patch(ctx, va.Name, types.MergePatchType, []byte(body), metav1.PatchOptions{}, sub...)
 	return err
 }

@@ -1,0 +1,74 @@
+#!/bin/bash
+# Runs in a guest. "boot" readies it as a node, after each power-on; "kubelet" starts kubelet.
+# Their logs are in /var/log there.
+set -euo pipefail
+name=$(</proc/sys/kernel/hostname)
+n=${name#node}
+# Collecting garbage and preempting by signals cost an emulated processor dearly.
+export GOGC=400 GODEBUG=asyncpreemptoff=1
+
+daemon() { setsid --fork sh -c 'echo $$ >"/run/$0.pid" && exec "$0" "$@"' "$@" </dev/null >>"/var/log/$1.log" 2>&1; }
+
+configure() {
+  mkdir -p /etc/node/cni
+  cp "/lab/cluster/$name.conf" /etc/node/kubeconfig
+  cp /opt/node/lib/* /usr/lib/x86_64-linux-gnu/
+  tr -d - </proc/sys/kernel/random/uuid >/etc/machine-id
+  printf '%s\n' 'defaults {' 'find_multipaths yes' '}' >/etc/multipath.conf
+  cat >/etc/node/cni/pods.conflist <<END
+{"cniVersion": "0.4.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": {"type": "host-local",
+  "subnet": "10.244.$n.0/24", "routes": [{"dst": "0.0.0.0/0"}], "dataDir": "/run/cni"}}]}
+END
+  cat >/etc/node/containerd.toml <<END
+version = 2
+root = "/opt/node/containerd"
+[plugins."io.containerd.grpc.v1.cri"]
+  sandbox_image = "localhost/pause:dev"
+  disable_apparmor = true
+  device_ownership_from_security_context = true # so that a pod that is not root can use a raw volume
+  stats_collect_period = 600
+  cni = { bin_dir = "/opt/node/cni", conf_dir = "/etc/node/cni" }
+  containerd.runtimes.runc = { runtime_type = "io.containerd.runc.v2", options = { BinaryName = "crun" } }
+END
+  cat >/etc/node/kubelet.yaml <<END
+apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
+authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
+authorization: {mode: AlwaysAllow}
+cgroupDriver: cgroupfs
+makeIPTablesUtilChains: false
+localStorageCapacityIsolation: false
+evictionHard: {memory.available: "0%", nodefs.available: "0%", imagefs.available: "0%"}
+imageGCHighThresholdPercent: 100 # a collected image could not be pulled again
+resolvConf: ""
+runtimeRequestTimeout: 10m
+syncFrequency: 30s # a mounted volume is resized at the pod's next sync
+END
+  vgcreate -q lab /dev/vdb
+  lvcreate -q -L 4G -T lab/pool
+}
+
+boot() {
+  mount --mkdir -o noatime /dev/vdc /opt/node
+  ln -s /opt/node/bin/* /usr/local/bin/
+  mount -t cgroup2 cgroup /sys/fs/cgroup
+  mount --mkdir -t devpts devpts /dev/pts
+  mount --mkdir -t tmpfs shm /dev/shm
+  modprobe -a overlay veth
+  echo 1 | tee /proc/sys/net/ipv6/conf/default/disable_ipv6 >/proc/sys/net/ipv4/ip_forward
+  ip route add default via 192.0.2.1
+  if [ -d /etc/node ]; then vgchange -q -ay lab; else configure; fi
+  multipathd
+  rpcbind
+  rpc.statd --no-notify
+  daemon containerd --config /etc/node/containerd.toml
+  until [ -S /run/containerd/containerd.sock ]; do sleep 1; done
+}
+
+kubelet() {
+  daemon kubelet --config /etc/node/kubelet.yaml --kubeconfig /etc/node/kubeconfig --node-ip "192.0.2.1$n" \
+    --node-labels emulated=true --housekeeping-interval 60s
+}
+
+"$1" >&2

@@ -1,0 +1,2 @@
+stores:
+  image: {backend: local, path: /var/lib/hawser/image}

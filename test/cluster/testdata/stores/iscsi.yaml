@@ -1,0 +1,1 @@
+static: {iscsi: true}

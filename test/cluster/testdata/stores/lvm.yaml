@@ -1,0 +1,2 @@
+stores:
+  lvm: {backend: local, volumeGroup: lab, thinPool: pool}

@@ -154,7 +154,7 @@ var tagValue = regexp.MustCompile(`=([^,]+)`)
 
 func nodesShareWrites(t *testing.T, r rig) {
 	d, _, second := r.startTwoNodes(t)
-	r.claim.Mode, r.claim.Block = harness.ReadWriteMany, r.has(OwnFilesystem)
+	r.claim.Mode = harness.ReadWriteMany
 	here := r.mount(t, d, "first")
 	there := here.Volume.Mount(t, second)
 	there.Want(t, "first")
@@ -168,7 +168,7 @@ func nodesShareWrites(t *testing.T, r rig) {
 // nodesBeginAtOnce gives a new volume to the pods of a Deployment.
 func nodesBeginAtOnce(t *testing.T, r rig) {
 	d, first, second := r.startTwoNodes(t)
-	r.claim.Mode, r.claim.Block = harness.ReadWriteMany, r.has(OwnFilesystem)
+	r.claim.Mode = harness.ReadWriteMany
 	v := d.Volume(t, r.claim)
 	var stages errgroup.Group
 	for _, node := range d.Nodes {

@@ -24,16 +24,23 @@ func deltaRebuildsSnapshot(t *testing.T, r rig) {
 	r.claim.Size = max(d.Setup.Size, 32*block) // in fewer blocks, reporting them all would be within the limit
 	target := d.Volume(t, r.claim).Mount(t, d.Node)
 	s := scribbler{target, rand.New(rand.NewPCG(*seed, 0)), block, nil}
+	backup := readWhole(t, target) // which is noise where an encrypted volume was never written
 	old := s.scribble(t, 24, 0)
 	baseID := snapshot(t, target.Volume)
-	changed := s.scribble(t, 5, 2)
+	discards := 2
+	if r.encrypted {
+		discards = 0
+	}
+	changed := s.scribble(t, 5, discards)
 	nextID := snapshot(t, target.Volume)
 	s.scribble(t, 5, 0)
 	base, next := readWhole(t, r.restore(t, d, baseID).Mount(t, d.Node)), readWhole(t, r.restore(t, d, nextID).Mount(t, d.Node))
 
 	allocated, err := d.Controller.GetMetadataAllocated(t.Context(), &csi.GetMetadataAllocatedRequest{SnapshotId: baseID, Secrets: d.Setup.Secrets})
 	harness.Must(t, err)
-	backup := make([]byte, len(base))
+	if r.encrypted {
+		old += 2 * max(block, harness.MiB) // its ends were made blank
+	}
 	wantRebuilt(t, backup, base, collect(t, allocated.Recv), 2*old)
 
 	delta := func(from int64, perMessage int32) []*csi.BlockMetadata {

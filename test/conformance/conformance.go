@@ -30,6 +30,8 @@ const (
 	MultiNode
 	Groups
 	ChangedBlocks
+	// Encryption needs nodes whose kernel has dm-crypt.
+	Encryption
 )
 
 // A Backend is one adapter, with one class of volumes.
@@ -41,6 +43,8 @@ type Backend struct {
 	TrackedBlock int64
 	// Only, if given, names the checks to run on a variant of a backend that has passed them all.
 	Only []string
+	// OnlyEncrypted is for a backend whose plain volumes are checked elsewhere.
+	OnlyEncrypted bool
 }
 
 func (b Backend) has(features Features) bool { return b.Features&features == features }
@@ -48,57 +52,58 @@ func (b Backend) has(features Features) bool { return b.Features&features == fea
 type check struct {
 	name  string
 	needs Features
+	forms []form
 	run   func(*testing.T, rig)
 }
 
 var checks = []check{
-	{"Advertises", 0, advertisesItsFeatures},
-	{"Files", 0, keepsData},
-	{"Block", RawBlock, onBlock(keepsData)},
-	{"ReadOnly", 0, readOnlyBesideWriter},
-	{"BlockReadOnly", RawBlock, onBlock(readOnlyBesideWriter)},
-	{"ReaderOnlyMode", 0, readerOnlyMode},
-	{"BlockReaderOnlyMode", RawBlock, onBlock(readerOnlyMode)},
-	{"SubPath", 0, subPathStaysInside},
-	{"OnePod", 0, onePodAcrossRestart},
-	{"Repeats", 0, everyCallRepeats},
-	{"BlockRepeats", RawBlock, onBlock(everyCallRepeats)},
-	{"Killed", 0, survivesKills},
-	{"BlockKilled", RawBlock, onBlock(survivesKills)},
-	{"Reboot", 0, survivesReboot},
-	{"Neighbours", 0, neighboursUnstage},
-	{"Upgrade", 0, takesOverFromRelease},
-	{"Growth", Growth, grows},
-	{"BlockGrowth", Growth | RawBlock, onBlock(grows)},
-	{"Copies", Snapshots, copiesHoldTheirInstant},
-	{"BlockCopies", Snapshots | RawBlock, onBlock(copiesHoldTheirInstant)},
-	{"CopiesOutliveSources", Snapshots, copiesOutliveSources},
-	{"DeleteInAnyOrder", Snapshots, deletesInAnyOrder},
-	{"DeleteInUse", GuardsDelete, refusesDeleteInUse},
-	{"SecondNode", OneWriter, refusesSecondNode},
-	{"ReadWriteMany", MultiNode, nodesShareWrites},
-	{"ModesInAnyOrder", MultiNode, firstModeDoesNotDecide},
-	{"FirstUseAtOnce", MultiNode, nodesBeginAtOnce},
-	{"ReadOnlyMany", MultiNode, nodesShareReads},
-	{"Secrets", 0, keepsSecrets},
-	{"Health", 0, reportsFaults},
-	{"GroupLife", Groups, groupCallsRepeat},
-	{"Groups", Groups, groupsAreOneInstant},
-	{"ChangedBlocks", ChangedBlocks | RawBlock, onBlock(deltaRebuildsSnapshot)},
-	{"HawserCheck", 0, passesHawserCheck},
+	{"Advertises", 0, oneForm, advertisesItsFeatures},
+	{"Data", 0, anyForm, keepsData},
+	{"ReadOnly", 0, anyForm, readOnlyBesideWriter},
+	{"ReaderOnlyMode", 0, anyForm, readerOnlyMode},
+	{"SubPath", 0, anyFilesystem, subPathStaysInside},
+	{"OnePod", 0, anyForm, onePodAcrossRestart},
+	{"Repeats", 0, anyForm, everyCallRepeats},
+	{"Killed", 0, anyForm, survivesKills},
+	{"Reboot", 0, anyForm, survivesReboot},
+	{"Neighbours", 0, anyForm, neighboursUnstage},
+	{"Upgrade", 0, anyFilesystem, takesOverFromRelease},
+	{"Growth", Growth, anyForm, grows},
+	{"Copies", Snapshots, anyForm, copiesHoldTheirInstant},
+	{"CopiesOutliveSources", Snapshots, anyForm, copiesOutliveSources},
+	{"DeleteInAnyOrder", Snapshots, anyForm, deletesInAnyOrder},
+	{"DeleteInUse", GuardsDelete, anyForm, refusesDeleteInUse},
+	{"SecondNode", OneWriter, anyForm, refusesSecondNode},
+	{"ReadWriteMany", MultiNode, sharable, nodesShareWrites},
+	{"ModesInAnyOrder", MultiNode, sharable, firstModeDoesNotDecide},
+	{"FirstUseAtOnce", MultiNode, sharable, nodesBeginAtOnce},
+	{"ReadOnlyMany", MultiNode, anyForm, nodesShareReads},
+	{"Secrets", 0, anyForm, keepsSecrets},
+	{"Health", 0, anyForm, reportsFaults},
+	{"GroupLife", Groups, anyForm, groupCallsRepeat},
+	{"Groups", Groups, anyFilesystem, groupsAreOneInstant},
+	{"ChangedBlocks", ChangedBlocks, []form{block}, deltaRebuildsSnapshot},
+	{"HawserCheck", 0, oneForm, passesHawserCheck},
 }
 
-// Run runs each check that applies to the backend, on a driver of its own. The harness adds to
-// every one a search for leaked mounts, devices, processes, volumes and secrets.
+// Run runs each check that applies to the backend in each cell of the matrix, on a driver of its own.
+// The harness adds to every one a search for leaked mounts, devices, processes, volumes and secrets.
 func Run(t *testing.T, backend Backend) {
 	for _, name := range backend.Only {
 		if !slices.ContainsFunc(checks, func(c check) bool { return c.name == name && backend.has(c.needs) }) {
 			t.Fatalf("no check named %q applies to this backend", name)
 		}
 	}
-	for _, c := range checks {
-		if backend.has(c.needs) && (backend.Only == nil || slices.Contains(backend.Only, c.name)) {
-			t.Run(c.name, func(t *testing.T) { c.run(t, rig{Backend: backend, setup: backend.New(t)}) })
+	for i, c := range checks {
+		if !backend.has(c.needs) || backend.Only != nil && !slices.Contains(backend.Only, c.name) {
+			continue
+		}
+		cells := backend.cells(c.forms)
+		if *sample && len(cells) > 0 {
+			cells = cells[(uint64(i)+*seed)%uint64(len(cells)):][:1]
+		}
+		for _, cell := range cells {
+			t.Run(c.name+"/"+cell.String(), func(t *testing.T) { c.run(t, backend.rig(t, cell)) })
 		}
 	}
 }
@@ -106,16 +111,10 @@ func Run(t *testing.T, backend Backend) {
 // A rig is what one check works with.
 type rig struct {
 	Backend
+	cell
 	setup harness.Setup
 	// claim is the kind of volume to check.
 	claim harness.Claim
-}
-
-func onBlock(run func(*testing.T, rig)) func(*testing.T, rig) {
-	return func(t *testing.T, r rig) {
-		r.claim.Block = true
-		run(t, r)
-	}
 }
 
 // start starts the driver with its first node alone, which spares a guest.

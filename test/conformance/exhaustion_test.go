@@ -72,7 +72,7 @@ func TestFullPool(t *testing.T) {
 }
 
 func TestFullStateDirectory(t *testing.T) {
-	setup := ext4.New(t)
+	setup := image.New(t)
 	stateDir := filepath.Join(harness.Dir(t), "state")
 	mountSmall(t, stateDir, "1M")
 	setup.Nodes = []harness.Host{{Args: []string{"--state-dir", stateDir}}}
@@ -103,7 +103,7 @@ func TestFullStateDirectory(t *testing.T) {
 
 // Each record of one volume, on the node or in the store, is cut short in turn.
 func TestTruncatedRecordStopsOnlyItsVolume(t *testing.T) {
-	d := harness.Start(t, ext4.New(t))
+	d := harness.Start(t, image.New(t))
 	victim, bystander := d.Volume(t, harness.Claim{}).Mount(t, d.Node), d.Volume(t, harness.Claim{}).Mount(t, d.Node)
 	victim.Write(t, "victim")
 	bystander.Write(t, "bystander")

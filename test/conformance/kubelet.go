@@ -20,7 +20,7 @@ func neighboursUnstage(t *testing.T, r rig) {
 // firstModeDoesNotDecide gives the node what kubelet does: the first of a PV's access modes alone.
 func firstModeDoesNotDecide(t *testing.T, r rig) {
 	d, first, second := r.startTwoNodes(t)
-	r.claim.Mode, r.claim.Block = harness.ReadWriteMany, r.has(OwnFilesystem)
+	r.claim.Mode = harness.ReadWriteMany
 	v := d.Volume(t, r.claim)
 	harness.Must(t, v.Attach(t.Context(), first))
 	harness.Must(t, v.Attach(t.Context(), second))

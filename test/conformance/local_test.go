@@ -17,24 +17,23 @@ const (
 )
 
 var (
-	ext4      = conformance.Backend{New: local("image", "ext4", 32*harness.MiB), Features: imageLayout}
-	xfs       = conformance.Backend{New: local("image", "xfs", 320*harness.MiB), Features: imageLayout &^ conformance.RawBlock}
-	directory = conformance.Backend{New: local("directory", "", 32*harness.MiB), Features: anyLayout}
+	image     = conformance.Backend{New: local("image"), Features: imageLayout}
+	directory = conformance.Backend{New: local("directory"), Features: anyLayout}
 
-	layouts = map[string]conformance.Backend{"image": ext4, "directory": directory}
+	layouts = map[string]conformance.Backend{"image": image, "directory": directory}
 )
 
 func storePath(t *testing.T) string { return filepath.Join(harness.Dir(t), "store") }
 
-func local(layout, fsType string, size int64) func(*testing.T) harness.Setup {
+func local(layout string) func(*testing.T) harness.Setup {
 	return func(t *testing.T) harness.Setup {
 		t.Parallel()
 		store := storePath(t)
 		return harness.Setup{
 			Config:     "stores: {disk: {backend: local, path: " + store + "}}",
 			Parameters: map[string]string{"store": "disk", "layout": layout},
-			FsType:     fsType, Size: size,
-			Leftovers: func() ([]string, error) { return contents(store) },
+			Size:       32 * harness.MiB,
+			Leftovers:  func() ([]string, error) { return contents(store) },
 		}
 	}
 }
@@ -46,12 +45,11 @@ func contents(store string) ([]string, error) {
 	return append(volumes, records...), errors.Join(volumesErr, recordsErr)
 }
 
-func TestImageExt4(t *testing.T) { conformance.Run(t, ext4) }
-func TestImageXFS(t *testing.T)  { conformance.Run(t, xfs) }
+func TestImage(t *testing.T)     { conformance.Run(t, image) }
 func TestDirectory(t *testing.T) { conformance.Run(t, directory) }
 
 func TestStorm(t *testing.T) {
-	for name, backend := range map[string]conformance.Backend{"ext4": ext4, "xfs": xfs, "directory": directory} {
-		t.Run(name, func(t *testing.T) { conformance.Storm(t, backend, conformance.Weather{Kills: 20, PowerCuts: true}) })
-	}
+	conformance.Storm(t, image, conformance.Weather{Kills: 20, PowerCuts: true})
+	conformance.Storm(t, image, conformance.Weather{Kills: 20, PowerCuts: true, XFS: true})
+	conformance.Storm(t, directory, conformance.Weather{Kills: 20, PowerCuts: true})
 }

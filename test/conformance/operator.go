@@ -22,8 +22,7 @@ func keepsSecrets(t *testing.T, r rig) {
 	secret, flag := harness.NewName("canary"), harness.NewName("canary")
 	// A backend with nothing Hidden has no credentials, in a secretDir that these would replace.
 	if len(r.setup.Secrets) > 0 || len(r.setup.Hidden) == 0 {
-		r.setup.Secrets = maps.Collect(maps.All(r.setup.Secrets))
-		r.setup.Secrets["canary"] = secret
+		r.setup.Secrets = with(r.setup.Secrets, "canary", secret)
 	}
 	r.setup.Hidden = append(slices.Clone(r.setup.Hidden), secret, flag)
 	d := r.start(t)
@@ -48,7 +47,7 @@ func keepsSecrets(t *testing.T, r rig) {
 	_ = v.Attach(harness.Once(t.Context()), d.Node)
 	v.Secrets = d.Setup.Secrets
 
-	if r.has(OwnFilesystem) && !strings.Contains(recordings[0](), "mkfs") {
+	if r.has(OwnFilesystem) && !v.Block && !strings.Contains(recordings[0](), "mkfs") {
 		t.Error("the node's programs were not recorded")
 	}
 	for _, recording := range recordings {
@@ -108,7 +107,7 @@ func reportsFaults(t *testing.T, r rig) {
 	harness.Must(t, target.Publish(t.Context()))
 	wantHealthy(t, target)
 
-	if r.has(OwnFilesystem) {
+	if r.has(OwnFilesystem) && !r.claim.Block {
 		wantOwnFilesystem(t, node, staging)
 		harness.Must(t, node.Mount("", staging, "", unix.MS_REMOUNT|unix.MS_RDONLY, ""))
 		wantUnhealthy(t, target)

@@ -49,7 +49,7 @@ func (r rig) wholeLife(t *testing.T, d *harness.Driver, do func(*harness.Server,
 	do(d.Node, onNode(v.Unstage))
 	wantMounts(t, d.Node, v.StagingPath(d.Node), 0)
 	do(d.Controller, onNode(v.Detach))
-	if r.has(Snapshots) && !v.Block {
+	if r.has(Snapshots) {
 		r.snapshotLife(t, d, v, do)
 	}
 	do(d.Controller, v.Delete)

@@ -28,6 +28,8 @@ type Weather struct {
 	Kills int
 	// Users is how many volumes are in use at once: 4 unless given.
 	Users int
+	// XFS takes the place of ext4. Some volumes are raw in either case.
+	XFS bool
 	// PowerCuts adds power cuts of the node, and Outages are such as a restart of the storage server.
 	// Each happens once in every twenty kills, and at least once.
 	PowerCuts bool
@@ -40,7 +42,19 @@ type Weather struct {
 // It fails if a synced write is lost, a call does not succeed when retried, a read-only target takes
 // a write, or anything is left at the end. The seed fixes each user's choices, though not the timing.
 func Storm(t *testing.T, backend Backend, weather Weather) {
-	s := &storm{rig: rig{Backend: backend, setup: backend.New(t)}, t: t, progress: make(chan struct{})}
+	for _, cell := range backend.cells(oneForm) {
+		if cell.encrypted && weather.TwoControllers { // controllers do nothing of it
+			continue
+		}
+		if weather.XFS {
+			cell.form = xfs
+		}
+		t.Run(cell.String(), func(t *testing.T) { backend.rig(t, cell).storm(t, weather) })
+	}
+}
+
+func (r rig) storm(t *testing.T, weather Weather) {
+	s := &storm{rig: r, t: t, progress: make(chan struct{})}
 	if weather.TwoControllers {
 		s.driver = s.startRivals(t)
 	} else {

@@ -16,17 +16,28 @@ func TestMain(m *testing.M) { lab.Main(m) }
 var imageInGuest = conformance.Backend{
 	New: func(t *testing.T) harness.Setup {
 		guest := lab.Node(t, 1)
+		guest.AtBoot(t, lab.QuickCryptsetup)
 		records := harness.Dir(t) + "/node1/state/local/.hawser/*/*"
 		return harness.Setup{
 			Nodes: []harness.Host{guest.Host()}, Size: 16 * harness.MiB,
 			Leftovers: func() ([]string, error) { return guest.Glob(records) },
 		}
 	},
-	Features: conformance.RawBlock | conformance.OwnFilesystem | conformance.Snapshots | conformance.Growth,
-	Only:     []string{"Growth"},
+	Features: conformance.RawBlock | conformance.OwnFilesystem | conformance.Snapshots | conformance.Growth |
+		conformance.GuardsDelete | conformance.Groups | conformance.ChangedBlocks | conformance.Encryption,
 }
 
-func TestLocalImageGrowsMounted(t *testing.T) { conformance.Run(t, imageInGuest) }
+func TestLocalImageGrowsMounted(t *testing.T) {
+	plain := imageInGuest
+	plain.Features, plain.Only = plain.Features&^conformance.Encryption, []string{"Growth"}
+	conformance.Run(t, plain)
+}
+
+func TestLocalImageEncrypted(t *testing.T) {
+	encrypted := imageInGuest
+	encrypted.OnlyEncrypted = true
+	conformance.Run(t, encrypted)
+}
 
 func TestLocalImageStorm(t *testing.T) {
 	conformance.Storm(t, imageInGuest, conformance.Weather{Kills: 4, PowerCuts: true})

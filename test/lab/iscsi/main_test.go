@@ -29,7 +29,9 @@ const (
 // plainNode has no multipathd.
 func plainNode(t testing.TB) *lab.Guest {
 	t.Helper()
-	return withoutRecords(t, lab.Node(t, 2))
+	guest := lab.Node(t, 2)
+	guest.AtBoot(t, lab.QuickCryptsetup)
+	return withoutRecords(t, guest)
 }
 
 // multipathNode has the two settings that ask most of a driver: multipathd makes no map unasked, and I/O waits for a
@@ -37,6 +39,7 @@ func plainNode(t testing.TB) *lab.Guest {
 func multipathNode(t testing.TB) *lab.Guest {
 	t.Helper()
 	guest := lab.Node(t, 1)
+	guest.AtBoot(t, lab.QuickCryptsetup)
 	guest.AtBoot(t, `printf '%s\n' 'defaults {' 'find_multipaths strict' 'no_path_retry queue' \
 			'polling_interval 1' 'fast_io_fail_tmo 1' '}' >/etc/multipath.conf
 		multipathd

@@ -11,9 +11,7 @@ import (
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
 
-	"github.com/hawser-csi/hawser/test/conformance"
 	"github.com/hawser-csi/hawser/test/harness"
-	"github.com/hawser-csi/hawser/test/lab"
 )
 
 const passphrase = "correct horse; $battery 'staple' ñ"
@@ -21,16 +19,9 @@ const passphrase = "correct horse; $battery 'staple' ñ"
 func encrypted(t *testing.T) harness.Setup {
 	t.Helper()
 	s := setup(t)
-	lab.Node(t, 1).AtBoot(t, lab.QuickCryptsetup)
 	s.Size, s.Hidden = 64*harness.MiB, []string{passphrase}
 	s.Parameters, s.Secrets = map[string]string{"encrypted": "true"}, map[string]string{"passphrase": passphrase}
 	return s
-}
-
-func TestEncryptedConformance(t *testing.T) {
-	variant := backend
-	variant.New = encrypted
-	conformance.Run(t, variant)
 }
 
 // Kubelet stages every volume again when it restarts.

@@ -34,6 +34,7 @@ func setup(t *testing.T) harness.Setup {
 	t.Helper()
 	guest := lab.Node(t, 1)
 	guest.AtBoot(t, likeAPod)
+	guest.AtBoot(t, lab.QuickCryptsetup)
 	guest.AtBoot(t, noUdev+lab.ThinPool)
 	return harness.Setup{
 		Config: config("pool"), Nodes: []harness.Host{guest.Host()}, Size: 32 * harness.MiB,
@@ -47,7 +48,7 @@ func setup(t *testing.T) harness.Setup {
 var backend = conformance.Backend{
 	New: setup,
 	Features: conformance.RawBlock | conformance.OwnFilesystem | conformance.Snapshots | conformance.Growth |
-		conformance.GuardsDelete | conformance.Groups,
+		conformance.GuardsDelete | conformance.Groups | conformance.Encryption,
 }
 
 func TestConformance(t *testing.T) { conformance.Run(t, backend) }

@@ -62,6 +62,7 @@ func (p place) setup(t testing.TB, guests ...int) harness.Setup {
 		Size: 32 * harness.MiB, Leftovers: p.objects,
 	}
 	for _, guest := range lab.Nodes(t, guests...) {
+		guest.AtBoot(t, lab.QuickCryptsetup)
 		setup.Controller, setup.Nodes = &harness.Host{}, append(setup.Nodes, guest.Host())
 	}
 	return setup
@@ -82,30 +83,13 @@ func backend(t *testing.T, guests ...int) conformance.Backend {
 	return conformance.Backend{
 		New: func(t *testing.T) harness.Setup { return p.setup(t, guests...) },
 		Features: conformance.RawBlock | conformance.OwnFilesystem | conformance.Snapshots | conformance.Growth |
-			conformance.GuardsDelete | conformance.OneWriter | conformance.MultiNode | conformance.ChangedBlocks,
+			conformance.GuardsDelete | conformance.OneWriter | conformance.MultiNode | conformance.ChangedBlocks |
+			conformance.Encryption,
 		TrackedBlock: 4 * harness.MiB, // an object
 	}
 }
 
 func TestConformance(t *testing.T) { conformance.Run(t, backend(t, 1, 2)) }
-
-// TestEncryptedConformance has the checks that need two nodes. The rest run on LVM.
-func TestEncryptedConformance(t *testing.T) {
-	const passphrase = "canary passphrase"
-	for _, guest := range lab.Nodes(t, 1, 2) {
-		guest.AtBoot(t, lab.QuickCryptsetup)
-	}
-	variant := backend(t, 1, 2)
-	plain := variant.New
-	variant.New = func(t *testing.T) harness.Setup {
-		setup := plain(t)
-		setup.Parameters, setup.Secrets["passphrase"] = map[string]string{"encrypted": "true"}, passphrase
-		setup.Hidden = append(setup.Hidden, passphrase)
-		return setup
-	}
-	variant.Only = []string{"SecondNode", "ReadWriteMany", "FirstUseAtOnce", "ReadOnlyMany"}
-	conformance.Run(t, variant)
-}
 
 func TestSanity(t *testing.T) {
 	for name, block := range map[string]bool{"filesystem": false, "block": true} {

@@ -4,10 +4,11 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 xargs -L1 -P2 go test -tags lab -count 1 -timeout 20m <<'END'
-./rbd       -run 'Frozen|TwoControllers|Mistakes|HalfMade|KilledCall|DeletedClone|TestConformance/^(Files|Copies)$'
+./rbd       -run 'Frozen|TwoControllers|Mistakes|HalfMade|KilledCall|DeletedClone|TestConformance/^(Data|Copies)$' -matrix.sample
+.           -run LocalImageEncrypted -matrix.sample
 ./iscsi     -run 'FailedLogin|MutualCHAPFor|SessionEnds|Reused|OneWriter|Ext4'
 ./nfs       -run 'TestStale|TestDeadServer|TestServerMoves|TestWrongExport|TestSubDir'
-./lvm       -run 'OnlyThePassphrase|SecondStage|^TestConformance$/^(Files|Growth)$'
+./lvm       -run 'OnlyThePassphrase|SecondStage|^TestConformance$/^(Data|Growth)$' -matrix.sample
 ./migration -run 'TestLUN|TestExport'
 ./quota
 END

@@ -46,10 +46,13 @@ func (d metadataServer) GetMetadataDelta(req *csi.GetMetadataDeltaRequest, strea
 func (d *Driver) streamRanges(ctx context.Context, req rangesRequest, baseID, targetID string, send func(int64, []*csi.BlockMetadata) error) error {
 	operation.SetSubject(ctx, fmt.Sprintf("snapshot %.200q", targetID))
 	operation.Conceal(ctx, secretsOf(req)...)
-	tracker, request, size, err := d.planChanges(ctx, req, baseID, targetID)
+	tracker, request, target, err := d.planChanges(ctx, req, baseID, targetID)
 	if err != nil {
 		return err
 	}
+	// The caller reads a restored volume, whose offsets start after a LUKS header.
+	header := catalog.Overhead(target.Format)
+	size := target.Size - header
 	batchSize := min(cmp.Or(int(req.GetMaxResults()), maxRangesPerMessage), maxRangesPerMessage)
 	var batch []*csi.BlockMetadata
 	for extent, err := range tracker.Changes(ctx, request) {
@@ -65,32 +68,34 @@ func (d *Driver) streamRanges(ctx context.Context, req rangesRequest, baseID, ta
 			}
 			batch = nil
 		}
-		batch = append(batch, &csi.BlockMetadata{ByteOffset: extent.Offset, SizeBytes: extent.Length})
+		start := max(extent.Offset, header)
+		batch = append(batch, &csi.BlockMetadata{ByteOffset: start - header, SizeBytes: extent.Offset + extent.Length - start})
 	}
 	return send(size, batch)
 }
 
-func (d *Driver) planChanges(ctx context.Context, req rangesRequest, baseID, targetID string) (tracker backends.ChangeTracker, request backends.ChangesRequest, size int64, err error) {
+func (d *Driver) planChanges(ctx context.Context, req rangesRequest, baseID, targetID string) (tracker backends.ChangeTracker, request backends.ChangesRequest, target backends.Snapshot, err error) {
 	if req.GetMaxResults() < 0 {
-		return nil, request, 0, fault.Invalid.Errorf("max_results cannot be negative")
+		return nil, request, target, fault.Invalid.Errorf("max_results cannot be negative")
 	}
 	s, ref, target, err := d.lookUpSnapshot(ctx, targetID, req.GetSecrets())
 	if err != nil {
-		return nil, request, 0, err
+		return nil, request, target, err
 	}
 	if tracker, err = catalog.Ability[backends.ChangeTracker](s, "track changed blocks"); err != nil {
-		return nil, request, 0, err
+		return nil, request, target, err
 	}
-	request = backends.ChangesRequest{Ref: ref, From: req.GetStartingOffset()}
-	if request.From < 0 || request.From > target.Size {
-		return nil, request, 0, fault.OutOfRange.Errorf("the offset %d is outside the volume's %d bytes", request.From, target.Size)
+	from, header := req.GetStartingOffset(), catalog.Overhead(target.Format)
+	if size := target.Size - header; from < 0 || from > size {
+		return nil, request, target, fault.OutOfRange.Errorf("the offset %d is outside the volume's %d bytes", from, size)
 	}
+	request = backends.ChangesRequest{Ref: ref, From: from + header}
 	if baseID != "" {
 		if request.Base, err = baseOf(ctx, s, ref, target, baseID); err != nil {
-			return nil, request, 0, err
+			return nil, request, target, err
 		}
 	}
-	return tracker, request, target.Size, operation.Share(ctx, targetID, cmp.Or(baseID, targetID))
+	return tracker, request, target, operation.Share(ctx, targetID, cmp.Or(baseID, targetID))
 }
 
 func baseOf(ctx context.Context, s *catalog.Store, ref backends.Ref, target backends.Snapshot, baseID string) (handle string, err error) {

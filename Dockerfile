@@ -21,11 +21,12 @@ WORKDIR /src
 COPY . .
 RUN --mount=type=cache,target=/root/.cache/go-build --mount=type=cache,target=/go/pkg/mod \
     CGO_ENABLED=0 GOARCH=${TARGETARCH} go build -trimpath \
-      -ldflags="-s -w -X github.com/hawser-csi/hawser/internal/base/version.release=${VERSION}" -o /hawser ./cmd/hawser
+      -ldflags="-s -w -X github.com/hawser-csi/hawser/internal/base/version.release=${VERSION}" -o /programs/ \
+      ./cmd/hawser ./cmd/hawser-failover
 
 FROM runtime
 LABEL org.opencontainers.image.title=Hawser \
       org.opencontainers.image.source=https://github.com/hawser-csi/hawser \
       org.opencontainers.image.licenses=Apache-2.0
-COPY --from=build /hawser /usr/local/bin/hawser
+COPY --from=build /programs/ /usr/local/bin/
 ENTRYPOINT ["hawser"]

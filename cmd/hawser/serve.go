@@ -53,6 +53,8 @@ func serveCommand() *cobra.Command {
 	flags.StringVar(&options.Name, "driver-name", driver.DefaultName, "name that StorageClasses know the driver by")
 	flags.StringVar(&endpoints.KubeletDir, "kubelet-dir", "", "kubelet's directory, to register in (default: do not register)")
 	flags.StringVar(&endpoints.HTTP, "http-endpoint", "", "HOST:PORT for /healthz and /metrics (default: open no port)")
+	flags.StringVar(&options.ServiceAccountDir, "service-account-dir", "",
+		"a pod's token and ca.crt, with which a detach reads its VolumeAttachment (default: call no API)")
 	addVerbosity(cmd)
 	return cmd
 }

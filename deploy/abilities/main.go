@@ -59,11 +59,13 @@ func generate(kindsFile string) (string, error) {
 }
 
 func abilitiesOf(store backends.Store) abilities {
-	local := store.Traits(params.New(nil)).NodeLocal
+	traits := store.Traits(params.New(nil))
+	local := traits.NodeLocal
 	can := map[string]bool{
 		"provision": is[backends.Provisioner](store),
 		"grow":      is[backends.Expander](store),
 		"snapshot":  is[backends.Snapshotter](store),
+		"fence":     traits.Fences,
 		// The sidecars for these do not run for each node.
 		"groupSnapshot": !local && is[backends.GroupSnapshotter](store),
 		"changedBlocks": !local && is[backends.ChangeTracker](store),

@@ -85,6 +85,9 @@ type Traits struct {
 	// MultiNode means that several nodes can use a volume at once.
 	// The driver itself refuses several writers of a filesystem on a Device.
 	MultiNode bool
+	// Fences means that a node which never let go of a single-node volume is cut off from it, and from no other,
+	// before the next node can write. hawser-failover moves only the pods whose volumes all have this.
+	Fences bool
 	// NodeLocal means that volumes exist only on the node that made them. It must not depend on parameters.
 	NodeLocal bool
 	// NeedsSecrets means that the store cannot be listed or pinged without credentials. It must not depend on parameters.

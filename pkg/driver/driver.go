@@ -35,6 +35,8 @@ type Options struct {
 	Mode     Mode
 	NodeName string
 	StateDir string
+	// ServiceAccountDir, if set, has the token and ca.crt with which a detach reads its VolumeAttachment.
+	ServiceAccountDir string
 }
 
 // Endpoints say where a driver listens.
@@ -54,7 +56,7 @@ type Driver struct{ server *server.Driver }
 func New(o Options) (*Driver, error) {
 	s, err := server.New(server.Options{
 		Config: o.Config, Backends: o.Backends, Name: o.Name, Version: o.Version,
-		Mode: server.Mode(o.Mode), NodeName: o.NodeName, StateDir: o.StateDir,
+		Mode: server.Mode(o.Mode), NodeName: o.NodeName, StateDir: o.StateDir, ServiceAccountDir: o.ServiceAccountDir,
 	})
 	if err != nil {
 		return nil, err

@@ -152,6 +152,8 @@ func TestChartRefusesMistakesByName(t *testing.T) {
 		"stores: {a: {backend: nfs, path: /e}}":          "server",
 		"stores: {local: {pth: /d}}":                     "pth",
 		"stores: {local: {storageClass: {fsType: zfs}}}": "/stores/local/storageClass/fsType",
+		"failover: {enabled: true}":                      "no network store",
+		ceph + "failover: {enabled: true, after: 30}":    "/failover/after",
 		"groupSnapshots: {enabled: true}":                "no network store",
 		ceph + "volumeHealth: {enabled: true}":           "sidecars.healthMonitor",
 		ceph + "changedBlockTracking: {enabled: true, tlsSecretName: a, caCert: '-----BEGIN CERTIFICATE-----'}": "needs snapshots.enabled",

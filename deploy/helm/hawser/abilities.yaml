@@ -29,11 +29,13 @@ portworx:
 rbd:
   can:
   - changedBlocks
+  - fence
   - grow
   - provision
   - snapshot
 scaleio:
   can:
+  - fence
   - groupSnapshot
   - grow
   - modify
@@ -41,6 +43,7 @@ scaleio:
   - snapshot
 targetd:
   can:
+  - fence
   - grow
   - provision
   - snapshot

@@ -43,3 +43,20 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A node was cut off from a volume of the store {{ $labels.store }}. Restart that node before it runs pods again."
+      - alert: HawserFailedOver
+        expr: increase(hawser_failover_pods_moved_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Pods were moved off a lost node. kubectl get events -A --field-selector source=hawser-failover says which."
+      - alert: HawserFailoverStuck
+        expr: hawser_failover_state{state=~"paused|detaching|cleaning"} == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The failover of {{ $labels.lost_node }} is still {{ $labels.state }}. The node's events say why."
+      - alert: HawserFailoverLeaderless
+        expr: max(hawser_failover_leading) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "No replica of hawser-failover leads, so no pod would leave a lost node. See their logs."

@@ -1,4 +1,4 @@
-# The API access of each job that a sidecar does, in the whole cluster and in the release's namespace.
+# The API access of each job that a sidecar or hawser-failover does, in the whole cluster and in the release's namespace.
 provisioner:
   cluster:
     - {resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
@@ -47,6 +47,18 @@ healthMonitor:
   cluster:
     - {resources: [persistentvolumes, persistentvolumeclaims, nodes, pods, events], verbs: [get, list, watch]}
     - *events
+failover:
+  cluster:
+    - {resources: [nodes], verbs: [get, list, watch, patch]}
+    - {resources: [nodes/status], verbs: [patch]}
+    - {resources: [pods], verbs: [list, delete]}
+    - {resources: [persistentvolumeclaims, persistentvolumes], verbs: [get]}
+    - {group: storage.k8s.io, resources: [volumeattachments], verbs: [get]}
+    - {resources: [events], verbs: [create]}
+  namespace:
+    - {group: coordination.k8s.io, resources: [leases], verbs: [get, create, update]}
+  heartbeats: # in kube-node-lease
+    - {group: coordination.k8s.io, resources: [leases], verbs: [list]}
 secrets:
   cluster:
     - {resources: [secrets], verbs: [get]}

@@ -49,7 +49,14 @@ snapshots:
   enabled: false
   deletionPolicy: Delete # of the snapshot classes
 
-# The next four are for network stores.
+# The next five are for network stores.
+
+# Moves pods off a lost node, where their stores can cut that node off. It runs two controllers, on different nodes.
+failover:
+  enabled: false
+  after: 5s # how long Kubernetes must have shown the node as unreachable, which itself takes it 50 s
+  resources: # its pods are placed as the controller's are
+    requests: {cpu: 5m, memory: 32Mi}
 
 # Needs snapshots.enabled, the group snapshot CRDs, and CSIVolumeGroupSnapshot=true on the snapshot-controller.
 groupSnapshots:
@@ -93,7 +100,7 @@ node:
     requests: {cpu: 10m, memory: 48Mi}
 
 controller:
-  replicas: 1
+  replicas: 1 # failover makes that 2
   ports: {local: 9822, network: 9823}
   # The namespaces in which the sidecars may read Secrets that classes and volumes name. "*" is all of them.
   secretNamespaces: ["*"]

@@ -37,7 +37,7 @@ func open(env backends.Env, keys *params.Set) backends.Store {
 }
 
 func lunTraits(reserved bool) backends.Traits {
-	return backends.Traits{Device: true, MultiNode: !reserved, FencesAtConnect: reserved}
+	return backends.Traits{Device: true, MultiNode: !reserved, Fences: reserved, FencesAtConnect: reserved}
 }
 
 // staticStore serves the LUNs that their attributes describe in full.

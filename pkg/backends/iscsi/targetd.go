@@ -59,7 +59,7 @@ func (s targetdStore) Traits(p *params.Set) backends.Traits {
 	p.Same("iqn", s.target.iqn)
 	p.Same("pool", s.pool)
 	traits := lunTraits(false)
-	traits.NeedsSecrets, traits.SizeStep = true, extentSize
+	traits.Fences, traits.NeedsSecrets, traits.SizeStep = true, true, extentSize
 	traits.MaxPerNode = firstSharedLUN // the scheduler cannot count by access mode
 	return traits
 }

@@ -127,7 +127,9 @@ func readFeatures(p *params.Set) []string {
 
 func (s *store) Traits(p *params.Set) backends.Traits {
 	s.class(p)
-	return backends.Traits{Device: true, KeepsFormat: true, MultiNode: true, NeedsSecrets: true, SizeStep: mebibyte}
+	return backends.Traits{
+		Device: true, KeepsFormat: true, MultiNode: true, Fences: true, NeedsSecrets: true, SizeStep: mebibyte,
+	}
 }
 
 func (s *store) Inspect(ctx context.Context) []backends.Finding {

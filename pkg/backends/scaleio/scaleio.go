@@ -72,7 +72,8 @@ func (s *store) readClass(p *params.Set) class {
 func (s *store) Traits(p *params.Set) backends.Traits {
 	s.readClass(p)
 	return backends.Traits{
-		Device: true, RawBlock: true, MultiNode: true, NeedsSecrets: true, SizeStep: sizeStep, Filesystem: "xfs",
+		Device: true, RawBlock: true, MultiNode: true, Fences: true,
+		NeedsSecrets: true, SizeStep: sizeStep, Filesystem: "xfs",
 	}
 }
 

@@ -26,6 +26,7 @@ stores:
   herd: {backend: flocker, endpoint: "https://control.example:4523"}
 static: {nfs: true, iscsi: true, localPaths: [/mnt/disks, /mnt/disks/, /dev]}
 snapshots: {enabled: true}
+failover: {enabled: true, after: 1m30s}
 groupSnapshots: {enabled: true}
 changedBlockTracking: {enabled: true, tlsSecretName: cbt, caCert: "-----BEGIN CERTIFICATE-----"}
 volumeAttributesClasses: {enabled: true, classes: {fast: {iopsLimit: 5000}}}

@@ -38,7 +38,7 @@ It gives YAML with the keys "local" and "network", each present only if that dri
   {{- with $.Values.cluster }}{{ $_ := set $driver.config "cluster" . }}{{ end }}
   {{- $_ := set $driver.can "snapshot" (and $.Values.snapshots.enabled $driver.can.snapshot) }}
 {{- end }}
-{{- include "hawser.plan.switches" (dict "can" $plan.network.can "Values" .Values) }}
+{{- include "hawser.plan.switches" (dict "can" $plan.network.can "iscsiadm" $plan.network.iscsiadm "Values" .Values) }}
 
 {{- if not (or $plan.local.stores .Values.static.localPaths) }}{{ $_ := unset $plan "local" }}{{ end }}
 {{- if not (or $plan.network.stores .Values.static.nfs .Values.static.iscsi) }}{{ $_ := unset $plan "network" }}{{ end }}
@@ -67,7 +67,7 @@ It gives YAML with the keys "local" and "network", each present only if that dri
   {{- $_ := set $.driver.hostPaths (clean .) (dict "mountPropagation" "HostToContainer") }}
 {{- end }}
 
-{{- if and .backend.can (dig "storageClass" "create" true .store) }}
+{{- if and (has "provision" (.backend.can | default list)) (dig "storageClass" "create" true .store) }}
   {{- $defaults := dict "name" (print "hawser-" .name) "fsType" .backend.fsType "reclaimPolicy" "Delete" "can" .backend.can }}
   {{- $_ := set .driver.classes .name (merge (deepCopy (.store.storageClass | default dict)) $defaults) }}
 {{- end }}
@@ -75,8 +75,12 @@ It gives YAML with the keys "local" and "network", each present only if that dri
 
 {{/* hawser.plan.switches refuses a switch that would do nothing. */}}
 {{- define "hawser.plan.switches" }}
-{{- range $switch, $ability := dict "groupSnapshots" "groupSnapshot" "changedBlockTracking" "changedBlocks" "volumeAttributesClasses" "modify" "volumeHealth" "provision" }}
-  {{- $on := (get $.Values $switch).enabled }}
+{{- $abilities := dict "groupSnapshots" "groupSnapshot" "changedBlockTracking" "changedBlocks"
+  "volumeAttributesClasses" "modify" "volumeHealth" "provision" }}
+{{- /* Whether a static LUN fences is in its PersistentVolume. */}}
+{{- if not .iscsiadm }}{{ $_ := set $abilities "failover" "fence" }}{{ end }}
+{{- range $switch, $ability := $abilities }}
+  {{- $on := (get $.Values $switch | default dict).enabled }}
   {{- if and $on (not (get $.can $ability)) }}
     {{- fail (printf "%s.enabled is set, but no network store in stores supports it" $switch) }}
   {{- end }}

@@ -4,16 +4,21 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 {{- end }}
 
-{{/* hawser.selector takes "node" or "controller". */}}
+{{- define "hawser.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+
+{{/* hawser.selector takes a component: "node", "controller" or "failover". */}}
 {{- define "hawser.selector" -}}
 app.kubernetes.io/name: hawser
 app.kubernetes.io/component: {{ . }}
 {{- end }}
 
-{{/* hawser.pod is the part of a pod template that the node and the controller share. It takes the root, the component and the plan. */}}
+{{/* hawser.pod is the part of a pod template that all components share. It takes the root, the component and the plan. */}}
 {{- define "hawser.pod" -}}
 {{- $root := index . 0 }}{{ $component := index . 1 }}{{ $plan := index . 2 }}
-{{- $values := get $root.Values $component }}
+{{- $values := ternary $root.Values.node $root.Values.controller (eq $component "node") | deepCopy }}
+{{- if ($root.Values.failover).enabled }}{{ include "hawser.failover.placement" (list $component $values) }}{{ end }}
 {{- $configs := list }}{{ range $plan }}{{ $configs = append $configs .config }}{{ end -}}
 metadata:
   labels:
@@ -40,7 +45,7 @@ spec:
 {{- $root := index . 0 }}{{ $values := get $root.Values (index . 1) }}{{ $driver := index . 2 }}
 {{- $port := get $values.ports $driver.role | int -}}
 name: {{ $driver.role }}
-image: {{ printf "%s:%s" $root.Values.image.repository ($root.Values.image.tag | default $root.Chart.AppVersion) | quote }}
+image: {{ include "hawser.image" $root | quote }}
 imagePullPolicy: {{ $root.Values.image.pullPolicy }}
 args:
   - serve

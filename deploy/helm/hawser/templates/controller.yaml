@@ -9,7 +9,8 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "hawser.labels" . | nindent 4 }}
 spec:
-  replicas: {{ .Values.controller.replicas }}
+  {{- $replicas := int .Values.controller.replicas }}
+  replicas: {{ if and (.Values.failover).enabled (eq $replicas 1) }}2{{ else }}{{ $replicas }}{{ end }}
   serviceName: hawser-controller
   podManagementPolicy: Parallel
   selector:
@@ -29,7 +30,11 @@ spec:
             matchLabels: {{- include "hawser.selector" "controller" | nindent 14 }}
       containers:
         {{- range $plan }}
-        - {{ include "hawser.server" (list $ "controller" . "--mode=controller" "--endpoint=unix:///csi/csi.sock" "--state-dir=/state") | indent 10 | trim }}
+        {{- $args := list "--mode=controller" "--endpoint=unix:///csi/csi.sock" "--state-dir=/state" }}
+        {{- if and ($.Values.failover).enabled (eq .role "network") }}
+        {{- $args = append $args "--service-account-dir=/var/run/secrets/kubernetes.io/serviceaccount" }}
+        {{- end }}
+        - {{ include "hawser.server" (concat (list $ "controller" .) $args) | indent 10 | trim }}
           securityContext: {{- ternary "privileged: true" (include "hawser.unprivileged" .) (hasKey . "mounts") | nindent 12 }}
           volumeMounts:
             - {name: {{ .role }}-socket, mountPath: /csi}

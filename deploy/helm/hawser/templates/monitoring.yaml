@@ -11,8 +11,10 @@ spec:
     matchLabels: {app.kubernetes.io/name: hawser}
   jobLabel: app.kubernetes.io/name
   podMetricsEndpoints:
-    {{- range include "hawser.plan" . | fromYaml }}
-    - port: {{ .role }}
+    {{- $ports := include "hawser.plan" . | fromYaml | keys | sortAlpha }}
+    {{- if (.Values.failover).enabled }}{{ $ports = append $ports "failover" }}{{ end }}
+    {{- range $ports }}
+    - port: {{ . }}
       path: /metrics
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}

@@ -3,7 +3,7 @@
 {{- $network := dig "network" "can" dict $plan }}
 {{- $anyNamespace := has "*" .Values.controller.secretNamespaces }}
 
-{{- /* Each account gets the rules, in rules.yaml, of the sidecars that run under it. The driver itself calls no API. */}}
+{{- /* Each account gets the rules, in rules.yaml, of the sidecars that run under it. */}}
 {{- $node := dict "provisioner" $local.provision "capacity" $local.provision "snapshotter" $local.snapshot }}
 {{- $controller := dict
   "leaderElection" (or $local.grow $plan.network)
@@ -17,8 +17,13 @@
   "volumeAttributesClasses" .Values.volumeAttributesClasses.enabled
   "healthMonitor" .Values.volumeHealth.enabled }}
 {{- $rules := .Files.Get "rules.yaml" | fromYaml }}
+{{- $accounts := dict "hawser-node" $node "hawser-controller" $controller }}
+{{- if (.Values.failover).enabled }}
+{{- $_ := set $accounts "hawser-failover" (dict "failover" true) }}
+{{- include "hawser.grant" (list . "hawser-failover" "hawser-heartbeats" "kube-node-lease" $rules.failover.heartbeats) }}
+{{- end }}
 
-{{- range $account, $jobs := dict "hawser-node" $node "hawser-controller" $controller }}
+{{- range $account, $jobs := $accounts }}
 ---
 apiVersion: v1
 kind: ServiceAccount

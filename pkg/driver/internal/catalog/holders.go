@@ -19,7 +19,8 @@ const holdersVersion = 1
 // Holders notes the identities under which nodes were given a volume. Some stores know a node only by such a tag,
 // and a node that is reinstalled comes back with its old name and a new tag.
 //
-// A note that cannot be kept is only logged: the node's present tag usually does, and a second writer is refused in any case.
+// A note that cannot be kept is only logged: the node's present tag usually does, Attachments may know the old one,
+// and a second writer is refused in any case.
 type Holders struct {
 	Version int      `json:"version"`
 	Nodes   []holder `json:"nodes"`
@@ -50,14 +51,17 @@ func (s *Store) Holders(ctx context.Context, id string) Holders {
 	return h
 }
 
-// Formerly returns the other identities that the node has had the volume with.
-func (h Holders) Formerly(node backends.Node) (identities []backends.Node) {
+// Identities returns each identity that the node is noted or otherwise known to have had, and last its present one.
+func (h Holders) Identities(node backends.Node, known []backends.Node) (identities []backends.Node) {
 	for _, noted := range h.Nodes {
-		if noted.Name == node.Name && !noted.is(node) {
-			identities = append(identities, backends.Node(noted))
+		known = append(known, backends.Node(noted))
+	}
+	for _, other := range known {
+		if other.Name == node.Name && !holder(other).is(node) && !slices.ContainsFunc(identities, holder(other).is) {
+			identities = append(identities, other)
 		}
 	}
-	return identities
+	return append(identities, node)
 }
 
 // Add notes the node.

@@ -35,6 +35,8 @@ type Record struct {
 	Handle  string       `json:"handle"`
 	Staging string       `json:"staging"`
 	Options mountOptions `json:"use"`
+	// Boot is the last one in which the volume was staged. Release 0.1.0 did not note it.
+	Boot string `json:"boot,omitempty"`
 	// Note belongs to the adapter.
 	Note json.RawMessage `json:"note,omitempty"`
 }

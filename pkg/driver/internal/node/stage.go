@@ -136,6 +136,7 @@ func (n *Node) Unsettled(id, path string, err error) error {
 // admit returns the saved record to stage under, and whether an earlier stage of the volume is still in use.
 func (n *Node) admit(ctx context.Context, req StageRequest) (record Record, inUse bool, err error) {
 	record = req.record()
+	record.Boot = n.boot
 	old, known, err := n.Record(req.ID)
 	if err != nil {
 		return record, false, err
@@ -150,7 +151,11 @@ func (n *Node) admit(ctx context.Context, req StageRequest) (record Record, inUs
 	}
 	switch inUse = n.inUse(old); {
 	case old.Staging == record.Staging && old.Options.agree(record.Options):
-		return old, inUse, nil
+		if inUse || old.Boot == n.boot {
+			return old, inUse, nil
+		}
+		old.Boot = n.boot
+		return old, false, n.saveRecord(old)
 	case inUse && old.Staging != record.Staging:
 		return record, true, fault.Precondition.Errorf("it is already staged at %s; unstage it there first", old.Staging)
 	case inUse:
@@ -167,6 +172,13 @@ func (n *Node) inUse(record Record) bool {
 		return true
 	}
 	return n.hasPods(record.ID)
+}
+
+// Holds reports whether the node may have a mount, a mapping or a disk of the volume. None outlasts a boot,
+// and after a power cut kubelet may have forgotten the volume, and never unstage it.
+func (n *Node) Holds(id string) bool {
+	record, known, err := n.Record(id)
+	return err != nil || known && (record.Boot == "" || record.Boot == n.boot || n.inUse(record))
 }
 
 func (n *Node) hasPods(id string) bool {

@@ -11,6 +11,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/fencing"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
@@ -26,7 +27,7 @@ func (d controllerServer) ControllerPublishVolume(ctx context.Context, req *csi.
 	}
 	node, err := catalog.ParseNodeID(req.GetNodeId())
 	if err != nil || !catalog.Has[backends.Attacher](u.Store) {
-		return &csi.ControllerPublishVolumeResponse{PublishContext: publishContext(req, u.Traits, nil)}, err
+		return &csi.ControllerPublishVolumeResponse{PublishContext: publishContext(req, u, nil)}, err
 	}
 	ref, err := u.Store.Ref(ctx, u.handle, req.GetSecrets())
 	if err := cmp.Or(err, operation.Lock(ctx, req.GetVolumeId())); err != nil {
@@ -35,24 +36,29 @@ func (d controllerServer) ControllerPublishVolume(ctx context.Context, req *csi.
 	u.Store.Holders(ctx, req.GetVolumeId()).Add(ctx, node)
 	// The request's own readonly is ignored, as the spec allows: it is one pod's wish, and the attachment serves them all.
 	attachment, err := u.Store.Adapter.(backends.Attacher).Attach(ctx, backends.AttachRequest{Ref: ref, Node: node, Access: u.access.Access, Params: u.Params})
-	return &csi.ControllerPublishVolumeResponse{PublishContext: publishContext(req, u.Traits, attachment)}, err
+	return &csi.ControllerPublishVolumeResponse{PublishContext: publishContext(req, u, attachment)}, err
 }
 
 // sharedKey tells the node that the volume is ReadWriteMany. The attacher goes by all of a PV's access modes,
 // but kubelet by the first alone, which may be ReadOnlyMany or ReadWriteOnce.
 const sharedKey = "csi.hawser.io/read-write-many"
 
-func publishContext(
-	req *csi.ControllerPublishVolumeRequest, traits backends.Traits, attachment backends.Attachment,
-) map[string]string {
+// publishContext adds to an attachment what the node, hawser-failover and a later controller need to know of it.
+func publishContext(req *csi.ControllerPublishVolumeRequest, u volumeUse, given backends.Attachment) map[string]string {
 	all := map[string]string{}
+	maps.Copy(all, given)
 	if req.GetVolumeCapability().GetAccessMode().GetMode() == csi.VolumeCapability_AccessMode_MULTI_NODE_MULTI_WRITER {
 		all[sharedKey] = "true"
 	}
-	if traits.FencesAtConnect {
+	if u.Traits.FencesAtConnect {
 		all[backends.GenerationKey] = strconv.FormatInt(time.Now().UnixMilli(), 10)
 	}
-	maps.Copy(all, attachment)
+	if u.Traits.Fences && !u.access.MultiNode {
+		all[fencing.FencesKey] = "true"
+	}
+	if catalog.Has[backends.Identifier](u.Store) {
+		all[fencing.NodeIDKey] = req.GetNodeId()
+	}
 	return all
 }
 
@@ -89,7 +95,8 @@ func (d controllerServer) ControllerUnpublishVolume(ctx context.Context, req *cs
 func (d *Driver) detach(ctx context.Context, s *catalog.Store, ref backends.Ref, node backends.Node) error {
 	id := catalog.VolumeID.Encode(s.Name, ref.Handle)
 	holders := s.Holders(ctx, id)
-	for _, identity := range append(holders.Formerly(node), node) {
+	attached, unread := d.attachments.Identities(ctx, s, id, node)
+	for _, identity := range holders.Identities(node, attached) {
 		fenced, err := s.Adapter.(backends.Attacher).Detach(ctx, ref, identity)
 		if fenced {
 			d.metrics.fences.WithLabelValues(s.Name).Inc()
@@ -98,6 +105,9 @@ func (d *Driver) detach(ctx context.Context, s *catalog.Store, ref backends.Ref,
 		if fault.NotFound.Ignore(err) != nil {
 			return err
 		}
+	}
+	if unread != nil { // the node may still have the volume under an earlier identity
+		return unread
 	}
 	holders.Remove(ctx, node)
 	return nil

@@ -31,22 +31,24 @@ const (
 
 // Options describe a driver.
 type Options struct {
-	Config   config.Config
-	Backends []backends.Backend
-	Name     string
-	Version  string
-	Mode     Mode
-	NodeName string
-	StateDir string
+	Config            config.Config
+	Backends          []backends.Backend
+	Name              string
+	Version           string
+	Mode              Mode
+	NodeName          string
+	StateDir          string
+	ServiceAccountDir string
 }
 
 // Driver serves the stores of one config.
 type Driver struct {
-	options Options
-	catalog *catalog.Catalog
-	node    *node.Node
-	runner  operation.Runner
-	metrics *metrics
+	options     Options
+	catalog     *catalog.Catalog
+	attachments catalog.Attachments
+	node        *node.Node
+	runner      operation.Runner
+	metrics     *metrics
 }
 
 var driverName = regexp.MustCompile(`^[a-zA-Z0-9]([a-zA-Z0-9.-]{0,61}[a-zA-Z0-9])?$`)
@@ -67,6 +69,7 @@ func New(options Options) (*Driver, error) {
 		return nil, err
 	}
 	d := &Driver{options: options, catalog: stores}
+	d.attachments = catalog.Attachments{Driver: options.Name, ServiceAccountDir: options.ServiceAccountDir}
 	d.metrics = newMetrics(d)
 	return d, nil
 }

@@ -2,57 +2,30 @@ package server
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"net"
+	"encoding/json"
 	"net/http"
-	"slices"
-	"sync"
-	"time"
-)
 
-const (
-	// maxConnections is far above what probes and scrapers open, and far below the descriptors that volumes need.
-	maxConnections = 64
-	maxHeaderBytes = 32 << 10
+	"github.com/hawser-csi/hawser/internal/base/endpoint"
+	"github.com/hawser-csi/hawser/internal/fencing"
 )
 
 func (d *Driver) serveHTTP(ctx context.Context, address string) error {
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", d.metrics.handler())
-	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write([]byte("ok\n")) })
-	server := &http.Server{
-		Addr: address, Handler: mux, ConnState: new(connections).note, MaxHeaderBytes: maxHeaderBytes,
-		ReadTimeout: 10 * time.Second, WriteTimeout: time.Minute, IdleTimeout: 2 * time.Minute,
+	if d.options.Mode != ModeController {
+		mux.HandleFunc("GET "+fencing.HoldingPath, d.serveHolding)
 	}
-	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
-	if err := server.ListenAndServe(); !errors.Is(err, http.ErrServerClosed) {
-		return fmt.Errorf("--http-endpoint: %w", err)
-	}
-	return nil
+	return endpoint.Serve(ctx, address, mux)
 }
 
-// connections makes room for each newcomer by closing the one that has been still the longest.
-// A listener that stopped accepting at the limit would let a crowd fail the liveness probe.
-type connections struct {
-	mu sync.Mutex
-	// open is in the order of their last change of state.
-	open []net.Conn
-}
-
-func (c *connections) note(conn net.Conn, state http.ConnState) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if i := slices.Index(c.open, conn); i >= 0 {
-		c.open = slices.Delete(c.open, i, i+1)
-	} else if state != http.StateNew { // it was closed here
+// serveHolding answers about one volume and lists none, since anyone on the node's network can ask.
+func (d *Driver) serveHolding(w http.ResponseWriter, r *http.Request) {
+	id := r.URL.Query().Get(fencing.VolumeParameter)
+	if id == "" {
+		http.Error(w, "give a volume's id, as ?"+fencing.VolumeParameter+"=ID", http.StatusBadRequest)
 		return
 	}
-	if state != http.StateClosed {
-		c.open = append(c.open, conn)
-	}
-	if len(c.open) > maxConnections {
-		_ = c.open[0].Close()
-		c.open = slices.Delete(c.open, 0, 1)
-	}
+	w.Header().Set("Content-Type", "application/json")
+	holding := fencing.Holding{Driver: d.options.Name, Node: d.options.NodeName, Held: d.node.Holds(id)}
+	_ = json.NewEncoder(w).Encode(holding) // the client has left
 }

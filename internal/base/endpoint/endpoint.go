@@ -1,0 +1,58 @@
+// Package endpoint serves a program's --http-endpoint, within limits that no crowd of clients can pass.
+package endpoint
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"slices"
+	"sync"
+	"time"
+)
+
+const (
+	// maxConnections is far above what probes and scrapers open, and far below the descriptors that volumes need.
+	maxConnections = 64
+	maxHeaderBytes = 32 << 10
+)
+
+// Serve adds /healthz to mux, and serves that until ctx ends.
+func Serve(ctx context.Context, address string, mux *http.ServeMux) error {
+	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write([]byte("ok\n")) })
+	server := &http.Server{
+		Addr: address, Handler: mux, ConnState: new(connections).note, MaxHeaderBytes: maxHeaderBytes,
+		ReadTimeout: 10 * time.Second, WriteTimeout: time.Minute, IdleTimeout: 2 * time.Minute,
+	}
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	if err := server.ListenAndServe(); !errors.Is(err, http.ErrServerClosed) {
+		return fmt.Errorf("--http-endpoint: %w", err)
+	}
+	return nil
+}
+
+// connections makes room for each newcomer by closing the one that has been still the longest.
+// A listener that stopped accepting at the limit would let a crowd fail the liveness probe.
+type connections struct {
+	mu sync.Mutex
+	// open is in the order of their last change of state.
+	open []net.Conn
+}
+
+func (c *connections) note(conn net.Conn, state http.ConnState) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if i := slices.Index(c.open, conn); i >= 0 {
+		c.open = slices.Delete(c.open, i, i+1)
+	} else if state != http.StateNew { // it was closed here
+		return
+	}
+	if state != http.StateClosed {
+		c.open = append(c.open, conn)
+	}
+	if len(c.open) > maxConnections {
+		_ = c.open[0].Close()
+		c.open = slices.Delete(c.open, 0, 1)
+	}
+}

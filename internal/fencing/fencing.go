@@ -1,0 +1,33 @@
+// Package fencing is what the driver and hawser-failover tell each other.
+package fencing
+
+import (
+	"crypto/sha256"
+	"fmt"
+)
+
+// The keys of a publish context, which Kubernetes keeps in the VolumeAttachment.
+const (
+	// FencesKey is "true" if the node has the volume alone, and is cut off before another can write.
+	FencesKey = "csi.hawser.io/fences"
+	// NodeIDKey is the id that the node was given the volume under, for a store that goes by a tag in it.
+	NodeIDKey = "csi.hawser.io/node-id"
+)
+
+// AttachmentName returns the name that Kubernetes gives a VolumeAttachment.
+func AttachmentName(volumeID, driver, node string) string {
+	return fmt.Sprintf("csi-%x", sha256.Sum256([]byte(volumeID+driver+node)))
+}
+
+// HoldingPath is where a node's server answers with a Holding, about the volume id in the query's VolumeParameter.
+const (
+	HoldingPath     = "/v1/holding"
+	VolumeParameter = "volume"
+)
+
+// Holding says whether a node may still have a mount, a mapping or a disk of a volume.
+type Holding struct {
+	Driver string `json:"driver"`
+	Node   string `json:"node"`
+	Held   bool   `json:"held"`
+}

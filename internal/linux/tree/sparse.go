@@ -6,6 +6,8 @@ import (
 	"errors"
 	"io"
 	"os"
+	"slices"
+	"sync"
 
 	"golang.org/x/sys/unix"
 )
@@ -14,6 +16,13 @@ const (
 	// BlockSize is the grain at which files are compared.
 	BlockSize = 4 << 10
 	chunkSize = 256 << 10
+	// smallRange is quicker to read than to search for holes.
+	smallRange = 32 << 10
+)
+
+var (
+	zeros   [chunkSize]byte
+	buffers = sync.Pool{New: func() any { return new([2][chunkSize]byte) }}
 )
 
 // NextData returns the first range of file that is not a hole between from and end. It starts at end if there is none.
@@ -36,9 +45,17 @@ func NextData(file *os.File, from, end int64) (start, stop int64, err error) {
 func Diff(ctx context.Context, base, target *os.File, from, end int64, visit func(offset int64, data []byte) error) error {
 	from -= from % BlockSize
 	size := max(0, min(chunkSize, end-from))
-	old, current := make([]byte, size), make([]byte, size)
+	buffer := buffers.Get().(*[2][chunkSize]byte)
+	defer buffers.Put(buffer)
+	old, current := buffer[0][:], buffer[1][:]
+	if base == nil {
+		old = zeros[:]
+	}
 	for from < end {
-		start, stop, err := nextDataInEither(base, target, from, end)
+		start, stop, err := from, end, error(nil)
+		if end-from > smallRange {
+			start, stop, err = nextDataInEither(base, target, from, end)
+		}
 		if err != nil || start == end {
 			return err
 		}
@@ -101,6 +118,17 @@ func diffChunk(old, current []byte, offset int64, visit func(int64, []byte) erro
 				return err
 			}
 		}
+	}
+	return nil
+}
+
+// Runs visits the runs of blocks in data that are not zeros. offset is that of data.
+func Runs(data []byte, offset int64, visit func(offset int64, data []byte) error) error {
+	for chunk := range slices.Chunk(data, chunkSize) {
+		if err := diffChunk(zeros[:len(chunk)], chunk, offset, visit); err != nil {
+			return err
+		}
+		offset += chunkSize
 	}
 	return nil
 }

@@ -19,8 +19,8 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
+	"github.com/hawser-csi/hawser/cmd/hawser-failover/internal/cluster"
 	"github.com/hawser-csi/hawser/cmd/hawser-failover/internal/failover"
-	"github.com/hawser-csi/hawser/cmd/hawser-failover/internal/kube"
 	"github.com/hawser-csi/hawser/internal/base/endpoint"
 	"github.com/hawser-csi/hawser/internal/base/version"
 )
@@ -68,18 +68,18 @@ func run(ctx context.Context, options failover.Options, address string) error {
 	if err != nil {
 		return err
 	}
-	cluster, err := kube.Connect(config)
+	api, err := cluster.Connect(config)
 	if err != nil {
 		return err
 	}
-	controller := failover.New(cluster, options, prometheus.DefaultRegisterer)
+	controller := failover.New(api, options, prometheus.DefaultRegisterer)
 	group, ctx := errgroup.WithContext(ctx)
 	if address != "" {
 		mux := http.NewServeMux()
 		mux.Handle("GET /metrics", promhttp.Handler())
 		group.Go(func() error { return endpoint.Serve(ctx, address, mux) })
 	}
-	election := kube.Election{Leases: cluster.Leases(options.Namespace), Name: "hawser-failover", Candidate: pod}
+	election := cluster.Election{Leases: api.Leases(options.Namespace), Name: "hawser-failover", Candidate: pod}
 	group.Go(func() error { return election.Lead(ctx, controller.Run) })
 	return group.Wait()
 }

@@ -12,6 +12,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/hawser-csi/hawser/internal/fencing"
+	"github.com/hawser-csi/hawser/internal/kube"
 )
 
 // optOutKey keeps a pod where it is, with any value but "true".
@@ -37,8 +38,8 @@ func (f *failover) choose(ctx context.Context, pods []corev1.Pod) ([]*candidate,
 	var all []*candidate
 	users := map[string][]*candidate{}
 	for i := range pods {
-		c, claims := &candidate{pod: &pods[i]}, claimsOf(&pods[i])
-		if len(claims) == 0 || finished(c.pod) || slices.Contains(f.record.Pods, c.pod.UID) {
+		c, claims := &candidate{pod: &pods[i]}, kube.ClaimsOf(&pods[i])
+		if len(claims) == 0 || kube.Finished(c.pod) || slices.Contains(f.record.Pods, c.pod.UID) {
 			continue
 		}
 		c.obstacle = obstacle(c.pod)
@@ -142,19 +143,4 @@ func harmless(pod *corev1.Pod, v corev1.Volume) bool {
 	return !slices.ContainsFunc(slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers), func(c corev1.Container) bool {
 		return slices.ContainsFunc(c.VolumeMounts, writes)
 	})
-}
-
-func claimsOf(pod *corev1.Pod) (claims []string) {
-	for _, v := range pod.Spec.Volumes {
-		if v.PersistentVolumeClaim != nil {
-			claims = append(claims, v.PersistentVolumeClaim.ClaimName)
-		} else if v.Ephemeral != nil {
-			claims = append(claims, pod.Name+"-"+v.Name)
-		}
-	}
-	return claims
-}
-
-func finished(pod *corev1.Pod) bool {
-	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
 }

@@ -15,7 +15,7 @@ import (
 	"k8s.io/klog/v2"
 )
 
-// Cluster is the API server. Package kube says what each method promises.
+// Cluster is the API server. Package cluster says what each method promises.
 type Cluster interface {
 	WatchNodes(ctx context.Context, changed func(*corev1.Node))
 	Nodes() []*corev1.Node

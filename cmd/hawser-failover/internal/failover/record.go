@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/hawser-csi/hawser/internal/base/statefile"
+	"github.com/hawser-csi/hawser/internal/kube"
 )
 
 const (
@@ -43,7 +44,7 @@ type volume struct {
 func (v volume) String() string { return v.Namespace + "/" + v.Claim }
 
 func (v volume) usedBy(pod *corev1.Pod) bool {
-	return pod.Namespace == v.Namespace && !finished(pod) && slices.Contains(claimsOf(pod), v.Claim)
+	return pod.Namespace == v.Namespace && !kube.Finished(pod) && slices.Contains(kube.ClaimsOf(pod), v.Claim)
 }
 
 // readRecord returns an empty record for a node that has none.

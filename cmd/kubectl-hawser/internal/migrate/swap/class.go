@@ -14,12 +14,12 @@ import (
 // classStep deletes a class or creates its replacement, since a class's provisioner cannot be edited either.
 func (j *job) classStep(ctx context.Context) (state, error) {
 	from, to := j.saved.Class.ends(j.direction)
-	live, err := j.cluster.classes().Get(ctx, to.Name, metav1.GetOptions{})
+	live, err := j.cluster.api.Classes().Get(ctx, to.Name, metav1.GetOptions{})
 	switch {
 	case apierrors.IsNotFound(err) && !j.saved.Underway:
 		return waiting, errGone
 	case apierrors.IsNotFound(err):
-		_, err := j.cluster.classes().Create(ctx, to, metav1.CreateOptions{})
+		_, err := j.cluster.api.Classes().Create(ctx, to, metav1.CreateOptions{})
 		return j.did(err, "created its replacement")
 	case err != nil:
 		return waiting, err
@@ -34,13 +34,13 @@ func (j *job) classStep(ctx context.Context) (state, error) {
 	if err := j.saved.Class.rebase(j.direction, convert.CleanClass(live)); err != nil {
 		return waiting, err
 	}
-	if _, err := j.cluster.classes().Create(ctx, to, dryRun); acceptable(err) != nil {
+	if _, err := j.cluster.api.Classes().Create(ctx, to, dryRun); acceptable(err) != nil {
 		return waiting, acceptable(err)
 	}
 	if err := j.save(); err != nil {
 		return waiting, err
 	}
-	return j.did(j.cluster.classes().Delete(ctx, live.Name, exactly(live)), "deleted the object")
+	return j.did(j.cluster.api.Classes().Delete(ctx, live.Name, exactly(live)), "deleted the object")
 }
 
 func sameClass(a, b *storagev1.StorageClass) bool {

@@ -63,7 +63,7 @@ func (s *Swapper) Adopt(ctx context.Context, volumes []corev1.PersistentVolume, 
 		}
 		j := &job{Swapper: s, name: name}
 		s.record(name, j.repeat(ctx, func(ctx context.Context) (state, error) {
-			live, err := s.cluster.volumes().Get(ctx, pv.Name, metav1.GetOptions{})
+			live, err := s.cluster.api.Volumes().Get(ctx, pv.Name, metav1.GetOptions{})
 			if err != nil {
 				return waiting, err
 			}

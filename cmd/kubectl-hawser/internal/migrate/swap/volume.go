@@ -17,12 +17,12 @@ import (
 // From the first to the last the policy is Retain, so nothing that happens meanwhile can delete the data.
 func (j *job) volumeStep(ctx context.Context) (state, error) {
 	from, to := j.saved.Volume.ends(j.direction)
-	live, err := j.cluster.volumes().Get(ctx, to.Name, metav1.GetOptions{})
+	live, err := j.cluster.api.Volumes().Get(ctx, to.Name, metav1.GetOptions{})
 	switch {
 	case apierrors.IsNotFound(err) && !j.saved.Underway:
 		return waiting, errGone
 	case apierrors.IsNotFound(err):
-		_, err := j.cluster.volumes().Create(ctx, retained(to), metav1.CreateOptions{})
+		_, err := j.cluster.api.Volumes().Create(ctx, retained(to), metav1.CreateOptions{})
 		return j.did(err, "created its replacement")
 	case err != nil:
 		return waiting, err
@@ -54,7 +54,7 @@ func (j *job) remove(ctx context.Context, live *corev1.PersistentVolume) (state,
 	if err := j.cluster.checkUnused(ctx, live); err != nil {
 		return waiting, err
 	}
-	if _, err := j.cluster.volumes().Create(ctx, retained(to), dryRun); acceptable(err) != nil {
+	if _, err := j.cluster.api.Volumes().Create(ctx, retained(to), dryRun); acceptable(err) != nil {
 		return waiting, acceptable(err)
 	}
 	if err := j.save(); err != nil {
@@ -62,10 +62,10 @@ func (j *job) remove(ctx context.Context, live *corev1.PersistentVolume) (state,
 	}
 	switch {
 	case !swapping(live) || live.Spec.PersistentVolumeReclaimPolicy != corev1.PersistentVolumeReclaimRetain:
-		_, err := j.cluster.volumes().Update(ctx, retained(live), metav1.UpdateOptions{})
+		_, err := j.cluster.api.Volumes().Update(ctx, retained(live), metav1.UpdateOptions{})
 		return j.did(err, "set the reclaim policy to Retain")
 	case live.DeletionTimestamp == nil:
-		return j.did(j.cluster.volumes().Delete(ctx, live.Name, exactly(live)), "deleted the object, and kept the data")
+		return j.did(j.cluster.api.Volumes().Delete(ctx, live.Name, exactly(live)), "deleted the object, and kept the data")
 	}
 	return j.release(ctx, live)
 }
@@ -76,7 +76,7 @@ func (j *job) release(ctx context.Context, live *corev1.PersistentVolume) (state
 		return waiting, nil
 	}
 	live.Finalizers = nil
-	_, err := j.cluster.volumes().Update(ctx, live, metav1.UpdateOptions{})
+	_, err := j.cluster.api.Volumes().Update(ctx, live, metav1.UpdateOptions{})
 	if apierrors.IsNotFound(err) {
 		return advanced, nil
 	}
@@ -99,7 +99,7 @@ func (j *job) settle(ctx context.Context, live *corev1.PersistentVolume) (state,
 	}
 	live.Spec.PersistentVolumeReclaimPolicy = policy
 	delete(live.Annotations, convert.PolicyAnnotation)
-	_, err := j.cluster.volumes().Update(ctx, live, metav1.UpdateOptions{})
+	_, err := j.cluster.api.Volumes().Update(ctx, live, metav1.UpdateOptions{})
 	return j.did(err, fmt.Sprintf("is %s, with the reclaim policy %s", live.Status.Phase, policy))
 }
 
@@ -111,8 +111,7 @@ func (j *job) settled(ctx context.Context, live *corev1.PersistentVolume) (bool,
 	if live.Status.Phase != corev1.VolumeBound || ref == nil {
 		return true, nil
 	}
-	claims := client[corev1.PersistentVolumeClaim](j.cluster.core, "persistentvolumeclaims", ref.Namespace)
-	claim, err := claims.Get(ctx, ref.Name, metav1.GetOptions{})
+	claim, err := j.cluster.api.Claims(ref.Namespace).Read(ctx, ref.Name)
 	if err != nil && !apierrors.IsNotFound(err) {
 		return false, err
 	}

@@ -1,8 +1,7 @@
-// Package kube is hawser-failover's access to the API server.
+// Package cluster is hawser-failover's access to the API server.
 //
-// It uses neither client-go's clientset nor its leader election, which imports that:
-// they bring every API group, and take longer to compile than the rest of the project.
-package kube
+// It elects a leader itself, since client-go's election imports the clientset that package kube does without.
+package cluster
 
 import (
 	"context"
@@ -14,59 +13,29 @@ import (
 	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
-	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/apimachinery/pkg/runtime/serializer"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/client-go/gentype"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
+
+	"github.com/hawser-csi/hawser/internal/kube"
 )
 
-// Cluster is a client for the three API groups that a failover uses. No read but Nodes comes from a cache.
+// Cluster makes a failover's calls. No read but Nodes comes from a cache.
 type Cluster struct {
-	core, storage, coordination rest.Interface
-	nodes                       cache.Store
+	api   kube.API
+	nodes cache.Store
 }
 
 // Connect makes a client. It sends nothing yet.
 func Connect(base *rest.Config) (*Cluster, error) {
-	scheme := runtime.NewScheme()
-	builder := runtime.NewSchemeBuilder(corev1.AddToScheme, storagev1.AddToScheme, coordinationv1.AddToScheme)
-	err := builder.AddToScheme(scheme)
-	group := func(path string, version schema.GroupVersion) (api rest.Interface) {
-		c := rest.CopyConfig(base)
-		c.APIPath, c.GroupVersion = path, &version
-		c.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
-		c.QPS = -1 // a lost node has one call in flight
-		if err == nil {
-			api, err = rest.RESTClientFor(c)
-		}
-		return api
-	}
-	c := &Cluster{
-		core:         group("/api", corev1.SchemeGroupVersion),
-		storage:      group("/apis", storagev1.SchemeGroupVersion),
-		coordination: group("/apis", coordinationv1.SchemeGroupVersion),
-	}
-	return c, err
-}
-
-// object is a pointer to an API type.
-type object[T any] interface {
-	*T
-	runtime.Object
-	metav1.Object
-}
-
-func client[T any, P object[T]](api rest.Interface, resource, namespace string) *gentype.Client[P] {
-	return gentype.NewClient(resource, api, metav1.ParameterCodec, namespace, func() P { return new(T) })
+	api, err := kube.Connect(base)
+	return &Cluster{api: api}, err
 }
 
 // WatchNodes calls changed with each node and each later change, until ctx ends. The first come once all are known.
 func (c *Cluster) WatchNodes(ctx context.Context, changed func(*corev1.Node)) {
 	informer := cache.NewSharedInformer(
-		cache.NewListWatchFromClient(c.core, "nodes", "", fields.Everything()), &corev1.Node{}, 0)
+		cache.NewListWatchFromClient(c.api.Core, "nodes", "", fields.Everything()), &corev1.Node{}, 0)
 	c.nodes = informer.GetStore()
 	// Neither of the informer's setters can fail before it has stopped.
 	_ = informer.SetTransform(func(item any) (any, error) {
@@ -96,13 +65,13 @@ func (c *Cluster) Nodes() (nodes []*corev1.Node) {
 
 // Node reads a node.
 func (c *Cluster) Node(ctx context.Context, name string) (*corev1.Node, error) {
-	return client[corev1.Node](c.core, "nodes", "").Get(ctx, name, metav1.GetOptions{})
+	return c.api.Nodes().Read(ctx, name)
 }
 
 // Heartbeats returns when each node last renewed its lease, by its own clock.
 func (c *Cluster) Heartbeats(ctx context.Context) (map[string]time.Time, error) {
 	var leases coordinationv1.LeaseList
-	err := c.coordination.Get().Namespace(corev1.NamespaceNodeLease).Resource("leases").Do(ctx).Into(&leases)
+	err := c.api.Coordination.Get().Namespace(corev1.NamespaceNodeLease).Resource("leases").Do(ctx).Into(&leases)
 	beats := map[string]time.Time{}
 	for _, lease := range leases.Items {
 		if lease.Spec.RenewTime != nil {
@@ -114,39 +83,33 @@ func (c *Cluster) Heartbeats(ctx context.Context) (map[string]time.Time, error) 
 
 // PodsOn lists a node's pods.
 func (c *Cluster) PodsOn(ctx context.Context, node string) ([]corev1.Pod, error) {
-	var pods corev1.PodList
-	err := c.core.Get().Resource("pods").Param("fieldSelector", "spec.nodeName="+node).Do(ctx).Into(&pods)
-	return pods.Items, err
+	return c.api.Pods("").List(ctx, metav1.ListOptions{FieldSelector: "spec.nodeName=" + node})
 }
 
 // PendingPods lists the pods of a namespace that have not started.
 func (c *Cluster) PendingPods(ctx context.Context, namespace string) ([]corev1.Pod, error) {
-	var pods corev1.PodList
-	request := c.core.Get().Namespace(namespace).Resource("pods").Param("fieldSelector", "status.phase=Pending")
-	err := request.Do(ctx).Into(&pods)
-	return pods.Items, err
+	return c.api.Pods(namespace).List(ctx, metav1.ListOptions{FieldSelector: "status.phase=Pending"})
 }
 
 // Claim reads a PersistentVolumeClaim.
 func (c *Cluster) Claim(ctx context.Context, namespace, name string) (*corev1.PersistentVolumeClaim, error) {
-	claims := client[corev1.PersistentVolumeClaim](c.core, "persistentvolumeclaims", namespace)
-	return claims.Get(ctx, name, metav1.GetOptions{})
+	return c.api.Claims(namespace).Read(ctx, name)
 }
 
 // Volume reads a PersistentVolume.
 func (c *Cluster) Volume(ctx context.Context, name string) (*corev1.PersistentVolume, error) {
-	return client[corev1.PersistentVolume](c.core, "persistentvolumes", "").Get(ctx, name, metav1.GetOptions{})
+	return c.api.Volumes().Read(ctx, name)
 }
 
 // Attachment reads a VolumeAttachment.
 func (c *Cluster) Attachment(ctx context.Context, name string) (*storagev1.VolumeAttachment, error) {
-	return client[storagev1.VolumeAttachment](c.storage, "volumeattachments", "").Get(ctx, name, metav1.GetOptions{})
+	return c.api.Attachments().Read(ctx, name)
 }
 
 // DeletePod removes a pod without waiting for its kubelet. It never takes a later pod of the same name.
 func (c *Cluster) DeletePod(ctx context.Context, pod *corev1.Pod) error {
 	options := metav1.DeleteOptions{GracePeriodSeconds: new(int64(0)), Preconditions: &metav1.Preconditions{UID: &pod.UID}}
-	return client[corev1.Pod](c.core, "pods", pod.Namespace).Delete(ctx, pod.Name, options)
+	return c.api.Pods(pod.Namespace).Delete(ctx, pod.Name, options)
 }
 
 type patch map[string]any
@@ -175,17 +138,16 @@ func (c *Cluster) patchNode(ctx context.Context, name string, p patch, subresour
 	if err != nil {
 		return nil, err
 	}
-	nodes := client[corev1.Node](c.core, "nodes", "")
-	return nodes.Patch(ctx, name, types.MergePatchType, body, metav1.PatchOptions{}, subresource...)
+	return c.api.Nodes().Patch(ctx, name, types.MergePatchType, body, metav1.PatchOptions{}, subresource...)
 }
 
 // CreateEvent stores an event.
 func (c *Cluster) CreateEvent(ctx context.Context, event *corev1.Event) error {
-	_, err := client[corev1.Event](c.core, "events", event.Namespace).Create(ctx, event, metav1.CreateOptions{})
+	_, err := c.api.Events(event.Namespace).Create(ctx, event, metav1.CreateOptions{})
 	return err
 }
 
 // Leases returns a client for the leases of a namespace.
 func (c *Cluster) Leases(namespace string) Leases {
-	return client[coordinationv1.Lease](c.coordination, "leases", namespace)
+	return kube.In[coordinationv1.Lease](c.api.Coordination, "leases", namespace)
 }

@@ -1,0 +1,119 @@
+// Package kube is a client for the few API groups that hawser-failover and the kubectl plugin use.
+//
+// client-go's clientset brings every group, doubles a program's size, and takes longer to compile than the project.
+package kube
+
+import (
+	"context"
+	"fmt"
+
+	coordinationv1 "k8s.io/api/coordination/v1"
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/runtime/serializer"
+	"k8s.io/client-go/gentype"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/pager"
+)
+
+// API has a client for each group.
+type API struct {
+	Core, Storage, Coordination rest.Interface
+}
+
+// Connect makes the clients. It sends nothing yet.
+func Connect(base *rest.Config) (API, error) {
+	scheme := runtime.NewScheme()
+	builder := runtime.NewSchemeBuilder(corev1.AddToScheme, storagev1.AddToScheme, coordinationv1.AddToScheme)
+	err := builder.AddToScheme(scheme)
+	group := func(path string, version schema.GroupVersion) (api rest.Interface) {
+		c := rest.CopyConfig(base)
+		c.APIPath, c.GroupVersion = path, &version
+		c.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
+		c.QPS = -1 // few calls are in flight at once, and the API server has limits of its own
+		if err == nil {
+			api, err = rest.RESTClientFor(c)
+		}
+		return api
+	}
+	api := API{
+		Core:         group("/api", corev1.SchemeGroupVersion),
+		Storage:      group("/apis", storagev1.SchemeGroupVersion),
+		Coordination: group("/apis", coordinationv1.SchemeGroupVersion),
+	}
+	return api, err
+}
+
+// Object is a pointer to an API type.
+type Object[T any] interface {
+	*T
+	runtime.Object
+	metav1.Object
+}
+
+// Resource is the objects of one kind, in one namespace or in all.
+type Resource[T any, P Object[T]] struct {
+	*gentype.Client[P]
+	name string
+}
+
+// In returns a resource of a group.
+func In[T any, P Object[T]](group rest.Interface, resource, namespace string) Resource[T, P] {
+	client := gentype.NewClient(resource, group, metav1.ParameterCodec, namespace, func() P { return new(T) })
+	return Resource[T, P]{client, resource}
+}
+
+// Each visits the objects that the options select, a page at a time.
+func (r Resource[T, P]) Each(ctx context.Context, selected metav1.ListOptions, visit func(P) error) error {
+	page := func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+		return r.GetClient().Get().NamespaceIfScoped(r.GetNamespace(), r.GetNamespace() != "").Resource(r.name).
+			SpecificallyVersionedParams(&options, metav1.ParameterCodec, metav1.SchemeGroupVersion).Do(ctx).Get()
+	}
+	return pager.New(page).EachListItem(ctx, selected, func(item runtime.Object) error {
+		typed, ok := item.(P)
+		if !ok {
+			return fmt.Errorf("the API server listed a %T among the %s", item, r.name)
+		}
+		return visit(typed)
+	})
+}
+
+// List returns the objects that the options select.
+func (r Resource[T, P]) List(ctx context.Context, selected metav1.ListOptions) (items []T, err error) {
+	err = r.Each(ctx, selected, func(item P) error {
+		items = append(items, *item)
+		return nil
+	})
+	return items, err
+}
+
+// All returns every object.
+func (r Resource[T, P]) All(ctx context.Context) ([]T, error) {
+	return r.List(ctx, metav1.ListOptions{})
+}
+
+// Read returns the object of a name.
+func (r Resource[T, P]) Read(ctx context.Context, name string) (P, error) {
+	return r.Get(ctx, name, metav1.GetOptions{})
+}
+
+// Find is Read, but returns nil if there is no such object.
+func (r Resource[T, P]) Find(ctx context.Context, name string) (P, error) {
+	found, err := r.Read(ctx, name)
+	if err != nil {
+		return nil, IgnoreMissing(err)
+	}
+	return found, nil
+}
+
+// IgnoreMissing returns err unless it says that an object does not exist.
+func IgnoreMissing(err error) error {
+	if apierrors.IsNotFound(err) {
+		return nil
+	}
+	return err
+}

@@ -26,7 +26,7 @@ func main() {
 		SilenceErrors:     true,
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
 	}
-	root.AddCommand(serveCommand(), checkCommand(), volumesCommand(), &cobra.Command{
+	root.AddCommand(serveCommand(), checkCommand(), volumesCommand(), moverCommand(), &cobra.Command{
 		Use:   "version",
 		Short: "Print the version",
 		Args:  cobra.NoArgs,

@@ -12,6 +12,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/hawser-csi/hawser/internal/base/bounded"
 	"github.com/hawser-csi/hawser/pkg/backends/all"
 	"github.com/hawser-csi/hawser/pkg/driver"
 )
@@ -86,9 +87,5 @@ func binarySize(bytes int64) string {
 	if bytes == 0 {
 		return ""
 	}
-	size, unit := float64(bytes)/1024, 0
-	for ; size >= 1024; unit++ {
-		size /= 1024
-	}
-	return fmt.Sprintf("%.1f%ci", size, "KMGTPE"[unit])
+	return bounded.Size(bytes)
 }

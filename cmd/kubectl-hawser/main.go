@@ -7,7 +7,6 @@ import (
 
 	"github.com/spf13/cobra"
 	_ "k8s.io/client-go/plugin/pkg/client/auth/oidc" // as in kubectl, for kubeconfigs that name this provider
-	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/migrate"
@@ -23,7 +22,7 @@ func main() {
 		SilenceUsage:      true,
 		SilenceErrors:     true,
 	}
-	root.AddCommand(migrateCommand())
+	root.AddCommand(migrateCommand(), moveCommand())
 	if err := root.Execute(); err != nil {
 		root.PrintErrln(root.ErrPrefix(), bounded.Text(err.Error()))
 		os.Exit(1)
@@ -63,18 +62,20 @@ stores that they need to standard error.`,
 	for _, other := range []string{"filename", "values-file", "save-dir"} {
 		cmd.MarkFlagsMutuallyExclusive("rollback", other)
 	}
-	run.Kubeconfig = connectionFlags(cmd)
+	// Volumes and classes are in no namespace. To accept that flag and then swap them all would mislead.
+	run.Kubeconfig = connectionFlags(cmd, false).ClientConfig
 	return cmd
 }
 
-func connectionFlags(cmd *cobra.Command) func() (*rest.Config, error) {
+func connectionFlags(cmd *cobra.Command, namespaced bool) clientcmd.ClientConfig {
 	rules, overrides := clientcmd.NewDefaultClientConfigLoadingRules(), &clientcmd.ConfigOverrides{}
 	cmd.Flags().StringVar(&rules.ExplicitPath, clientcmd.RecommendedConfigPathFlag, "",
 		"Path to the kubeconfig file to use")
 	names := clientcmd.RecommendedConfigOverrideFlags("")
 	names.ClusterOverrideFlags.APIServer.ShortName = "s"
-	// Volumes and classes are in no namespace. To accept that flag and then swap them all would mislead.
-	names.ContextOverrideFlags.Namespace.LongName = ""
+	if !namespaced {
+		names.ContextOverrideFlags.Namespace.LongName = ""
+	}
 	clientcmd.BindOverrideFlags(overrides, cmd.Flags(), names)
-	return clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, overrides).ClientConfig
+	return clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, overrides)
 }

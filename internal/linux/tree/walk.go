@@ -134,12 +134,14 @@ func (d Dir) walk(ctx context.Context, name string, v visitor) error {
 	}
 }
 
-// isServersOwn recognises the views of their snapshots that NetApp and ZFS show in a directory.
-func (d Dir) isServersOwn(name string) bool {
+func (d Dir) isServersOwn(name string) bool { return IsServersOwn(d.Fd(), name) }
+
+// IsServersOwn recognises the views of their snapshots that NetApp and ZFS show in a directory.
+func IsServersOwn(dir int, name string) bool {
 	if name != ".snapshot" && name != ".zfs" {
 		return false
 	}
 	var stat unix.Statx_t
-	err := unix.Statx(d.Fd(), name, unix.AT_SYMLINK_NOFOLLOW|unix.AT_NO_AUTOMOUNT, 0, &stat)
+	err := unix.Statx(dir, name, unix.AT_SYMLINK_NOFOLLOW|unix.AT_NO_AUTOMOUNT, 0, &stat)
 	return err == nil && stat.Attributes&(unix.STATX_ATTR_AUTOMOUNT|unix.STATX_ATTR_MOUNT_ROOT) != 0
 }

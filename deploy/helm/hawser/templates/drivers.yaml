@@ -6,6 +6,8 @@ kind: CSIDriver
 metadata:
   name: {{ .name }}
   labels: {{- include "hawser.labels" $ | nindent 4 }}
+  annotations:
+    csi.hawser.io/namespace: {{ $.Release.Namespace | quote }}
 spec:
   attachRequired: {{ not $local }}
   storageCapacity: {{ $local }}

@@ -1,0 +1,73 @@
+package main
+
+import (
+	"context"
+	"crypto/tls"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/hawser-csi/hawser/internal/base/bounded"
+	"github.com/hawser-csi/hawser/internal/mover"
+	"github.com/hawser-csi/hawser/internal/mover/mirror"
+)
+
+// moverCommand runs in the two pods that `kubectl hawser move` starts for each pass.
+func moverCommand() *cobra.Command {
+	var receiver mirror.Receiver
+	var keyFile, listen string
+	cmd := &cobra.Command{
+		Use: "mover PATH", Hidden: true, Args: cobra.ExactArgs(1),
+		Short: "Serve a volume for one pass of a move, or with --from fill one",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			config, err := moverTLS(keyFile)
+			if err != nil {
+				return err
+			}
+			if receiver.From != "" {
+				receiver.Path, receiver.TLS = args[0], config
+				return receive(cmd.Context(), &receiver, cmd.OutOrStdout())
+			}
+			listener, err := net.Listen("tcp", listen)
+			if err != nil {
+				return err
+			}
+			return mirror.Send(cmd.Context(), args[0], listener, config)
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&keyFile, "key", "", "file with the move's certificate and key")
+	flags.StringVar(&listen, "listen", fmt.Sprint(":", mover.Port), "HOST:PORT on which to serve")
+	flags.StringVar(&receiver.From, "from", "", "HOST:PORT of the pod that serves")
+	flags.StringVar(&receiver.Receipts, "receipts", ".hawser-move", "name of the file that notes what is copied")
+	flags.BoolVar(&receiver.Final, "final", false, "fail if the source changes, and leave no receipts")
+	flags.BoolVar(&receiver.Checksum, "checksum", false, "compare the data of every file")
+	return cmd
+}
+
+func moverTLS(keyFile string) (*tls.Config, error) {
+	key, err := bounded.ReadFile(keyFile, 1)
+	if err != nil {
+		return nil, fmt.Errorf("--key: %w", err)
+	}
+	return mover.TLS(key)
+}
+
+// receive prints the pass's progress every second, and at its end.
+func receive(ctx context.Context, receiver *mirror.Receiver, out io.Writer) error {
+	result := make(chan error)
+	go func() { result <- receiver.Run(ctx) }()
+	for lines, ticks := json.NewEncoder(out), time.Tick(time.Second); ; {
+		select {
+		case <-ticks:
+			_ = lines.Encode(receiver.Progress()) // no copy should end for want of a log
+		case err := <-result:
+			_ = lines.Encode(receiver.Progress())
+			return err
+		}
+	}
+}

@@ -1,0 +1,231 @@
+package move
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/hawser-csi/hawser/internal/base/bounded"
+	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/mover"
+)
+
+// errPassFailed means that a pass's pods have ended without the copy.
+var errPassFailed = errors.New("the copy failed")
+
+// copy ends with the claim locked, and its data on the new volume.
+func (m *move) copy(ctx context.Context) error {
+	if m.Asked.BackTo != "" {
+		if err := m.lock(ctx); err != nil {
+			return err
+		}
+		m.Copied = true
+		return m.save(ctx)
+	}
+	if err := m.findImage(ctx); err != nil {
+		return err
+	}
+	if !m.Warm {
+		if err := m.copyFirst(ctx); err != nil {
+			return err
+		}
+	}
+	if err := m.removePods(ctx, firstPass); err != nil {
+		return err
+	}
+	if resumable, err := m.resumable(ctx); err != nil {
+		return err
+	} else if !resumable {
+		if err := m.unlock(ctx); err != nil {
+			return err
+		}
+	}
+	err := m.copyLast(ctx)
+	if errors.Is(err, errPassFailed) { // so that the application can start again
+		return errors.Join(err, m.unlock(ctx))
+	}
+	return err
+}
+
+func (m *move) readableInUse() bool {
+	return !slices.Contains(m.Saved.Spec.AccessModes, corev1.ReadWriteOncePod)
+}
+
+// draftName is that of the claim through which the new volume is made and filled.
+func (m *move) draftName() string { return m.nameFor(m.ID) }
+
+func (m *move) draftClaim() *corev1.PersistentVolumeClaim {
+	return &corev1.PersistentVolumeClaim{ObjectMeta: m.metadata(m.ID), Spec: m.specFor(m.To)}
+}
+
+func (m *move) specFor(e end) corev1.PersistentVolumeClaimSpec {
+	return corev1.PersistentVolumeClaimSpec{
+		AccessModes: m.Saved.Spec.AccessModes, VolumeMode: m.Saved.Spec.VolumeMode,
+		StorageClassName: &e.Class, VolumeName: e.Volume,
+		Resources: corev1.VolumeResourceRequirements{Requests: corev1.ResourceList{corev1.ResourceStorage: e.Size}},
+	}
+}
+
+func (m *move) copyFirst(ctx context.Context) error {
+	if draft, err := m.claims().Find(ctx, m.draftName()); err != nil {
+		return err
+	} else if draft == nil {
+		if _, err := m.claims().Create(ctx, m.draftClaim(), metav1.CreateOptions{}); err != nil {
+			return err
+		}
+	}
+	if !m.readableInUse() {
+		if err := m.awaitUnused(ctx); err != nil {
+			return err
+		}
+	}
+	sender, err := m.startSender(ctx, firstPass)
+	if err == nil {
+		err = m.receive(ctx, firstPass, sender)
+	}
+	if errors.Is(err, errPassFailed) {
+		return errors.Join(err, m.removePods(ctx, firstPass))
+	} else if err != nil {
+		return err
+	}
+	m.Warm = true
+	return m.save(ctx)
+}
+
+// resumable reports whether a final pass can go on. No new pod could read a claim that is locked.
+func (m *move) resumable(ctx context.Context) (bool, error) {
+	sender, senderErr := m.pods().Find(ctx, m.podName(sending, finalPass))
+	receiver, receiverErr := m.pods().Find(ctx, m.podName(receiving, finalPass))
+	alive := sender != nil && sender.DeletionTimestamp == nil && sender.Status.Phase == corev1.PodRunning
+	return m.Locked && (alive || receiver != nil && receiver.Status.Phase == corev1.PodSucceeded),
+		errors.Join(senderErr, receiverErr)
+}
+
+func (m *move) copyLast(ctx context.Context) error {
+	if err := m.awaitUnused(ctx); err != nil {
+		return err
+	}
+	sender, err := m.startSender(ctx, finalPass)
+	if err != nil {
+		return err
+	}
+	if err := m.lock(ctx); err != nil {
+		return err
+	}
+	if err := m.receive(ctx, finalPass, sender); err != nil {
+		return err
+	}
+	m.Copied = true
+	return m.save(ctx)
+}
+
+// startSender returns the address of the pod that has the old volume. It is empty if the pass has its receiver.
+func (m *move) startSender(ctx context.Context, p pass) (address string, err error) {
+	if receiver, err := m.pods().Find(ctx, m.podName(receiving, p)); err != nil || receiver != nil {
+		return "", err
+	}
+	err = until(ctx, func() (bool, error) {
+		pod, err := m.pods().Find(ctx, m.podName(sending, p))
+		switch {
+		case err != nil:
+		case pod == nil:
+			var users []corev1.Pod
+			if _, err = m.checkBinding(ctx); err == nil {
+				users, err = m.users(ctx)
+			}
+			if err == nil {
+				_, err = m.pods().Create(ctx, m.sender(p, users), metav1.CreateOptions{})
+			}
+		case kube.Finished(pod):
+			err = failureOf(pod)
+		case pod.Status.Phase == corev1.PodRunning && pod.DeletionTimestamp == nil:
+			address = pod.Status.PodIP
+		default:
+			m.say("Starting the pod %s%s", pod.Name, m.obstacle(ctx, pod))
+		}
+		return address != "", err
+	})
+	return address, err
+}
+
+// receive starts the pod that has the new volume, if it is given a sender, and follows it to its end.
+func (m *move) receive(ctx context.Context, p pass, sender string) error {
+	if sender != "" {
+		if _, err := m.pods().Create(ctx, m.receiver(p, sender), metav1.CreateOptions{}); err != nil {
+			return err
+		}
+	}
+	return until(ctx, func() (bool, error) {
+		pod, err := m.pods().Find(ctx, m.podName(receiving, p))
+		switch {
+		case err != nil:
+			return false, err
+		case pod == nil:
+			return false, fmt.Errorf("%w: its pod was deleted", errPassFailed)
+		case pod.Status.Phase == corev1.PodFailed:
+			return false, failureOf(pod)
+		case pod.Status.Phase == corev1.PodPending:
+			return false, m.explainStart(ctx, pod)
+		}
+		progress, done := m.progressOf(ctx, pod), pod.Status.Phase == corev1.PodSucceeded
+		m.Bytes = max(m.Bytes, progress.Total)
+		m.bar(string(p)+" pass", progress, m.Bytes, done)
+		if !done {
+			return false, nil
+		}
+		return true, m.noteDraft(ctx)
+	})
+}
+
+func (m *move) explainStart(ctx context.Context, receiver *corev1.Pod) error {
+	draft, err := m.claims().Read(ctx, m.draftName())
+	if err != nil {
+		return fmt.Errorf("the new volume's claim: %w; use --abort, and start again", err)
+	}
+	var obstacle string
+	if draft.Status.Phase != corev1.ClaimBound {
+		obstacle = m.obstacle(ctx, draft)
+	}
+	if obstacle == "" {
+		obstacle = m.obstacle(ctx, receiver)
+	}
+	m.say("Starting the pod %s%s", receiver.Name, obstacle)
+	return nil
+}
+
+// noteDraft learns which volume was made.
+func (m *move) noteDraft(ctx context.Context) error {
+	draft, err := m.claims().Read(ctx, m.draftName())
+	if err == nil {
+		m.To.Volume = draft.Spec.VolumeName
+	}
+	return err
+}
+
+// progressOf returns nothing for a log that cannot be read, which the move does not need.
+func (m *move) progressOf(ctx context.Context, pod *corev1.Pod) (progress mover.Progress) {
+	request := m.API.Core.Get().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("log")
+	if line, err := request.Param("container", "mover").Param("tailLines", "1").DoRaw(ctx); err == nil {
+		_ = json.Unmarshal(line, &progress)
+	}
+	return progress
+}
+
+func failureOf(pod *corev1.Pod) error {
+	why := pod.Status.Message
+	for _, container := range pod.Status.ContainerStatuses {
+		if end := container.State.Terminated; end != nil && why == "" {
+			why = fmt.Sprintf("%s, with the status %d", end.Reason, end.ExitCode)
+			if _, said, found := strings.Cut(end.Message, "hawser: "); found {
+				why = strings.TrimSpace(said)
+			}
+		}
+	}
+	return fmt.Errorf("%w in the pod %s: %s", errPassFailed, pod.Name, bounded.Text(why))
+}

@@ -1,0 +1,124 @@
+package move
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/hawser-csi/hawser/internal/base/statefile"
+	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/mover"
+)
+
+const (
+	journalVersion = 1
+	// The journal is in a Secret of this type, beside the key of the move's pods.
+	secretType          = "csi.hawser.io/move"
+	journalKey, keyFile = "journal.json", "key.pem"
+)
+
+// journal is what a move has decided. For a moment it is the only copy of the claim.
+type journal struct {
+	Version int    `json:"version"`
+	ID      string `json:"id"`
+	Asked   Wish   `json:"asked"`
+	// Saved is the claim that is bound to From.
+	Saved *corev1.PersistentVolumeClaim `json:"claim"`
+	From  end                           `json:"from"`
+	To    end                           `json:"to"`
+	// Like has the placement of a pod that used the claim, so that the new volume is where such a pod can go.
+	Like corev1.PodSpec `json:"like"`
+	// Bytes is what the first pass measured.
+	Bytes int64 `json:"bytes"`
+
+	// Warm is set after the first pass, Locked before the claim is deleted, and Copied after the final pass.
+	Warm   bool `json:"warm"`
+	Locked bool `json:"locked"`
+	Copied bool `json:"copied"`
+}
+
+// end is the old volume or the new one.
+type end struct {
+	// Volume is not known of a new one until it is made.
+	Volume string            `json:"volume"`
+	Class  string            `json:"class"`
+	Size   resource.Quantity `json:"size"`
+	// Node, if set, is where the pod at this end must run.
+	Node string `json:"node"`
+}
+
+// nameFor names an object of the move. A pod's name is also a host name, so it is short and has no dots.
+func (m *move) nameFor(part string) string {
+	const room = 32
+	name := strings.ReplaceAll(m.Claim, ".", "-")
+	if name != m.Claim || len(name) > room {
+		name = fmt.Sprintf("%.24s-%.4x", name, sha256.Sum256([]byte(m.Claim)))
+	}
+	return strings.TrimSuffix(name+"-move-"+part, "-")
+}
+
+func (m *move) metadata(part string) metav1.ObjectMeta {
+	labels := map[string]string{"app.kubernetes.io/name": "hawser-mover"}
+	return metav1.ObjectMeta{Namespace: m.Namespace, Name: m.nameFor(part), Labels: labels}
+}
+
+func (m *move) secrets() kube.Resource[corev1.Secret, *corev1.Secret] {
+	return kube.In[corev1.Secret](m.API.Core, "secrets", m.Namespace)
+}
+
+func (m *move) load(ctx context.Context) error {
+	secret, err := m.secrets().Find(ctx, m.nameFor(""))
+	if err != nil || secret == nil {
+		return err
+	}
+	if err := statefile.Decode(secret.Data[journalKey], journalVersion, &m.journal); err != nil {
+		return fmt.Errorf("the Secret %s is in the way, and is not a journal that this release can read: %w", secret.Name, err)
+	} else if secret.Type != secretType || m.Saved == nil || m.Saved.Name != m.Claim {
+		return fmt.Errorf("the Secret %s is in the way, and is not the journal of this claim's move", secret.Name)
+	}
+	m.secret = secret
+	return nil
+}
+
+// save fails if another run has saved since this one last did.
+func (m *move) save(ctx context.Context) error {
+	m.Version = journalVersion
+	text, err := json.Marshal(m.journal)
+	if err != nil {
+		return err
+	}
+	secret := m.secret.DeepCopy()
+	if secret == nil {
+		secret = &corev1.Secret{ObjectMeta: m.metadata(""), Type: secretType, Data: map[string][]byte{journalKey: text}}
+		if secret.Data[keyFile], err = mover.NewKey(); err == nil {
+			secret, err = m.secrets().Create(ctx, secret, metav1.CreateOptions{})
+		}
+	} else {
+		secret.Data[journalKey] = text
+		secret, err = m.secrets().Update(ctx, secret, metav1.UpdateOptions{})
+	}
+	if apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) {
+		return errOvertaken
+	} else if err == nil {
+		m.secret = secret
+	}
+	return err
+}
+
+var errOvertaken = errors.New("another run of this move is ahead of this one; leave it to that")
+
+func (m *move) forget(ctx context.Context) error {
+	err := kube.IgnoreMissing(m.secrets().Delete(ctx, m.secret.Name, metav1.DeleteOptions{}))
+	if err == nil {
+		m.secret = nil
+	}
+	return err
+}

@@ -1,0 +1,135 @@
+// Package move copies a claim's data to a new volume, and binds a claim of the same name to that.
+//
+// Each step is chosen from a journal in the cluster and from what the cluster shows, so a move can be run again
+// from anywhere. The claim is deleted, and held by a finalizer, before the final pass: Kubernetes starts no pod
+// on a claim in that state, so no write can fall between that pass and the swap.
+package move
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/hawser-csi/hawser/internal/kube"
+)
+
+// Command is one run of kubectl hawser move.
+type Command struct {
+	API              kube.API
+	Namespace, Claim string
+	Wish
+	Apply, Abort bool
+	// Checksum, Privileged and Image are about the pods of this run, and may differ from the last one's.
+	Checksum, Privileged bool
+	Image                string
+
+	Stdout, Stderr io.Writer
+	// Terminal means that Stderr can redraw a line.
+	Terminal bool
+}
+
+// Wish says where a claim is to go.
+type Wish struct {
+	Class string `json:"class,omitempty"`
+	Node  string `json:"node,omitempty"`
+	Size  string `json:"size,omitempty"`
+	// BackTo is a volume that an earlier move left. Nothing is copied to it.
+	BackTo         string `json:"backTo,omitempty"`
+	FromNode       string `json:"fromNode,omitempty"`
+	AllowPlaintext bool   `json:"allowPlaintext,omitempty"`
+}
+
+// move is a Command at work.
+type move struct {
+	Command
+	journal
+	// secret holds the journal. It is nil until that is first saved.
+	secret *corev1.Secret
+	display
+}
+
+var pollInterval = 300 * time.Millisecond
+
+// Run plans the move, makes it, or gives it up.
+func (c Command) Run(ctx context.Context) error {
+	m := &move{Command: c, display: display{out: c.Stderr, terminal: c.Terminal}}
+	err := m.run(ctx)
+	m.endLine()
+	if err != nil && m.secret != nil && (c.Apply || c.Abort) {
+		if ctx.Err() != nil {
+			err = errors.New("interrupted")
+		}
+		return fmt.Errorf("%w\n%s", err, m.howToGoOn())
+	}
+	return err
+}
+
+func (m *move) run(ctx context.Context) error {
+	if err := m.load(ctx); err != nil {
+		return err
+	}
+	switch underway := m.secret != nil; {
+	case m.Abort && !underway:
+		return fmt.Errorf("no move of the claim %s/%s is under way", m.Namespace, m.Claim)
+	case m.Abort:
+		return m.abort(ctx)
+	case underway && m.Wish != (Wish{}) && m.Wish != m.Asked:
+		return errors.New("a move of this claim to somewhere else is under way")
+	case !underway:
+		if needed, err := m.plan(ctx); err != nil || !needed {
+			return err
+		}
+	}
+	if err := m.describe(ctx); err != nil || !m.Apply {
+		return err
+	}
+	if err := m.save(ctx); err != nil {
+		return err
+	}
+	if !m.Copied {
+		if err := m.copy(ctx); err != nil {
+			return err
+		}
+	}
+	return m.finish(ctx)
+}
+
+func (m *move) command() string {
+	return fmt.Sprintf("kubectl hawser move -n %s %s", m.Namespace, m.Claim)
+}
+
+func (m *move) howToGoOn() string {
+	switch {
+	case m.Copied:
+		return fmt.Sprintf("The data is copied, but pods may not start until the swap is finished with: %s --apply",
+			m.command())
+	case m.Locked:
+		return fmt.Sprintf("No pod can start on the claim. Go on with: %s --apply   or give up with --abort", m.command())
+	}
+	return fmt.Sprintf("The claim is as it was. Go on with: %s --apply   or give up with --abort", m.command())
+}
+
+// until repeats a step until it is done. A conflict means that a controller changed an object first.
+func until(ctx context.Context, step func() (done bool, err error)) error {
+	for {
+		if done, err := step(); err != nil && !apierrors.IsConflict(err) || err == nil && done {
+			return err
+		}
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(pollInterval):
+		}
+	}
+}
+
+func (m *move) claims() kube.Resource[corev1.PersistentVolumeClaim, *corev1.PersistentVolumeClaim] {
+	return m.API.Claims(m.Namespace)
+}
+
+func (m *move) pods() kube.Resource[corev1.Pod, *corev1.Pod] { return m.API.Pods(m.Namespace) }

@@ -1,0 +1,274 @@
+package move
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+
+	"github.com/hawser-csi/hawser/internal/base/bounded"
+	"github.com/hawser-csi/hawser/internal/kube"
+)
+
+// plan fills a new journal, and refuses what can be known not to work. It changes nothing.
+func (m *move) plan(ctx context.Context) (needed bool, err error) {
+	if m.Class == "" && m.Node == "" && m.BackTo == "" {
+		return false, errors.New("say where the claim is to go, with --to-class or --to-node")
+	}
+	claim, err := m.claims().Read(ctx, m.Claim)
+	if err != nil {
+		return false, fmt.Errorf("in the namespace %s: %w", m.Namespace, err)
+	} else if err := checkMovable(claim); err != nil {
+		return false, err
+	}
+	old, err := m.API.Volumes().Read(ctx, claim.Spec.VolumeName)
+	if err != nil {
+		return false, err
+	}
+	m.ID, m.Asked, m.Saved, m.From = strings.ToLower(rand.Text()[:6]), m.Wish, claim, endOf(old)
+	if m.BackTo != "" {
+		return m.planReturn(ctx)
+	}
+	m.To = end{Class: cmp.Or(m.Class, m.From.Class), Node: m.Node, Size: m.From.Size}
+	if m.Size != "" {
+		if m.To.Size, err = resource.ParseQuantity(m.Size); err != nil || m.To.Size.Sign() <= 0 {
+			return false, fmt.Errorf("--size %.40q is not a size such as 10Gi", m.Size)
+		}
+	}
+	nodes, err := m.API.Nodes().All(ctx)
+	if err != nil {
+		return false, err
+	}
+	for _, name := range []string{m.Node, m.FromNode} {
+		if name != "" && !slices.ContainsFunc(nodes, func(n corev1.Node) bool { return n.Name == name }) {
+			return false, fmt.Errorf("there is no node %q; see kubectl get nodes", name)
+		}
+	}
+	if m.Node != "" {
+		nodes = slices.DeleteFunc(nodes, func(n corev1.Node) bool { return n.Name != m.Node })
+	}
+	there := m.Node == "" || reaches(&nodes[0], old) && !isUnplacedPath(old)
+	sized := m.To.Size.Equal(m.From.Size) || m.To.Size.Equal(*claim.Spec.Resources.Requests.Storage())
+	if there && sized && m.To.Class == m.From.Class {
+		fmt.Fprintf(m.Stdout, "The volume %s of the claim %s/%s is of that class, and can be used there, already.\n",
+			old.Name, m.Namespace, m.Claim)
+		return false, nil
+	}
+	if err := m.planPlacement(ctx, old); err != nil {
+		return false, err
+	}
+	return true, m.checkTarget(ctx, old, nodes)
+}
+
+func endOf(pv *corev1.PersistentVolume) end {
+	return end{Volume: pv.Name, Class: pv.Spec.StorageClassName, Size: *pv.Spec.Capacity.Storage()}
+}
+
+func checkMovable(claim *corev1.PersistentVolumeClaim) error {
+	switch owner := metav1.GetControllerOf(claim); {
+	case claim.DeletionTimestamp != nil:
+		return errors.New("the claim is being deleted")
+	case claim.Status.Phase != corev1.ClaimBound:
+		return errors.New("the claim is not Bound, so it has no data; delete it, and make it again with the other class")
+	case owner != nil && owner.Kind == "Pod":
+		return fmt.Errorf("the claim is ephemeral, and ends with the pod %s", owner.Name)
+	}
+	for _, finalizer := range claim.Finalizers {
+		if finalizer != "kubernetes.io/pvc-protection" && finalizer != lockFinalizer {
+			return fmt.Errorf("the claim's finalizer %s would keep it from being replaced; "+
+				"wait for whatever set that, or remove it", finalizer)
+		}
+	}
+	return nil
+}
+
+func (m *move) planReturn(ctx context.Context) (needed bool, err error) {
+	earlier, err := m.API.Volumes().Read(ctx, m.BackTo)
+	if err != nil {
+		return false, err
+	}
+	switch ref := earlier.Spec.ClaimRef; {
+	case earlier.Name == m.From.Volume:
+		fmt.Fprintf(m.Stdout, "The claim %s/%s is bound to %s already.\n", m.Namespace, m.Claim, earlier.Name)
+		return false, nil
+	case ref == nil || ref.Namespace != m.Namespace || ref.Name != m.Claim || earlier.Annotations[policyKey] == "":
+		return false, fmt.Errorf("%s is not a volume that a move of this claim left", earlier.Name)
+	case earlier.DeletionTimestamp != nil || earlier.Spec.PersistentVolumeReclaimPolicy != retain:
+		return false, fmt.Errorf("%s is being deleted", earlier.Name)
+	}
+	m.To, m.Warm = endOf(earlier), true
+	return true, nil
+}
+
+// isUnplacedPath is true of a volume that is a different directory on every node.
+func isUnplacedPath(pv *corev1.PersistentVolume) bool {
+	return pv.Spec.HostPath != nil && pv.Spec.NodeAffinity == nil
+}
+
+// reaches goes by the labels that a volume asks to be among some values, which is all that drivers write.
+func reaches(node *corev1.Node, pv *corev1.PersistentVolume) bool {
+	if pv.Spec.NodeAffinity == nil || pv.Spec.NodeAffinity.Required == nil {
+		return true
+	}
+	return slices.ContainsFunc(pv.Spec.NodeAffinity.Required.NodeSelectorTerms, func(t corev1.NodeSelectorTerm) bool {
+		for _, need := range t.MatchExpressions {
+			if need.Operator != corev1.NodeSelectorOpIn || !slices.Contains(need.Values, node.Labels[need.Key]) {
+				return false
+			}
+		}
+		return !slices.ContainsFunc(t.MatchFields, func(need corev1.NodeSelectorRequirement) bool {
+			return !slices.Contains(need.Values, node.Name)
+		})
+	})
+}
+
+func (m *move) planPlacement(ctx context.Context, old *corev1.PersistentVolume) error {
+	users, err := m.users(ctx)
+	if err != nil {
+		return err
+	}
+	var used []string
+	for _, pod := range users {
+		m.Like = corev1.PodSpec{
+			NodeName: pod.Spec.NodeName, NodeSelector: pod.Spec.NodeSelector, Tolerations: pod.Spec.Tolerations,
+			Affinity: &corev1.Affinity{NodeAffinity: cmp.Or(pod.Spec.Affinity, &corev1.Affinity{}).NodeAffinity},
+		}
+		used = append(used, pod.Spec.NodeName)
+	}
+	if m.From.Node = m.FromNode; m.FromNode != "" || !isUnplacedPath(old) {
+		return nil
+	} else if len(slices.Compact(used)) != 1 {
+		return fmt.Errorf("the hostPath volume %s does not say which node has its data; give --from-node", old.Name)
+	}
+	m.From.Node = used[0]
+	return nil
+}
+
+func (m *move) checkTarget(ctx context.Context, old *corev1.PersistentVolume, nodes []corev1.Node) error {
+	if m.To.Class == "" {
+		return fmt.Errorf("the volume %s has no class; give --to-class", old.Name)
+	}
+	class, err := m.API.Classes().Read(ctx, m.To.Class)
+	if err != nil {
+		return fmt.Errorf("%w; give --to-class one from kubectl get storageclass", err)
+	}
+	encrypted, err := m.wasEncrypted(ctx, old)
+	switch {
+	case err != nil:
+		return err
+	case encrypted && !encrypts(class.Parameters) && !m.AllowPlaintext:
+		return fmt.Errorf("the volume is encrypted, and the class %s is not; give --allow-plaintext if that is meant", class.Name)
+	case m.isRaw() && m.To.Size.Cmp(m.From.Size) < 0:
+		return fmt.Errorf("a raw volume of %s does not fit in %s", &m.From.Size, &m.To.Size)
+	}
+	if err := m.checkRoom(ctx, class, nodes); err != nil {
+		return err
+	}
+	dryRun := metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}}
+	if _, err := m.claims().Create(ctx, m.draftClaim(), dryRun); err != nil {
+		return fmt.Errorf("the cluster would refuse the claim for the new volume: %w", err)
+	}
+	if err := m.findImage(ctx); err != nil {
+		return err
+	}
+	if _, err := m.pods().Create(ctx, m.receiver(finalPass, "192.0.2.1"), dryRun); err != nil {
+		return fmt.Errorf("the cluster would refuse the pods that copy, which must be root to keep files' owners; "+
+			"allow the baseline Pod Security level in the namespace for the time of the move: %w", err)
+	}
+	return nil
+}
+
+func (m *move) isRaw() bool {
+	return m.Saved.Spec.VolumeMode != nil && *m.Saved.Spec.VolumeMode == corev1.PersistentVolumeBlock
+}
+
+// wasEncrypted asks the class too, since other drivers leave no sign in a volume's attributes.
+func (m *move) wasEncrypted(ctx context.Context, pv *corev1.PersistentVolume) (bool, error) {
+	if attributes := cmp.Or(pv.Spec.CSI, &corev1.CSIPersistentVolumeSource{}).VolumeAttributes; encrypts(attributes) {
+		return true, nil
+	} else if m.From.Class == "" {
+		return false, nil
+	}
+	class, err := m.API.Classes().Find(ctx, m.From.Class)
+	return class != nil && encrypts(class.Parameters), err
+}
+
+// encrypts knows Hawser's key, which many drivers share, Portworx's "secure", and the likes of "disk-encryption-kms-key".
+func encrypts(parameters map[string]string) bool {
+	for key, value := range parameters {
+		key, value = strings.ToLower(strings.TrimSpace(key)), strings.ToLower(strings.TrimSpace(value))
+		off := slices.Contains([]string{"", "false", "no", "off", "0"}, value)
+		if !off && (key == "encrypted" || key == "secure" || strings.Contains(key, "encryption")) {
+			return true
+		}
+	}
+	return false
+}
+
+// checkRoom can judge only a class whose driver publishes its capacity. Otherwise the new claim's events say.
+func (m *move) checkRoom(ctx context.Context, class *storagev1.StorageClass, nodes []corev1.Node) error {
+	capacities, err := kube.In[storagev1.CSIStorageCapacity](m.API.Storage, "csistoragecapacities", "").All(ctx)
+	known, most := false, int64(0)
+	for _, c := range capacities {
+		if c.StorageClassName != class.Name {
+			continue
+		}
+		known = true
+		selector, err := metav1.LabelSelectorAsSelector(c.NodeTopology)
+		if err == nil && slices.ContainsFunc(nodes, func(n corev1.Node) bool { return selector.Matches(labels.Set(n.Labels)) }) {
+			most = max(most, cmp.Or(c.MaximumVolumeSize, c.Capacity, &resource.Quantity{}).Value())
+		}
+	}
+	if known && most < m.To.Size.Value() {
+		return fmt.Errorf("the class %s has room for %s on %s, and the volume needs %s; make room, or give a smaller --size",
+			class.Name, bounded.Size(most), cmp.Or(m.Node, "its emptiest node"), &m.To.Size)
+	}
+	return err
+}
+
+// describe prints the plan.
+func (m *move) describe(ctx context.Context) error {
+	users, err := m.users(ctx)
+	if err != nil {
+		return err
+	}
+	side := func(e end) string {
+		text := fmt.Sprintf("%s, %s, class %s", cmp.Or(e.Volume, "a new volume"), &e.Size, cmp.Or(e.Class, "none"))
+		return strings.TrimSuffix(text+", on "+e.Node, ", on ")
+	}
+	fmt.Fprintf(m.Stdout, "The claim %s/%s moves\n  from %s\n  to   %s\n", m.Namespace, m.Claim, side(m.From), side(m.To))
+	step := func(done bool, format string, args ...any) {
+		fmt.Fprintf(m.Stdout, "  [%s] %s\n", map[bool]string{false: " ", true: "x"}[done], fmt.Sprintf(format, args...))
+	}
+	wait := "wait until no pod has the claim"
+	if len(users) > 0 {
+		wait += ": " + howToStop(users)
+	}
+	if m.Asked.BackTo != "" {
+		step(m.Copied, "%s", wait)
+		step(false, "bind the claim to %s as that was left: later writes stay on %s", m.To.Volume, m.From.Volume)
+	} else {
+		if m.readableInUse() {
+			step(m.Warm, "copy the data, while its pods run")
+			step(m.Locked, "%s", wait)
+		} else {
+			step(m.Warm, "%s", wait)
+			step(m.Warm, "copy the data, which no second pod may read before then")
+		}
+		step(m.Copied, "keep pods off the claim, copy what has changed, and verify it")
+		step(false, "make the claim again on the new volume, and retain the old one")
+	}
+	if !m.Apply {
+		fmt.Fprintln(m.Stdout, "Nothing was changed. Add --apply to do this.")
+	}
+	return nil
+}

@@ -1,0 +1,65 @@
+package main
+
+import (
+	"context"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+
+	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/move"
+	"github.com/hawser-csi/hawser/internal/kube"
+)
+
+func moveCommand() *cobra.Command {
+	run := move.Command{Stdout: os.Stdout, Stderr: os.Stderr, Terminal: term.IsTerminal(int(os.Stderr.Fd()))}
+	cmd := &cobra.Command{
+		Use:   "move CLAIM",
+		Short: "Move a claim's data to another class or node",
+		Long: `Copy a claim's data from any driver's volume to a new one, and bind a claim of the same name to that.
+Most of it is copied while the claim's pods run. The old volume is kept.
+
+By default nothing is changed, and the plan is printed. A move can be interrupted, and run again.`,
+		Example: `  kubectl hawser move data-db-0 --to-class hawser-ceph         # print the plan
+  kubectl hawser move data-db-0 --to-node node2 --apply        # move a local volume
+  kubectl hawser move data-db-0 --abort                        # give up a move that is under way
+  kubectl hawser move data-db-0 --back-to pvc-1234 --apply     # return to the old volume`,
+		Args: cobra.ExactArgs(1),
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&run.Class, "to-class", "", "the `class` of the new volume (default: the old one's)")
+	flags.StringVar(&run.Node, "to-node", "", "the `node` on which to make the new volume")
+	flags.StringVar(&run.Size, "size", "", "the `size` of the new volume (default: the old one's)")
+	flags.StringVar(&run.FromNode, "from-node", "", "the `node` that has the data of a hostPath volume")
+	flags.StringVar(&run.BackTo, "back-to", "", "bind the claim to this `volume`, which a move left, and copy nothing")
+	flags.BoolVar(&run.AllowPlaintext, "allow-plaintext", false, "move an encrypted volume to a class that is not")
+	flags.BoolVar(&run.Apply, "apply", false, "make the move, or go on with it")
+	flags.BoolVar(&run.Abort, "abort", false, "give up the move that is under way")
+	flags.BoolVar(&run.Checksum, "checksum", false, "compare every file's data in the final pass, whatever its times")
+	flags.BoolVar(&run.Privileged, "privileged", false, "copy in privileged pods, for SELinux and trusted.* attributes")
+	flags.StringVar(&run.Image, "image", "", "the `image` of the pods that copy (default: that of Hawser's pods)")
+	for _, other := range []string{"to-class", "to-node", "size", "from-node"} {
+		cmd.MarkFlagsMutuallyExclusive("back-to", other)
+	}
+	connection := connectionFlags(cmd, true)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		config, err := connection.ClientConfig()
+		if err != nil {
+			return err
+		}
+		if run.Namespace, _, err = connection.Namespace(); err != nil {
+			return err
+		}
+		if run.API, err = kube.Connect(config); err != nil {
+			return err
+		}
+		run.Claim = strings.TrimPrefix(strings.TrimPrefix(args[0], "pvc/"), "persistentvolumeclaim/")
+		ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGTERM, os.Interrupt)
+		context.AfterFunc(ctx, stop) // a second signal ends the process at once
+		return run.Run(ctx)
+	}
+	return cmd
+}

@@ -1,0 +1,57 @@
+// Package mover is what `kubectl hawser move` and the pods that it starts tell each other.
+package mover
+
+import (
+	"crypto/ed25519"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/pem"
+	"fmt"
+	"time"
+)
+
+// Port is where the pod that has the old volume listens.
+const Port = 9828
+
+// Progress is one line of the receiving pod's log, in JSON.
+type Progress struct {
+	// Done and Total are bytes of the source. A final pass does not measure Total.
+	Done  int64 `json:"done"`
+	Total int64 `json:"total"`
+	// Copied is how many bytes differed.
+	Copied int64 `json:"copied"`
+}
+
+const keyName = "hawser-mover"
+
+// NewKey returns a certificate and its key in PEM. Both pods of one move have it, and trust no other.
+func NewKey() ([]byte, error) {
+	public, private, err := ed25519.GenerateKey(nil)
+	if err != nil {
+		return nil, err
+	}
+	// It ends with its move, and no node's clock should matter.
+	self := &x509.Certificate{DNSNames: []string{keyName}, NotBefore: time.Unix(0, 0), NotAfter: time.Unix(1<<37, 0)}
+	certificate, err := x509.CreateCertificate(rand.Reader, self, self, public, private)
+	if err != nil {
+		return nil, err
+	}
+	secret, err := x509.MarshalPKCS8PrivateKey(private)
+	text := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate})
+	return append(text, pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: secret})...), err
+}
+
+// TLS returns the configuration of either end, given what NewKey made.
+func TLS(key []byte) (*tls.Config, error) {
+	pair, err := tls.X509KeyPair(key, key)
+	if err != nil {
+		return nil, fmt.Errorf("the move's key: %w", err)
+	}
+	trusted := x509.NewCertPool()
+	trusted.AddCert(pair.Leaf)
+	return &tls.Config{
+		MinVersion: tls.VersionTLS13, Certificates: []tls.Certificate{pair}, DynamicRecordSizingDisabled: true,
+		ServerName: keyName, RootCAs: trusted, ClientCAs: trusted, ClientAuth: tls.RequireAndVerifyClientCert,
+	}, nil
+}

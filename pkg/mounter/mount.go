@@ -110,7 +110,9 @@ func (d *disk) mount(ctx context.Context, id DeviceID, fsType, target, options s
 	}
 	log := followKernelLog()
 	defer log.close()
-	_, err := command.Command{Name: "mount", Limit: mkfsLimit, Args: []string{
+	// Since util-linux 2.39 mount prefers fsconfig(2), which takes no value over 255 bytes and logs no refusal.
+	classic := []string{"LIBMOUNT_FORCE_MOUNT2=always"}
+	_, err := command.Command{Name: "mount", Limit: mkfsLimit, Env: classic, Args: []string{
 		"--no-mtab", "--no-canonicalize", "--internal-only", "--types", fsType, "--options", options, mode, "--source", d.path, "--target", target,
 	}}.Run(ctx)
 	if err == nil {

@@ -26,8 +26,9 @@ func TestExamplesAreValid(t *testing.T) {
 		check(t, err)
 		drivers[name] = d
 		for _, keys := range parsed.Stores {
-			if store, _ := open(t, keys); is[backends.Modifier](store) {
-				modifiers = append(modifiers, store.(backends.Modifier))
+			store, _ := open(t, keys)
+			if modifier, ok := store.(backends.Modifier); ok {
+				modifiers = append(modifiers, modifier)
 			}
 		}
 	}

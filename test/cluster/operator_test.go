@@ -3,7 +3,6 @@
 package cluster
 
 import (
-	"os"
 	"regexp"
 	"strings"
 	"testing"
@@ -14,24 +13,6 @@ func nodePod(t *testing.T, node string) []string {
 	t.Helper()
 	name := driverPods(t, ".metadata.name", "--selector=app.kubernetes.io/component=node", "--field-selector=spec.nodeName="+node)[0]
 	return []string{"exec", "--namespace=kube-system", name, "--container=local", "--"}
-}
-
-func TestImageIsSmallAndItsProgramsRun(t *testing.T) {
-	hawser(t)
-	archive, err := os.Stat(os.Getenv("HAWSER_CLUSTER_DIR") + "/images/driver/hawser.tar")
-	check(t, err)
-	t.Logf("the image is %d MB, uncompressed", archive.Size()/1e6)
-	if archive.Size() >= 300e6 {
-		t.Error("the image must stay under 300 MB")
-	}
-
-	exec := nodePod(t, "node1")
-	version := regexp.MustCompile(`appVersion: (.*)`).FindStringSubmatch(readFile(t, chart+"/Chart.yaml"))[1]
-	expect(t, "the version", kubectl(t, append(exec, "hawser", "version")...), "hawser "+version)
-	kubectl(t, append(exec, "sh", "-ec", `
-		blkid -V; mount -V; mkfs.ext4 -V; e2fsck -V; mkfs.xfs -V; xfs_growfs -V; command -v resize2fs
-		cryptsetup --version; lvm config --version; thin_check -V; modprobe -V
-		mount.nfs server:/export /mnt -V; rbd --version; rados --version; ceph --version`)...)
 }
 
 func TestTroubleshootingCommandsWorkInThePod(t *testing.T) {

@@ -7,7 +7,7 @@ cd "$REPO"
 name=docker.io/library/hawser:$(sed -n 's/^appVersion: //p' deploy/helm/hawser/Chart.yaml)
 
 go build -o "$WORK/bin/" ./cmd/kubectl-hawser
-go list -deps ./cmd/hawser >/dev/null # fetches the modules, which the build's container may not
+go list -deps ./cmd/hawser... >/dev/null # fetches the modules, which the build's container may not
 build_dockerfile -t "$name"
 rm -rf "$WORK/images/driver"
 save_image driver "$name"

@@ -14,8 +14,9 @@ install_kubernetes() {
 # an environment that points at this machine's Go, which build_dockerfile mounts.
 build_base_images() {
   local container
-  unshare --mount mmdebstrap --quiet --variant=apt --hook-dir=/usr/share/mmdebstrap/hooks/merged-usr \
-    --dpkgopt='path-exclude=/usr/share/'{doc,info,locale,man}'/*' bookworm "$WORK/debian.tar" >/dev/null
+  unshare --mount mmdebstrap --quiet --variant=apt --dpkgopt=force-unsafe-io \
+    --dpkgopt='path-exclude=/usr/share/'{doc,info,locale,man}'/*' --dpkgopt='path-include=/usr/share/doc/*/copyright' \
+    trixie "$WORK/debian.tar" >/dev/null
   container=$(buildah from scratch)
   buildah add -q "$container" "$WORK/debian.tar" /
   rm "$WORK/debian.tar"
@@ -23,12 +24,13 @@ build_base_images() {
   buildah commit -q --rm "$container" localhost/debian:dev >/dev/null
 
   container=$(buildah from --pull-never localhost/debian:dev)
-  buildah config --env PATH=/host/go/bin:/usr/bin --env GOMODCACHE=/host/modules --env GOCACHE=/host/cache --env GOPROXY=off "$container"
+  buildah config --env PATH=/host/go/bin:/usr/bin --env GOMODCACHE=/host/modules --env GOCACHE=/host/cache \
+    --env GOPROXY=off "$container"
   buildah commit -q --rm "$container" localhost/golang:dev >/dev/null
 }
 
 # The slow half of the driver's image. Its layers are kept for image.sh.
-build_runtime_stage() { build_dockerfile --target runtime -t localhost/hawser-runtime:dev; }
+build_tools_stage() { build_dockerfile --target tools -t localhost/hawser-tools:dev; }
 
 module() { go list -m -f "{{.$1}}" "github.com/kubernetes-csi/$2"; }
 
@@ -68,7 +70,7 @@ debian_images() {
   "$REPO/scripts/need-packages" "The test cluster" buildah busybox-static containerd containernetworking-plugins \
     iproute2 iptables mmdebstrap openssl procps runc
   once build_base_images
-  once build_runtime_stage "$REPO/Dockerfile" "$WORK/stamps/build_base_images"
+  once build_tools_stage "$REPO"/{Dockerfile,deploy/image/*} "$WORK/stamps/build_base_images"
 }
 
 downloads() { both conda_tools -- debian_images; }

@@ -2,13 +2,15 @@
 export PATH := $(PATH):/usr/local/go/bin:/usr/sbin:/sbin
 
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
+BIN := bin
 HOST_PACKAGES := util-linux mount e2fsprogs xfsprogs
 
 .PHONY: build run test lint bench bench-lab lab test-lab test-lab-brief manifests cluster-setup cluster-up cluster-test cluster-down test-cluster test-e2e
-.PHONY: pods-up pods-test test-pods
+.PHONY: pods-up pods-test test-pods bench-cluster test-arm64
 
 build:
-	CGO_ENABLED=0 go build -trimpath -ldflags '-s -w -X github.com/hawser-csi/hawser/internal/base/version.release=$(VERSION)' -o bin/ $(or $(PROGRAMS),./cmd/...)
+	CGO_ENABLED=0 go build -trimpath -ldflags '-s -w -X github.com/hawser-csi/hawser/internal/base/version.release=$(VERSION)' \
+		-o $(BIN)/ $(or $(PROGRAMS),./cmd/...)
 
 run:
 	@scripts/need-packages "Running the driver" $(HOST_PACKAGES)
@@ -18,6 +20,12 @@ run:
 test:
 	@scripts/need-packages "make test" $(HOST_PACKAGES) strace btrfs-progs
 	go test -timeout 20m $(TESTFLAGS) ./...
+
+# In a user namespace the tests are not root, so those that would start this machine's programs on real mounts skip.
+test-arm64:
+	@scripts/need-packages "make test-arm64" qemu-user
+	CI= CGO_ENABLED=0 GOARCH=arm64 go test -trimpath -vet=off -exec 'unshare --user qemu-aarch64' $(TESTFLAGS) \
+		./cmd/... ./internal/... ./pkg/...
 
 # The linter's cache keeps absolute paths, so one shared with another clone defeats the exclusions.
 lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/bin/.lint-cache
@@ -56,6 +64,10 @@ cluster-up: cluster-setup
 
 cluster-test:
 	go test -tags cluster -exec $(CLUSTER)/run.sh -count 1 -parallel 8 -timeout 25m $(TESTFLAGS) ./test/cluster
+
+bench-cluster: cluster-setup
+	$(CLUSTER)/with-cluster.sh $(MAKE) --no-print-directory cluster-test \
+		TESTFLAGS="-v -run NoTest -bench '$(or $(BENCH),.)' -benchtime 1x -timeout 2h"
 
 cluster-down:
 	$(CLUSTER)/down.sh

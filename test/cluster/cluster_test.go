@@ -52,7 +52,7 @@ func try(stdin, program string, args ...string) (string, error) {
 }
 
 // run is try for a program that must succeed.
-func run(t *testing.T, stdin, program string, args ...string) string {
+func run(t testing.TB, stdin, program string, args ...string) string {
 	t.Helper()
 	out, err := try(stdin, program, args...)
 	if err != nil {
@@ -61,20 +61,20 @@ func run(t *testing.T, stdin, program string, args ...string) string {
 	return out
 }
 
-func kubectl(t *testing.T, args ...string) string {
+func kubectl(t testing.TB, args ...string) string {
 	t.Helper()
 	return run(t, "", "kubectl", args...)
 }
 
 // onNode runs a shell script on a node.
 // A native one has its own /var/lib, /var/log and /run; the rest is this machine's.
-func onNode(t *testing.T, node, script string) string {
+func onNode(t testing.TB, node, script string) string {
 	t.Helper()
 	return run(t, "", "scripts/on.sh", node, "sh", "-ec", script)
 }
 
 // eventually waits until condition gives no error.
-func eventually(t *testing.T, condition func() error) {
+func eventually(t testing.TB, condition func() error) {
 	t.Helper()
 	for deadline := time.Now().Add(patience); ; time.Sleep(patience / 240) {
 		err := condition()
@@ -98,7 +98,7 @@ func prints(pattern string, args ...string) func() error {
 	}
 }
 
-func expect(t *testing.T, what, got, want string) {
+func expect(t testing.TB, what, got, want string) {
 	t.Helper()
 	if got != want {
 		t.Fatalf("%s: got %q, want %q", what, got, want)
@@ -118,7 +118,7 @@ func driverLogs(tail int) (string, error) {
 }
 
 // expectNoDenials fails if a sidecar has logged that the chart's RBAC rules refused it something.
-func expectNoDenials(t *testing.T) {
+func expectNoDenials(t testing.TB) {
 	t.Helper()
 	logs, err := driverLogs(-1)
 	if err != nil {
@@ -129,14 +129,14 @@ func expectNoDenials(t *testing.T) {
 	}
 }
 
-func check(t *testing.T, err error) {
+func check(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
 	}
 }
 
-func number(t *testing.T, text string) int {
+func number(t testing.TB, text string) int {
 	t.Helper()
 	n, err := strconv.Atoi(text)
 	if err != nil {
@@ -145,13 +145,13 @@ func number(t *testing.T, text string) int {
 	return n
 }
 
-func driverPods(t *testing.T, field string, flags ...string) []string {
+func driverPods(t testing.TB, field string, flags ...string) []string {
 	t.Helper()
 	return strings.Fields(kubectl(t, append([]string{"get", "pods", "--namespace=kube-system",
 		"--selector=app.kubernetes.io/name=hawser", "--output=jsonpath={.items[*]" + field + "}"}, flags...)...))
 }
 
-func uninstall(t *testing.T, program string, args ...string) {
+func uninstall(t testing.TB, program string, args ...string) {
 	t.Helper()
 	run(t, "", program, args...)
 	eventually(t, prints(`^$`, "get", "pods", "--namespace=kube-system",

@@ -12,11 +12,11 @@ import (
 
 // namespace is one test's place in the cluster. Its methods fail that test.
 type namespace struct {
-	t    *testing.T
+	t    testing.TB
 	name string
 }
 
-func newNamespace(t *testing.T) namespace {
+func newNamespace(t testing.TB) namespace {
 	t.Helper()
 	ns := namespace{t, "test-" + strings.ToLower(rand.Text()[:8])}
 	kubectl(t, "create", "namespace", ns.name)
@@ -94,7 +94,11 @@ func (c claim) mode() string {
 
 func (ns namespace) claim(c claim) {
 	ns.t.Helper()
-	ns.apply(`
+	ns.apply("%s", c.manifest())
+}
+
+func (c claim) manifest() string {
+	return fmt.Sprintf(`
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata: {name: %s}
@@ -127,6 +131,10 @@ type pod struct {
 // create creates a pod and does not wait for it.
 func (ns namespace) create(p pod) {
 	ns.t.Helper()
+	ns.apply("%s", p.manifest())
+}
+
+func (p pod) manifest() string {
 	selector, use := "{}", "volumeMounts: [{name: data, mountPath: /data}]"
 	if p.node != "" {
 		selector = "{kubernetes.io/hostname: " + p.node + "}"
@@ -134,7 +142,7 @@ func (ns namespace) create(p pod) {
 	if p.block {
 		use = "volumeDevices: [{name: data, devicePath: /data}]"
 	}
-	ns.apply(`
+	return fmt.Sprintf(`
 apiVersion: v1
 kind: Pod
 metadata: {name: %s}

@@ -23,7 +23,7 @@ func prepareFlex() error {
 }
 
 // startFlex starts the array that testdata/values.yaml names, and gives each node an SDC.
-func startFlex(t *testing.T) *scaleiosim.Array {
+func startFlex(t testing.TB) *scaleiosim.Array {
 	array := scaleiosim.Start(t, scaleiosim.Options{Listen: "10.0.0.254:8443"})
 	data, err := json.Marshal(array.Secrets())
 	check(t, err)

@@ -343,6 +343,10 @@ func (a *app) remove(ns namespace) {
 		}
 		return err
 	})
+	ns.removeClaims()
+}
+
+func (ns namespace) removeClaims() {
 	ns.remove("volumesnapshots,persistentvolumeclaims", "--all")
 	ns.remove("persistentvolumes", "--selector=namespace="+ns.name)
 }

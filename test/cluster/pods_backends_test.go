@@ -98,11 +98,11 @@ func exportLUNs(t *testing.T, _ round) func() []string {
 	return nil
 }
 
-func describeLUN(ns namespace, c claim) {
+func describeLUN(ns namespace, c claim, attributes ...string) {
 	ns.t.Helper()
 	describeVolume(ns, c, fmt.Sprintf(`{driver: csi.hawser.io, volumeHandle: %s-%s, fsType: ext4, volumeAttributes:
-    {backend: iscsi, targetPortal: 192.0.2.1, portals: 198.51.100.1, iqn: %q, lun: "%d"}}`,
-		ns.name, c.name, staticIQN, staticLUNs[c.name]))
+    {backend: iscsi, targetPortal: 192.0.2.1, portals: 198.51.100.1, iqn: %q, lun: "%d", %s}}`,
+		ns.name, c.name, staticIQN, staticLUNs[c.name], strings.Join(attributes, ", ")))
 }
 
 func hostOf(t *testing.T, node string) sim.Host {

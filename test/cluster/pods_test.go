@@ -20,24 +20,32 @@ var (
 )
 
 func TestPods(t *testing.T) {
-	names := strings.Fields(*chosen)
-	for _, name := range names {
-		named := func(b backend) bool { return b.name == name }
-		if !slices.ContainsFunc(rounds, func(r round) bool { return slices.ContainsFunc(r.backends, named) }) {
-			t.Fatalf("there is no backend %q; testdata/stores has a file for each", name)
-		}
-	}
-	var due []round
+	names, lostNodes := strings.Fields(*chosen), backend{name: "failover"}
+	known := []string{lostNodes.name}
 	for _, r := range rounds {
-		r.backends = slices.DeleteFunc(slices.Clone(r.backends), func(b backend) bool {
-			return len(names) > 0 && !slices.Contains(names, b.name) || !b.due(t)
-		})
-		if len(r.backends) > 0 {
-			due = append(due, r)
+		for _, b := range r.backends {
+			known = append(known, b.name)
 		}
 	}
+	for _, name := range names {
+		if !slices.Contains(known, name) {
+			t.Fatalf("there is no backend %q; choose among %v", name, known)
+		}
+	}
+	leftOut := func(b backend) bool { return len(names) > 0 && !slices.Contains(names, b.name) || !b.due(t) }
+	due := slices.Clone(rounds)
+	for i, r := range due {
+		due[i].backends = slices.DeleteFunc(slices.Clone(r.backends), leftOut)
+	}
+	failoverDue := !leftOut(lostNodes)
+
 	for _, r := range due {
-		t.Run(r.name, r.run)
+		if len(r.backends) > 0 {
+			t.Run(r.name, r.run)
+		}
+	}
+	if failoverDue && t.Run(lostNodes.name, failover) {
+		check(t, os.WriteFile(lostNodes.mark(), nil, 0o644))
 	}
 }
 
@@ -109,14 +117,7 @@ func (r round) run(t *testing.T) {
 		s.take(t, slices.DeleteFunc(slices.Clone(apps), func(a *app) bool { return a.passed < i && !s.always }))
 	}
 	t.Run("nothing is left", func(t *testing.T) {
-		eventually(t, func() error {
-			found, err := servers.leftovers()
-			if found != "" {
-				return errors.Join(err, errors.New("left behind:\n"+found))
-			}
-			return err
-		})
-		expectNoDenials(t)
+		servers.expectNothingLeft(t)
 		for _, a := range apps {
 			if a.passed == len(steps) && !t.Failed() {
 				check(t, os.WriteFile(a.mark(), nil, 0o644))
@@ -160,8 +161,8 @@ func (r round) restartKubelet(t *testing.T) { run(t, "", "scripts/restart-kubele
 func (r round) reboot(t *testing.T) {
 	// kubelet and containerd do not sync all that they need afterwards.
 	onNode(t, r.home, "sync --file-system / /opt/node")
-	run(t, "", "scripts/power.sh", r.home, "off")
-	run(t, "", "scripts/power.sh", r.home, "on")
+	run(t, "", "scripts/fault.sh", r.home, "power-off")
+	run(t, "", "scripts/fault.sh", r.home, "power-on")
 }
 
 // restartDriver replaces the pods of the component "node" or "controller".
@@ -198,8 +199,19 @@ func (s servers) leftovers() (string, error) {
 	return found, err
 }
 
+func (s servers) expectNothingLeft(t *testing.T) {
+	eventually(t, func() error {
+		found, err := s.leftovers()
+		if found != "" {
+			return errors.Join(err, errors.New("left behind:\n"+found))
+		}
+		return err
+	})
+	expectNoDenials(t)
+}
+
 // expectTraces shows that an empty list means something, and that the backend is used in the way that its name says.
-func (a *app) expectTraces(t *testing.T, found string) {
+func (a *app) expectTraces(t testing.TB, found string) {
 	traces := []string{`api: persistentvolume/`, a.round.home + `: in use `, a.round.home + `: record `}
 	traces = append(traces, a.traces...)
 	if a.can(moves) {

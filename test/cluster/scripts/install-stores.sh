@@ -13,5 +13,5 @@ values=()
 for name in common "$@"; do values+=(--values "$name.yaml"); done
 in_net helm upgrade --install --reset-values hawser "$REPO/deploy/helm/hawser" --namespace kube-system \
   "${values[@]}" >/dev/null
-kubectl --namespace kube-system rollout status --timeout=15m \
-  daemonset/hawser-node statefulset/hawser-controller >/dev/null
+kubectl --namespace kube-system rollout status --timeout=15m daemonsets,statefulsets,deployments \
+  --selector app.kubernetes.io/name=hawser >/dev/null

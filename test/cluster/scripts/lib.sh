@@ -8,6 +8,7 @@ REPO=${HERE%/test/cluster/scripts}
 # with directories of their own, so neither can be there.
 WORK=$(realpath -m "${HAWSER_CLUSTER_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/hawser/cluster}")
 STATE=$WORK/state
+API=10.96.0.1 # ClusterIP of the "kubernetes" Service. The API server owns it, so no kube-proxy is needed.
 export HAWSER_CLUSTER_DIR=$WORK PATH=$WORK/bin:$PATH KUBECONFIG=$STATE/admin.conf KUBECACHEDIR=$STATE/kubecache
 
 die() {
@@ -57,6 +58,14 @@ stop_daemon() {
   pid=$(on "$1" cat "/run/$2.pid")
   on "$1" kill "-$3" "$pid"
   retry 120 on "$1" test ! -e "/proc/$pid"
+}
+
+# start_controller_manager GRACE: a node that is silent for GRACE counts as unreachable.
+start_controller_manager() {
+  cd "$STATE"
+  daemon control kube-controller-manager --kubeconfig admin.conf --leader-elect=false --secure-port 0 \
+    --root-ca-file api.crt --service-account-private-key-file sa.key --flex-volume-plugin-dir /run/flex \
+    --node-monitor-grace-period "$1"
 }
 
 start_kubelet() {

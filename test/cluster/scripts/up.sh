@@ -4,7 +4,6 @@
 # The boxes are wired only to each other, so no traffic can leave. Logs: $STATE/BOX/*.log.
 # With --guests, node1 and node2 are lab guests, which guests.sh adds, and the native nodes are node4 and node5.
 . "$(dirname "$0")/lib.sh"
-API=10.96.0.1 # ClusterIP of the "kubernetes" Service. The API server owns it, so no kube-proxy is needed.
 
 [ -d /sys/fs/cgroup/memory ] || die "the test cluster needs a host with cgroup v1, alone or hybrid"
 case ${1:-} in
@@ -59,6 +58,8 @@ user admin system:masters admin.conf
 for node in "${natives[@]}" "${guests[@]}"; do user "system:node:$node" system:nodes "$node.conf"; done
 
 box control
+# A cgroup competes for the processors as one program does, and this one will also hold three machines and their servers.
+[ ${#guests[@]} = 0 ] || echo 4096 >"$(grep -E '^/sys/fs/cgroup/cpu[,/]' control/cgroups)/cpu.shares"
 on control sh -ec "
   ip addr add $API/32 dev lo
   ip link add boxes up type bridge
@@ -123,9 +124,7 @@ done
 load_images tools
 
 retry 240 kubectl get --raw /readyz
-daemon control kube-controller-manager --kubeconfig admin.conf --leader-elect=false --secure-port 0 \
-  --root-ca-file api.crt --service-account-private-key-file sa.key --flex-volume-plugin-dir /run/flex \
-  --node-monitor-grace-period "${HAWSER_NODE_GRACE:-$grace}"
+start_controller_manager "$grace"
 daemon control kube-scheduler --kubeconfig admin.conf --leader-elect=false --secure-port 0
 for node in "${natives[@]}"; do start_kubelet "$node"; done
 "$HERE/image.sh"

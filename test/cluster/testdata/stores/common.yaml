@@ -5,4 +5,4 @@ stores: {local: null}
 node:
   nodeSelector: {emulated: "true"}
 controller:
-  nodeSelector: {kubernetes.io/hostname: node4}
+  nodeSelector: {emulated: "false"}

@@ -6,4 +6,5 @@ stores:
     mountOptions: [nfsvers=4.1]
     storageClass: {fsType: nfs} # without a type, kubelet ignores fsGroup
 controller:
-  nodeSelector: {kubernetes.io/hostname: node2} # it mounts the export, and this machine may have no NFS client
+  # It mounts the export, and this machine may have no NFS client.
+  nodeSelector: {emulated: "true", kubernetes.io/hostname: node2}

@@ -106,7 +106,7 @@ func (m *mapping) readOptions(options string) {
 	}
 }
 
-func (c cli) mapRequest(ctx context.Context, image string, readOnly bool) (string, error) {
+func (c cli) mapRequest(ctx context.Context, image string, readOnly bool, tuning ...string) (string, error) {
 	key, err := c.key()
 	if err != nil {
 		return "", err
@@ -123,14 +123,17 @@ func (c cli) mapRequest(ctx context.Context, image string, readOnly bool) (strin
 	if c.namespace != "" {
 		options += ",_pool_ns=" + c.namespace
 	}
+	for _, option := range tuning {
+		options += "," + option
+	}
 	if readOnly {
 		options += ",ro"
 	}
 	return strings.Join([]string{monitors, options, c.pool, image, "-", c.mark()}, " "), nil
 }
 
-func (c cli) mapImage(ctx context.Context, image string, readOnly bool) (*mapping, error) {
-	request, err := c.mapRequest(ctx, image, readOnly)
+func (c cli) mapImage(ctx context.Context, image string, readOnly bool, tuning ...string) (*mapping, error) {
+	request, err := c.mapRequest(ctx, image, readOnly, tuning...)
 	if err != nil {
 		return nil, err
 	}
@@ -142,6 +145,9 @@ func (c cli) mapImage(ctx context.Context, image string, readOnly bool) (*mappin
 	case errors.Is(err, syscall.ENXIO):
 		return nil, fault.Precondition.Errorf("the image has a feature that this kernel lacks; "+
 			"dmesg names it, and `rbd feature disable` removes it: %w", err)
+	case errors.Is(err, syscall.EINVAL) && len(tuning) > 0:
+		return nil, fault.Precondition.Errorf("this kernel may lack one of the mapOptions %s; dmesg names it: %w",
+			strings.Join(tuning, ","), err)
 	case errors.Is(err, syscall.EROFS):
 		return nil, fault.Precondition.Errorf("the driver needs a writable /sys: %w", err)
 	case err != nil:

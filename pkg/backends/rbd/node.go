@@ -53,7 +53,7 @@ func (c cli) connect(ctx context.Context, left *mapping, req backends.ConnectReq
 			return nil, err
 		}
 	}
-	m, err := c.mapImage(ctx, req.Handle, req.Access.ReadOnly)
+	m, err := c.mapImage(ctx, req.Handle, req.Access.ReadOnly, c.class(req.Params).mapOptions...)
 	if err != nil {
 		return nil, err
 	}

@@ -29,6 +29,8 @@ type store struct {
 	namespace string
 	dataPool  string
 	user      string
+	// mapOptions come before those of a class, and the kernel heeds the last of two.
+	mapOptions []string
 	// slots caps the Ceph programs that run at once. Long ones have their own, so that they never hold up a detach.
 	// So have leases, which must be renewed however long the queue is, and diffs, which go at their readers' pace.
 	slots, bulkSlots, leaseSlots, diffSlots flight.Slots
@@ -53,7 +55,7 @@ var _ interface {
 
 func open(env backends.Env, keys *params.Set) backends.Store {
 	keys.Required("monitors", "the Ceph monitors, as host or host:port")
-	return &store{
+	s := &store{
 		env:        env,
 		monitors:   readMonitors(keys),
 		pool:       readName(keys, "pool", "rbd"),
@@ -66,6 +68,8 @@ func open(env backends.Env, keys *params.Set) backends.Store {
 		diffSlots:  flight.NewSlots(maxPrograms, "Ceph"),
 		controller: lease.NewHolder(env.Dir),
 	}
+	s.mapOptions = s.readMapOptions(keys)
+	return s
 }
 
 func (s *store) Close() error { return s.controller.Close() }
@@ -87,8 +91,9 @@ func readUser(p *params.Set, key, fallback string) string {
 
 // class is what a StorageClass says about its volumes.
 type class struct {
-	nodeUser string
-	features []string
+	nodeUser   string
+	features   []string
+	mapOptions []string
 }
 
 // kernelFeatures are the image features that the kernel can map. Each of the last two needs the one before it.
@@ -109,7 +114,10 @@ func (s *store) class(p *params.Set) class {
 	} {
 		p.Has(key)
 	}
-	return class{nodeUser: readUser(p, "userId", s.user), features: readFeatures(p)}
+	return class{
+		nodeUser: readUser(p, "userId", s.user), features: readFeatures(p),
+		mapOptions: slices.Concat(s.mapOptions, s.readMapOptions(p)),
+	}
 }
 
 // readFeatures returns those asked for, those that they need, and the two that snapshots and clones need.

@@ -35,6 +35,8 @@ type Encryption struct {
 	// Former are tried on a device that Passphrase does not open. None of them ever encrypts one.
 	Former   []string
 	ReadOnly bool
+	// AllowDiscards shows the storage which blocks are unused.
+	AllowDiscards bool
 	// Node, if other nodes may be writing to the device too, tells this one from them.
 	Node string
 	// Image is as for a Filesystem.
@@ -102,6 +104,9 @@ func (m Mapping) open(ctx context.Context, d *disk, e Encryption) error {
 	args := []string{"open", "--type", "luks", "--disable-keyring", "--key-file", "-", d.path, string(m)}
 	if e.ReadOnly {
 		args = append(args, "--readonly")
+	}
+	if e.AllowDiscards {
+		args = append(args, "--allow-discards")
 	}
 	for _, passphrase := range append([]string{e.Passphrase}, e.Former...) {
 		if passphrase == "" {

@@ -49,7 +49,7 @@ func TestImage(t *testing.T)     { conformance.Run(t, image) }
 func TestDirectory(t *testing.T) { conformance.Run(t, directory) }
 
 func TestStorm(t *testing.T) {
-	conformance.Storm(t, image, conformance.Weather{Kills: 20, PowerCuts: true})
-	conformance.Storm(t, image, conformance.Weather{Kills: 20, PowerCuts: true, XFS: true})
+	conformance.Storm(t, conformance.Trimmed(image), conformance.Weather{Kills: 20, PowerCuts: true})
+	conformance.Storm(t, conformance.Trimmed(image), conformance.Weather{Kills: 20, PowerCuts: true, XFS: true})
 	conformance.Storm(t, directory, conformance.Weather{Kills: 20, PowerCuts: true})
 }

@@ -25,6 +25,7 @@ stores:
   local:
     backend: local
     path: /var/lib/hawser/local
+    trimEvery: 24h # gives the space of deleted files back; 0 for never
 
 # Existing storage that PersistentVolumes describe in their volumeAttributes, with no store.
 static:

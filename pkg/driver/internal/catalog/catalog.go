@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/params"
@@ -57,12 +58,23 @@ func (s *Store) open(kinds []backends.Backend, keys *params.Set) error {
 	if s.secretDir != "" && !filepath.IsAbs(s.secretDir) {
 		keys.Fail("secretDir", "%q is not an absolute path", s.secretDir)
 	}
-	s.Adapter = kinds[i].Open(s.env, keys)
+	s.Adapter, s.TrimEvery = kinds[i].Open(s.env, keys), readTrimEvery(keys)
 	if err := keys.Err(); err != nil {
 		return err
 	}
-	s.Traits = s.Adapter.Traits(params.New(nil))
-	return nil
+	if s.Traits = s.Adapter.Traits(params.New(nil)); s.TrimEvery > 0 && !s.Traits.Device {
+		keys.Fail("trimEvery", "Hawser does not mount %s volumes from a device, so it cannot trim them", s.Backend)
+	}
+	return keys.Err()
+}
+
+func readTrimEvery(keys *params.Set) time.Duration {
+	text := keys.String("trimEvery", "0")
+	every, err := time.ParseDuration(text)
+	if err != nil || every != 0 && every < time.Second {
+		keys.Fail("trimEvery", "%q is not a time of at least a second, such as 24h or 90m, or 0 for never", text)
+	}
+	return every
 }
 
 // Close closes the adapters that ask for it.

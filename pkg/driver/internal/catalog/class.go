@@ -24,7 +24,9 @@ type Class struct {
 	// Params are for the adapter to read again.
 	Params    *params.Set
 	Encrypted bool
-	ReadOnly  bool
+	// AllowDiscards lets discards through the encryption.
+	AllowDiscards bool
+	ReadOnly      bool
 	// SubPath may hold variables.
 	SubPath string
 
@@ -86,6 +88,9 @@ func (s *Store) readClass(p *params.Set) (Class, error) {
 	}
 	if c.Encrypted && !c.mayBeDevice() {
 		p.Fail("encrypted", "only volumes on a block device can be encrypted, and these are directories")
+	}
+	if c.AllowDiscards = p.Bool("allowDiscards", false); c.AllowDiscards && !c.Encrypted {
+		p.Fail("allowDiscards", `needs encrypted: "true"; other volumes pass discards on in any case`)
 	}
 	if c.mkfsOptions != "" && !c.mayBeDevice() {
 		p.Fail("mkfsOptions", "Hawser does not format these volumes")

@@ -20,6 +20,8 @@ type Store struct {
 	Adapter backends.Store
 	// Traits are those of a class with no parameters.
 	Traits backends.Traits
+	// TrimEvery is zero for a store whose filesystems are not trimmed.
+	TrimEvery time.Duration
 
 	env       backends.Env
 	stateDir  string

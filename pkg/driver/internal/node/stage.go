@@ -34,6 +34,8 @@ type StageRequest struct {
 	Device    bool
 	Encrypted bool
 	Keys      keys.Source
+	// AllowDiscards lets discards through the encryption.
+	AllowDiscards bool
 	// Node tells this node from every other that can reach the volume.
 	Node string
 }
@@ -46,6 +48,7 @@ func (r StageRequest) unlock(ctx context.Context, mapping mounter.Mapping, disk,
 	}
 	e := mounter.Encryption{
 		Passphrase: passphrases.Current, Former: passphrases.Former, ReadOnly: r.Filesystem.ReadOnly, Image: image,
+		AllowDiscards: r.AllowDiscards,
 	}
 	if r.Connect.Access.MultiNode {
 		e.Node = r.Node

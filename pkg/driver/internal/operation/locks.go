@@ -16,29 +16,50 @@ type hold struct {
 
 // Lock takes all of the keys or none, for the rest of the operation. A key that another holds is a fault.Busy:
 // to wait for it would only pile up callers that have since given up.
-func Lock(ctx context.Context, keys ...string) error { return take(hold{op: of(ctx)}, keys) }
+func Lock(ctx context.Context, keys ...string) error { return take(ctx, hold{op: of(ctx)}, keys) }
 
 // Share is Lock for a reader, which other readers do not hinder.
 func Share(ctx context.Context, keys ...string) error {
-	return take(hold{op: of(ctx), shared: true}, keys)
+	return take(ctx, hold{op: of(ctx), shared: true}, keys)
 }
 
 var errNoOperation = errors.New("a bug in Hawser asked for a lock that nothing would free; please report it")
 
-func take(want hold, keys []string) error {
+// yieldLimit is how long yielding work gets to end. It takes longer only if it is stuck in the kernel.
+const yieldLimit = 20 * time.Second
+
+func take(ctx context.Context, want hold, keys []string) error {
+	for {
+		holder, err := tryToTake(want, keys)
+		if holder == nil || holder.yielded == nil || want.op.yielded != nil {
+			return err
+		}
+		holder.cancel()
+		select {
+		case <-holder.yielded:
+		case <-ctx.Done():
+			return err
+		case <-time.After(yieldLimit):
+			return err
+		}
+	}
+}
+
+// tryToTake returns the operation that is in the way, if that is why it fails.
+func tryToTake(want hold, keys []string) (*Operation, error) {
 	r := want.op.runner
 	if r == nil {
-		return errNoOperation
+		return nil, errNoOperation
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if !r.running[want.op] {
-		return errNoOperation
+		return nil, errNoOperation
 	}
 	for _, key := range keys {
 		for _, other := range r.locks[key] {
 			if other.op != want.op && (!want.shared || !other.shared) {
-				return fault.Busy.Errorf("%s has been running on %s for %s; try again when it has finished",
+				return other.op, fault.Busy.Errorf("%s has been running on %s for %s; try again when it has finished",
 					other.op.Name, key, time.Since(other.op.Began).Round(time.Millisecond))
 			}
 		}
@@ -47,7 +68,7 @@ func take(want hold, keys []string) error {
 		r.locks[key] = append(r.locks[key], want)
 	}
 	want.op.locks = append(want.op.locks, keys...)
-	return nil
+	return nil, nil
 }
 
 func (r *Runner) unlock(op *Operation) {

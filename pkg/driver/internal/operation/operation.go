@@ -23,6 +23,8 @@ type Spec struct {
 	Detached bool
 	// Background work has no CSI caller.
 	Background bool
+	// Yielding work is cancelled by any other that wants one of its locks, which then waits for it to end.
+	Yielding bool
 	// Ended, if set, is told the outcome once the locks are free.
 	Ended func(*Operation, error)
 }
@@ -36,6 +38,8 @@ type Operation struct {
 	runner  *Runner
 	cancel  context.CancelFunc
 	secrets redactor
+	// yielded is nil unless the work is Yielding, and is closed when its locks are free.
+	yielded chan struct{}
 	// locks are the keys that it holds. The runner's mutex guards them.
 	locks []string
 

@@ -56,6 +56,9 @@ func (r *Runner) begin(ctx context.Context, spec Spec) (context.Context, *Operat
 		runner: r, subject: spec.Subject, store: spec.Store,
 	}
 	op.secrets.learn(spec.Secrets...)
+	if spec.Yielding {
+		op.yielded = make(chan struct{})
+	}
 	if spec.Detached {
 		ctx = context.WithoutCancel(ctx)
 	}
@@ -84,6 +87,9 @@ func (r *Runner) end(op *Operation) {
 	defer r.mu.Unlock()
 	r.unlock(op)
 	delete(r.running, op)
+	if op.yielded != nil {
+		close(op.yielded)
+	}
 }
 
 // Running returns the operations whose work has not ended.

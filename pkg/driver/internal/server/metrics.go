@@ -15,6 +15,7 @@ import (
 	"github.com/hawser-csi/hawser/pkg/backends/params"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/trim"
 )
 
 // metrics counts calls as they end, and looks at everything else when it is scraped. No label names a volume.
@@ -22,6 +23,7 @@ type metrics struct {
 	driver   *Driver
 	duration *prometheus.HistogramVec
 	fences   *prometheus.CounterVec
+	trims    *prometheus.CounterVec
 }
 
 var (
@@ -47,6 +49,9 @@ func newMetrics(d *Driver) *metrics {
 		fences: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "hawser_fences_total", Help: "Nodes cut off from a volume that they had not let go of.",
 		}, []string{"store"}),
+		trims: prometheus.NewCounterVec(prometheus.CounterOpts{
+			Name: "hawser_trims_total", Help: "Trims of a whole filesystem that have ended.",
+		}, []string{"store", "outcome"}),
 	}
 	for _, s := range d.catalog.Stores {
 		m.fences.WithLabelValues(s.Name) // from zero, so that the first one shows as an increase
@@ -59,9 +64,13 @@ func (m *metrics) observe(op *operation.Operation, code codes.Code) {
 	m.duration.WithLabelValues(op.Name, store, code.String()).Observe(time.Since(op.Began).Seconds())
 }
 
+func (m *metrics) observeTrim(store string, outcome trim.Outcome) {
+	m.trims.WithLabelValues(store, string(outcome)).Inc()
+}
+
 func (m *metrics) handler() http.Handler {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(m.duration, m.fences)
+	registry.MustRegister(m.duration, m.fences, m.trims)
 	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	// The registry runs its collectors side by side, so dead mounts and dead stores share one wait.
 	registry.MustRegister(scraper{m.driver, m.collectCalls}, scraper{m.driver, m.collectVolumes},

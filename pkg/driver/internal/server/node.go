@@ -81,6 +81,7 @@ func (d nodeServer) stage(ctx context.Context, req *csi.NodeStageVolumeRequest, 
 		Node:    filepath.Join(d.options.Config.Cluster, d.options.NodeName),
 		Storage: storageOf(ctx, u.Store, u.handle), Filesystem: u.access.filesystem,
 		Device: u.Traits.Device, Encrypted: u.Encrypted, Keys: u.Store.Keys(req.GetSecrets()),
+		AllowDiscards: u.AllowDiscards,
 		Connect: backends.ConnectRequest{
 			Ref: ref, Access: u.access.Access, Params: u.Params, Attachment: req.GetPublishContext(), MountFlags: u.access.filesystem.Flags,
 		},

@@ -15,6 +15,7 @@ import (
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/node"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/trim"
 	"github.com/hawser-csi/hawser/pkg/mounter"
 )
 
@@ -71,6 +72,13 @@ func (d *Driver) Serve(ctx context.Context, endpoints Endpoints) error {
 	group.Go(func() error { return server.Serve(listener) })
 	if endpoints.HTTP != "" {
 		group.Go(func() error { return d.serveHTTP(ctx, endpoints.HTTP) })
+	}
+	if d.options.Mode != ModeController {
+		trimmer := &trim.Trimmer{Runner: &d.runner, Volumes: d.node, Ended: d.metrics.observeTrim}
+		group.Go(func() error {
+			trimmer.Run(ctx, d.catalog.Stores)
+			return nil
+		})
 	}
 	if register {
 		r := registrar{name: d.options.Name, endpoint: socket}

@@ -1,0 +1,143 @@
+// Package trim gives the space of deleted files back to the stores that ask for it.
+package trim
+
+import (
+	"context"
+	"errors"
+	"hash/crc32"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"k8s.io/klog/v2"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/flight"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
+)
+
+const (
+	// maxSlots is how many parts a period has, unless they would be shorter than a second.
+	maxSlots = 96
+	// stepLimit is how long a dead device can hold up the other volumes.
+	stepLimit = time.Minute
+)
+
+// Outcome is how a volume's trim ended.
+type Outcome string
+
+// The outcomes.
+const (
+	Done        Outcome = "done"
+	Unsupported Outcome = "unsupported"
+	Failed      Outcome = "failed"
+)
+
+// Volumes are those staged on this node.
+type Volumes interface {
+	Trimmable(store string) []string
+	Trim(ctx context.Context, id string, offset int64) (next int64, err error)
+}
+
+// Trimmer trims one volume at a time. Each has a slot of its store's period, by its id and the clock. So the work is
+// spread over time and over the nodes, and a restart needs no record of it.
+type Trimmer struct {
+	Runner  *operation.Runner
+	Volumes Volumes
+	Ended   func(store string, outcome Outcome)
+
+	turn flight.Slots
+}
+
+// Run returns when ctx ends, or at once if no store asks for trims.
+func (t *Trimmer) Run(ctx context.Context, stores []*catalog.Store) {
+	t.turn = flight.NewSlots(1, "another trim")
+	var group sync.WaitGroup
+	for _, s := range stores {
+		if s.TrimEvery > 0 {
+			group.Go(func() { t.follow(ctx, s.Name, s.TrimEvery) })
+		}
+	}
+	group.Wait()
+}
+
+func (t *Trimmer) follow(ctx context.Context, store string, every time.Duration) {
+	slots := min(maxSlots, int64(every/time.Second))
+	width := int64(every) / slots
+	// due holds where to go on in each volume that has had its slot, and has not been trimmed to its end.
+	due := map[string]int64{}
+	for last := time.Now().UnixNano() / width; ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(time.Duration(width - time.Now().UnixNano()%width)):
+		}
+		now := time.Now().UnixNano() / width
+		for _, id := range t.Volumes.Trimmable(store) {
+			slotsAgo := (now%slots + slots - int64(crc32.ChecksumIEEE([]byte(id)))%slots) % slots
+			if _, begun := due[id]; !begun && slotsAgo < now-last {
+				due[id] = 0
+			}
+		}
+		last = now
+		for _, id := range slices.Sorted(maps.Keys(due)) {
+			_ = t.turn.Do(ctx, func() error { // which fails only as ctx ends
+				var yielded bool
+				if due[id], yielded = t.trim(ctx, store, id, due[id]); !yielded {
+					delete(due, id)
+				}
+				return nil
+			})
+		}
+	}
+}
+
+// trim goes on from offset until it ends, or must give way to a call.
+func (t *Trimmer) trim(ctx context.Context, store, id string, offset int64) (next int64, yielded bool) {
+	spec := operation.Spec{
+		Name: "Trim", Store: store, Subject: "volume " + id, Limit: stepLimit, Background: true, Yielding: true,
+	}
+	for ctx.Err() == nil {
+		type progress struct {
+			next   int64
+			wanted bool
+		}
+		made := make(chan progress, 1) // a step may outlive the wait for it
+		from := offset
+		err := t.Runner.Await(ctx, spec, func(ctx context.Context) error {
+			next, err := t.Volumes.Trim(ctx, id, from)
+			made <- progress{next, ctx.Err() != nil}
+			return err
+		})
+		if err != nil {
+			return offset, t.stopped(ctx, store, err)
+		}
+		step := <-made
+		if offset = step.next; offset == 0 {
+			t.Ended(store, Done)
+			return 0, false
+		} else if step.wanted {
+			break
+		}
+	}
+	return offset, true
+}
+
+// stopped reports whether a trim that met an error should go on in the next slot.
+func (t *Trimmer) stopped(ctx context.Context, store string, err error) (yielded bool) {
+	switch {
+	case errors.Is(err, fault.Busy), errors.Is(err, fault.Unavailable), ctx.Err() != nil:
+		klog.V(2).InfoS("A trim will go on later", "reason", err)
+		return true
+	case errors.Is(err, fault.NotFound):
+	case errors.Is(err, fault.Unsupported):
+		klog.V(2).InfoS("A volume cannot be trimmed", "reason", err)
+		t.Ended(store, Unsupported)
+	default:
+		klog.ErrorS(err, "A trim failed")
+		t.Ended(store, Failed)
+	}
+	return false
+}

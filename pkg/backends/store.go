@@ -98,6 +98,8 @@ type Traits struct {
 	MaxPerNode int64
 	// KeepsFormat means that the store keeps the Format of each CreateRequest.
 	KeepsFormat bool
+	// LimitsIO means that the store enforces iopsLimit and bandwidthLimitInKbps, so the driver does not read them.
+	LimitsIO bool
 	// SizeStep is the multiple to which the driver rounds sizes up. Zero means one byte.
 	SizeStep int64
 	// MinSize is the smallest volume, if that is more than one step.

@@ -3,7 +3,7 @@
 {{- $hostPaths := dict }}
 {{- /* The driver runs iscsiadm in the root of the host, or in that of the iscsid process. */}}
 {{- $iscsiRoot := and (dig "network" "iscsiadm" false $plan) (ternary "/host" "iscsid" (eq .Values.node.iscsiadmRoot "host")) | default "" }}
-{{- range $plan }}{{ $_ := set . "env" (dict "HAWSER_PROC" "/host-proc") }}{{ end }}
+{{- range $plan }}{{ $_ := set . "env" (dict "HAWSER_PROC" "/host-proc" "HAWSER_CGROUP" "/host-cgroup") }}{{ end }}
 {{- with $iscsiRoot }}{{ $_ := set $plan.network.env "HAWSER_ISCSI_ROOT" . }}{{ end -}}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -33,6 +33,7 @@ spec:
           volumeMounts:
             - {name: dev, mountPath: /dev}
             - {name: proc, mountPath: /host-proc, readOnly: true}
+            - {name: cgroup, mountPath: /host-cgroup}
             - {name: kubelet, mountPath: {{ quote $kubeletDir }}, mountPropagation: Bidirectional}
             {{- if and .iscsiadm (eq $iscsiRoot "/host") }}
             - {name: host, mountPath: /host, mountPropagation: HostToContainer}
@@ -63,6 +64,9 @@ spec:
         # To name the process that keeps a volume from being unmounted.
         - name: proc
           hostPath: {path: /proc, type: Directory}
+        # To limit a pod's I/O.
+        - name: cgroup
+          hostPath: {path: /sys/fs/cgroup, type: Directory}
         # If kubeletDir is wrong, the pod does not start and its events name the directory.
         - name: kubelet
           hostPath: {path: {{ quote $kubeletDir }}, type: Directory}

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/linux/cgroup"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/params"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
@@ -27,6 +28,8 @@ type Class struct {
 	// AllowDiscards lets discards through the encryption.
 	AllowDiscards bool
 	ReadOnly      bool
+	// Limit is for each pod that uses the volume.
+	Limit cgroup.Limit
 	// SubPath may hold variables.
 	SubPath string
 
@@ -80,6 +83,7 @@ func (s *Store) readClass(p *params.Set) (Class, error) {
 		fsType: p.String("fsType", ""), mkfsOptions: p.String("mkfsOptions", ""),
 		Encrypted: p.Bool("encrypted", false), SubPath: p.String("subPath", ""),
 	}
+	c.Limit = c.readLimit(p)
 	if s.Name == "" {
 		c.ReadOnly = p.Bool("readOnly", false)
 	}

@@ -162,6 +162,7 @@ func (n *Node) Examine(ctx context.Context, record Record, storage Storage) Repo
 	}
 	for _, target := range n.targetsOf(record.ID) {
 		report.Targets = append(report.Targets, Target{Path: target.Path, SubPath: string(target.Options.SubPath), ReadOnly: target.Options.ReadOnly})
+		volume.examineLimit(&report, target)
 		if answered {
 			_, answered = n.examineMount(ctx, &report, volume, target)
 		}

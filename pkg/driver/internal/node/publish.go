@@ -7,6 +7,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/linux/cgroup"
 	"github.com/hawser-csi/hawser/internal/linux/loop"
 	"github.com/hawser-csi/hawser/pkg/mounter"
 )
@@ -20,6 +21,9 @@ type PublishRequest struct {
 	Exclusive bool
 	SubPath   mounter.SubPath
 	Flags     mounter.Flags
+	// Limit, unless zero, is put on the cgroup of the pod.
+	Limit  cgroup.Limit
+	PodUID string
 }
 
 // Publish binds a staged volume to a target.
@@ -32,8 +36,13 @@ func (n *Node) Publish(ctx context.Context, req PublishRequest) error {
 	target := mountRecord{Volume: req.ID, Path: req.Target, Options: mountOptions{
 		Block: req.Block, ReadOnly: req.ReadOnly, Exclusive: req.Exclusive, SubPath: req.SubPath, Flags: flagsDigest(req.Flags),
 	}}
-	if done, err := n.published(ctx, volume, target); done || err != nil {
+	if target.Limit, err = volume.planLimit(ctx, req); err != nil {
 		return err
+	}
+	if done, err := n.published(ctx, volume, target); err != nil {
+		return err
+	} else if done {
+		return n.renewLimit(volume, target)
 	}
 	if volume.halted() {
 		if err := n.restart(ctx, volume, req); err != nil {
@@ -143,6 +152,9 @@ func (n *Node) bind(volume staged, target *mountRecord, flags mounter.Flags) (er
 	} else if binding.Source, err = n.attachView(volume, target); err == nil {
 		binding.Expect, err = mounter.Identify(binding.Source)
 	}
+	if err == nil {
+		err = volume.limit(*target)
+	}
 	if err != nil {
 		return err
 	}
@@ -183,6 +195,7 @@ func (n *Node) clearTarget(ctx context.Context, target mountRecord) error {
 	if err := n.unmount(ctx, target.Path, volume.connection); err != nil {
 		return err
 	}
+	n.liftLimit(volume, target)
 	if target.View != "" {
 		if err := loop.Detach(ctx, target.View, func(s loop.Status) bool { return s.Label == viewLabel(target.Path) }); err != nil {
 			return err

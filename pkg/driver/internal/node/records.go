@@ -73,7 +73,8 @@ type mountRecord struct {
 	// Options and View are a target's, and are recorded before it is mounted.
 	Options mountOptions `json:"use,omitzero"`
 	// View is the read-only loop device through which a block target sees the volume.
-	View string `json:"view,omitempty"`
+	View  string   `json:"view,omitempty"`
+	Limit podLimit `json:"limit,omitzero"`
 }
 
 // connection is what a finished stage mounted.

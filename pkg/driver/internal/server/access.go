@@ -59,6 +59,9 @@ func accessOf(ctx context.Context, c catalog.Class, capability *csi.VolumeCapabi
 	switch {
 	case a.Block && !c.Traits.Device && !c.Traits.RawBlock:
 		return a, fault.Unsupported.Errorf("these %s volumes are directories, so they cannot be raw block volumes", c.Store.Backend)
+	case !a.Block && c.LimitsOnlyRaw():
+		return a, fault.Invalid.Errorf("iopsLimit and bandwidthLimitInKbps work only on raw block volumes of %s, "+
+			"which mounts its filesystems itself; leave them out, or use its own limits", c.Store.Backend)
 	case a.Block && c.SubPath != "":
 		return a, fault.Invalid.Errorf("a raw block volume has no subPath")
 	case a.MultiNode && !c.Traits.MultiNode:

@@ -126,6 +126,7 @@ func (d nodeServer) publish(ctx context.Context, req *csi.NodePublishVolumeReque
 	return d.node.Publish(ctx, node.PublishRequest{
 		ID: req.GetVolumeId(), Staging: staging, Target: target, SubPath: subPath, Flags: u.access.filesystem.Flags,
 		Block: u.access.Block, ReadOnly: u.access.ReadOnly || req.GetReadonly(), Exclusive: u.access.exclusive,
+		Limit: u.Limit, PodUID: req.GetVolumeContext()[catalog.KubernetesKey+"pod.uid"],
 	})
 }
 

@@ -41,6 +41,7 @@ data:
       local:
         backend: local
         path: /var/lib/hawser/local
+        trimEvery: 24h
 
 ---
 # Source: hawser/templates/classes.yaml
@@ -230,7 +231,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: node
       annotations:
-        checksum/config: "aa1bb8ff82040150b9d391a118d8e766853b739d459198a2d13670887a454643"
+        checksum/config: "cfd59816b3ef1594eb7826be66e24e166d8562203a01bd8e7a05636ca8ecc541"
     spec:
       serviceAccountName: hawser-node
       priorityClassName: system-node-critical
@@ -263,6 +264,8 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: "HAWSER_CGROUP"
+              value: "/host-cgroup"
             - name: "HAWSER_PROC"
               value: "/host-proc"
           ports:
@@ -287,6 +290,7 @@ spec:
           volumeMounts:
             - {name: dev, mountPath: /dev}
             - {name: proc, mountPath: /host-proc, readOnly: true}
+            - {name: cgroup, mountPath: /host-cgroup}
             - {name: kubelet, mountPath: "/var/lib/kubelet", mountPropagation: Bidirectional}
             - {name: local-config, mountPath: /etc/hawser/config, readOnly: true}
             - name: at-var-lib-hawser-local-998910
@@ -335,6 +339,9 @@ spec:
         # To name the process that keeps a volume from being unmounted.
         - name: proc
           hostPath: {path: /proc, type: Directory}
+        # To limit a pod's I/O.
+        - name: cgroup
+          hostPath: {path: /sys/fs/cgroup, type: Directory}
         # If kubeletDir is wrong, the pod does not start and its events name the directory.
         - name: kubelet
           hostPath: {path: "/var/lib/kubelet", type: Directory}
@@ -374,7 +381,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: controller
       annotations:
-        checksum/config: "aa1bb8ff82040150b9d391a118d8e766853b739d459198a2d13670887a454643"
+        checksum/config: "cfd59816b3ef1594eb7826be66e24e166d8562203a01bd8e7a05636ca8ecc541"
     spec:
       serviceAccountName: hawser-controller
       priorityClassName: system-cluster-critical
@@ -486,6 +493,8 @@ metadata:
     app.kubernetes.io/name: hawser
     app.kubernetes.io/instance: "hawser"
     app.kubernetes.io/version: "0.1.0"
+  annotations:
+    csi.hawser.io/namespace: "kube-system"
 spec:
   attachRequired: false
   storageCapacity: true

@@ -1,6 +1,7 @@
 package promises
 
 import (
+	"fmt"
 	"testing"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
@@ -16,10 +17,12 @@ func TestTheSchedulerIsToldOfTargetdsLimit(t *testing.T) {
 		"{a: " + san + ", b: " + san + "}": 400,
 		"{a: " + san + ", b: {backend: nfs, server: 127.0.0.1, path: /export}}": 0,
 	} {
-		d := harness.Start(t, harness.Setup{Config: "stores: " + stores})
-		info, err := d.Node.NodeGetInfo(t.Context(), &csi.NodeGetInfoRequest{})
-		if got := info.GetMaxVolumesPerNode(); got != want || err != nil {
-			t.Errorf("%s: got %d, error %v; want %d", stores, got, err, want)
-		}
+		t.Run(fmt.Sprint(want), func(t *testing.T) {
+			d := harness.Start(t, harness.Setup{Config: "stores: " + stores})
+			info, err := d.Node.NodeGetInfo(t.Context(), &csi.NodeGetInfoRequest{})
+			if got := info.GetMaxVolumesPerNode(); got != want || err != nil {
+				t.Errorf("%s: got %d, error %v", stores, got, err)
+			}
+		})
 	}
 }

@@ -63,7 +63,18 @@ func run(t testing.TB, stdin, program string, args ...string) string {
 
 func kubectl(t testing.TB, args ...string) string {
 	t.Helper()
-	return run(t, "", "kubectl", args...)
+	var out string
+	var err error
+	eventually(t, func() error { // a busy guest's kubelet can miss the handshake, and has then done nothing
+		if out, err = try("", "kubectl", args...); err != nil && strings.Contains(err.Error(), "TLS handshake timeout") {
+			return err
+		}
+		return nil
+	})
+	if err != nil {
+		t.Fatalf("%v\n%s", err, out)
+	}
+	return out
 }
 
 // onNode runs a shell script on a node.

@@ -7,7 +7,11 @@ n=${name#node}
 # Collecting garbage and preempting by signals cost an emulated processor dearly.
 export GOGC=400 GODEBUG=asyncpreemptoff=1
 
-daemon() { setsid --fork sh -c 'echo $$ >"/run/$0.pid" && exec "$0" "$@"' "$@" </dev/null >>"/var/log/$1.log" 2>&1; }
+# Daemons share one cgroup, as under systemd, and a light one: kubelet's polling would otherwise starve the pods.
+daemon() {
+  setsid --fork sh -c 'echo $$ | tee "/run/$0.pid" >/sys/fs/cgroup/system/cgroup.procs && exec "$0" "$@"' "$@" \
+    </dev/null >>"/var/log/$1.log" 2>&1
+}
 
 configure() {
   mkdir -p /etc/node/cni
@@ -37,6 +41,8 @@ containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
 authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
 cgroupDriver: cgroupfs
+cgroupsPerQOS: false # kubelet would scan them every two seconds
+enforceNodeAllocatable: []
 makeIPTablesUtilChains: false
 localStorageCapacityIsolation: false
 evictionHard: {memory.available: "0%", nodefs.available: "0%", imagefs.available: "0%"}
@@ -53,6 +59,13 @@ boot() {
   mount --mkdir -o noatime /dev/vdc /opt/node
   ln -s /opt/node/bin/* /usr/local/bin/
   mount -t cgroup2 cgroup /sys/fs/cgroup
+  echo +cpu >/sys/fs/cgroup/cgroup.subtree_control
+  mkdir /sys/fs/cgroup/system
+  echo 70 >/sys/fs/cgroup/system/cpu.weight
+  # Each switch between programs empties the emulator's caches, and the usual time slices end before those are warm.
+  mount -t debugfs debug /sys/kernel/debug
+  echo 30000000 | tee /sys/kernel/debug/sched/{min,wakeup}_granularity_ns >/dev/null
+  echo 120000000 >/sys/kernel/debug/sched/latency_ns
   mount --mkdir -t devpts devpts /dev/pts
   mount --mkdir -t tmpfs shm /dev/shm
   modprobe -a overlay veth

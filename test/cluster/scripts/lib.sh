@@ -81,7 +81,9 @@ start_kubelet() {
 # boot_guest NAME [guest.sh's ARGUMENTS...]: power a guest on, and wait until it takes commands.
 boot_guest() {
   # Left to itself, a starved guest gives up the TSC for a timer that is far slower to emulate.
-  named_daemon control "$1" "${IN_LAB[@]}" KERNEL_OPTIONS='tsc=reliable nowatchdog init_on_alloc=0 audit=0' \
+  # With precise timers, it would spend its time on the naps of Go's runtime.
+  named_daemon control "$1" "${IN_LAB[@]}" \
+    KERNEL_OPTIONS='tsc=reliable nowatchdog init_on_alloc=0 audit=0 highres=off preempt=none' \
     /lab/scripts/guest.sh "${1#node}" "${@:2}"
   retry 300 on "$1" true
 }

@@ -18,7 +18,7 @@ run:
 	bin/hawser serve $(SERVEFLAGS)
 
 test:
-	@scripts/need-packages "make test" $(HOST_PACKAGES) strace btrfs-progs
+	@scripts/need-packages "make test" $(HOST_PACKAGES) strace btrfs-progs acl attr
 	go test -timeout 20m $(TESTFLAGS) ./...
 
 # In a user namespace the tests are not root, so those that would start this machine's programs on real mounts skip.

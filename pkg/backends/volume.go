@@ -30,10 +30,12 @@ type Volume struct {
 // A store with the trait KeepsFormat returns it with the volume and with each snapshot of that.
 type Format string
 
-// Origin holds the handle of a volume or of a snapshot in the same store. Neither is set for an empty volume.
+// Origin holds the handle of a volume or of a snapshot in the same store. Nothing is set for an empty volume.
 type Origin struct {
 	Volume   string
 	Snapshot string
+	// Import is a digest of a source that lies elsewhere.
+	Import string
 }
 
 // Provisioner is a Store that makes and deletes volumes.
@@ -69,6 +71,8 @@ type CreateRequest struct {
 	Origin Origin
 	// Writers are those of Origin.Volume.
 	Writers Writers
+	// Contents come with Origin.Import, and only to an Importer.
+	Contents *Contents
 }
 
 // Claim names what a volume is made for. Fields are empty when the caller does not say.

@@ -23,7 +23,7 @@ func deltaRebuildsSnapshot(t *testing.T, r rig) {
 	block := cmp.Or(r.TrackedBlock, page)
 	r.claim.Size = max(d.Setup.Size, 32*block) // in fewer blocks, reporting them all would be within the limit
 	target := d.Volume(t, r.claim).Mount(t, d.Node)
-	s := scribbler{target, rand.New(rand.NewPCG(*seed, 0)), block, nil}
+	s := scribbler{target, rand.New(rand.NewPCG(harness.StormSeed(), 0)), block, nil}
 	backup := readWhole(t, target) // which is noise where an encrypted volume was never written
 	old := s.scribble(t, 24, 0)
 	baseID := snapshot(t, target.Volume)

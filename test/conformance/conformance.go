@@ -99,8 +99,11 @@ func Run(t *testing.T, backend Backend) {
 			continue
 		}
 		cells := backend.cells(c.forms)
+		if c.needs == MultiNode && !backend.has(OwnFilesystem) { // what such a store shares is its files
+			cells = backend.cells(anyFilesystem)
+		}
 		if *sample && len(cells) > 0 {
-			cells = cells[(uint64(i)+*seed)%uint64(len(cells)):][:1]
+			cells = cells[(uint64(i)+harness.StormSeed())%uint64(len(cells)):][:1]
 		}
 		for _, cell := range cells {
 			t.Run(c.name+"/"+cell.String(), func(t *testing.T) { c.run(t, backend.rig(t, cell)) })

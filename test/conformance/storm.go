@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"flag"
 	"math/rand/v2"
 	"sync"
 	"sync/atomic"
@@ -15,11 +14,6 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/hawser-csi/hawser/test/harness"
-)
-
-var (
-	seed  = flag.Uint64("storm.seed", 1, "seed of the storm, and of the changed-block check")
-	kills = flag.Int("storm.kills", 0, "how many times the storm kills the driver, in place of the test's own few")
 )
 
 // Weather says what befalls a backend in a storm.
@@ -70,16 +64,16 @@ func (r rig) storm(t *testing.T, weather Weather) {
 		_ = users.Wait()
 	}()
 	for i := range uint64(cmp.Or(weather.Users, 4)) {
-		u := &user{storm: s, random: rand.New(rand.NewPCG(*seed, i+1))}
+		u := &user{storm: s, random: rand.New(rand.NewPCG(harness.StormSeed(), i+1))}
 		users.Go(func() error { return u.run(ctx) })
 	}
 	killed := s.injectFaults(ctx, weather)
 	s.over.Store(true)
 	if err := users.Wait(); err != nil {
-		t.Fatalf("seed %d, after %d kills: %v", *seed, killed, err)
+		t.Fatalf("seed %d, after %d kills: %v", harness.StormSeed(), killed, err)
 	}
 	t.Logf("seed %d: %d kills; %d volumes, %d calls, %d synced writes and %d blocks verified",
-		*seed, killed, s.volumes.Load(), s.calls.Load(), s.writes.Load(), s.verified.Load())
+		harness.StormSeed(), killed, s.volumes.Load(), s.calls.Load(), s.writes.Load(), s.verified.Load())
 }
 
 type storm struct {
@@ -121,8 +115,8 @@ func (s *storm) noteRefusal(call string, err error) {
 
 // injectFaults brings on the weather, and returns how many kills it has made.
 func (s *storm) injectFaults(ctx context.Context, weather Weather) (killed int) {
-	random := rand.New(rand.NewPCG(*seed, 0))
-	total, servers, outages := cmp.Or(*kills, weather.Kills), s.driver.Servers(), weather.Outages
+	random := rand.New(rand.NewPCG(harness.StormSeed(), 0))
+	total, servers, outages := harness.StormKills(weather.Kills), s.driver.Servers(), weather.Outages
 	if weather.PowerCuts {
 		outages = append([]func(testing.TB){s.reboot}, outages...)
 	}

@@ -29,6 +29,8 @@ type Host struct {
 	Machine *machine.Machine
 	// Name is the server's --node-id: node1, node2 and so on unless given.
 	Name string
+	// Folder is the server's in the test's directory, for a test that starts several deployments.
+	Folder string
 	// Config replaces the Setup's for this server.
 	Config string
 	// Env and Args are added to the server's.
@@ -72,7 +74,7 @@ func (d *Driver) newServer(t testing.TB, host Host, name, mode string) *Server {
 	t.Helper()
 	host.Machine, host.Name = cmp.Or(host.Machine, machine.Local), cmp.Or(host.Name, name)
 	host.Config = cmp.Or(host.Config, d.Setup.Config)
-	s := &Server{Host: host, driver: d, mode: mode, Dir: filepath.Join(d.dir, name)}
+	s := &Server{Host: host, driver: d, mode: mode, Dir: filepath.Join(d.dir, cmp.Or(host.Folder, name))}
 	s.StateDir, s.Socket = filepath.Join(s.Dir, "state"), filepath.Join(s.Dir, "csi.sock")
 	Must(t, s.Machine.MkdirAll(s.Dir))
 

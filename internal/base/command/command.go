@@ -36,6 +36,8 @@ type Command struct {
 	// none. Either may still be in use when a Run that was stopped returns, so close it then if it can block.
 	Input  io.Reader
 	Output io.Writer
+	// Files become the program's descriptors from 3 on.
+	Files []*os.File
 	// Env is added to the driver's environment.
 	Env []string
 	// Limit ends the program after this long. The default is two minutes.
@@ -97,7 +99,7 @@ func (c Command) Run(ctx context.Context) ([]byte, error) {
 func (c Command) prepare(ctx context.Context) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, c.Name, c.Args...)
 	cmd.Env = append(append(os.Environ(), "LC_ALL=C"), c.Env...)
-	cmd.WaitDelay = killGrace
+	cmd.WaitDelay, cmd.ExtraFiles = killGrace, c.Files
 	if c.Input != nil {
 		cmd.Stdin = c.Input
 	} else if c.Stdin != "" {

@@ -132,3 +132,18 @@ func Runs(data []byte, offset int64, visit func(offset int64, data []byte) error
 	}
 	return nil
 }
+
+// WriteBehind starts the writing of a file's data to disk as it goes, so that the final sync has little left to do.
+type WriteBehind struct {
+	File  *os.File
+	dirty int
+}
+
+// WriteAt implements io.WriterAt.
+func (w *WriteBehind) WriteAt(data []byte, offset int64) (int, error) {
+	if w.dirty += len(data); w.dirty > 8<<20 {
+		w.dirty = 0
+		_ = unix.SyncFileRange(int(w.File.Fd()), 0, offset, unix.SYNC_FILE_RANGE_WRITE) // the sync reports a failure
+	}
+	return w.File.WriteAt(data, offset)
+}

@@ -34,20 +34,20 @@ func (s store) Changes(ctx context.Context, req backends.ChangesRequest) iter.Se
 }
 
 func (s store) findChanges(ctx context.Context, req backends.ChangesRequest, found func(offset, length int64) error) error {
-	target, size, err := s.OpenImage(ctx, req.Handle)
+	target, shape, err := s.OpenImage(ctx, req.Handle)
 	if err != nil {
 		return err
 	}
 	defer target.Close()
 	if req.Base == "" {
-		return findData(target, req.From, size, found)
+		return findData(target, req.From, shape.Size, found)
 	}
 	base, _, err := s.OpenImage(ctx, req.Base)
 	if err != nil {
 		return err
 	}
 	defer base.Close()
-	return tree.Unshared(base, target, req.From, size, func(start, stop int64) error {
+	return tree.Unshared(base, target, req.From, shape.Size, func(start, stop int64) error {
 		return tree.Diff(ctx, base, target, start, stop, func(offset int64, data []byte) error { return found(offset, int64(len(data))) })
 	})
 }

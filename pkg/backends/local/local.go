@@ -52,6 +52,8 @@ var _ interface {
 	backends.Examiner
 	backends.Sampler
 	backends.Locator
+	backends.Exporter
+	backends.Importer
 } = store{}
 
 func openPath(env backends.Env, keys *params.Set) store {

@@ -48,6 +48,8 @@ var _ interface {
 	backends.Rescanner
 	backends.Examiner
 	backends.Locator
+	backends.Exporter
+	backends.Importer
 	backends.Recoverer
 } = (*store)(nil)
 

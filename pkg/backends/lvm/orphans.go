@@ -45,7 +45,7 @@ func (in inventory) setAside(ctx context.Context, v volume) error {
 		}
 	}
 	args := []string{"lvchange", orphanTag.add(yes), in.path(name)}
-	for _, key := range []tag{handleTag, clusterTag, sizeTag, formatTag, uncheckedTag} {
+	for _, key := range []tag{handleTag, clusterTag, sizeTag, formatTag, uncheckedTag, fromImportTag, fillingTag} {
 		args = append(args, key.remove(v.tag(key)))
 	}
 	in.logOrphan(ctx, name)

@@ -28,6 +28,7 @@ const (
 	sizeTag         tag = ourTags + "size"
 	fromVolumeTag   tag = ourTags + "volume"
 	fromSnapshotTag tag = ourTags + "snapshot"
+	fromImportTag   tag = ourTags + "import"
 	formatTag       tag = ourTags + "format"
 	groupTag        tag = ourTags + "group"
 	// wholeTag goes on one member once its group is complete, and that member is removed first.
@@ -35,6 +36,8 @@ const (
 	// uncheckedTag is on a new empty volume until it has been seen to hold nothing, and orphanTag on one that did.
 	uncheckedTag tag = ourTags + "unchecked"
 	orphanTag    tag = ourTags + "orphan"
+	// fillingTag is on a volume until the contents that it imports are durable.
+	fillingTag tag = ourTags + "filling"
 )
 
 func (t tag) add(value string) string { return "--addtag=" + string(t) + "=" + value }
@@ -83,6 +86,8 @@ func (v volume) ours() bool     { return v.tag(handleTag) != "" }
 func (v volume) handle() string { return cmp.Or(v.tag(handleTag), v.Name) }
 
 func (v volume) format() backends.Format { return backends.Format(v.tag(formatTag)) }
+
+func (v volume) filling() bool { return v.tag(fillingTag) != "" }
 
 func (v volume) isSnapshot() bool { return strings.HasPrefix(v.tag(handleTag), snapshotKind) }
 
@@ -192,7 +197,7 @@ func (in inventory) lookup(handle string) (volume, bool) {
 }
 
 func (in inventory) volume(handle string) (volume, error) {
-	if v, ok := in.lookup(handle); ok && !v.isSnapshot() {
+	if v, ok := in.lookup(handle); ok && !v.isSnapshot() && !v.filling() {
 		return v, nil
 	}
 	return volume{}, in.home.Absent(handle)

@@ -51,7 +51,9 @@ func (s *store) lvcreate(ctx context.Context, name string, args ...string) error
 func (in inventory) describe(v volume) backends.Volume {
 	described := backends.Volume{Handle: v.handle(), Size: v.Size, Format: v.format(), Problems: in.problems()}
 	if v.ours() {
-		described.Origin = &backends.Origin{Volume: v.tag(fromVolumeTag), Snapshot: v.tag(fromSnapshotTag)}
+		described.Origin = &backends.Origin{
+			Volume: v.tag(fromVolumeTag), Snapshot: v.tag(fromSnapshotTag), Import: v.tag(fromImportTag),
+		}
 	}
 	return described
 }
@@ -69,7 +71,7 @@ func (s *store) Volumes(ctx context.Context, _ backends.Secrets) ([]backends.Vol
 	in, err := s.survey(ctx)
 	var volumes []backends.Volume
 	for _, v := range in.thin {
-		if v.tag(clusterTag) == s.env.Digest("") && !v.isSnapshot() {
+		if v.tag(clusterTag) == s.env.Digest("") && !v.isSnapshot() && !v.filling() {
 			volumes = append(volumes, in.describe(v))
 		}
 	}
@@ -77,8 +79,12 @@ func (s *store) Volumes(ctx context.Context, _ backends.Secrets) ([]backends.Vol
 }
 
 func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backends.Volume, error) {
-	return change(ctx, s, func(in inventory) (described backends.Volume, err error) {
+	var empty bool
+	described, err := change(ctx, s, func(in inventory) (described backends.Volume, err error) {
 		v, exists := in.lookup(req.Handle)
+		if v.filling() {
+			exists, err = false, in.remove(ctx, v)
+		}
 		for usable := false; !usable && err == nil; exists = false {
 			if !exists {
 				if err = in.makeVolume(ctx, req); err == nil {
@@ -92,8 +98,13 @@ func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backend
 		if asked, _ := strconv.ParseInt(v.tag(sizeTag), 10, 64); err == nil && v.Size < asked {
 			v, err = in.extend(ctx, v, asked)
 		}
+		empty = v.filling()
 		return in.describe(v), err
 	})
+	if err == nil && empty {
+		err = s.fill(ctx, req)
+	}
+	return described, err
 }
 
 func (in inventory) makeVolume(ctx context.Context, req backends.CreateRequest) error {
@@ -115,13 +126,20 @@ func (in inventory) makeVolume(ctx context.Context, req backends.CreateRequest) 
 		}
 		return in.create(ctx, req.Handle, size, format,
 			fromSnapshotTag.add(source.handle()), "--snapshot", in.path(source.Name))
-	default:
-		if err := in.admit(req.Size); err != nil {
-			return err
-		}
-		return in.create(ctx, req.Handle, size, format, uncheckedTag.add(yes),
-			"--virtualsize", bytes(req.Size), "--thinpool", in.path(in.pool.Name))
+	case req.Contents != nil && in.pool.Zeroes != yes:
+		return fault.Precondition.Errorf("the thin pool does not zero new blocks, so the holes of a copy would hold old data; "+
+			"run `lvchange --zero y %s`", in.path(in.pool.Name))
 	}
+	if err := in.admit(req.Size); err != nil {
+		return err
+	}
+	args := []string{
+		size, format, uncheckedTag.add(yes), "--virtualsize", bytes(req.Size), "--thinpool", in.path(in.pool.Name),
+	}
+	if req.Contents != nil {
+		args = append(args, fromImportTag.add(req.Origin.Import), fillingTag.add(yes))
+	}
+	return in.create(ctx, req.Handle, args...)
 }
 
 // admit refuses new room that could not be filled now.
@@ -157,6 +175,9 @@ func (s *store) Expand(ctx context.Context, ref backends.Ref, size int64) (int64
 func (s *store) Delete(ctx context.Context, ref backends.Ref) error {
 	return s.apply(ctx, func(in inventory) error {
 		v, err := in.volume(ref.Handle)
+		if half, _ := in.lookup(ref.Handle); half.filling() {
+			v, err = half, nil
+		}
 		if err != nil || !v.ours() {
 			return err
 		}

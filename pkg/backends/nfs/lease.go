@@ -139,3 +139,10 @@ func (s store) Expand(ctx context.Context, ref backends.Ref, size int64) (grown 
 }
 
 func (s store) Close() error { return s.host.holder.Close() }
+
+func (s store) Abandon(ctx context.Context, ref backends.Ref) error {
+	_, err := making(ctx, s, ref.Handle, func(ctx context.Context) (struct{}, error) {
+		return struct{}{}, s.Store.Abandon(ctx, ref)
+	})
+	return err
+}

@@ -45,6 +45,8 @@ var _ interface {
 	backends.Gauge
 	backends.Snapshotter
 	backends.SnapshotLister
+	backends.Exporter
+	backends.Importer
 } = store{}
 
 func open(env backends.Env, keys *params.Set) backends.Store {

@@ -57,6 +57,7 @@ type parent struct {
 type record struct {
 	Volume   string          `json:"volume,omitempty"`
 	Snapshot string          `json:"snapshot,omitempty"`
+	Import   string          `json:"import,omitempty"`
 	Created  time.Time       `json:"created"`
 	Format   backends.Format `json:"format,omitempty"`
 	// Depth is the length of the image's chain of parents when it was made.

@@ -51,6 +51,8 @@ var _ interface {
 	backends.Rescanner
 	backends.Examiner
 	backends.Auditor
+	backends.Exporter
+	backends.Importer
 } = (*store)(nil)
 
 func open(env backends.Env, keys *params.Set) backends.Store {

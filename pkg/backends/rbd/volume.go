@@ -48,7 +48,7 @@ func (c cli) loadVolume(ctx context.Context, handle string) (recorded, error) {
 func (r recorded) volume() backends.Volume {
 	volume := backends.Volume{Handle: r.Name, Size: r.Size}
 	if r.record != nil {
-		volume.Origin = &backends.Origin{Volume: r.record.Volume, Snapshot: r.record.Snapshot}
+		volume.Origin = &backends.Origin{Volume: r.record.Volume, Snapshot: r.record.Snapshot, Import: r.record.Import}
 		volume.Format = r.record.Format
 	}
 	return volume
@@ -82,7 +82,7 @@ func (c cli) create(ctx context.Context, req backends.CreateRequest, options []s
 	made, err := c.ensure(ctx, req.Handle, func() (record, error) {
 		depth, err := c.build(ctx, req, options)
 		return record{
-			Volume: req.Origin.Volume, Snapshot: req.Origin.Snapshot, Format: req.Format,
+			Volume: req.Origin.Volume, Snapshot: req.Origin.Snapshot, Import: req.Origin.Import, Format: req.Format,
 			Created: time.Now().UTC(), Depth: depth,
 		}, err
 	})
@@ -110,7 +110,9 @@ func (c cli) build(ctx context.Context, req backends.CreateRequest, options []st
 		}
 	default:
 		create := []string{"create", "--size", sizeArgument(req.Size), c.spec(req.Handle)}
-		_, err = c.rbd(ctx, append(create, options...)...)
+		if _, err = c.rbd(ctx, append(create, options...)...); err == nil && req.Contents != nil {
+			err = c.fill(ctx, req.Handle, req.Contents)
+		}
 		return 0, err
 	}
 	if err != nil || req.Size <= source.Size {

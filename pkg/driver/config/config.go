@@ -3,12 +3,14 @@ package config
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"path/filepath"
 	"regexp"
+	"strconv"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
@@ -27,6 +29,9 @@ const (
 type Config struct {
 	Cluster string           `json:"cluster,omitempty"`
 	Stores  map[string]Store `json:"stores"`
+	// Peers and each of Backups hold their keys as a store does.
+	Peers   Store            `json:"peers,omitempty"`
+	Backups map[string]Store `json:"backups,omitempty"`
 }
 
 // Store holds a store's keys as they were typed. A list is joined with commas, and a nested key is "outer.inner".
@@ -72,9 +77,15 @@ func read(r io.Reader) (Config, error) {
 		case strings.EqualFold(key, "cluster") && config.Cluster == "":
 			config.Cluster, err = parseCluster(value)
 		case strings.EqualFold(key, "stores") && config.Stores == nil:
-			config.Stores, err = parseStores(value)
+			config.Stores, err = parseNamed(value, "stores", "store")
+		case strings.EqualFold(key, "backups") && config.Backups == nil:
+			config.Backups, err = parseNamed(value, "backups", "backup target")
+		case strings.EqualFold(key, "peers") && config.Peers == nil:
+			config.Peers = Store{}
+			err = cmp.Or(needPairs(value, `"peers"`), config.Peers.add("", value))
 		default:
-			err = fmt.Errorf("line %d: unknown or repeated key %.64q (accepted keys: cluster, stores)", value.Line, key)
+			err = fmt.Errorf("line %d: unknown or repeated key %.64q (accepted keys: cluster, stores, peers, backups)",
+				value.Line, key)
 		}
 		if err != nil {
 			return Config{}, err
@@ -117,20 +128,20 @@ func parseCluster(node *yaml.Node) (string, error) {
 	return name, nil
 }
 
-func parseStores(node *yaml.Node) (map[string]Store, error) {
-	if err := needPairs(node, `"stores"`); err != nil {
+func parseNamed(node *yaml.Node, section, noun string) (map[string]Store, error) {
+	if err := needPairs(node, strconv.Quote(section)); err != nil {
 		return nil, err
 	}
 	stores := map[string]Store{}
 	for name, keys := range yamldoc.Pairs(node) {
 		if !IsStoreName(name) {
-			return nil, fmt.Errorf("line %d: the store name %.64q %s", keys.Line, name, labelRule)
+			return nil, fmt.Errorf("line %d: the %s name %.64q %s", keys.Line, noun, name, labelRule)
 		} else if len(stores) == maxStores {
-			return nil, fmt.Errorf("line %d: more than the limit of %d stores", keys.Line, maxStores)
+			return nil, fmt.Errorf("line %d: more than the limit of %d %ss", keys.Line, maxStores, noun)
 		}
 		stores[name] = Store{}
 		if err := stores[name].add("", keys); err != nil {
-			return nil, fmt.Errorf("store %q: %w", name, err)
+			return nil, fmt.Errorf("%s %q: %w", noun, name, err)
 		}
 	}
 	return stores, nil

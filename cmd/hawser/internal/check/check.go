@@ -81,6 +81,11 @@ func (t *trial) serve(ctx context.Context, options driver.Options) error {
 	if err := t.inspect(ctx, d); err != nil {
 		return err
 	}
+	// The port and the backups are those of the server that is running.
+	options.Config.Peers, options.Config.Backups = nil, nil
+	if d, err = driver.New(options); err != nil {
+		return err
+	}
 	socket := filepath.Join(t.dir, "csi.sock")
 	conn, err := grpc.NewClient("unix://"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithConnectParams(quickReconnect))
 	if err != nil {

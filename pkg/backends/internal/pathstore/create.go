@@ -59,6 +59,7 @@ func (s openStore) makeVolume(ctx context.Context, req backends.CreateRequest, c
 	r := s.newRecord(req.Handle, cmp.Or(class.Path, req.Handle))
 	r.Layout, r.Size, r.OnDelete, r.Fuzzy = class.Layout, req.Size, class.OnDelete, class.Fuzzy
 	r.FromVolume, r.FromSnapshot, r.Format = req.Origin.Volume, req.Origin.Snapshot, req.Format
+	r.FromImport = req.Origin.Import
 	if kindOf(r.Handle) != volumeKind || !r.sound(r.Handle) {
 		return r, fault.Invalid.Errorf("a volume %q cannot be kept at %q", r.Handle, r.Path)
 	}
@@ -70,6 +71,8 @@ func (s openStore) makeVolume(ctx context.Context, req backends.CreateRequest, c
 		return r, fault.Invalid.Errorf("the source has the layout %s; use a class with that layout", from.Layout)
 	case from != nil:
 		r.SectorSize, r.Size = from.SectorSize, max(r.Size, from.Size)
+	case req.Contents != nil:
+		r.SectorSize = req.Contents.SectorSize
 	case r.Layout == Image && (req.Access.Block || req.SmallSectors):
 		r.SectorSize = smallSector
 	case r.Layout == Image:
@@ -85,7 +88,7 @@ func (s openStore) makeVolume(ctx context.Context, req backends.CreateRequest, c
 		return r, err
 	}
 	defer s.release(r.Handle)
-	err = s.build(ctx, &r, func(work string) error { return s.fillVolume(ctx, &r, work, from, class.Mode, req.Writers) })
+	err = s.build(ctx, &r, func(work string) error { return s.fillVolume(ctx, &r, work, from, class.Mode, req) })
 	return r, err
 }
 
@@ -124,7 +127,9 @@ func (s *Store) Sample(ctx context.Context, origin backends.Origin, head []byte)
 	})
 }
 
-func (s openStore) fillVolume(ctx context.Context, r *record, work string, from *source, mode uint32, writers backends.Writers) error {
+func (s openStore) fillVolume(
+	ctx context.Context, r *record, work string, from *source, mode uint32, req backends.CreateRequest,
+) error {
 	prepare := func() (err error) {
 		if r.Layout == Directory {
 			r.Project, err = s.makeDirectory(work)
@@ -132,10 +137,10 @@ func (s openStore) fillVolume(ctx context.Context, r *record, work string, from 
 		return err
 	}
 	var err error
-	if from == nil {
-		err = prepare()
-	} else {
-		err = s.capture(ctx, r.Handle, writers, prepare, []transfer{{source: *from, to: work}})
+	if from != nil {
+		err = s.capture(ctx, r.Handle, req.Writers, prepare, []transfer{{source: *from, to: work}})
+	} else if err = prepare(); err == nil && req.Contents != nil {
+		err = s.receive(r.Handle, work, req.Contents)
 	}
 	if err == nil {
 		err = s.resize(*r, work)

@@ -81,6 +81,7 @@ type record struct {
 	Shape
 	FromVolume   string        `json:"fromVolume,omitempty"`
 	FromSnapshot string        `json:"fromSnapshot,omitempty"`
+	FromImport   string        `json:"fromImport,omitempty"`
 	OnDelete     Disposal      `json:"onDelete,omitempty"`
 	Fuzzy        bool          `json:"allowFuzzyCopy,omitempty"`
 	Project      quota.Project `json:"project,omitempty"`

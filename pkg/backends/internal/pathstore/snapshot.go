@@ -200,8 +200,8 @@ func (g Groups) DeleteGroup(ctx context.Context, ref backends.Ref) error {
 	return g.Of.drop(ctx, groupKind, ref.Handle)
 }
 
-// OpenImage opens the snapshot of an image volume for reading, and returns its size too.
-func (s *Store) OpenImage(ctx context.Context, snapshot string) (image *os.File, size int64, err error) {
+// OpenImage opens the snapshot of an image volume for reading, and returns its shape too.
+func (s *Store) OpenImage(ctx context.Context, snapshot string) (image *os.File, shape Shape, err error) {
 	image, err = within(ctx, s, reading, "", func(in openStore) (*os.File, error) {
 		from, err := in.snapshotSource(snapshot)
 		if err != nil {
@@ -214,8 +214,8 @@ func (s *Store) OpenImage(ctx context.Context, snapshot string) (image *os.File,
 		if err := cmp.Or(err, from.verify(found)); err != nil {
 			return nil, err
 		}
-		size = from.Size
+		shape = from.Shape
 		return in.top.Open(from.path, os.O_RDONLY)
 	})
-	return image, size, err
+	return image, shape, err
 }

@@ -37,7 +37,7 @@ func (e Entry) Usable() error {
 func (e Entry) volume() backends.Volume {
 	v := backends.Volume{Handle: e.Handle, Size: e.Size, Format: e.Format}
 	if e.recorded {
-		v.Origin = &backends.Origin{Volume: e.FromVolume, Snapshot: e.FromSnapshot}
+		v.Origin = &backends.Origin{Volume: e.FromVolume, Snapshot: e.FromSnapshot, Import: e.FromImport}
 	}
 	if e.Lost != nil {
 		v.Problems = []backends.Problem{*e.Lost}

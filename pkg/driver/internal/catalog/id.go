@@ -30,6 +30,14 @@ const (
 
 var idNouns = map[IDKind]string{VolumeID: "volume id", SnapshotID: "snapshot id", GroupID: "group snapshot id"}
 
+// KindOf tells a snapshot's id from a volume's. Parse says whether it is one at all.
+func KindOf(id string) IDKind {
+	if strings.HasPrefix(id, string(SnapshotID)+":") {
+		return SnapshotID
+	}
+	return VolumeID
+}
+
 // Encode makes an id.
 func (k IDKind) Encode(store, handle string) string { return string(k) + ":" + store + ":" + handle }
 

@@ -49,7 +49,7 @@ func (s *Store) HandleIn(kind IDKind, id string) (string, error) {
 	case !ok:
 		return "", fault.NotFound.Errorf("Hawser has no source %q: it must have the form %s", id, kind.Encode("STORE", "NAME"))
 	case name != s.Name:
-		return "", fault.Invalid.Errorf("the source %q is in another store, and data does not move between stores", id)
+		return "", fault.Invalid.Errorf("the source %q is in another store", id)
 	}
 	return handle, nil
 }

@@ -51,12 +51,18 @@ func (s *Store) Keys(request map[string]string) keys.Source {
 }
 
 func (s *Store) storedSecrets(ctx context.Context, request map[string]string) (backends.Secrets, error) {
-	secrets, err := readSecretDir(s.secretDir)
-	operation.Conceal(ctx, slices.Collect(maps.Values(secrets))...)
+	secrets, err := ReadSecret(ctx, s.secretDir)
 	if err != nil && !bringsCredentials(request) {
 		return nil, fault.Precondition.Errorf("its secretDir cannot be read; mount the Secret there: %w", err)
 	}
 	return secrets, nil
+}
+
+// ReadSecret reads a mounted Secret, and hides its values from the operation's logs and errors.
+func ReadSecret(ctx context.Context, dir string) (backends.Secrets, error) {
+	secrets, err := readSecretDir(dir)
+	operation.Conceal(ctx, slices.Collect(maps.Values(secrets))...)
+	return secrets, err
 }
 
 // isCredential is false for the keys that a request and a secretDir may supply apart from the rest.

@@ -85,3 +85,6 @@ func (s *Store) Ping(ctx context.Context, requestSecrets map[string]string) erro
 	}
 	return answer
 }
+
+// Digest is backends.Env's.
+func (s *Store) Digest(name string) string { return s.env.Digest(name) }

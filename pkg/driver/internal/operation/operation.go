@@ -40,6 +40,8 @@ type Operation struct {
 	secrets redactor
 	// yielded is nil unless the work is Yielding, and is closed when its locks are free.
 	yielded chan struct{}
+	// callerDeadline is zero if the caller has none.
+	callerDeadline time.Time
 	// locks are the keys that it holds. The runner's mutex guards them.
 	locks []string
 
@@ -55,6 +57,12 @@ func of(ctx context.Context) *Operation {
 		return op
 	}
 	return &Operation{}
+}
+
+// CallerDeadline is when the caller will leave, which detached work does not see in its context.
+func CallerDeadline(ctx context.Context) (deadline time.Time, ok bool) {
+	deadline = of(ctx).callerDeadline
+	return deadline, !deadline.IsZero()
 }
 
 // SetStore names the store in the operation's errors, log lines and metrics.

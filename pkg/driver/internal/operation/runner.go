@@ -59,6 +59,7 @@ func (r *Runner) begin(ctx context.Context, spec Spec) (context.Context, *Operat
 	if spec.Yielding {
 		op.yielded = make(chan struct{})
 	}
+	op.callerDeadline, _ = ctx.Deadline()
 	if spec.Detached {
 		ctx = context.WithoutCancel(ctx)
 	}

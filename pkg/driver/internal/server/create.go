@@ -20,6 +20,8 @@ type creation struct {
 	provisioner backends.Provisioner
 	request     backends.CreateRequest
 	access      access
+	// sourceID is that of the snapshot, volume or backup to copy, if any.
+	sourceID string
 	// modify applies the mutable parameters, if there are any.
 	modify func(context.Context, backends.Ref) error
 }
@@ -29,11 +31,14 @@ func (d controllerServer) CreateVolume(ctx context.Context, req *csi.CreateVolum
 	if err != nil {
 		return nil, err
 	}
-	s := c.class.Store
-	if c.request.Writers, err = d.lockForCopy(ctx, s, catalog.VolumeID.Encode(s.Name, c.request.Handle), c.request.Origin.Volume); err != nil {
-		return nil, err
+	if d.onAnotherNode(ctx, c) {
+		c.planImport()
 	}
-	volume, err := d.create(ctx, c, req.GetCapacityRange())
+	create := d.createInStore
+	if c.request.Origin.Import != "" {
+		create = d.importVolume
+	}
+	volume, err := create(ctx, c, req.GetCapacityRange())
 	if err != nil {
 		// ResourceExhausted is the one code that makes the scheduler try another node.
 		return nil, outcomeUnknown(recast(err, fault.Elsewhere, fault.NoSpace))
@@ -41,8 +46,8 @@ func (d controllerServer) CreateVolume(ctx context.Context, req *csi.CreateVolum
 	if err := c.finish(ctx, volume, req.GetCapacityRange()); err != nil {
 		return nil, err
 	}
-	volume.Origin = &c.request.Origin
-	described := d.describeVolume(s, volume)
+	described := d.describeVolume(c.class.Store, volume)
+	described.ContentSource = req.GetVolumeContentSource()
 	described.VolumeContext = catalog.AttributesOf(req.GetParameters(), volume.Attributes)
 	return &csi.CreateVolumeResponse{Volume: described}, nil
 }
@@ -73,7 +78,7 @@ func (d *Driver) planCreation(ctx context.Context, req *csi.CreateVolumeRequest)
 			Namespace: parameters[catalog.KubernetesKey+"pvc/namespace"], Name: parameters[catalog.KubernetesKey+"pvc/name"], Volume: parameters[catalog.KubernetesKey+"pv/name"],
 		},
 	}
-	if c.request.Origin, err = originOf(s, req.GetVolumeContentSource()); err != nil {
+	if err := c.planOrigin(req.GetVolumeContentSource()); err != nil {
 		return c, err
 	}
 	if err := d.checkPlacement(s, req.GetAccessibilityRequirements()); err != nil {
@@ -93,9 +98,19 @@ func planChange(s *catalog.Store, mutable map[string]string) (func(context.Conte
 	return change, p.Err()
 }
 
-func (d *Driver) create(ctx context.Context, c creation, capacity *csi.CapacityRange) (backends.Volume, error) {
+func (d *Driver) createInStore(ctx context.Context, c creation, capacity *csi.CapacityRange) (_ backends.Volume, err error) {
+	id := catalog.VolumeID.Encode(c.class.Store.Name, c.request.Handle)
+	if c.request.Writers, err = d.lockForCopy(ctx, c.class.Store, id, c.request.Origin.Volume); err != nil {
+		return backends.Volume{}, err
+	}
+	from, err := lookUpOrigin(ctx, c)
+	return d.create(ctx, c, capacity, from, err)
+}
+
+func (d *Driver) create(
+	ctx context.Context, c creation, capacity *csi.CapacityRange, from source, originErr error,
+) (backends.Volume, error) {
 	overhead := c.overhead()
-	from, originErr := lookUpOrigin(ctx, c)
 	usual := cmp.Or(from.size, defaultSize+overhead)
 	size, err := sizeFor(widened(capacity, overhead), c.class.Traits.SizeStep, minSize(c.class, c.access), usual)
 	if err := cmp.Or(err, fault.NotFound.Ignore(originErr)); err != nil {
@@ -110,7 +125,9 @@ func (d *Driver) create(ctx context.Context, c creation, capacity *csi.CapacityR
 	if originErr == nil {
 		originErr = d.tryMkfs(ctx, c, size)
 	}
-	if originErr != nil { // which does not matter if the source changed after an earlier attempt succeeded
+	if originErr != nil && c.request.Contents != nil {
+		return backends.Volume{}, originErr
+	} else if originErr != nil { // which does not matter if the source changed after an earlier attempt succeeded
 		if _, err := c.provisioner.Volume(ctx, c.request.Ref); err != nil {
 			return backends.Volume{}, cmp.Or(fault.NotFound.Ignore(err), originErr)
 		}

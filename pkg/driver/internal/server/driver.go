@@ -4,16 +4,20 @@ package server
 import (
 	"context"
 	"fmt"
+	"path/filepath"
 	"regexp"
 	"slices"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
 	"github.com/hawser-csi/hawser/pkg/driver/config"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/jobs"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/node"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/peers"
 )
 
 // DefaultName is the driver's name unless another is given.
@@ -49,6 +53,11 @@ type Driver struct {
 	node        *node.Node
 	runner      operation.Runner
 	metrics     *metrics
+
+	journal jobs.Journal
+	imports *jobs.Board[backends.Volume]
+	// peers is nil unless they are configured.
+	peers *peers.Peers
 }
 
 var driverName = regexp.MustCompile(`^[a-zA-Z0-9]([a-zA-Z0-9.-]{0,61}[a-zA-Z0-9])?$`)
@@ -70,6 +79,13 @@ func New(options Options) (*Driver, error) {
 	}
 	d := &Driver{options: options, catalog: stores}
 	d.attachments = catalog.Attachments{Driver: options.Name, ServiceAccountDir: options.ServiceAccountDir}
+	d.journal = jobs.Journal(filepath.Join(options.StateDir, "jobs"))
+	d.imports = jobs.NewBoard[backends.Volume](&d.runner, importsAtOnce)
+	if keys := options.Config.Peers; len(keys) > 0 {
+		if d.peers, err = peers.New(params.New(keys)); err != nil {
+			return nil, fmt.Errorf("peers: %w", err)
+		}
+	}
 	d.metrics = newMetrics(d)
 	return d, nil
 }

@@ -21,6 +21,11 @@ func (d *Driver) Inspect(ctx context.Context) []backends.Finding {
 	if d.someStore(func(s *catalog.Store) bool { return s.Traits.Device }) {
 		findings = append(findings, deviceFindings(d.someStore(func(s *catalog.Store) bool { return s.Traits.Filesystem == mounter.XFS }))...)
 	}
+	if d.peers != nil {
+		if err := d.peers.Check(ctx); err != nil {
+			findings = append(findings, backends.Finding{Problem: err.Error(), Cure: "mend the Secret that peers names"})
+		}
+	}
 	for _, s := range d.catalog.Stores {
 		findings = append(findings, s.Adapter.Inspect(ctx)...)
 		if auditor, ok := s.Adapter.(backends.Auditor); ok {

@@ -3,7 +3,9 @@ package server
 import (
 	"cmp"
 	"context"
+	"maps"
 	"path"
+	"slices"
 	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
@@ -12,6 +14,7 @@ import (
 	"google.golang.org/grpc/status"
 	"k8s.io/klog/v2"
 
+	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 )
@@ -94,10 +97,15 @@ func (d *Driver) specOf(fullMethod string, request any) operation.Spec {
 			spec.Store = name
 		}
 	}
+	return d.observed(spec)
+}
+
+// observed has the work logged and counted when it ends.
+func (d *Driver) observed(spec operation.Spec) operation.Spec {
 	spec.Ended = func(op *operation.Operation, err error) {
 		err = statusOf(err)
 		d.metrics.observe(op, status.Code(err))
-		logCall(op, spec.Detached, status.Convert(err))
+		logCall(op, spec.Detached || op.Background, status.Convert(err))
 	}
 	return spec
 }
@@ -123,3 +131,5 @@ func (d *Driver) background(ctx context.Context, name string, work func(context.
 		klog.ErrorS(err, "Background work failed", "method", name)
 	}
 }
+
+func valuesOf(secrets backends.Secrets) []string { return slices.Collect(maps.Values(secrets)) }

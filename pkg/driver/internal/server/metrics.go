@@ -14,6 +14,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/base/flight"
 	"github.com/hawser-csi/hawser/pkg/backends/params"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/jobs"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/trim"
 )
@@ -24,9 +25,12 @@ type metrics struct {
 	duration *prometheus.HistogramVec
 	fences   *prometheus.CounterVec
 	trims    *prometheus.CounterVec
+	copied   *prometheus.CounterVec
 }
 
 var (
+	copiesMetric    = gaugeNamed("hawser_copies_in_progress", "Volumes being filled from elsewhere.", "store")
+	remainingMetric = gaugeNamed("hawser_copies_remaining_bytes", "About how much those have yet to get.", "store")
 	inFlightMetric  = gaugeNamed("hawser_calls_in_flight", "Calls whose work has not ended.")
 	oldestMetric    = gaugeNamed("hawser_oldest_call_age_seconds", "Age of the oldest call in flight.")
 	stagedMetric    = gaugeNamed("hawser_staged_volumes", "Volumes staged on this node.", "store")
@@ -46,6 +50,9 @@ func newMetrics(d *Driver) *metrics {
 			Name: "hawser_call_duration_seconds", Help: "Time from a call's arrival to the end of its work.",
 			Buckets: []float64{.001, .005, .025, .1, .25, 1, 2.5, 10, 30, 120, 600},
 		}, []string{"method", "store", "code"}),
+		copied: prometheus.NewCounterVec(prometheus.CounterOpts{
+			Name: "hawser_copied_bytes_total", Help: "Data taken from other stores, nodes and backups, or backed up.",
+		}, []string{"store"}),
 		fences: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "hawser_fences_total", Help: "Nodes cut off from a volume that they had not let go of.",
 		}, []string{"store"}),
@@ -68,9 +75,18 @@ func (m *metrics) observeTrim(store string, outcome trim.Outcome) {
 	m.trims.WithLabelValues(store, string(outcome)).Inc()
 }
 
+// copying returns what counts a job's data.
+func (m *metrics) copying(progress *jobs.Progress) func(bytes int64) {
+	total := m.copied.WithLabelValues(progress.Store)
+	return func(bytes int64) {
+		progress.Done.Add(bytes)
+		total.Add(float64(bytes))
+	}
+}
+
 func (m *metrics) handler() http.Handler {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(m.duration, m.fences, m.trims)
+	registry.MustRegister(m.duration, m.fences, m.trims, m.copied)
 	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	// The registry runs its collectors side by side, so dead mounts and dead stores share one wait.
 	registry.MustRegister(scraper{m.driver, m.collectCalls}, scraper{m.driver, m.collectVolumes},
@@ -126,6 +142,15 @@ func (m *metrics) collectCalls(_ context.Context, gauge gaugeFunc) error {
 	}
 	gauge(inFlightMetric, count)
 	gauge(oldestMetric, oldest)
+	copies, remaining := map[string]float64{}, map[string]float64{}
+	for _, progress := range m.driver.imports.Running() {
+		copies[progress.Store]++
+		remaining[progress.Store] += float64(max(0, progress.Total.Load()-progress.Done.Load()))
+	}
+	for store, count := range copies {
+		gauge(copiesMetric, count, store)
+		gauge(remainingMetric, remaining[store], store)
+	}
 	return nil
 }
 

@@ -11,28 +11,49 @@ import (
 	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 )
 
-func originOf(s *catalog.Store, source *csi.VolumeContentSource) (origin backends.Origin, err error) {
+// planOrigin reads the request's content source.
+func (c *creation) planOrigin(source *csi.VolumeContentSource) (err error) {
 	if source == nil {
-		return origin, nil
+		return nil
 	}
+	s := c.class.Store
 	if _, err := catalog.Ability[backends.Snapshotter](s, "restore snapshots or clone volumes"); err != nil {
-		return origin, err
+		return err
 	}
-	switch {
-	case source.GetSnapshot().GetSnapshotId() != "":
-		origin.Snapshot, err = s.HandleIn(catalog.SnapshotID, source.GetSnapshot().GetSnapshotId())
-	case source.GetVolume().GetVolumeId() != "":
-		origin.Volume, err = s.HandleIn(catalog.VolumeID, source.GetVolume().GetVolumeId())
-	default:
+	kind, handle := catalog.SnapshotID, &c.request.Origin.Snapshot
+	if c.sourceID = source.GetSnapshot().GetSnapshotId(); c.sourceID == "" {
+		c.sourceID, kind, handle = source.GetVolume().GetVolumeId(), catalog.VolumeID, &c.request.Origin.Volume
+	}
+	switch store, _, ours := kind.Parse(c.sourceID); {
+	case c.sourceID == "":
 		err = fault.Invalid.Errorf("the content source names neither a snapshot nor a volume")
+	case ours && store != s.Name:
+		c.planImport()
+	default:
+		*handle, err = s.HandleIn(kind, c.sourceID)
 	}
-	return origin, err
+	return err
+}
+
+func (c *creation) planImport() {
+	c.request.Origin = backends.Origin{Import: c.class.Store.Digest(c.sourceID)}
+}
+
+// onAnotherNode reports whether a peer may have the source.
+func (d *Driver) onAnotherNode(ctx context.Context, c creation) bool {
+	if d.peers == nil || !c.class.Store.NodeLocal() {
+		return false
+	}
+	_, err := lookUpOrigin(ctx, c)
+	return fault.Of(err) == fault.Elsewhere
 }
 
 // source is what a new volume is copied from. It is zero for an empty one.
 type source struct {
 	size   int64
 	format backends.Format
+	// head is the start of a device that holds data, if its store can tell.
+	head []byte
 }
 
 // lookUpOrigin also keeps a snapshot from being deleted during its restore.
@@ -41,14 +62,14 @@ func lookUpOrigin(ctx context.Context, c creation) (source, error) {
 	switch {
 	case origin.Volume != "":
 		volume, err := c.provisioner.Volume(ctx, backends.Ref{Handle: origin.Volume, Secrets: secrets})
-		return source{volume.Size, volume.Format}, err
+		return source{size: volume.Size, format: volume.Format}, err
 	case origin.Snapshot != "":
 		if err := operation.Share(ctx, catalog.SnapshotID.Encode(s.Name, origin.Snapshot)); err != nil {
 			return source{}, err
 		}
 		ref := backends.Ref{Handle: origin.Snapshot, Secrets: secrets}
 		snapshot, err := s.Adapter.(backends.Snapshotter).Snapshot(ctx, ref)
-		return source{snapshot.Size, snapshot.Format}, err
+		return source{size: snapshot.Size, format: snapshot.Format}, err
 	}
 	return source{}, nil
 }
@@ -63,20 +84,32 @@ func (c creation) formatOf(ctx context.Context, from source) (backends.Format, e
 		want.Filesystem = c.access.filesystem.Default
 		return want.Encode(), nil
 	}
+	var err error
+	if c.request.Contents == nil {
+		from.head, err = sample(ctx, c.class.Store, c.request.Origin)
+	}
 	have, known := catalog.ParseFormat(from.format)
-	if sampler, ok := c.class.Store.Adapter.(backends.Sampler); ok {
-		head := make([]byte, catalog.SampleBytes)
-		hasData, err := sampler.Sample(ctx, c.request.Origin, head)
-		if err == nil && hasData {
-			have, err = have.WithSample(known, head, c.access.Block)
-			known = true
-		}
-		if err != nil {
-			return "", err
-		}
+	if err == nil && from.head != nil {
+		have, err = have.WithSample(known, from.head, c.access.Block)
+		known = true
+	}
+	if err != nil {
+		return "", err
 	}
 	if !known {
 		return catalog.Format{Encrypted: want.Encrypted}.Encode(), nil
 	}
 	return have.Encode(), have.Admits(want)
+}
+
+func sample(ctx context.Context, s *catalog.Store, origin backends.Origin) ([]byte, error) {
+	sampler, ok := s.Adapter.(backends.Sampler)
+	if !ok {
+		return nil, nil
+	}
+	head := make([]byte, catalog.SampleBytes)
+	if hasData, err := sampler.Sample(ctx, origin, head); err != nil || !hasData {
+		return nil, err
+	}
+	return head, nil
 }

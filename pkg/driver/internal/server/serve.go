@@ -67,6 +67,10 @@ func (d *Driver) Serve(ctx context.Context, endpoints Endpoints) error {
 		return err
 	}
 
+	left, err := d.journal.All() // before this server's own jobs add to it
+	if err != nil {
+		klog.ErrorS(err, "A record of an unfinished copy cannot be read")
+	}
 	server := d.newServer()
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return server.Serve(listener) })
@@ -79,6 +83,10 @@ func (d *Driver) Serve(ctx context.Context, endpoints Endpoints) error {
 			trimmer.Run(ctx, d.catalog.Stores)
 			return nil
 		})
+	}
+	group.Go(func() error { d.sweep(ctx, left); return nil })
+	if d.peers != nil && d.options.Mode != ModeController {
+		group.Go(func() error { return d.peers.Serve(ctx, forPeers{d}) })
 	}
 	if register {
 		r := registrar{name: d.options.Name, endpoint: socket}
@@ -147,6 +155,7 @@ func (d *Driver) newServer() *grpc.Server {
 // drain waits for work whose callers have left as well. What it has to cut short is safe to retry.
 func (d *Driver) drain(server *grpc.Server) {
 	klog.InfoS("Stopping")
+	d.imports.Stop()
 	stopped := make(chan struct{})
 	go func() {
 		defer close(stopped)

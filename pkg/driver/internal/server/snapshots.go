@@ -16,35 +16,45 @@ import (
 const takeSnapshots = "take snapshots"
 
 func (d controllerServer) CreateSnapshot(ctx context.Context, req *csi.CreateSnapshotRequest) (*csi.CreateSnapshotResponse, error) {
-	s, snapshotter, request, err := d.planSnapshot(ctx, req)
+	s, request, err := d.planSnapshot(ctx, req)
 	if err != nil {
 		return nil, err
 	}
-	if request.Writers, err = d.lockForCopy(ctx, s, catalog.SnapshotID.Encode(s.Name, request.Handle), request.Volume); err != nil {
-		return nil, err
-	}
-	snapshot, err := snapshotter.CreateSnapshot(ctx, request)
-	if err != nil {
-		return nil, outcomeUnknown(err)
-	}
-	if snapshot.Volume != request.Volume {
-		return nil, fault.Exists.Errorf("the snapshot %q already exists, of another volume", req.GetName())
-	}
-	return &csi.CreateSnapshotResponse{Snapshot: describeSnapshot(s, snapshot)}, nil
+	snapshot, err := d.takeSnapshot(ctx, s, request)
+	return &csi.CreateSnapshotResponse{Snapshot: describeSnapshot(s, snapshot)}, err
 }
 
-func (d *Driver) planSnapshot(ctx context.Context, req *csi.CreateSnapshotRequest) (s *catalog.Store, snapshotter backends.Snapshotter, request backends.SnapshotRequest, err error) {
+func (d *Driver) takeSnapshot(
+	ctx context.Context, s *catalog.Store, request backends.SnapshotRequest,
+) (snapshot backends.Snapshot, err error) {
+	id := catalog.SnapshotID.Encode(s.Name, request.Handle)
+	if request.Writers, err = d.lockForCopy(ctx, s, id, request.Volume); err != nil {
+		return snapshot, err
+	}
+	if snapshot, err = s.Adapter.(backends.Snapshotter).CreateSnapshot(ctx, request); err != nil {
+		return snapshot, outcomeUnknown(err)
+	}
+	if snapshot.Volume != request.Volume {
+		return snapshot, fault.Exists.Errorf("a snapshot of this name already exists, of another volume")
+	}
+	return snapshot, nil
+}
+
+func (d *Driver) planSnapshot(
+	ctx context.Context, req *csi.CreateSnapshotRequest,
+) (s *catalog.Store, request backends.SnapshotRequest, err error) {
 	if err := require(given("name", req.GetName()), given("source volume id", req.GetSourceVolumeId())); err != nil {
-		return nil, nil, request, err
+		return nil, request, err
 	}
 	if s, request.Ref, err = d.catalog.ResolveRef(ctx, catalog.VolumeID, req.GetSourceVolumeId(), req.GetSecrets()); err != nil {
-		return nil, nil, request, err
+		return nil, request, err
 	}
-	if snapshotter, err = catalog.Ability[backends.Snapshotter](s, takeSnapshots); err != nil {
-		return nil, nil, request, err
+	snapshotter, err := catalog.Ability[backends.Snapshotter](s, takeSnapshots)
+	if err != nil {
+		return nil, request, err
 	}
 	request.Volume, request.Handle = request.Handle, snapshotter.SnapshotHandle(req.GetName())
-	return s, snapshotter, request, checkSnapshotClass(s, req.GetParameters())
+	return s, request, checkSnapshotClass(s, req.GetParameters())
 }
 
 // checkSnapshotClass accepts only a store that is the source's: snapshots have no settings.

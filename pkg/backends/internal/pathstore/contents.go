@@ -1,0 +1,98 @@
+package pathstore
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hawser-csi/hawser/internal/linux/tree"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+// Export implements backends.Exporter, for a request with no Base.
+func (s *Store) Export(ctx context.Context, req backends.ExportRequest) error {
+	return s.change(ctx, reading, "", func(in openStore) error {
+		from, err := in.snapshotSource(req.Handle)
+		if err != nil {
+			return err
+		}
+		survey, err := in.top.Survey(ctx, from.path)
+		if err != nil {
+			return err
+		}
+		to, err := req.Begin(backends.Shape{Files: from.Layout == Directory, SectorSize: from.SectorSize, Bytes: survey.Bytes})
+		if err != nil {
+			return err
+		}
+		if from.Layout == Image {
+			to = dataOnly{to}
+		}
+		found, err := in.top.Send(ctx, from.path, to)
+		if err != nil {
+			return err
+		}
+		return from.verify(found)
+	})
+}
+
+// ExportsChanges implements backends.Exporter.
+func (*Store) ExportsChanges(context.Context, string) bool { return false }
+
+// SharesBlocks reports whether a snapshot of the volume takes only the space of what changes afterwards.
+func (s *Store) SharesBlocks(ctx context.Context, volume string) bool {
+	shares, _ := within(ctx, s, reading, "", func(in openStore) (bool, error) {
+		e, err := in.find(volume)
+		return e.Layout == Image && s.Sizing != FitsUnpromised && in.top.CanReflink(workDir), err
+	})
+	return shares
+}
+
+// dataOnly turns a tree of one file into a device's blocks.
+type dataOnly struct{ io.WriterAt }
+
+func (dataOnly) Enter(tree.Entry) error { return nil }
+func (dataOnly) Leave() error           { return nil }
+
+// Abandon implements backends.Importer.
+func (s *Store) Abandon(ctx context.Context, ref backends.Ref) error {
+	if kindOf(ref.Handle) != volumeKind {
+		return nil
+	}
+	return s.change(ctx, reading, ref.Handle, func(in openStore) error { return in.discard(ctx, ref.Handle) })
+}
+
+// receive makes contents durable at work, which for a directory exists already.
+func (s openStore) receive(handle, work string, contents *backends.Contents) error {
+	if err := s.checkRoom(contents.Bytes); err != nil {
+		return err
+	}
+	watch := s.roomWatch(handle, contents.Bytes)
+	if contents.Files {
+		builder := s.top.NewBuilder(work, tree.CopyOptions{BeforeWrite: watch})
+		if err := cmp.Or(contents.CopyFiles(builder), builder.Close()); err != nil {
+			return err
+		}
+		return unix.Syncfs(s.top.Fd())
+	}
+	image, err := s.top.Open(work, os.O_WRONLY|os.O_CREATE|os.O_EXCL)
+	if err != nil {
+		return err
+	}
+	return errors.Join(contents.CopyBlocks(watched{&tree.WriteBehind{File: image}, watch}), image.Sync(), image.Close())
+}
+
+type watched struct {
+	to     io.WriterAt
+	before func(bytes int64) error
+}
+
+func (w watched) WriteAt(data []byte, offset int64) (int, error) {
+	if err := w.before(int64(len(data))); err != nil {
+		return 0, err
+	}
+	return w.to.WriteAt(data, offset)
+}

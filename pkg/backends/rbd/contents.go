@@ -1,0 +1,158 @@
+package rbd
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"syscall"
+	"time"
+
+	"github.com/hawser-csi/hawser/internal/base/command"
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/flight"
+	"github.com/hawser-csi/hawser/internal/linux/tree"
+	"github.com/hawser-csi/hawser/internal/transfer"
+	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/internal/lease"
+)
+
+// Contents come and go in the format of `rbd export-diff`: this banner, and then records that start with a letter.
+const diffBanner = "rbd diff v1\n"
+
+const sectorSize = 512
+
+// streaming runs a command that goes at another's pace. It joins no queue, since the driver bounds its copies.
+func (c cli) streaming(ctx context.Context, cmd command.Command) error {
+	c.queue, cmd.Limit = flight.NewSlots(1, "Ceph"), 24*time.Hour
+	_, err := c.run(ctx, cmd)
+	return err
+}
+
+func (*store) ExportsChanges(context.Context, string) bool { return true }
+
+func (s *store) Export(ctx context.Context, req backends.ExportRequest) error {
+	c := s.as(s.user, req.Secrets)
+	snapshot, err := c.loadSnapshot(ctx, req.Handle)
+	if err != nil {
+		return err
+	}
+	if snapshot.StripeCount > 1 {
+		return fault.Unsupported.Errorf("Ceph does not give a striped image's data in order; use `kubectl hawser move`")
+	}
+	to, err := req.Begin(backends.Shape{SectorSize: sectorSize})
+	if err != nil {
+		return err
+	}
+	cmd := rbdCommand("export-diff", "--no-progress", c.snapshotSpec(snapshot), "-")
+	if req.Base != "" {
+		cmd.Args = append(cmd.Args, "--from-snap", req.Base)
+	}
+	output := transfer.Pipe(ctx, func(ctx context.Context, out io.Writer) error {
+		cmd.Output = out
+		return moved(c.streaming(ctx, cmd))
+	})
+	defer output.Close()
+	return readDiff(bufio.NewReader(output), func(offset int64, data []byte) error {
+		put := func(offset int64, data []byte) error {
+			_, err := to.WriteAt(data, offset)
+			return err
+		}
+		if req.Base != "" {
+			return put(offset, data)
+		}
+		return tree.Runs(data, offset, put)
+	})
+}
+
+// readDiff reads to the end of the output, where the program's failure comes, if it has one.
+func readDiff(in *bufio.Reader, put func(offset int64, data []byte) error) error {
+	banner, err := in.ReadString('\n')
+	if err == nil && banner != diffBanner {
+		err = fmt.Errorf("rbd export-diff began with %.20q", banner)
+	}
+	buffer := make([]byte, mebibyte)
+	for err == nil {
+		var letter byte
+		if letter, err = in.ReadByte(); err != nil {
+			break
+		}
+		switch letter {
+		case 'f', 't': // the name of a snapshot
+			var length uint32
+			if err = binary.Read(in, binary.LittleEndian, &length); err == nil {
+				_, err = in.Discard(int(length))
+			}
+		case 's':
+			_, err = in.Discard(8)
+		case 'w', 'z':
+			err = readExtent(in, letter == 'z', buffer, put)
+		case 'e':
+			_, err = io.Copy(io.Discard, in)
+			return err
+		default:
+			err = fmt.Errorf("rbd export-diff wrote the unknown record %q", letter)
+		}
+	}
+	return err
+}
+
+func readExtent(in io.Reader, zeros bool, buffer []byte, put func(int64, []byte) error) error {
+	var extent struct{ Offset, Length int64 }
+	err := binary.Read(in, binary.LittleEndian, &extent)
+	for at, end := extent.Offset, extent.Offset+extent.Length; at < end && err == nil; at += int64(len(buffer)) {
+		data := buffer[:min(int64(len(buffer)), end-at)]
+		if zeros {
+			clear(data)
+		} else if _, err := io.ReadFull(in, data); err != nil {
+			return err
+		}
+		err = put(at, data)
+	}
+	return err
+}
+
+// fill gives rbd the contents on a descriptor of their own, since its standard input has the key.
+func (c cli) fill(ctx context.Context, name string, contents *backends.Contents) error {
+	reader, writer, err := os.Pipe()
+	if err != nil {
+		return err
+	}
+	cmd := rbdCommand("import-diff", "--no-progress", "/dev/fd/3", c.spec(name))
+	cmd.Files = []*os.File{reader}
+	ran := make(chan error, 1)
+	go func() { ran <- cmp.Or(c.streaming(ctx, cmd), reader.Close()) }()
+	out := diffWriter{bufio.NewWriter(writer)}
+	_, _ = out.WriteString(diffBanner) // its error lasts
+	if err = contents.CopyBlocks(out); err == nil {
+		err = cmp.Or(out.WriteByte('e'), out.Flush())
+	}
+	writer.Close()
+	if runErr := <-ran; err == nil || errors.Is(err, syscall.EPIPE) {
+		return cmp.Or(runErr, err)
+	}
+	return err
+}
+
+type diffWriter struct{ *bufio.Writer }
+
+func (w diffWriter) WriteAt(data []byte, offset int64) (int, error) {
+	record := binary.LittleEndian.AppendUint64([]byte{'w'}, uint64(offset))
+	_, _ = w.Write(binary.LittleEndian.AppendUint64(record, uint64(len(data))))
+	return w.Write(data)
+}
+
+func (s *store) Abandon(ctx context.Context, ref backends.Ref) error {
+	c := s.as(s.user, ref.Secrets)
+	return lease.Hold(ctx, c.lease(ref.Handle), func(ctx context.Context) error {
+		found, err := c.loadVolume(ctx, ref.Handle)
+		if err != nil || found.record != nil {
+			return fault.NotFound.Ignore(err)
+		}
+		return c.clear(ctx, found.image, ref.Handle)
+	})
+}

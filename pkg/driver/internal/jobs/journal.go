@@ -1,0 +1,63 @@
+package jobs
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/hawser-csi/hawser/internal/base/statefile"
+)
+
+const journalVersion = 1
+
+// Journal is a directory of what jobs would leave behind if the driver were killed.
+type Journal string
+
+// Remains are one volume or snapshot that a job is making, and must finish or remove.
+type Remains struct {
+	Version int    `json:"version"`
+	ID      string `json:"id"`
+	// Volume, if set, is the id of the volume for whose backups a snapshot is kept.
+	Volume string `json:"volume,omitempty"`
+}
+
+func (j Journal) file(id string) string {
+	sum := sha256.Sum256([]byte(id))
+	return filepath.Join(string(j), hex.EncodeToString(sum[:16]))
+}
+
+// Add comes before the making.
+func (j Journal) Add(r Remains) error {
+	r.Version = journalVersion
+	if err := statefile.Save(j.file(r.ID), r); err != nil {
+		return fmt.Errorf("write to the state directory: %w", err)
+	}
+	return nil
+}
+
+// Remove comes after the finishing or the removal.
+func (j Journal) Remove(id string) error { return statefile.Remove(j.file(id)) }
+
+// All returns what it can read.
+func (j Journal) All() (all []Remains, err error) {
+	files, err := os.ReadDir(string(j))
+	if errors.Is(err, os.ErrNotExist) {
+		return nil, nil
+	}
+	for _, file := range files {
+		var r Remains
+		if strings.HasPrefix(file.Name(), ".") {
+			continue
+		}
+		if failure := statefile.Load(filepath.Join(string(j), file.Name()), journalVersion, &r); failure == nil {
+			all = append(all, r)
+		} else if !errors.Is(failure, os.ErrNotExist) {
+			err = errors.Join(err, fmt.Errorf("%s/%s: %w", j, file.Name(), failure))
+		}
+	}
+	return all, err
+}

@@ -1,0 +1,81 @@
+package harness
+
+import (
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/pem"
+	"errors"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+)
+
+// SecretDir writes a Secret to a new directory of the test's.
+func SecretDir(t testing.TB, secret map[string]string) string {
+	t.Helper()
+	dir, err := os.MkdirTemp(Dir(t), "secret")
+	for key, value := range secret {
+		err = errors.Join(err, os.WriteFile(filepath.Join(dir, key), []byte(value), 0o600))
+	}
+	Must(t, err)
+	return dir
+}
+
+// FreeAddress returns a port of loopback on which nothing listens.
+func FreeAddress(t testing.TB) string {
+	t.Helper()
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	Must(t, err)
+	defer listener.Close()
+	return listener.Addr().String()
+}
+
+// Authority returns what issues TLS Secrets for a name, all signed by one new authority.
+func Authority(t testing.TB) (issue func(name string) map[string]string) {
+	t.Helper()
+	template := func(name string) *x509.Certificate {
+		return &x509.Certificate{
+			Subject: pkix.Name{CommonName: name}, DNSNames: []string{name}, BasicConstraintsValid: true,
+			NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().Add(24 * time.Hour),
+		}
+	}
+	encode := func(kind string, der []byte, err error) string {
+		Must(t, err)
+		return string(pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der}))
+	}
+	newKey := func() *ecdsa.PrivateKey {
+		key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+		Must(t, err)
+		return key
+	}
+	root, rootKey := template("authority"), newKey()
+	root.IsCA, root.KeyUsage = true, x509.KeyUsageCertSign
+	der, err := x509.CreateCertificate(rand.Reader, root, root, rootKey.Public(), rootKey)
+	authority := encode("CERTIFICATE", der, err)
+	return func(name string) map[string]string {
+		key := newKey()
+		der, err := x509.CreateCertificate(rand.Reader, template(name), root, key.Public(), rootKey)
+		private, privateErr := x509.MarshalPKCS8PrivateKey(key)
+		return map[string]string{
+			"ca.crt": authority, "tls.crt": encode("CERTIFICATE", der, err), "tls.key": encode("PRIVATE KEY", private, privateErr),
+		}
+	}
+}
+
+// Metrics returns the page that a server has at this --http-endpoint.
+func Metrics(t testing.TB, address string) string {
+	t.Helper()
+	response, err := http.Get("http://" + address + "/metrics")
+	Must(t, err)
+	defer response.Body.Close()
+	page, err := io.ReadAll(response.Body)
+	Must(t, err)
+	return string(page)
+}

@@ -44,7 +44,9 @@ func main() {
 	flags.StringVar(&address, "http-endpoint", "", "HOST:PORT for /healthz and /metrics (default: open no port)")
 	var logging flag.FlagSet
 	klog.InitFlags(&logging)
-	flags.AddGoFlag(logging.Lookup("v"))
+	cmd.PersistentFlags().AddGoFlag(logging.Lookup("v"))
+	cmd.AddCommand(scheduleCommand())
+	cmd.CompletionOptions.DisableDefaultCmd = true
 
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, os.Interrupt)
 	context.AfterFunc(ctx, stop) // a second signal ends the process at once

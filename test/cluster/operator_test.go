@@ -40,7 +40,7 @@ func TestAlertsUseMetricsThatTheNodeServes(t *testing.T) {
 	}
 	metrics := ns.sh("app", "wget -qO- http://10.0.0.1:9820/metrics")
 	for _, name := range names {
-		if strings.HasPrefix(name, "hawser_failover_") { // its own tests look for these
+		if regexp.MustCompile(`^hawser_(failover|backup)_`).MatchString(name) { // their own tests look for these
 			continue
 		}
 		if !regexp.MustCompile(`(?m)^` + name + `[ {]`).MatchString(metrics) {

@@ -60,3 +60,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "No replica of hawser-failover leads, so no pod would leave a lost node. See their logs."
+      - alert: HawserBackupOverdue
+        expr: hawser_backup_overdue_seconds > 3 * 3600
+        for: 30m
+        labels: {severity: critical}
+        annotations:
+          summary: "The backup of {{ $labels.claim_namespace }}/{{ $labels.claim }} by {{ $labels.schedule }} is {{ $value | humanizeDuration }} late. Its newest VolumeSnapshot or the log of hawser-backups says why."
+      - alert: HawserBackupSchedulesStalled
+        expr: hawser_backup_pass_age_seconds > 900
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.pod }} cannot read the cluster, and starts no backup. See its log."

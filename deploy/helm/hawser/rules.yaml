@@ -59,6 +59,15 @@ failover:
     - {group: coordination.k8s.io, resources: [leases], verbs: [get, create, update]}
   heartbeats: # in kube-node-lease
     - {group: coordination.k8s.io, resources: [leases], verbs: [list]}
+backups:
+  cluster:
+    - {resources: [nodes, persistentvolumeclaims], verbs: [list]}
+    - {resources: [persistentvolumes], verbs: [get]}
+    - {group: snapshot.storage.k8s.io, resources: [volumesnapshotclasses], verbs: [list]}
+    - {group: snapshot.storage.k8s.io, resources: [volumesnapshots], verbs: [list, create, delete]}
+    - {group: snapshot.storage.k8s.io, resources: [volumesnapshotcontents], verbs: [list, patch]}
+  namespace:
+    - {resources: [pods], verbs: [list]}
 secrets:
   cluster:
     - {resources: [secrets], verbs: [get]}

@@ -50,6 +50,40 @@ snapshots:
   enabled: false
   deletionPolicy: Delete # of the snapshot classes
 
+# Lets a local volume be restored or cloned on any node. "enabled: true" is all that it needs. Any other key turns it on too.
+#
+#   enabled: true
+#   listen: ":9826"     # on each node's address
+#   secretName: ""      # yours, with ca.crt, tls.crt and tls.key; if there is none, the chart makes certificates
+#   addresses: []       # of the nodes; if there are none, the chart makes a headless Service
+peers: {}
+
+# Where backups go. Needs snapshots.enabled. Each target gets the VolumeSnapshotClasses hawser-local-<target> and
+# hawser-network-<target>. Its Secret has passphrase, and for S3 AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and perhaps ca.crt.
+#
+#   offsite: {endpoint: "https://s3.example", bucket: hawser, prefix: prod, region: eu-1, secretName: offsite}
+#   nas:
+#     path: /mnt/nas/hawser    # one shared directory, which every node must have
+#     secretName: nas
+#     deletionPolicy: Delete   # with Retain, deleting a VolumeSnapshot or its namespace keeps the backup
+backups: {}
+
+#   nightly:
+#     target: offsite
+#     cron: "0 3 * * *"
+#     timeZone: UTC
+#     selector: {matchLabels: {backup: nightly}}   # of claims; {} is all
+#     namespaces: []                               # all if empty
+#     keep: 7                                      # ready backups of each claim
+#     giveUpAfter: 24h                             # then an unfinished one is deleted, and another started
+backupSchedules: {}
+
+# The Deployment hawser-backups, which runs if there is a target. Its pod is placed as the controller's are.
+backupScheduler:
+  handOverAfter: 10m # how long a node may be unready before another takes over its backups
+  resources:
+    requests: {cpu: 5m, memory: 32Mi}
+
 # The next five are for network stores.
 
 # Moves pods off a lost node, where their stores can cut that node off. It runs two controllers, on different nodes.

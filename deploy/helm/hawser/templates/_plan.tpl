@@ -37,7 +37,10 @@ It gives YAML with the keys "local" and "network", each present only if that dri
   {{- $_ := set $driver "config" (dict "stores" $driver.stores) }}
   {{- with $.Values.cluster }}{{ $_ := set $driver.config "cluster" . }}{{ end }}
   {{- $_ := set $driver.can "snapshot" (and $.Values.snapshots.enabled $driver.can.snapshot) }}
+  {{- $_ := set (set $driver "copySecrets" dict) "backupPaths" dict }}
+  {{- include "hawser.plan.backups" (list $ $driver) }}
 {{- end }}
+{{- include "hawser.plan.peers" (list . $plan.local) }}
 {{- include "hawser.plan.switches" (dict "can" $plan.network.can "iscsiadm" $plan.network.iscsiadm "Values" .Values) }}
 
 {{- if not (or $plan.local.stores .Values.static.localPaths) }}{{ $_ := unset $plan "local" }}{{ end }}

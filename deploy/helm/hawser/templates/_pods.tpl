@@ -8,7 +8,7 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
 
-{{/* hawser.selector takes a component: "node", "controller" or "failover". */}}
+{{/* hawser.selector takes a component: "node", "controller", "failover" or "backups". */}}
 {{- define "hawser.selector" -}}
 app.kubernetes.io/name: hawser
 app.kubernetes.io/component: {{ . }}
@@ -67,6 +67,9 @@ env:
 ports:
   - name: {{ $driver.role }}
     containerPort: {{ $port }}
+  {{- with $driver.peerPort }}
+  - {name: peers, containerPort: {{ int . }}}
+  {{- end }}
 startupProbe:
   httpGet: {path: /healthz, port: {{ $driver.role }}}
   periodSeconds: 1
@@ -92,6 +95,7 @@ resources: {{- toYaml $values.resources | nindent 2 }}
     - --timeout={{ $root.Values.sidecars.timeout }}
     - --v={{ $root.Values.logLevel }}
     {{- slice . 3 | toYaml | nindent 4 }}
+    {{- if has $sidecar (list "provisioner" "snapshotter") }}{{ include "hawser.polling" (list $driver $sidecar) }}{{ end }}
   env:
     - name: NODE_NAME
       valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
@@ -118,19 +122,27 @@ seccompProfile: {type: RuntimeDefault}
 {{ regexReplaceAll "[^a-z0-9]+" (lower .) "-" | trunc -40 | printf "at-%s" | replace "--" "-" | trimSuffix "-" }}-{{ sha256sum . | trunc 6 }}
 {{- end }}
 
-{{/* hawser.configMounts and hawser.configVolumes give a driver its config and its stores' Secrets. */}}
+{{/* hawser.configMounts and hawser.configVolumes give a driver its config, its Secrets and its backup directories. */}}
 {{- define "hawser.configMounts" -}}
 - {name: {{ .role }}-config, mountPath: /etc/hawser/config, readOnly: true}
 {{- range $dir, $_ := .secrets }}
 - {name: {{ $.role }}-{{ include "hawser.volumeName" $dir }}, mountPath: {{ quote $dir }}, readOnly: true}
 {{- end }}
+{{- range $path, $_ := .backupPaths }}
+- {name: {{ $.role }}-{{ include "hawser.volumeName" $path }}, mountPath: {{ quote $path }}, mountPropagation: HostToContainer}
+{{- end }}
 {{- end }}
 
 {{- define "hawser.configVolumes" -}}
 - name: {{ .role }}-config
-  configMap: {name: hawser-{{ .role }}}
+  configMap: {name: {{ .configMap | default (print "hawser-" .role) }}}
 {{- range $dir, $secret := .secrets }}
 - name: {{ $.role }}-{{ include "hawser.volumeName" $dir }}
   secret: {secretName: {{ quote $secret }}, defaultMode: 256}
+{{- end }}
+{{- /* One that was made if missing would take backups on the node's own disk. */}}
+{{- range $path, $_ := .backupPaths }}
+- name: {{ $.role }}-{{ include "hawser.volumeName" $path }}
+  hostPath: {path: {{ quote $path }}, type: Directory}
 {{- end }}
 {{- end }}

@@ -1,4 +1,5 @@
 {{- $plan := include "hawser.plan" . | fromYaml }}
+{{- include "hawser.plan.component" (list $plan "controller") }}
 {{- /* Local volumes have one job here, the resizer's, and it needs no Secret. */}}
 {{- if dig "local" "can" "grow" false $plan }}{{ $_ := unset $plan.local "secrets" }}{{ else }}{{ $_ := unset $plan "local" }}{{ end }}
 {{- if $plan -}}

@@ -15,17 +15,24 @@ spec:
   podInfoOnMount: true
   seLinuxMount: {{ $.Values.seLinuxMount }}
   volumeLifecycleModes: [Persistent]
+{{- $driver := . }}{{ $configs := dict "" .config }}
+{{- /* See hawser.plan.component. */}}
+{{- if .copySecrets }}{{ $_ := set $configs "-stores" (omit .config "peers" "backups") }}{{ end }}
+{{- range $suffix, $config := $configs }}{{ with $driver }}
 ---
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: hawser-{{ .role }}
+  name: hawser-{{ .role }}{{ $suffix }}
   namespace: {{ $.Release.Namespace | quote }}
   labels: {{- include "hawser.labels" $ | nindent 4 }}
+  {{- if not $suffix }}
   annotations:
     csi.hawser.io/driver: {{ .name }}
     csi.hawser.io/static: {{ toJson $.Values.static | quote }}
+  {{- end }}
 data:
   config.yaml: |
-    {{- toYaml .config | nindent 4 }}
+    {{- toYaml $config | nindent 4 }}
 {{- end }}
+{{- end }}{{ end }}

@@ -45,7 +45,7 @@ and a tainted node needs Hawser's pods to lose its taint.
 {{- $component := index . 0 }}{{ $values := index . 1 }}
 {{- $toleration := dict "key" "csi.hawser.io/failover" "operator" "Exists" }}
 {{- $_ := set $values "tolerations" (append ($values.tolerations | default list) $toleration) }}
-{{- if ne $component "node" }}
+{{- if has $component (list "controller" "failover") }}
   {{- $selector := dict "matchLabels" (include "hawser.selector" $component | fromYaml) }}
   {{- $key := "requiredDuringSchedulingIgnoredDuringExecution" }}
   {{- $terms := dig "affinity" "podAntiAffinity" $key list $values }}

@@ -13,6 +13,7 @@ spec:
   podMetricsEndpoints:
     {{- $ports := include "hawser.plan" . | fromYaml | keys | sortAlpha }}
     {{- if (.Values.failover).enabled }}{{ $ports = append $ports "failover" }}{{ end }}
+    {{- if include "hawser.hasBackups" . }}{{ $ports = append $ports "backups" }}{{ end }}
     {{- range $ports }}
     - port: {{ . }}
       path: /metrics

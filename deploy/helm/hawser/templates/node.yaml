@@ -1,4 +1,5 @@
 {{- $plan := include "hawser.plan" . | fromYaml }}
+{{- include "hawser.plan.component" (list $plan "node") }}
 {{- $kubeletDir := clean .Values.kubeletDir }}
 {{- $hostPaths := dict }}
 {{- /* The driver runs iscsiadm in the root of the host, or in that of the iscsid process. */}}

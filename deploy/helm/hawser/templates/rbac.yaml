@@ -22,6 +22,7 @@
 {{- $_ := set $accounts "hawser-failover" (dict "failover" true) }}
 {{- include "hawser.grant" (list . "hawser-failover" "hawser-heartbeats" "kube-node-lease" $rules.failover.heartbeats) }}
 {{- end }}
+{{- if include "hawser.hasBackups" . }}{{ $_ := set $accounts "hawser-backups" (dict "backups" true) }}{{ end }}
 
 {{- range $account, $jobs := $accounts }}
 ---

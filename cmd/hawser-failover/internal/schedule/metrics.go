@@ -1,0 +1,90 @@
+package schedule
+
+import (
+	"math"
+	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+)
+
+// claimNamespace is not "namespace", which Prometheus sets to where this program runs.
+const claimNamespace = "claim_namespace"
+
+var (
+	ageMetric = prometheus.NewDesc("hawser_backup_age_seconds",
+		"Age of a claim's newest ready backup in a target; +Inf if a schedule selects the claim and it has none.",
+		[]string{claimNamespace, "claim", "target"}, nil)
+	overdueMetric = prometheus.NewDesc("hawser_backup_overdue_seconds",
+		"Time since the first scheduled backup of a claim that is not ready fell due; 0 if there is none.",
+		[]string{claimNamespace, "claim", "schedule"}, nil)
+	passMetric = prometheus.NewDesc("hawser_backup_pass_age_seconds",
+		"Time since the schedules last read the cluster, or else since they started.", nil, nil)
+)
+
+// moments holds the time from which each series counts. Ages are worked out at the scrape, so they grow if passes stop.
+type moments struct {
+	pass      time.Time
+	cut, owed map[[3]string]time.Time
+}
+
+type metrics struct{ last atomic.Pointer[moments] }
+
+func newMetrics(registry prometheus.Registerer) *metrics {
+	m := &metrics{}
+	m.last.Store(&moments{pass: time.Now()})
+	registry.MustRegister(m)
+	return m
+}
+
+func (m *metrics) show(v *view) {
+	found := &moments{pass: v.now, cut: map[[3]string]time.Time{}, owed: map[[3]string]time.Time{}}
+	for _, c := range v.claims {
+		for _, s := range v.Schedules {
+			if s.selects(c.PersistentVolumeClaim) {
+				found.cut[[3]string{c.Namespace, c.Name, s.target}] = time.Time{}
+				found.owed[[3]string{c.Namespace, c.Name, s.name}] = c.owed(s)
+			}
+		}
+		for _, b := range c.backups {
+			if key := [3]string{c.Namespace, c.Name, b.target}; b.ready() && b.Status.Cut.After(found.cut[key]) {
+				found.cut[key] = b.Status.Cut.Time
+			}
+		}
+	}
+	m.last.Store(found)
+}
+
+// owed returns the first time of a schedule after its newest ready backup.
+func (c *claim) owed(s Schedule) time.Time {
+	for _, b := range c.by(s) {
+		if b.ready() {
+			return s.after(b.asked())
+		}
+	}
+	return s.after(c.CreationTimestamp.Time)
+}
+
+func (*metrics) Describe(out chan<- *prometheus.Desc) {
+	out <- ageMetric
+	out <- overdueMetric
+	out <- passMetric
+}
+
+func (m *metrics) Collect(out chan<- prometheus.Metric) {
+	since := func(metric *prometheus.Desc, at time.Time, labels ...string) {
+		seconds := max(0, time.Since(at).Seconds())
+		if at.IsZero() {
+			seconds = math.Inf(1)
+		}
+		out <- prometheus.MustNewConstMetric(metric, prometheus.GaugeValue, seconds, labels...)
+	}
+	last := m.last.Load()
+	since(passMetric, last.pass)
+	for labels, at := range last.cut {
+		since(ageMetric, at, labels[:]...)
+	}
+	for labels, at := range last.owed {
+		since(overdueMetric, at, labels[:]...)
+	}
+}

@@ -1,0 +1,65 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"github.com/spf13/cobra"
+	"k8s.io/client-go/rest"
+
+	"github.com/hawser-csi/hawser/cmd/hawser-failover/internal/schedule"
+	"github.com/hawser-csi/hawser/internal/base/endpoint"
+	"github.com/hawser-csi/hawser/internal/kube"
+)
+
+// scheduleCommand is here since a program of its own would put client-go in the image twice.
+func scheduleCommand() *cobra.Command {
+	var options schedule.Options
+	var file, address string
+	cmd := &cobra.Command{
+		Use:   "schedule-backups",
+		Short: "Make and prune backups on schedules, and hand those of a lost node to another",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			text, err := os.ReadFile(file)
+			if err != nil {
+				return fmt.Errorf("--schedules: %w", err)
+			}
+			if options.Schedules, err = schedule.Parse(text); err != nil {
+				return err
+			}
+			return keepSchedules(cmd.Context(), options, address)
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&file, "schedules", "/etc/hawser/schedules.yaml", "the `file` with the chart's backupSchedules")
+	flags.DurationVar(&options.HandOverAfter, "hand-over-after", 10*time.Minute,
+		"how long a node may be unready before another takes its backups")
+	flags.StringVar(&options.Namespace, "namespace", "kube-system", "namespace of the driver's pods")
+	flags.StringVar(&address, "http-endpoint", ":9828", "HOST:PORT for /healthz and /metrics")
+	return cmd
+}
+
+func keepSchedules(ctx context.Context, options schedule.Options, address string) error {
+	if options.HandOverAfter < 0 {
+		return errors.New("--hand-over-after cannot be negative")
+	}
+	config, err := rest.InClusterConfig()
+	if err != nil {
+		return fmt.Errorf("this runs only in a pod; set backups in the chart: %w", err)
+	}
+	api, err := kube.Connect(config)
+	if err != nil {
+		return err
+	}
+	go schedule.New(api, options, prometheus.DefaultRegisterer).Run(ctx)
+	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", promhttp.Handler())
+	return endpoint.Serve(ctx, address, mux)
+}

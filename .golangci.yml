@@ -24,7 +24,7 @@ linters:
             - {pkg: github.com/hawser-csi/hawser/pkg/backends}
             - {pkg: github.com/hawser-csi/hawser/pkg/driver}
         adapters:
-          files: ["**/pkg/backends/**", "!$test"]
+          files: ["**/pkg/backends/**", "**/pkg/internal/**", "!$test"]
           deny:
             - {pkg: github.com/hawser-csi/hawser/pkg/driver}
             - {pkg: github.com/container-storage-interface}

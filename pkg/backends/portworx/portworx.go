@@ -13,8 +13,8 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends"
-	"github.com/hawser-csi/hawser/pkg/backends/internal/rest"
 	"github.com/hawser-csi/hawser/pkg/backends/params"
+	"github.com/hawser-csi/hawser/pkg/internal/rest"
 )
 
 // Labels that Hawser puts on what it makes.

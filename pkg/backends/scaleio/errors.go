@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
-	"github.com/hawser-csi/hawser/pkg/backends/internal/rest"
+	"github.com/hawser-csi/hawser/pkg/internal/rest"
 )
 
 // code is one of the array's return codes.

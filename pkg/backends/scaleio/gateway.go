@@ -9,7 +9,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/base/flight"
 	"github.com/hawser-csi/hawser/pkg/backends"
-	"github.com/hawser-csi/hawser/pkg/backends/internal/rest"
+	"github.com/hawser-csi/hawser/pkg/internal/rest"
 )
 
 // maxLogins bounds what rotated passwords leave behind.

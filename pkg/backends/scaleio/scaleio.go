@@ -8,8 +8,8 @@ import (
 	"strings"
 
 	"github.com/hawser-csi/hawser/pkg/backends"
-	"github.com/hawser-csi/hawser/pkg/backends/internal/rest"
 	"github.com/hawser-csi/hawser/pkg/backends/params"
+	"github.com/hawser-csi/hawser/pkg/internal/rest"
 )
 
 const (

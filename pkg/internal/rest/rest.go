@@ -1,4 +1,4 @@
-// Package rest is the HTTP plumbing of the adapters that talk to a JSON API.
+// Package rest is the HTTP plumbing of the adapters and key services that talk to a JSON API.
 // It bounds every call in time and size, verifies TLS, and keeps credentials out of errors.
 package rest
 

@@ -3,7 +3,6 @@ package mounter
 import (
 	"bytes"
 	"context"
-	"encoding/json"
 	"fmt"
 	"os"
 	"slices"
@@ -33,8 +32,10 @@ type Mapping string
 type Encryption struct {
 	Passphrase string
 	// Former are tried on a device that Passphrase does not open. None of them ever encrypts one.
-	Former   []string
-	ReadOnly bool
+	Former []string
+	// KeyService, if set, takes the place of the passphrases.
+	KeyService KeyService
+	ReadOnly   bool
 	// AllowDiscards shows the storage which blocks are unused.
 	AllowDiscards bool
 	// Node, if other nodes may be writing to the device too, tells this one from them.
@@ -42,6 +43,8 @@ type Encryption struct {
 	// Image is as for a Filesystem.
 	Image string
 }
+
+func (e Encryption) canEncrypt() bool { return e.Passphrase != "" || e.KeyService != nil }
 
 var errNoPassphrase = fault.Denied.Errorf("the volume is encrypted, and no passphrase was given")
 
@@ -52,7 +55,7 @@ func (m Mapping) Open(ctx context.Context, device, passphrase string, readOnly b
 
 // Unlock returns the plaintext device on top of device, and first encrypts that if it is blank.
 func (m Mapping) Unlock(ctx context.Context, device string, e Encryption) (string, error) {
-	if e.Passphrase == "" && len(e.Former) == 0 {
+	if !e.canEncrypt() && len(e.Former) == 0 {
 		return "", errNoPassphrase
 	}
 	d, err := openDisk(device)
@@ -60,7 +63,7 @@ func (m Mapping) Unlock(ctx context.Context, device string, e Encryption) (strin
 		return "", err
 	}
 	defer d.close()
-	if e.Node != "" && e.Passphrase != "" && !e.ReadOnly && d.size > LUKSHeaderBytes+edgeBytes {
+	if e.Node != "" && e.canEncrypt() && !e.ReadOnly && d.size > LUKSHeaderBytes+edgeBytes {
 		if err := d.awaitRightToEncrypt(ctx, e.Node); err != nil {
 			return "", err
 		}
@@ -80,26 +83,38 @@ func (m Mapping) Unlock(ctx context.Context, device string, e Encryption) (strin
 	return plain, blankPlaintext(ctx, plain, d)
 }
 
-func (m Mapping) open(ctx context.Context, d *disk, e Encryption) error {
+// keysFor encrypts the device if it is vacant, and returns the passphrases that may open it.
+func (e Encryption) keysFor(ctx context.Context, d *disk) ([]string, error) {
 	found, err := d.probe(ctx, e.Image)
 	if err == nil && found.marked && found.signature == LUKS {
 		found.vacant, err = hasNoKey(ctx, d)
 	}
+	key := e.Passphrase
 	switch {
 	case err != nil:
-		return err
 	case found.vacant && e.ReadOnly:
-		return fault.Precondition.Errorf("the volume is not encrypted yet, and read-only use does not do that; use it writable once")
-	case found.vacant && e.Passphrase == "":
-		return errNoPassphrase
+		err = fault.Precondition.Errorf("the volume is not encrypted yet, and read-only use does not do that; " +
+			"use it writable once")
+	case found.vacant && !e.canEncrypt():
+		err = errNoPassphrase
+	case found.vacant && e.KeyService != nil:
+		key, err = encryptWrapped(ctx, d, e.KeyService, found.marked)
 	case found.vacant:
-		if err := encrypt(ctx, d, e.Passphrase, found.marked); err != nil {
-			return err
-		}
+		err = encrypt(ctx, d, key, found.marked, passphraseCost)
 	case found.signature != LUKS:
-		return fault.Precondition.Errorf("the volume holds %s, not LUKS, and was left untouched; data cannot be encrypted in place", found)
+		err = fault.Precondition.Errorf("the volume holds %s, not LUKS, and was left untouched; "+
+			"data cannot be encrypted in place", found)
+	case e.KeyService != nil:
+		key, err = unwrapKey(ctx, d, e.KeyService)
 	}
+	return append([]string{key}, e.Former...), err
+}
 
+func (m Mapping) open(ctx context.Context, d *disk, e Encryption) error {
+	passphrases, err := e.keysFor(ctx, d)
+	if err != nil {
+		return err
+	}
 	// With the key in the table and not in a keyring, growing needs no passphrase.
 	args := []string{"open", "--type", "luks", "--disable-keyring", "--key-file", "-", d.path, string(m)}
 	if e.ReadOnly {
@@ -108,7 +123,7 @@ func (m Mapping) open(ctx context.Context, d *disk, e Encryption) error {
 	if e.AllowDiscards {
 		args = append(args, "--allow-discards")
 	}
-	for _, passphrase := range append([]string{e.Passphrase}, e.Former...) {
+	for _, passphrase := range passphrases {
 		if passphrase == "" {
 			continue
 		}
@@ -116,12 +131,18 @@ func (m Mapping) open(ctx context.Context, d *disk, e Encryption) error {
 			return explainSectors(err)
 		}
 	}
+	if head, err := d.read(0, pageBytes); err == nil && HasWrappedKey(head) && e.KeyService == nil {
+		return fault.Precondition.Errorf("the volume's key is wrapped by a key service, and no passphrase opens it; " +
+			"use it with the parameter keyService")
+	}
 	return fault.Denied.Errorf("the passphrase does not open this volume, which was left untouched; " +
-		"restore the secret that it was made with")
+		"give the one that it has as previousPassphrase, or restore the secret that it was made with")
 }
 
-// encrypt fixes the cost of Argon2 (above RFC 9106's second choice), since the default of 1 GiB for each unlock would get the pod killed.
-func encrypt(ctx context.Context, d *disk, passphrase string, marked bool) error {
+// passphraseCost is above RFC 9106's second choice. The default of 1 GiB for each unlock would get the pod killed.
+var passphraseCost = []string{"--pbkdf", "argon2id", "--pbkdf-memory", "65536", "--pbkdf-force-iterations", "4"}
+
+func encrypt(ctx context.Context, d *disk, passphrase string, marked bool, options []string) error {
 	if !marked {
 		if err := d.formatMark().set(); err != nil {
 			return err
@@ -131,24 +152,26 @@ func encrypt(ctx context.Context, d *disk, passphrase string, marked bool) error
 	if err != nil {
 		return err
 	}
-	_, err = cryptsetup(ctx, passphrase, "luksFormat", "--batch-mode", "--type", "luks2", "--key-file", "-",
-		"--offset", strconv.Itoa(LUKSHeaderBytes/512), // else it is rounded up to the device's stripe
+	_, err = cryptsetup(ctx, passphrase, slices.Concat([]string{
+		"luksFormat", "--batch-mode", "--type", "luks2", "--key-file", "-",
+		"--offset", strconv.Itoa(LUKSHeaderBytes / 512), // else it is rounded up to the device's stripe
 		"--sector-size", strconv.Itoa(sector), // a larger one would not divide every size that the device may grow to
-		"--pbkdf", "argon2id", "--pbkdf-memory", "65536", "--pbkdf-force-iterations", "4", d.path)
+	}, options, []string{d.path})...)
 	return err
 }
 
-// hasNoKey recognises a luksFormat that was stopped between the header and its first key.
+// hasNoKey recognises a first encryption that was stopped before its first key, or before the token with that key.
 func hasNoKey(ctx context.Context, d *disk) (bool, error) {
-	out, err := cryptsetup(ctx, "", "luksDump", "--dump-json-metadata", d.path)
+	header, err := readLUKSHeader(ctx, d.path)
 	if err != nil {
 		return false, err
 	}
-	var header struct{ Keyslots map[string]struct{} }
-	if err := json.Unmarshal(out, &header); err != nil {
-		return false, fmt.Errorf("read the LUKS header of %s: %w", d.path, err)
+	head, err := d.read(0, pageBytes)
+	if err != nil {
+		return false, err
 	}
-	return header.Keyslots != nil && len(header.Keyslots) == 0, nil
+	return header.Keyslots != nil && len(header.Keyslots) == 0 ||
+		HasWrappedKey(head) && header.Tokens != nil && len(header.Tokens) == 0, nil
 }
 
 // blankPlaintext zeroes the ends of a new mapping, which reads as noise. The two devices end together,
@@ -228,6 +251,10 @@ func (m Mapping) covers(d *disk) bool {
 	return name != "" && err == nil
 }
 
-func cryptsetup(ctx context.Context, passphrase string, args ...string) ([]byte, error) {
-	return command.Command{Name: "cryptsetup", Args: args, Stdin: passphrase, Env: []string{devmapper.NoUdev}}.Run(ctx)
+func cryptsetup(ctx context.Context, input string, args ...string) ([]byte, error) {
+	return cryptsetupCommand(input, args...).Run(ctx)
+}
+
+func cryptsetupCommand(input string, args ...string) command.Command {
+	return command.Command{Name: "cryptsetup", Args: args, Stdin: input, Env: []string{devmapper.NoUdev}}
 }

@@ -139,6 +139,17 @@ func TestOnlyTheNetworkControllerMayReadSecrets(t *testing.T) {
 	}
 }
 
+func TestOnlyNodesGetAKeyServicesSecret(t *testing.T) {
+	objects := render(t, readFile(t, "testdata/every-backend.yaml"))
+	var holders []string
+	for _, o := range objects {
+		if strings.Contains(o.text, "vault-token") {
+			holders = append(holders, o.Metadata.Name)
+		}
+	}
+	expect(t, "the objects that name the Secret", strings.Join(holders, " "), "hawser-node")
+}
+
 func TestChartRefusesMistakesByName(t *testing.T) {
 	const ceph = "stores: {ceph: {backend: rbd, monitors: [192.0.2.1]}}\n"
 	for values, want := range map[string]string{

@@ -35,10 +35,23 @@ const imagesVariable = "HAWSER_LAB_IMAGES"
 // Main is a lab package's TestMain. It builds the programs, given as paths from the module's root,
 // and puts them on the PATH of the tests and the guests beside hawser.
 func Main(m *testing.M, programs ...string) {
+	run(m, func(scratch string) error { return prepare(scratch, programs) })
+}
+
+// MainWithVault is Main for a package that starts Vault, which is too large to give to every lab.
+func MainWithVault(m *testing.M) {
+	run(m, func(scratch string) error {
+		if err := prepare(scratch, nil); err != nil {
+			return err
+		}
+		dir, err := script(filepath.Join(scratch, "lab/scripts/vault.sh"))
+		return errors.Join(err, os.Setenv("HAWSER_LAB_VAULT", dir))
+	})
+}
+
+func run(m *testing.M, prepare func(scratch string) error) {
 	harness.Sandbox{
-		Namespaces: unix.CLONE_NEWNET | unix.CLONE_NEWUTS | unix.CLONE_NEWIPC,
-		Prepare:    func(scratch string) error { return prepare(scratch, programs) },
-		Enter:      enter,
+		Namespaces: unix.CLONE_NEWNET | unix.CLONE_NEWUTS | unix.CLONE_NEWIPC, Prepare: prepare, Enter: enter,
 	}.Main(m)
 }
 

@@ -27,6 +27,8 @@ var (
 	TGT = &Server{daemons: []*daemon{{name: "tgt"}}}
 	// NFS is Ganesha, for v3 and v4.
 	NFS = &Server{daemons: []*daemon{{name: "nfs"}}}
+	// Vault listens at IP on port 8200, without TLS, and starts sealed. It needs MainWithVault.
+	Vault = &Server{daemons: []*daemon{{name: "vault"}}}
 	// Ceph has a monitor on ports 6789 and 3300, and the pool rbd. The programs ceph and rbd
 	// reach it as client.admin without any option.
 	Ceph = &Server{daemons: []*daemon{{name: "mon"}, {name: "mgr"}, {name: "osd", savesAtExit: true}}}

@@ -14,7 +14,7 @@ groups:
         annotations:
           summary: "{{ $labels.pod }} on {{ $labels.node }} cannot reach the store {{ $labels.store }}."
       - alert: HawserVolumeUnhealthy
-        expr: hawser_unhealthy_volumes > 0
+        expr: hawser_unhealthy_volumes{reason!="PreviousPassphrase"} > 0
         for: 2m
         labels: {severity: critical}
         annotations:

@@ -27,6 +27,12 @@ stores:
     path: /var/lib/hawser/local
     trimEvery: 24h # gives the space of deleted files back; 0 for never
 
+# What wraps the keys of volumes whose class has the parameter keyService. The keys are those of the config file,
+# with secretName for secretDir. Only the nodes get that Secret.
+#
+#   vault: {vault: {address: "https://vault.example:8200", key: hawser}, secretName: vault-token}
+keyServices: {}
+
 # Existing storage that PersistentVolumes describe in their volumeAttributes, with no store.
 static:
   nfs: false

@@ -29,9 +29,10 @@ const (
 type Config struct {
 	Cluster string           `json:"cluster,omitempty"`
 	Stores  map[string]Store `json:"stores"`
-	// Peers and each of Backups hold their keys as a store does.
-	Peers   Store            `json:"peers,omitempty"`
-	Backups map[string]Store `json:"backups,omitempty"`
+	// Peers, and each of Backups and KeyServices, hold their keys as a store does.
+	Peers       Store            `json:"peers,omitempty"`
+	Backups     map[string]Store `json:"backups,omitempty"`
+	KeyServices map[string]Store `json:"keyServices,omitempty"`
 }
 
 // Store holds a store's keys as they were typed. A list is joined with commas, and a nested key is "outer.inner".
@@ -76,6 +77,8 @@ func read(r io.Reader) (Config, error) {
 		switch key = strings.TrimSpace(key); {
 		case strings.EqualFold(key, "cluster") && config.Cluster == "":
 			config.Cluster, err = parseCluster(value)
+		case strings.EqualFold(key, "keyServices") && config.KeyServices == nil:
+			config.KeyServices, err = parseNamed(value, "keyServices", "key service")
 		case strings.EqualFold(key, "stores") && config.Stores == nil:
 			config.Stores, err = parseNamed(value, "stores", "store")
 		case strings.EqualFold(key, "backups") && config.Backups == nil:
@@ -84,8 +87,8 @@ func read(r io.Reader) (Config, error) {
 			config.Peers = Store{}
 			err = cmp.Or(needPairs(value, `"peers"`), config.Peers.add("", value))
 		default:
-			err = fmt.Errorf("line %d: unknown or repeated key %.64q (accepted keys: cluster, stores, peers, backups)",
-				value.Line, key)
+			err = fmt.Errorf("line %d: unknown or repeated key %.64q "+
+				"(accepted keys: cluster, stores, peers, backups, keyServices)", value.Line, key)
 		}
 		if err != nil {
 			return Config{}, err

@@ -24,6 +24,9 @@ stores:
     storageClass: {parameters: {iopsLimit: 1000000}}
   px: {backend: portworx, endpoint: "http://portworx-api.kube-system:9021"}
   herd: {backend: flocker, endpoint: "https://control.example:4523"}
+keyServices:
+  vault: {vault: {address: "https://vault.example:8200", key: hawser}, secretName: vault-token}
+  by-role: {vault: {address: "https://vault.example:8200", key: hawser, role: hawser}}
 static: {nfs: true, iscsi: true, localPaths: [/mnt/disks, /mnt/disks/, /dev]}
 snapshots: {enabled: true}
 failover: {enabled: true, after: 1m30s}

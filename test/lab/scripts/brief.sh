@@ -9,6 +9,7 @@ xargs -L1 -P2 go test -tags lab -count 1 -timeout 20m <<'END'
 ./iscsi     -run 'FailedLogin|MutualCHAPFor|SessionEnds|Reused|OneWriter|Ext4'
 ./nfs       -run 'TestStale|TestDeadServer|TestServerMoves|TestWrongExport|TestSubDir'
 ./lvm       -run 'OnlyThePassphrase|SecondStage|^TestConformance$/^(Data|Growth)$' -matrix.sample
+./keys      -run 'StageMoves|SealedOrDown'
 ./migration -run 'TestLUN|TestExport'
 ./quota
 END

@@ -21,6 +21,16 @@ END
 }
 nfs_ready() { rpcinfo -T tcp 127.0.0.1 nfs 3 && rpcinfo -T tcp 127.0.0.1 mountd 3; }
 
+vault() {
+  cat >/run/vault.hcl <<END
+storage "file" { path = "/tmp/vault" }
+listener "tcp" { address = "192.0.2.1:8200", tls_disable = true }
+disable_mlock = true
+END
+  HOME=/tmp exec /opt/vault server -config /run/vault.hcl
+}
+vault_ready() { : </dev/tcp/192.0.2.1/8200; }
+
 mon() {
   [ -d /lab/ceph ] || new_ceph
   exec ceph-mon -i a -f

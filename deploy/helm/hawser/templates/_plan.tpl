@@ -36,6 +36,7 @@ It gives YAML with the keys "local" and "network", each present only if that dri
   {{- $_ := set $driver "hostPaths" (omit $driver.hostPaths "/dev" (clean $.Values.kubeletDir)) }}
   {{- $_ := set $driver "config" (dict "stores" $driver.stores) }}
   {{- with $.Values.cluster }}{{ $_ := set $driver.config "cluster" . }}{{ end }}
+  {{- include "hawser.plan.keyServices" (dict "driver" $driver "services" $.Values.keyServices) }}
   {{- $_ := set $driver.can "snapshot" (and $.Values.snapshots.enabled $driver.can.snapshot) }}
   {{- $_ := set (set $driver "copySecrets" dict) "backupPaths" dict }}
   {{- include "hawser.plan.backups" (list $ $driver) }}
@@ -73,6 +74,19 @@ It gives YAML with the keys "local" and "network", each present only if that dri
 {{- if and (has "provision" (.backend.can | default list)) (dig "storageClass" "create" true .store) }}
   {{- $defaults := dict "name" (print "hawser-" .name) "fsType" .backend.fsType "reclaimPolicy" "Delete" "can" .backend.can }}
   {{- $_ := set .driver.classes .name (merge (deepCopy (.store.storageClass | default dict)) $defaults) }}
+{{- end }}
+{{- end }}
+
+{{/* hawser.plan.keyServices adds them to a driver. Its controller needs only their names, and gets no Secret. */}}
+{{- define "hawser.plan.keyServices" }}
+{{- $_ := set .driver "nodeSecrets" dict }}
+{{- range $name, $service := .services }}
+  {{- $config := omit $service "secretName" }}
+  {{- with $service.secretName }}
+    {{- $_ := set $config "secretDir" (print "/etc/hawser/key-services/" $name) }}
+    {{- $_ := set $.driver.nodeSecrets $config.secretDir . }}
+  {{- end }}
+  {{- $_ := merge $.driver.config (dict "keyServices" (dict $name $config)) }}
 {{- end }}
 {{- end }}
 

@@ -15,12 +15,14 @@ import (
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/params"
 	"github.com/hawser-csi/hawser/pkg/driver/config"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/keys"
 )
 
 // Catalog is the stores of one config.
 type Catalog struct {
 	// Stores are sorted by name.
-	Stores []*Store
+	Stores      []*Store
+	KeyServices []*keys.Vault
 	// statics serve the volumes that their attributes describe, by backend.
 	statics map[string]*Store
 }
@@ -28,7 +30,7 @@ type Catalog struct {
 // Open checks every store's keys. It touches neither the host nor the network.
 func Open(file config.Config, kinds []backends.Backend, node, stateDir string) (*Catalog, error) {
 	c := &Catalog{statics: map[string]*Store{}}
-	var errs []error
+	errs := []error{c.openKeyServices(file.KeyServices)}
 	for _, name := range slices.Sorted(maps.Keys(file.Stores)) {
 		env := backends.Env{Store: name, Cluster: file.Cluster, Node: node, Dir: filepath.Join(stateDir, "stores", name)}
 		s := &Store{Name: name, env: env, stateDir: stateDir}
@@ -80,6 +82,9 @@ func readTrimEvery(keys *params.Set) time.Duration {
 // Close closes the adapters that ask for it.
 func (c *Catalog) Close() error {
 	var errs []error
+	for _, service := range c.KeyServices {
+		errs = append(errs, service.Close())
+	}
 	for _, s := range slices.AppendSeq(slices.Clone(c.Stores), maps.Values(c.statics)) {
 		if closer, ok := s.Adapter.(io.Closer); ok {
 			errs = append(errs, s.Named(closer.Close()))

@@ -25,6 +25,8 @@ type Class struct {
 	// Params are for the adapter to read again.
 	Params    *params.Set
 	Encrypted bool
+	// KeyService is the name of what wraps each volume's key. It is empty where a passphrase serves.
+	KeyService string
 	// AllowDiscards lets discards through the encryption.
 	AllowDiscards bool
 	ReadOnly      bool
@@ -51,6 +53,11 @@ func (c *Catalog) Class(ctx context.Context, parameters map[string]string) (Clas
 		return Class{}, fault.Invalid.Errorf(`the parameter "store": %q is not configured (configured stores: %s)`, name, c)
 	}
 	operation.SetStore(ctx, s.Label())
+	if name := p.String("keyService", ""); name != "" {
+		if _, err := c.KeyService(name); err != nil {
+			return Class{}, fault.Invalid.Errorf("%w", err)
+		}
+	}
 	return s.readClass(p)
 }
 
@@ -92,6 +99,9 @@ func (s *Store) readClass(p *params.Set) (Class, error) {
 	}
 	if c.Encrypted && !c.mayBeDevice() {
 		p.Fail("encrypted", "only volumes on a block device can be encrypted, and these are directories")
+	}
+	if c.KeyService = p.String("keyService", ""); c.KeyService != "" && !c.Encrypted {
+		p.Fail("keyService", `needs encrypted: "true"`)
 	}
 	if c.AllowDiscards = p.Bool("allowDiscards", false); c.AllowDiscards && !c.Encrypted {
 		p.Fail("allowDiscards", `needs encrypted: "true"; other volumes pass discards on in any case`)

@@ -2,6 +2,7 @@ package catalog
 
 import (
 	"bytes"
+	"slices"
 	"strings"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
@@ -12,19 +13,25 @@ import (
 // Format is what a class fixes about a volume's bytes. A copy has its source's.
 type Format struct {
 	Encrypted bool
+	// Wrapped means that its key is in its header, wrapped by a key service.
+	Wrapped bool
 	// Filesystem is empty for a raw block volume.
 	Filesystem string
 }
 
-const formatVersion, encryptedWord, plainWord = "v1", "luks", "plain"
+const formatVersion, encryptedWord, plainWord, wrappedWord = "v1", "luks", "plain", "wrapped"
 
-// Encode gives v1.plain.ext4, v1.luks. and the like.
+// Encode gives v1.plain.ext4, v1.luks., v1.luks.xfs.wrapped and the like.
 func (f Format) Encode() backends.Format {
 	word := plainWord
 	if f.Encrypted {
 		word = encryptedWord
 	}
-	return backends.Format(formatVersion + "." + word + "." + f.Filesystem)
+	words := []string{formatVersion, word, f.Filesystem}
+	if f.Wrapped {
+		words = append(words, wrappedWord)
+	}
+	return backends.Format(strings.Join(words, "."))
 }
 
 // ParseFormat fails for the volumes of release 0.1.0, and for those of a store that keeps no format.
@@ -33,7 +40,8 @@ func ParseFormat(noted backends.Format) (f Format, known bool) {
 	if len(words) < 3 || words[0] != formatVersion {
 		return Format{}, false
 	}
-	return Format{Encrypted: words[1] == encryptedWord, Filesystem: words[2]}, true
+	wrapped := slices.Contains(words[3:], wrappedWord)
+	return Format{Encrypted: words[1] == encryptedWord, Wrapped: wrapped, Filesystem: words[2]}, true
 }
 
 // Overhead returns how many of a volume's bytes on the backend are not part of its size.
@@ -55,6 +63,8 @@ func (f Format) WithSample(known bool, head []byte, raw bool) (Format, error) {
 	switch {
 	case known && f.Encrypted:
 		return f, nil
+	case mounter.HasWrappedKey(head) && (!raw || !known):
+		return Format{Encrypted: true, Wrapped: true}, nil
 	case found == mounter.LUKS:
 		return Format{Encrypted: !raw || !known && ours}, nil
 	case found == "" && !raw:
@@ -70,6 +80,10 @@ func (f Format) Admits(want Format) error {
 		return fault.Invalid.Errorf(`its source is encrypted; use a class with encrypted: "true" and the same passphrase`)
 	case !f.Encrypted && want.Encrypted:
 		return fault.Invalid.Errorf("its source is not encrypted, and a copy cannot become so; use a class without encrypted")
+	case f.Wrapped && !want.Wrapped:
+		return fault.Invalid.Errorf("its source's key is wrapped by a key service; use a class with the same keyService")
+	case !f.Wrapped && want.Wrapped:
+		return fault.Invalid.Errorf("its source is encrypted with a passphrase; use a class without keyService")
 	case f.Filesystem != "" && want.Filesystem != "" && f.Filesystem != want.Filesystem:
 		return fault.Invalid.Errorf("its source holds %s, not %s; use a class whose fsType is %[1]s",
 			f.Filesystem, want.Filesystem)

@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -46,7 +47,11 @@ func (s *Store) Secrets(ctx context.Context, request map[string]string) (backend
 func (s *Store) Keys(request map[string]string) keys.Source {
 	return func(ctx context.Context) (keys.Passphrases, error) {
 		stored, err := s.storedSecrets(ctx, request)
-		return keys.FromSecrets(trimmed(request), stored, !s.NodeLocal()), err
+		found := keys.FromSecrets(trimmed(request), stored, !s.NodeLocal())
+		if err = cmp.Or(err, found.Check()); err == nil {
+			operation.Conceal(ctx, found.Previous...)
+		}
+		return found, err
 	}
 }
 

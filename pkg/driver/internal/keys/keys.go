@@ -1,4 +1,4 @@
-// Package keys finds the passphrases of encrypted volumes. Adapters never see them.
+// Package keys finds the passphrases of encrypted volumes, and talks to key services. Adapters see neither.
 package keys
 
 import (
@@ -21,12 +21,23 @@ type Passphrases struct {
 	Missing error
 	// Former are tried on a volume that Current does not open.
 	Former []string
+	// Previous are tried too, and a volume is moved from them to Current.
+	Previous []string
+	// Stored means that Current is the store's, and so can be read again with no request.
+	Stored bool
 }
 
-const passphraseKey = "passphrase"
+const (
+	passphraseKey = "passphrase"
+	previousKey   = "previousPassphrase"
+	// maxPrevious bounds a stage's time, since each costs a key derivation.
+	maxPrevious = 32
+)
 
-// IsPassphrase reports whether a Secret's key holds a passphrase, however it is capitalised or divided.
-func IsPassphrase(key string) bool { return letters(key) == passphraseKey }
+// IsPassphrase reports whether a Secret's key holds passphrases, however it is capitalised or divided.
+func IsPassphrase(key string) bool { return spells(key, passphraseKey) || spells(key, previousKey) }
+
+func spells(key, name string) bool { return letters(key) == letters(name) }
 
 func letters(key string) string {
 	return strings.ToLower(strings.Join(strings.FieldsFunc(key, func(r rune) bool { return !unicode.IsLetter(r) }), ""))
@@ -35,13 +46,45 @@ func letters(key string) string {
 // FromSecrets prefers the request's Secret to the store's. If the adapter takes no credentials,
 // every key of the request's must have been meant for the passphrase.
 func FromSecrets(request, store map[string]string, takesCredentials bool) Passphrases {
-	stored, _ := passphraseIn(store)
+	found := currentFrom(request, store, takesCredentials)
+	found.Previous = previousIn(request)
+	if found.Stored {
+		found.Previous = previousIn(store)
+	}
+	found.Previous = slices.DeleteFunc(found.Previous, func(old string) bool { return old == found.Current })
+	return found
+}
+
+// previousIn reads one passphrase from each line. The whole text comes last, for a passphrase of several lines.
+func previousIn(secret map[string]string) (previous []string) {
+	text, _ := valueOf(secret, previousKey)
+	for line := range strings.Lines(text) {
+		if line = strings.TrimRight(line, "\r\n"); line != "" {
+			previous = append(previous, line)
+		}
+	}
+	if strings.Contains(text, "\n") {
+		previous = append(previous, text)
+	}
+	return previous
+}
+
+// Check refuses more previous passphrases than a stage will try.
+func (p Passphrases) Check() error {
+	if len(p.Previous) > maxPrevious+1 { // with the whole text
+		return fault.Invalid.Errorf("%s has more than the limit of %d lines", previousKey, maxPrevious)
+	}
+	return nil
+}
+
+func currentFrom(request, store map[string]string, takesCredentials bool) Passphrases {
+	stored, _ := valueOf(store, passphraseKey)
 	// Release 0.1.0 took the store's whenever the request had no key of the exact name.
 	var former []string
 	if _, exact := request[passphraseKey]; !exact && stored != "" {
 		former = []string{stored}
 	}
-	if given, ok := passphraseIn(request); ok && given != "" {
+	if given, ok := valueOf(request, passphraseKey); ok && given != "" {
 		return Passphrases{Current: given, Former: former}
 	}
 	for _, key := range slices.Sorted(maps.Keys(request)) {
@@ -55,12 +98,12 @@ func FromSecrets(request, store map[string]string, takesCredentials bool) Passph
 		return Passphrases{Missing: fault.Denied.Errorf("the volume is encrypted, and " +
 			`neither its node-stage secret nor the store's secretDir has the key "passphrase"`)}
 	}
-	return Passphrases{Current: stored}
+	return Passphrases{Current: stored, Stored: true}
 }
 
-func passphraseIn(secret map[string]string) (string, bool) {
-	for _, key := range append([]string{passphraseKey}, slices.Sorted(maps.Keys(secret))...) {
-		if value, ok := secret[key]; ok && IsPassphrase(key) {
+func valueOf(secret map[string]string, name string) (string, bool) {
+	for _, key := range append([]string{name}, slices.Sorted(maps.Keys(secret))...) {
+		if value, ok := secret[key]; ok && spells(key, name) {
 			return value, true
 		}
 	}

@@ -36,3 +36,30 @@ func TestTheStoresPassphraseNeverStandsInForOneThatWasMeant(t *testing.T) {
 		t.Errorf("with nothing: got %+v", got)
 	}
 }
+
+func TestPreviousPassphrasesComeWithTheCurrentOne(t *testing.T) {
+	store := map[string]string{"passphrase": "store's", "previousPassphrase": "store's old"}
+	for _, c := range []struct {
+		request map[string]string
+		want    []string
+	}{
+		{nil, []string{"store's old"}},
+		{map[string]string{"key": "the adapter's"}, []string{"store's old"}},
+		{map[string]string{"passphrase": "own"}, nil},
+		{map[string]string{"passphrase": "own", "previous_passphrase": "own"}, nil},
+		{
+			map[string]string{"passphrase": "own", "previousPassphrase": " a \r\n\nown\nb"},
+			[]string{" a ", "b", " a \r\n\nown\nb"},
+		},
+	} {
+		if got := FromSecrets(c.request, store, true); !slices.Equal(got.Previous, c.want) || got.Check() != nil {
+			t.Errorf("%q: got %+v", c.request, got)
+		}
+	}
+	for lines, refused := range map[int]bool{maxPrevious: false, maxPrevious + 1: true} {
+		request := map[string]string{"passphrase": "own", "previousPassphrase": strings.Repeat("old\n", lines)}
+		if err := FromSecrets(request, nil, true).Check(); (err != nil) != refused {
+			t.Errorf("%d lines: got %v", lines, err)
+		}
+	}
+}

@@ -167,6 +167,9 @@ func (n *Node) Examine(ctx context.Context, record Record, storage Storage) Repo
 			_, answered = n.examineMount(ctx, &report, volume, target)
 		}
 	}
+	if answered {
+		n.examinePassphrase(ctx, &report, volume, storage)
+	}
 	if examiner, ok := storage.Adapter.(backends.Examiner); ok && answered {
 		for _, problem := range n.askAdapter(ctx, examiner, n.link(&record, storage), record.ID) {
 			report.Add(problem)

@@ -16,6 +16,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/base/flight"
 	"github.com/hawser-csi/hawser/internal/base/statefile"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/keys"
 	"github.com/hawser-csi/hawser/pkg/mounter"
 )
 
@@ -27,6 +28,7 @@ type Node struct {
 	staleFiles   []string
 	probes       flight.Group[mountStatus]
 	examinations flight.Group[[]backends.Problem]
+	trials       passphraseTrials
 
 	mu      sync.Mutex
 	volumes map[string]Record          // by id
@@ -47,6 +49,8 @@ type Storage struct {
 	NodeLocal bool
 	// Secrets reads the store's secretDir.
 	Secrets func() (backends.Secrets, error)
+	// Keys reads the passphrases there.
+	Keys keys.Source
 }
 
 // Load reads the records in stateDir, and changes nothing.

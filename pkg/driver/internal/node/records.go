@@ -87,7 +87,8 @@ type connection struct {
 	Disk   blockDevice `json:"disk,omitzero"`
 	Device blockDevice `json:"device,omitzero"`
 	// Borrowed means that the filesystem was already mounted for someone else, and so will outlive this mount.
-	Borrowed bool `json:"borrowed,omitempty"`
+	Borrowed   bool            `json:"borrowed,omitempty"`
+	Passphrase passphraseState `json:"passphrase,omitzero"`
 }
 
 type blockDevice struct {
@@ -183,6 +184,7 @@ func (n *Node) dropRecord(id string) error {
 	defer n.mu.Unlock()
 	delete(n.volumes, id)
 	delete(n.growthFailed, id)
+	n.trials.outcomes.Delete(id)
 	return nil
 }
 

@@ -1,7 +1,6 @@
 package node
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"path/filepath"
@@ -14,7 +13,6 @@ import (
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/linux/sysfs"
 	"github.com/hawser-csi/hawser/pkg/backends"
-	"github.com/hawser-csi/hawser/pkg/driver/internal/keys"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 	"github.com/hawser-csi/hawser/pkg/mounter"
 )
@@ -33,31 +31,9 @@ type StageRequest struct {
 	// Device means that the adapter will yield a block device.
 	Device    bool
 	Encrypted bool
-	Keys      keys.Source
-	// AllowDiscards lets discards through the encryption.
-	AllowDiscards bool
+	Encryption
 	// Node tells this node from every other that can reach the volume.
 	Node string
-}
-
-// unlock returns the plaintext device on top of disk.
-func (r StageRequest) unlock(ctx context.Context, mapping mounter.Mapping, disk, image string) (string, error) {
-	passphrases, err := r.Keys(ctx)
-	if err != nil {
-		return "", err
-	}
-	e := mounter.Encryption{
-		Passphrase: passphrases.Current, Former: passphrases.Former, ReadOnly: r.Filesystem.ReadOnly, Image: image,
-		AllowDiscards: r.AllowDiscards,
-	}
-	if r.Connect.Access.MultiNode {
-		e.Node = r.Node
-	}
-	plain, err := mapping.Unlock(ctx, disk, e)
-	if errors.Is(err, fault.Denied) {
-		err = cmp.Or(passphrases.Missing, err)
-	}
-	return plain, err
 }
 
 func (r StageRequest) record() Record {
@@ -246,8 +222,9 @@ func (n *Node) stageDevice(ctx context.Context, previous staged, source backends
 		}
 	}
 	if req.Encrypted {
-		plain, err := req.unlock(ctx, previous.mapping(), made.Disk.Path, source.Image)
-		if err != nil {
+		defer n.trials.outcomes.Delete(req.ID) // its header may change
+		var plain string
+		if plain, made.Passphrase, err = req.unlock(ctx, previous, made.Disk.Path, source.Image); err != nil {
 			return made, err
 		}
 		if made.Device, err = identify(plain); err != nil {

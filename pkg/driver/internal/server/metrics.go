@@ -24,6 +24,7 @@ type metrics struct {
 	driver   *Driver
 	duration *prometheus.HistogramVec
 	fences   *prometheus.CounterVec
+	keyUses  *prometheus.CounterVec
 	trims    *prometheus.CounterVec
 	copied   *prometheus.CounterVec
 }
@@ -56,12 +57,18 @@ func newMetrics(d *Driver) *metrics {
 		fences: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "hawser_fences_total", Help: "Nodes cut off from a volume that they had not let go of.",
 		}, []string{"store"}),
+		keyUses: prometheus.NewCounterVec(prometheus.CounterOpts{
+			Name: "hawser_key_service_uses_total", Help: "Keys that a key service was asked to make, unwrap or rewrap.",
+		}, []string{"service", "code"}),
 		trims: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "hawser_trims_total", Help: "Trims of a whole filesystem that have ended.",
 		}, []string{"store", "outcome"}),
 	}
 	for _, s := range d.catalog.Stores {
 		m.fences.WithLabelValues(s.Name) // from zero, so that the first one shows as an increase
+	}
+	for _, service := range d.catalog.KeyServices {
+		service.Observe = func(err error) { m.keyUses.WithLabelValues(service.Name, codeOf(err).String()).Inc() }
 	}
 	return m
 }
@@ -86,7 +93,7 @@ func (m *metrics) copying(progress *jobs.Progress) func(bytes int64) {
 
 func (m *metrics) handler() http.Handler {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(m.duration, m.fences, m.trims, m.copied)
+	registry.MustRegister(m.duration, m.fences, m.trims, m.copied, m.keyUses)
 	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	// The registry runs its collectors side by side, so dead mounts and dead stores share one wait.
 	registry.MustRegister(scraper{m.driver, m.collectCalls}, scraper{m.driver, m.collectVolumes},

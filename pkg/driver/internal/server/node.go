@@ -54,7 +54,7 @@ func (d *Driver) storage(ctx context.Context, id string) (*catalog.Store, node.S
 
 func storageOf(ctx context.Context, s *catalog.Store, handle string) node.Storage {
 	return node.Storage{
-		Adapter: s.Adapter, Handle: handle, NodeLocal: s.NodeLocal(),
+		Adapter: s.Adapter, Handle: handle, NodeLocal: s.NodeLocal(), Keys: s.Keys(nil),
 		Secrets: func() (backends.Secrets, error) { return s.Secrets(ctx, nil) },
 	}
 }
@@ -76,12 +76,17 @@ func (d nodeServer) stage(ctx context.Context, req *csi.NodeStageVolumeRequest, 
 	if err != nil {
 		return err
 	}
+	encryption := node.Encryption{Keys: u.Store.Keys(req.GetSecrets()), AllowDiscards: u.AllowDiscards}
+	if u.KeyService != "" {
+		if encryption.KeyService, err = d.catalog.KeyService(u.KeyService); err != nil {
+			return err
+		}
+	}
 	err = d.node.Stage(ctx, node.StageRequest{
 		ID: req.GetVolumeId(), Store: u.Store.Name, Backend: u.Store.Backend, Path: path,
 		Node:    filepath.Join(d.options.Config.Cluster, d.options.NodeName),
 		Storage: storageOf(ctx, u.Store, u.handle), Filesystem: u.access.filesystem,
-		Device: u.Traits.Device, Encrypted: u.Encrypted, Keys: u.Store.Keys(req.GetSecrets()),
-		AllowDiscards: u.AllowDiscards,
+		Device: u.Traits.Device, Encrypted: u.Encrypted, Encryption: encryption,
 		Connect: backends.ConnectRequest{
 			Ref: ref, Access: u.access.Access, Params: u.Params, Attachment: req.GetPublishContext(), MountFlags: u.access.filesystem.Flags,
 		},

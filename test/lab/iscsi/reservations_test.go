@@ -133,7 +133,7 @@ func TestReservationsOnLIOWithMultipath(t *testing.T) {
 	pod := v.Mount(t, b)
 	pod.Want(t, "first node")
 	if caches := harness.Shell(t, second.Machine,
-		`sort -u /sys/block/{sd,dm-}*/queue/write_cache`); caches != "write back" {
+		`sort -u /sys/block/sd*/queue/write_cache /sys/block/dm-*/queue/write_cache`); caches != "write back" {
 		t.Errorf("the new node's devices have the caches %q, so it would not flush the target's", caches)
 	}
 	thaw()

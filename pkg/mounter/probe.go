@@ -85,6 +85,9 @@ func zeros(data []byte) bool { return bytes.Count(data, []byte{0}) == len(data) 
 
 // signature heeds no other signature inside a format that spans the device, since a pod's file can look like any.
 func (d *disk) signature(ctx context.Context, head []byte) (string, error) {
+	if isCleanExt4(head) && d.spannedBy(Ext4, head) { // the usual case, in which blkid could add nothing
+		return Ext4, nil
+	}
 	found, err := blkid(ctx, d.path, "-s", "PTTYPE")
 	own := Sniff(head)
 	if own == "" || found == own || own == Ext4 && (found == "ext2" || found == "ext3") || !d.spannedBy(own, head) {

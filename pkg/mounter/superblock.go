@@ -14,6 +14,8 @@ const (
 	// ext4NeedsRecovery is a bit of Incompatible, and ext4HasOrphans one of ReadOnlyCompatible.
 	ext4NeedsRecovery = 0x4
 	ext4HasOrphans    = 0x10000
+	// ext4HasExtents, of Incompatible too, is never set in an ext2, an ext3 or an external journal.
+	ext4HasExtents = 0x40
 )
 
 // ext4Super holds the fields of struct ext4_super_block that decide checks and growth.
@@ -49,6 +51,13 @@ type ext4Super struct {
 func (s ext4Super) clean() bool {
 	return s.State == ext4Unmounted && s.Incompatible&ext4NeedsRecovery == 0 && s.ReadOnlyCompatible&ext4HasOrphans == 0 &&
 		s.LastOrphan == 0 && s.MaxMounts <= 0 && s.CheckInterval == 0
+}
+
+// isCleanExt4 reports whether a device's first page has the superblock of an ext4 that needs no check.
+func isCleanExt4(head []byte) bool {
+	var super ext4Super
+	_, err := binary.Decode(head[ext4SuperOffset:], binary.LittleEndian, &super)
+	return err == nil && Sniff(head) == Ext4 && super.Incompatible&ext4HasExtents != 0 && super.clean()
 }
 
 func (d *disk) readExt4() (super ext4Super, err error) {

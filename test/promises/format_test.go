@@ -25,7 +25,7 @@ func TestNothingButABlankDeviceIsFormatted(t *testing.T) {
 		claim                harness.Claim
 	}{
 		"damaged superblock":     {prepare: ext4 + "dd if=/dev/zero of=$1 bs=4k count=1 status=none", want: "no known signature"},
-		"blkid finds nothing":    {prepare: ext4, blkid: "exit 2", want: "no known signature"},
+		"blkid finds nothing":    {prepare: "mkfs.ext2 -q $1", blkid: "exit 2", want: "no known signature"},
 		"blkid fails":            {blkid: "exit 4", want: "cannot tell"},
 		"a byte in the head":     {prepare: poke("1048575"), want: "no known signature"},
 		"a byte in the tail":     {prepare: poke("15 * 1048576"), want: "no known signature"},

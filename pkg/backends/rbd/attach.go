@@ -2,6 +2,7 @@ package rbd
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"regexp"
@@ -84,8 +85,20 @@ func (c cli) clients(ctx context.Context, name, imageID string) ([]client, error
 	return clients, nil
 }
 
-func (c cli) forgetClient(ctx context.Context, name, imageID, address string) error {
-	_, err := c.rbd(ctx, "image-meta", "remove", c.spec(name), clientEntry(imageID, address))
+// metadataPrefix makes a key of an image's metadata one of its header's omap. Client entries are written there
+// with rados, which starts faster than rbd and does not ask for the image's exclusive lock.
+const metadataPrefix = "metadata_"
+
+func (c cli) noteClient(ctx context.Context, imageID, address string) error {
+	entry, err := json.Marshal(client{Holder: c.holder(c.env.Node)})
+	if err == nil {
+		_, err = c.rados(ctx, "setomapval", header(imageID), metadataPrefix+clientEntry(imageID, address), string(entry))
+	}
+	return err
+}
+
+func (c cli) forgetClient(ctx context.Context, imageID, address string) error {
+	_, err := c.rados(ctx, "rmomapkey", header(imageID), metadataPrefix+clientEntry(imageID, address))
 	return ignore(err, syscall.ENOENT)
 }
 

@@ -15,7 +15,7 @@ import (
 // blocklistSeconds is five years. After Ceph's default of an hour, a frozen node could write again.
 const blocklistSeconds = "157680000"
 
-// fence blocklists every client before it changes the metadata, which waits for whoever has librbd's exclusive lock.
+// fence forgets no client before all are blocklisted, and have lost librbd's exclusive lock.
 func (c cli) fence(ctx context.Context, img image, clients []client) error {
 	for _, cl := range clients {
 		if !clientAddress.MatchString(cl.address) {
@@ -31,7 +31,7 @@ func (c cli) fence(ctx context.Context, img image, clients []client) error {
 		return err
 	}
 	for _, cl := range clients {
-		if err := c.forgetClient(ctx, img.Name, img.ID, cl.address); err != nil {
+		if err := c.forgetClient(ctx, img.ID, cl.address); err != nil {
 			return err
 		}
 	}

@@ -84,7 +84,7 @@ func (c cli) signOn(ctx context.Context, m *mapping) error {
 	if m.imageID == "" {
 		return errFormat1(m.image)
 	}
-	return c.setMetadata(ctx, m.image, clientEntry(m.imageID, m.address), client{Holder: c.holder(c.env.Node)})
+	return c.noteClient(ctx, m.imageID, m.address)
 }
 
 // checkMayWrite must come after signOn. It refuses a node that does not hold the lock, or has mapped the image by other
@@ -122,7 +122,7 @@ func (s *store) disconnect(ctx context.Context, m *mapping) error {
 	ctx, cancel := context.WithTimeout(ctx, signOffLimit)
 	defer cancel()
 	c := s.as(m.user, backends.Secrets{"key": m.key})
-	if err := c.forgetClient(ctx, m.image, m.imageID, m.address); err != nil {
+	if err := c.forgetClient(ctx, m.imageID, m.address); err != nil {
 		klog.FromContext(ctx).Error(err, "Could not tell Ceph that an image is unmapped; "+
 			"its old client will be blocklisted at detach", "image", m.image)
 	}

@@ -30,6 +30,9 @@ const (
 	IPv6     = "2001:db8::1"
 )
 
+// PeerVariable may name a static binary of csi-driver-nfs for benchmarks, which guests then have as the program peer.
+const PeerVariable = "HAWSER_NFS_PEER"
+
 const imagesVariable = "HAWSER_LAB_IMAGES"
 
 // Main is a lab package's TestMain. It builds the programs, given as paths from the module's root,
@@ -70,6 +73,9 @@ func prepare(scratch string, programs []string) error {
 		_, err = script("cp", prebuilt, filepath.Join(bin, "hawser"))
 	} else {
 		programs = append(programs, "./cmd/hawser")
+	}
+	if peer := os.Getenv(PeerVariable); peer != "" && err == nil {
+		_, err = script("cp", peer, filepath.Join(bin, "peer"))
 	}
 	for _, program := range append(programs, "./test/lab/agent") {
 		err = errors.Join(err, harness.BuildStatic(program, filepath.Join(bin, filepath.Base(program))))

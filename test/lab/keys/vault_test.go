@@ -133,7 +133,7 @@ func TestMistakesWithAKeyServiceAreNamed(t *testing.T) {
 func TestKubernetesAuthLogsInAgainWhenItsTokenEnds(t *testing.T) {
 	encode := func(text string) string { return base64.RawURLEncoding.EncodeToString([]byte(text)) }
 	const account = "system:serviceaccount:kube-system:hawser-node"
-	jwt := encode(`{"alg":"RS256"}`) + "." + encode(`{"sub":"`+account+`","aud":["vault"],"exp":4102444800,
+	jwt := encode(`{"alg":"RS256"}`) + "." + encode(`{"sub":"`+account+`","aud":["vault"],"iat":1,"nbf":1,"exp":4102444800,
 		"kubernetes.io":{"namespace":"kube-system","serviceaccount":{"name":"hawser-node","uid":"1"}}}`) + "." + encode("signed")
 	var reviews atomic.Int32
 	api := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {

@@ -16,7 +16,8 @@ const ioctlTrim = 0xc0185879 // FITRIM
 func Trim(path string, offset, length int64) error {
 	span := struct{ start, length, minLength uint64 }{uint64(offset), uint64(length), 0}
 	err := onMount("trim", path, func(fd int) error {
-		if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), ioctlTrim, uintptr(unsafe.Pointer(&span))); errno != 0 {
+		_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), ioctlTrim, uintptr(unsafe.Pointer(&span)))
+		if errno != 0 {
 			return errno
 		}
 		return nil

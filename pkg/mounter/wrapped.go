@@ -29,7 +29,9 @@ const (
 )
 
 // randomKeyOptions derive a slot's key cheaply, since a random key cannot be guessed.
-var randomKeyOptions = []string{"--subsystem", wrappedSubsystem, "--pbkdf", "pbkdf2", "--pbkdf-force-iterations", "1000"}
+var randomKeyOptions = []string{
+	"--subsystem", wrappedSubsystem, "--pbkdf", "pbkdf2", "--pbkdf-force-iterations", "1000",
+}
 
 // keyToken is a LUKS2 token.
 type keyToken struct {
@@ -60,7 +62,8 @@ func (t keyToken) write(ctx context.Context, device string, options ...string) e
 	if err != nil {
 		return err
 	}
-	_, err = cryptsetup(ctx, string(text), append([]string{"token", "import", "--json-file", "-", device}, options...)...)
+	args := append([]string{"token", "import", "--json-file", "-", device}, options...)
+	_, err = cryptsetup(ctx, string(text), args...)
 	return err
 }
 

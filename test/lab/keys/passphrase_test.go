@@ -135,7 +135,9 @@ func TestOnlyAllowDiscardsLetsATrimThroughEncryption(t *testing.T) {
 		return mebibytes
 	}
 	fillAndEmpty := func(allowed string) (v *harness.Volume, full int) {
-		v = d.Volume(t, harness.Claim{Parameters: entries{"allowDiscards": allowed}, Secrets: entries{"passphrase": first}})
+		v = d.Volume(t, harness.Claim{
+			Parameters: entries{"allowDiscards": allowed}, Secrets: entries{"passphrase": first},
+		})
 		pod := v.Mount(t, d.Node)
 		harness.Shell(t, d.Node.Machine, `dd if=/dev/zero of="$1" bs=1M count=6 conv=fsync status=none`, pod.DataPath())
 		full = taken(v)
@@ -151,6 +153,7 @@ func TestOnlyAllowDiscardsLetsATrimThroughEncryption(t *testing.T) {
 		return nil
 	})
 	if taken(hiding) < hidingFull || !strings.Contains(d.Node.Log(), "needs the parameter allowDiscards") {
-		t.Errorf("without the parameter the image went from %d to %d MiB, or the log is silent", hidingFull, taken(hiding))
+		t.Errorf("without the parameter the image went from %d to %d MiB, or the log is silent",
+			hidingFull, taken(hiding))
 	}
 }

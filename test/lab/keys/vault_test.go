@@ -115,7 +115,9 @@ func TestMistakesWithAKeyServiceAreNamed(t *testing.T) {
 	key.allow(t, "encrypt", "decrypt")
 	v.Mount(t, d.Node).Unmount(t)
 
-	byPassphrase := harness.Claim{Block: true, Parameters: entries{"keyService": ""}, Secrets: entries{"passphrase": first}}
+	byPassphrase := harness.Claim{
+		Block: true, Parameters: entries{"keyService": ""}, Secrets: entries{"passphrase": first},
+	}
 	other := d.Volume(t, byPassphrase)
 	other.Mount(t, d.Node).Unmount(t)
 	_, err = d.Create(t.Context(), harness.Claim{Block: true, FromVolume: other.ID})
@@ -133,8 +135,9 @@ func TestMistakesWithAKeyServiceAreNamed(t *testing.T) {
 func TestKubernetesAuthLogsInAgainWhenItsTokenEnds(t *testing.T) {
 	encode := func(text string) string { return base64.RawURLEncoding.EncodeToString([]byte(text)) }
 	const account = "system:serviceaccount:kube-system:hawser-node"
-	jwt := encode(`{"alg":"RS256"}`) + "." + encode(`{"sub":"`+account+`","aud":["vault"],"iat":1,"nbf":1,"exp":4102444800,
-		"kubernetes.io":{"namespace":"kube-system","serviceaccount":{"name":"hawser-node","uid":"1"}}}`) + "." + encode("signed")
+	const claims = `{"sub":"` + account + `","aud":["vault"],"iat":1,"nbf":1,"exp":4102444800,
+		"kubernetes.io":{"namespace":"kube-system","serviceaccount":{"name":"hawser-node","uid":"1"}}}`
+	jwt := encode(`{"alg":"RS256"}`) + "." + encode(claims) + "." + encode("signed")
 	var reviews atomic.Int32
 	api := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		review, _ := io.ReadAll(r.Body)

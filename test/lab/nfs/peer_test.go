@@ -40,7 +40,9 @@ type contender struct {
 
 var sharedFiles = &csi.VolumeCapability{
 	AccessMode: &csi.VolumeCapability_AccessMode{Mode: harness.ReadWriteMany},
-	AccessType: &csi.VolumeCapability_Mount{Mount: &csi.VolumeCapability_MountVolume{MountFlags: []string{"nfsvers=4.1"}}},
+	AccessType: &csi.VolumeCapability_Mount{
+		Mount: &csi.VolumeCapability_MountVolume{MountFlags: []string{"nfsvers=4.1"}},
+	},
 }
 
 func startContenders(b *testing.B) (hawser, peer contender) {
@@ -50,7 +52,9 @@ func startContenders(b *testing.B) (hawser, peer contender) {
 	guest, ours, theirs := lab.Node(b, 1), newExport(b), newExport(b)
 	node := guest.Host()
 	node.Args = []string{"--v", "0"}
-	d := harness.Start(b, harness.Setup{Config: "stores:\n" + ours.store("shares", lab.IP, "4.1"), Nodes: []harness.Host{node}})
+	d := harness.Start(b, harness.Setup{
+		Config: "stores:\n" + ours.store("shares", lab.IP, "4.1"), Nodes: []harness.Host{node},
+	})
 
 	socket := d.Node.Dir + "/peer.sock"
 	process, err := guest.Start(machine.Command{Args: []string{

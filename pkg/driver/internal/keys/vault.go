@@ -223,18 +223,21 @@ func (v *Vault) post(ctx context.Context, secrets backends.Secrets, authorizatio
 func refusal(path string, reply rest.Reply) error {
 	var body struct{ Errors []string }
 	if reply.Decode(&body) != nil || body.Errors == nil {
-		return reply.Errorf(fault.Unavailable, "%s: HTTP %d is not Vault's answer; check vault.address", path, reply.Status)
+		return reply.Errorf(fault.Unavailable, "%s: HTTP %d is not Vault's answer; check vault.address",
+			path, reply.Status)
 	}
 	kind, cure := fault.Unavailable, "see Vault's log"
 	switch reply.Status {
 	case http.StatusServiceUnavailable:
 		cure = "unseal it, or wait for it to have an active node"
 	case http.StatusUnauthorized, http.StatusForbidden:
-		kind, cure = fault.Denied, "check the token or the role, that the key exists, and that the policy has update there"
+		kind = fault.Denied
+		cure = "check the token or the role, that the key exists, and that the policy has update there"
 	case http.StatusNotFound:
 		kind, cure = fault.Precondition, "check vault.mount"
 	case http.StatusBadRequest:
-		kind, cure = fault.Precondition, "check the role and vault.key; a volume needs the key and version that wrapped its own"
+		kind = fault.Precondition
+		cure = "check the role and vault.key; a volume needs the key and version that wrapped its own"
 	}
 	words := cmp.Or(strings.Join(strings.Fields(strings.Join(body.Errors, "; ")), " "), http.StatusText(reply.Status))
 	return reply.Errorf(kind, "Vault answers %s with: %s; %s", path, words, cure)

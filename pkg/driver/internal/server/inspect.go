@@ -36,7 +36,8 @@ func (d *Driver) Inspect(ctx context.Context) []backends.Finding {
 	}
 	for _, service := range d.catalog.KeyServices {
 		if _, _, err := service.NewKey(ctx); err != nil {
-			findings = append(findings, backends.Finding{Problem: err.Error(), Cure: "mend that, or its entry in keyServices"})
+			const cure = "mend that, or its entry in keyServices"
+			findings = append(findings, backends.Finding{Problem: err.Error(), Cure: cure})
 		}
 	}
 	return findings

@@ -76,7 +76,9 @@ func lookUpOrigin(ctx context.Context, c creation) (source, error) {
 
 // formatOf returns the new volume's format, or says why its class could not use a copy of the source.
 func (c creation) formatOf(ctx context.Context, from source) (backends.Format, error) {
-	want := catalog.Format{Encrypted: c.class.Encrypted, Wrapped: c.class.KeyService != "", Filesystem: c.access.Filesystem}
+	want := catalog.Format{
+		Encrypted: c.class.Encrypted, Wrapped: c.class.KeyService != "", Filesystem: c.access.Filesystem,
+	}
 	switch {
 	case !c.class.Traits.Device:
 		return "", nil

@@ -35,7 +35,7 @@ lint:
 	golangci-lint run
 
 bench:
-	@scripts/need-packages "make bench" $(HOST_PACKAGES) fio
+	@scripts/need-packages "make bench" $(HOST_PACKAGES) fio rsync
 	go test ./test/bench -run '^$$' -bench . -benchtime 1x -timeout 30m
 
 bench-lab: lab

@@ -10,7 +10,6 @@ import (
 // BenchmarkFailover loses a native node, with the default settings of the chart and of Kubernetes.
 func BenchmarkFailover(b *testing.B) {
 	check(b, installFully())
-	check(b, install("--values=testdata/values.yaml", "--set=failover.enabled=true"))
 	kubectl(b, "rollout", "status", "--namespace=kube-system", "deployment/hawser-failover", timeoutFlag)
 	array, ns := startFlex(b), newNamespace(b)
 	ns.claim(claim{name: "data", class: "hawser-flex", size: "8Gi"})
@@ -19,14 +18,14 @@ func BenchmarkFailover(b *testing.B) {
 	// The database starts beside the leading attacher. The other node then leads, so each loss is of the leader.
 	var db *database
 	var expectLeftAlone func(string)
-	placeOn(b, leadingNode(b), func() {
+	placeOn(b, leadingNode(b, attacherLease), func() {
 		db = startDatabase(ns, "scaleio")
 		expectLeftAlone = startBystander(ns, "local")
 		db.writer(b)
 	})
 	measure := func(name string, f fault, leads bool) {
 		_, node := db.writer(b)
-		if leader := leadingNode(b); leads != (leader == node) {
+		if leader := leadingNode(b, attacherLease); leads != (leader == node) {
 			b.Fatalf("the database is on %s and the leader on %s", node, leader)
 		}
 		o := survive(b, f, db)[db.store]
@@ -37,6 +36,7 @@ func BenchmarkFailover(b *testing.B) {
 	measure("leader-hangs", hang, true)
 	expectLeftAlone("not on a network store")
 	measure("leader-isolated", isolation, true)
+	measure("leader-loses-power", powerLoss, true)
 
 	_, leader := db.writer(b)
 	placeOn(b, otherNode(leader), func() { db.remount(b) })
@@ -52,10 +52,11 @@ func BenchmarkFailover(b *testing.B) {
 	expectNoDenials(b)
 }
 
-// leadingNode gives the node of the controller whose attacher holds the lease.
-func leadingNode(t testing.TB) string {
+const attacherLease = "lease/external-attacher-leader-csi-hawser-io"
+
+// leadingNode gives the node of the pod that holds a lease.
+func leadingNode(t testing.TB, lease string) string {
 	t.Helper()
-	const lease = "lease/external-attacher-leader-csi-hawser-io"
 	ns := namespace{t, "kube-system"}
 	ns.kubectl("wait", lease, "--for=create", timeoutFlag)
 	return ns.get("pod/"+ns.get(lease, ".spec.holderIdentity"), ".spec.nodeName")

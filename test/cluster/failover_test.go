@@ -166,7 +166,7 @@ func survive(t testing.TB, f fault, databases ...*database) map[string]outage {
 		old[db], node = db.writer(t)
 	}
 	if f == powerLoss { // kubelet and containerd do not sync all that they need afterwards
-		onNode(t, node, "sync --file-system / /opt/node")
+		onNode(t, node, "[ ! -d /opt/node ] || sync --file-system / /opt/node")
 	}
 	start := time.Now()
 	run(t, "", "scripts/fault.sh", node, f.begin)

@@ -24,31 +24,36 @@ import (
 	"github.com/hawser-csi/hawser/test/sim/scaleiosim"
 )
 
-// migration runs the plugin through kubectl, in a directory of its own.
-type migration struct {
-	t   *testing.T
-	dir string
+// plugin runs a subcommand of the plugin through kubectl, in a directory of its own.
+type plugin struct {
+	t     *testing.T
+	dir   string
+	first []string
 }
 
-func (m migration) command(args ...string) *exec.Cmd {
-	cmd := exec.Command("kubectl", append([]string{"hawser", "migrate"}, args...)...)
+func newPlugin(t *testing.T, first ...string) plugin {
+	return plugin{t, t.TempDir(), append([]string{"hawser"}, first...)}
+}
+
+func (m plugin) command(args ...string) *exec.Cmd {
+	cmd := exec.Command("kubectl", slices.Concat(m.first, args)...)
 	cmd.Dir = m.dir
 	return cmd
 }
 
-func (m migration) run(args ...string) string {
+func (m plugin) run(args ...string) string {
 	m.t.Helper()
 	out, err := m.command(args...).CombinedOutput()
 	if err != nil {
-		m.t.Fatalf("migrate %v: %v\n%s", args, err, out)
+		m.t.Fatalf("%v %v: %v\n%s", m.first, args, err, out)
 	}
 	return string(out)
 }
 
-func (m migration) refuses(reason string, args ...string) {
+func (m plugin) refuses(reason string, args ...string) {
 	m.t.Helper()
 	if out, err := m.command(args...).CombinedOutput(); err == nil || !strings.Contains(string(out), reason) {
-		m.t.Fatalf("migrate %v: got %v, want a refusal with %q\n%s", args, err, reason, out)
+		m.t.Fatalf("%v %v: got %v, want a refusal with %q\n%s", m.first, args, err, reason, out)
 	}
 }
 
@@ -88,7 +93,7 @@ func stallingProxy(t *testing.T, when moment, changed chan<- string) *httptest.S
 }
 
 // kill runs the plugin and kills it at its first change to the cluster. It gives that change's method, if there was one.
-func (m migration) kill(when moment, args ...string) (method string) {
+func (m plugin) kill(when moment, args ...string) (method string) {
 	m.t.Helper()
 	changed, ended := make(chan string, 1), make(chan error)
 	proxy := stallingProxy(m.t, when, changed)
@@ -105,7 +110,7 @@ func (m migration) kill(when moment, args ...string) (method string) {
 		<-ended
 	case err := <-ended:
 		if err != nil {
-			m.t.Fatalf("migrate %v: %v\n%s", args, err, &out)
+			m.t.Fatalf("%v %v: %v\n%s", m.first, args, err, &out)
 		}
 	}
 	return method
@@ -131,7 +136,7 @@ spec:
 
 func TestLocalVolumeMigratesThoughKilledAtEveryStep(t *testing.T) {
 	ns := hawser(t)
-	m := migration{t, t.TempDir()}
+	m := newPlugin(t, "migrate")
 	dir := "/var/lib/static/" + ns.name
 	onNode(t, "node2", "mkdir -p "+dir)
 	pv := inTree(ns, "", fmt.Sprintf(`local: {path: %s}
@@ -176,7 +181,7 @@ func TestLocalVolumeMigratesThoughKilledAtEveryStep(t *testing.T) {
 
 // migrateAndFree migrates a volume and its class as the in-tree ScaleIO provisioner made them, and then deletes the claim.
 func migrateAndFree(t *testing.T, array *scaleiosim.Array) {
-	ns, m := newNamespace(t), migration{t, t.TempDir()}
+	ns, m := newNamespace(t), newPlugin(t, "migrate")
 	location := fmt.Sprintf("gateway: %q, system: %s, protectionDomain: %s, storagePool: %s",
 		array.URL+"/api", scaleiosim.System, scaleiosim.Domain, scaleiosim.Pool)
 	array.Seed(ns.name, 8<<30, map[string]string{"ledger": "in-tree"})

@@ -68,6 +68,62 @@ start_controller_manager() {
     --node-monitor-grace-period "$1"
 }
 
+# box NAME: start box-init.sh in new namespaces, in cgroups below the caller's own.
+box() {
+  cd "$STATE"
+  mkdir -p "$1"
+  local controller path dir
+  while IFS=: read -r _ controller path; do
+    controller=${controller#name=}
+    dir=/sys/fs/cgroup/${controller:-unified}${path%/}/k8s-test-$$-$1
+    mkdir "$dir"
+    echo "$dir" >>"$1/cgroups"
+    [ "$controller" != cpuset ] || for f in cpuset.{cpus,mems}; do cat "$dir/../$f" >"$dir/$f"; done
+  done </proc/self/cgroup
+  (
+    while read -r dir; do echo 0 >"$dir/cgroup.procs"; done <"$1/cgroups"
+    exec setsid unshare --net --mount --uts --ipc --cgroup --pid --fork --mount-proc \
+      "$HERE/box-init.sh" "$STATE/$1"
+  ) </dev/null >"$1/init.log" 2>&1 &
+  retry 60 test -e "$1/ready"
+  pgrep -P $! >"$1/pid"
+}
+
+# freeze_box NAME FROZEN|THAWED
+freeze_box() {
+  local dir
+  dir=$(grep /freezer/ "$STATE/$1/cgroups") && echo "$2" >"$dir/freezer.state"
+}
+
+# remove_box NAME: kill all that runs in a box. Its files stay.
+remove_box() {
+  local dir
+  freeze_box "$1" THAWED 2>/dev/null || true # its cgroups may be gone
+  while read -r dir; do retry 60 remove_cgroup "$dir"; done <"$STATE/$1/cgroups"
+  rm -f "$STATE/$1"/{cgroups,ready}
+}
+
+# remove_cgroup DIR: kill the members of DIR and of its children, then remove them all.
+remove_cgroup() {
+  [ -d "$1" ] || return 0
+  find "$1" -name cgroup.procs -exec cat {} + | xargs -r kill -KILL || true
+  find "$1" -depth -type d -delete
+}
+
+# boot_native NAME: start a native node's box, its network and its containerd.
+boot_native() {
+  local node=$1 n=${1#node}
+  box "$node"
+  in_net ip link add "$node" up master boxes type veth peer name eth0 netns "$(<"$node/pid")"
+  on "$node" sh -ec "
+    ip link set eth0 up
+    ip addr add 10.0.0.$n/24 dev eth0
+    ip route add default via 10.0.0.254"
+  in_net ip route replace "10.244.$n.0/24" via "10.0.0.$n"
+  daemon "$node" containerd --config "$STATE/$node/containerd.toml"
+  retry 60 on "$node" ctr version
+}
+
 start_kubelet() {
   cd "$STATE"
   if is_guest "$1"; then

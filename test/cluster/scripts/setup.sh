@@ -68,7 +68,7 @@ conda_tools() {
 
 debian_images() {
   "$REPO/scripts/need-packages" "The test cluster" buildah busybox-static containerd containernetworking-plugins \
-    iproute2 iptables mmdebstrap openssl procps runc
+    iproute2 iptables mmdebstrap openssl postgresql-15 procps runc
   once build_base_images
   once build_tools_stage "$REPO"/{Dockerfile,deploy/image/*} "$WORK/stamps/build_base_images"
 }

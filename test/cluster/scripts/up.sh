@@ -16,26 +16,6 @@ mkdir -p "$STATE"
 cd "$STATE"
 echo "${natives[*]}" >natives
 
-# box NAME: start box-init.sh in new namespaces, in cgroups below the caller's own.
-box() {
-  mkdir -p "$1"
-  local controller path dir
-  while IFS=: read -r _ controller path; do
-    controller=${controller#name=}
-    dir=/sys/fs/cgroup/${controller:-unified}${path%/}/k8s-test-$$-$1
-    mkdir "$dir"
-    echo "$dir" >>"$1/cgroups"
-    [ "$controller" != cpuset ] || for f in cpuset.{cpus,mems}; do cat "$dir/../$f" >"$dir/$f"; done
-  done </proc/self/cgroup
-  (
-    while read -r dir; do echo 0 >"$dir/cgroup.procs"; done <"$1/cgroups"
-    exec setsid unshare --net --mount --uts --ipc --cgroup --pid --fork --mount-proc \
-      "$HERE/box-init.sh" "$STATE/$1"
-  ) </dev/null >"$1/init.log" 2>&1 &
-  retry 60 test -e "$1/ready"
-  pgrep -P $! >"$1/pid"
-}
-
 # user NAME GROUP FILE: add a bearer token and write its kubeconfig.
 user() {
   local token
@@ -76,15 +56,7 @@ daemon control kube-apiserver --etcd-servers http://127.0.0.1:2379 \
 
 for node in "${natives[@]}"; do
   n=${node#node}
-  box "$node"
-  in_net ip link add "$node" up master boxes type veth peer name eth0 netns "$(<"$node/pid")"
-  on "$node" sh -ec "
-    ip link set eth0 up
-    ip addr add 10.0.0.$n/24 dev eth0
-    ip route add default via 10.0.0.254"
-  in_net ip route add "10.244.$n.0/24" via "10.0.0.$n"
-
-  mkdir "$node/cni"
+  mkdir -p "$node/cni"
   cat >"$node/cni/pods.conflist" <<END
 {"cniVersion": "0.4.0", "name": "pods", "plugins": [{"type": "bridge", "bridge": "cni0", "isDefaultGateway": true,
   "ipam": {"type": "host-local", "subnet": "10.244.$n.0/24"}}]}
@@ -118,8 +90,7 @@ volumePluginDir: /var/lib/kubelet/volumeplugins
 syncFrequency: 5s # a mounted volume is resized at the pod's next sync
 volumeStatsAggPeriod: 5s
 END
-  daemon "$node" containerd --config "$STATE/$node/containerd.toml"
-  retry 60 on "$node" ctr version
+  boot_native "$node"
 done
 load_images tools
 

@@ -7,6 +7,7 @@ volumeAttributesClasses:
   classes:
     slow: {iopsLimit: 500}
 controller: {replicas: 2}
+failover: {enabled: true}
 node:
   hostPaths: [/var/lib/sdc] # each node's simulated SDC
 static:

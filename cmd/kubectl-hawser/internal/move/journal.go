@@ -1,6 +1,7 @@
 package move
 
 import (
+	"bytes"
 	"context"
 	"crypto/sha256"
 	"encoding/json"
@@ -92,7 +93,7 @@ func (m *move) load(ctx context.Context) error {
 func (m *move) save(ctx context.Context) error {
 	m.Version = journalVersion
 	text, err := json.Marshal(m.journal)
-	if err != nil {
+	if err != nil || m.secret != nil && bytes.Equal(text, m.secret.Data[journalKey]) {
 		return err
 	}
 	secret := m.secret.DeepCopy()

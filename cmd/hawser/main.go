@@ -26,7 +26,8 @@ func main() {
 		SilenceErrors:     true,
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
 	}
-	root.AddCommand(serveCommand(), checkCommand(), volumesCommand(), moverCommand(), &cobra.Command{
+	root.AddCommand(moverCommand(), askCommand(), rollCallCommand())
+	root.AddCommand(serveCommand(), checkCommand(), volumesCommand(), &cobra.Command{
 		Use:   "version",
 		Short: "Print the version",
 		Args:  cobra.NoArgs,

@@ -55,6 +55,8 @@ func serveCommand() *cobra.Command {
 	flags.StringVar(&endpoints.HTTP, "http-endpoint", "", "HOST:PORT for /healthz and /metrics (default: open no port)")
 	flags.StringVar(&options.ServiceAccountDir, "service-account-dir", "",
 		"a pod's token and ca.crt, with which a detach reads its VolumeAttachment (default: call no API)")
+	flags.StringVar(&options.Installation, "installation", "", "id to note on volumes, such as the UID of kube-system")
+	flags.StringVar(&options.ClassesFile, "classes", "", "JSON file of StorageClasses to check in the metrics")
 	addVerbosity(cmd)
 	return cmd
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"path"
 	"strings"
 	"text/tabwriter"
 
@@ -50,7 +51,7 @@ func writeJSON(out io.Writer, reports []driver.Report) error {
 
 func writeTable(out io.Writer, reports []driver.Report) error {
 	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "VOLUME\tSTORE\tSOURCE\tSIZE\tUSED\tMODE\tSTATE\tTARGETS")
+	fmt.Fprintln(table, "VOLUME\tSTORE\tSOURCE\tSIZE\tUSED\tMODE\tSTATE\tTARGETS\tCLAIM\tPV")
 	var details []string
 	for _, report := range reports {
 		var reasons, targets []string
@@ -64,6 +65,7 @@ func writeTable(out io.Writer, reports []driver.Report) error {
 		cells := []string{
 			report.ID, report.Store, report.Source, binarySize(report.Size), binarySize(report.Used), accessMode(report.ReadOnly),
 			cmp.Or(strings.Join(reasons, ","), "ok"), strings.Join(targets, ", "),
+			path.Join(report.Claim.Namespace, report.Claim.Name), report.Claim.Volume,
 		}
 		for i := range cells {
 			cells[i] = cmp.Or(cells[i], "-")

@@ -14,6 +14,9 @@ const (
 	NodeIDKey = "csi.hawser.io/node-id"
 )
 
+// TaintKey marks a node that has lost volumes, until it has let go of them.
+const TaintKey = "csi.hawser.io/failover"
+
 // AttachmentName returns the name that Kubernetes gives a VolumeAttachment.
 func AttachmentName(volumeID, driver, node string) string {
 	return fmt.Sprintf("csi-%x", sha256.Sum256([]byte(volumeID+driver+node)))

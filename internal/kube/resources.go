@@ -1,8 +1,13 @@
 package kube
 
 import (
+	"cmp"
+	"context"
+	"slices"
+
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
 // Nodes returns the Nodes.
@@ -55,4 +60,15 @@ func ClaimsOf(pod *corev1.Pod) (claims []string) {
 // Finished reports whether a pod's containers have all ended for good.
 func Finished(pod *corev1.Pod) bool {
 	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
+}
+
+// LastWarning returns the message of the last such event about an object, if there is one.
+func (a API) LastWarning(ctx context.Context, about metav1.Object) (string, error) {
+	selector := "type=Warning,involvedObject.uid=" + string(about.GetUID())
+	events, err := a.Events(about.GetNamespace()).List(ctx, metav1.ListOptions{FieldSelector: selector})
+	if len(events) == 0 {
+		return "", err
+	}
+	when := func(e corev1.Event) int64 { return max(e.CreationTimestamp.Unix(), e.LastTimestamp.Unix()) }
+	return slices.MaxFunc(events, func(a, b corev1.Event) int { return cmp.Compare(when(a), when(b)) }).Message, err
 }

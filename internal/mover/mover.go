@@ -14,6 +14,13 @@ import (
 // Port is where the pod that has the old volume listens.
 const Port = 9828
 
+const (
+	// Name labels the objects of a move.
+	Name = "hawser-mover"
+	// Finalizer keeps a deleted claim's name taken, so that nothing makes an empty volume under it.
+	Finalizer = "csi.hawser.io/move"
+)
+
 // Progress is one line of the receiving pod's log, in JSON.
 type Progress struct {
 	// Done and Total are bytes of the source. A final pass does not measure Total.
@@ -23,8 +30,6 @@ type Progress struct {
 	Copied int64 `json:"copied"`
 }
 
-const keyName = "hawser-mover"
-
 // NewKey returns a certificate and its key in PEM. Both pods of one move have it, and trust no other.
 func NewKey() ([]byte, error) {
 	public, private, err := ed25519.GenerateKey(nil)
@@ -32,7 +37,7 @@ func NewKey() ([]byte, error) {
 		return nil, err
 	}
 	// It ends with its move, and no node's clock should matter.
-	self := &x509.Certificate{DNSNames: []string{keyName}, NotBefore: time.Unix(0, 0), NotAfter: time.Unix(1<<37, 0)}
+	self := &x509.Certificate{DNSNames: []string{Name}, NotBefore: time.Unix(0, 0), NotAfter: time.Unix(1<<37, 0)}
 	certificate, err := x509.CreateCertificate(rand.Reader, self, self, public, private)
 	if err != nil {
 		return nil, err
@@ -52,6 +57,6 @@ func TLS(key []byte) (*tls.Config, error) {
 	trusted.AddCert(pair.Leaf)
 	return &tls.Config{
 		MinVersion: tls.VersionTLS13, Certificates: []tls.Certificate{pair}, DynamicRecordSizingDisabled: true,
-		ServerName: keyName, RootCAs: trusted, ClientCAs: trusted, ClientAuth: tls.RequireAndVerifyClientCert,
+		ServerName: Name, RootCAs: trusted, ClientCAs: trusted, ClientAuth: tls.RequireAndVerifyClientCert,
 	}, nil
 }

@@ -38,7 +38,9 @@ type Backend struct {
 type Env struct {
 	Store   string
 	Cluster string // may be empty
-	Node    string
+	// Installation tells apart clusters that have one name, or none. A store notes it on what it makes. It may be empty.
+	Installation string
+	Node         string
 	// Dir is the store's own place in the state directory. It does not exist until the adapter makes it.
 	Dir string
 }

@@ -77,10 +77,10 @@ type CreateRequest struct {
 
 // Claim names what a volume is made for. Fields are empty when the caller does not say.
 type Claim struct {
-	Namespace string
-	Name      string
+	Namespace string `json:"namespace,omitempty"`
+	Name      string `json:"name,omitempty"`
 	// Volume is the name of the PersistentVolume.
-	Volume string
+	Volume string `json:"volume,omitempty"`
 }
 
 // Lister is a Provisioner that can list the volumes that this cluster made in it, in any order.

@@ -37,6 +37,10 @@ type Options struct {
 	StateDir string
 	// ServiceAccountDir, if set, has the token and ca.crt with which a detach reads its VolumeAttachment.
 	ServiceAccountDir string
+	// Installation, such as the UID of kube-system, is noted on volumes, to tell them from those of another cluster.
+	Installation string
+	// ClassesFile, if set, lists in JSON the StorageClasses whose mistakes the metrics are to show.
+	ClassesFile string
 }
 
 // Endpoints say where a driver listens.
@@ -57,6 +61,7 @@ func New(o Options) (*Driver, error) {
 	s, err := server.New(server.Options{
 		Config: o.Config, Backends: o.Backends, Name: o.Name, Version: o.Version,
 		Mode: server.Mode(o.Mode), NodeName: o.NodeName, StateDir: o.StateDir, ServiceAccountDir: o.ServiceAccountDir,
+		Installation: o.Installation, ClassesFile: o.ClassesFile,
 	})
 	if err != nil {
 		return nil, err

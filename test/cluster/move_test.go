@@ -33,7 +33,7 @@ spec:
       containers:
         - name: main
           image: localhost/postgres:dev
-          command: [sh, -ec, "[ -d /data/pg ] || initdb -D /data/pg; exec postgres -D /data/pg -k /tmp -h ''"]
+          command: [sh, -ec, "[ -d /data/pg ] || initdb -D /data/pg; postgres -D /data/pg -k /tmp -h '' & wait"]
           readinessProbe: {exec: {command: [pg_isready]}, periodSeconds: 1, timeoutSeconds: 10}
           volumeMounts: [{name: data, mountPath: /data}]
   volumeClaimTemplates:

@@ -22,7 +22,8 @@ const (
 	profileKey = "clusterhq:flocker:profile"
 	formatKey  = "hawser.io/format"
 	// ownerKey stands for the cluster and the store.
-	ownerKey = "hawser.io/owner"
+	ownerKey        = "hawser.io/owner"
+	installationKey = "hawser.io/installation"
 )
 
 const (
@@ -65,6 +66,14 @@ func (d dataset) describe(handle string, problems []backends.Problem) backends.V
 	return backends.Volume{Handle: handle, Size: d.Size, Origin: &backends.Origin{}, Problems: problems}
 }
 
+func (s *store) Describe(ctx context.Context, ref backends.Ref) (backends.Description, error) {
+	d, err := api{s.client, ref.Secrets}.find(ctx, ref.Handle)
+	return backends.Description{
+		Claim:        backends.Claim{Namespace: d.Metadata["namespace"], Name: d.Metadata["pvc"], Volume: d.Metadata["pv"]},
+		Installation: d.Metadata[installationKey], Alias: d.ID,
+	}, err
+}
+
 func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backends.Volume, error) {
 	if fs := req.Access.Filesystem; fs != "" && fs != "ext4" {
 		return backends.Volume{},
@@ -101,6 +110,7 @@ func (s *store) configure(ctx context.Context, a api, req backends.CreateRequest
 	d := dataset{ID: freeID(all, req.Handle), Primary: primary, Size: req.Size, Metadata: map[string]string{
 		nameKey: req.Handle, formatKey: metadataFormat, ownerKey: s.env.Owner(),
 		"pvc": req.Claim.Name, "namespace": req.Claim.Namespace, profileKey: readProfile(req.Params),
+		"pv": req.Claim.Volume, installationKey: s.env.Installation,
 	}}
 	maps.DeleteFunc(d.Metadata, func(_, value string) bool { return value == "" })
 	if err = a.call(ctx, http.MethodPost, datasetsPath, d, nil); errors.Is(err, fault.Exists) {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"strings"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
@@ -98,6 +99,18 @@ func (s targetdStore) Volumes(ctx context.Context, secrets backends.Secrets) ([]
 		}
 	}
 	return ours, err
+}
+
+// Describe has no claim to tell of, since targetd keeps only a name. A static LUN reaches a volume by an export.
+func (s targetdStore) Describe(ctx context.Context, ref backends.Ref) (described backends.Description, err error) {
+	a := s.api(ref.Secrets)
+	exports, err := a.exports(ctx)
+	for _, e := range exports {
+		if a.toNode(e, ref.Handle) {
+			described.User = fmt.Sprintf("%s, as LUN %d", e.Initiator, e.LUN)
+		}
+	}
+	return described, err
 }
 
 func (s targetdStore) Create(ctx context.Context, req backends.CreateRequest) (backends.Volume, error) {

@@ -35,10 +35,15 @@ func nodeSuffix(node string) string {
 type disk struct {
 	env  backends.Env
 	path string
+	// mount, if set, is the mount point on which path must lie.
+	mount string
 }
 
 // Enter opens the directory anew each time, so that it neither misses an unmount nor prevents one.
 func (d disk) Enter(_ context.Context, _ string, work func(tree.Dir) error) error {
+	if err := d.checkMount(); err != nil {
+		return err
+	}
 	if err := os.MkdirAll(d.path, 0o700); err != nil {
 		return fault.Precondition.Errorf("the store's directory cannot be made: %w", err)
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/linux/tree"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/internal/pathstore"
+	"github.com/hawser-csi/hawser/pkg/backends/internal/reserve"
 	"github.com/hawser-csi/hawser/pkg/backends/lvm"
 	"github.com/hawser-csi/hawser/pkg/backends/params"
 )
@@ -58,8 +59,10 @@ var _ interface {
 
 func openPath(env backends.Env, keys *params.Set) store {
 	d := disk{env: env, path: absolutePath(keys, "the directory that holds the volumes")}
+	d.mount = readMount(keys, d.path)
 	shared := &pathstore.Store{
 		Env: env, Host: d, Where: d.path, Suffix: nodeSuffix(env.Node), Sizing: pathstore.FitsUnpromised, OneHost: true,
+		Reserve: reserve.Read(keys),
 	}
 	if keys.Bool("overcommit", true) {
 		shared.Sizing = pathstore.FitsFree

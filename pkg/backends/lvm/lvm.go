@@ -9,6 +9,7 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/base/flight"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/internal/reserve"
 	"github.com/hawser-csi/hawser/pkg/backends/params"
 )
 
@@ -26,10 +27,11 @@ type Home struct {
 }
 
 type store struct {
-	env   backends.Env
-	home  Home
-	group string
-	pool  string
+	env     backends.Env
+	home    Home
+	group   string
+	pool    string
+	reserve reserve.Reserve
 	// turn admits one change at a time, as LVM's own lock would. One whose caller has left goes on.
 	turn flight.Slots
 	// disks holds the group's physical volumes, as --devices takes them, once they are known.
@@ -56,7 +58,7 @@ var _ interface {
 // Open reads the keys volumeGroup and thinPool.
 func Open(env backends.Env, keys *params.Set, home Home) backends.Store {
 	return &store{
-		env: env, home: home, turn: flight.NewSlots(1, "LVM"),
+		env: env, home: home, turn: flight.NewSlots(1, "LVM"), reserve: reserve.Read(keys),
 		group: readName(keys, "volumeGroup", "the LVM volume group that holds the thin pool"),
 		pool:  readName(keys, "thinPool", "the thin pool's name within the volume group"),
 	}

@@ -30,7 +30,9 @@ func (s *store) name(handle string) string {
 
 // create makes an inactive thin volume, which the host does not activate at boot.
 func (in inventory) create(ctx context.Context, handle string, args ...string) error {
-	args = append([]string{handleTag.add(handle), clusterTag.add(in.env.Digest(""))}, args...)
+	args = append([]string{
+		handleTag.add(handle), clusterTag.add(in.env.Digest("")), installationTag.add(in.env.Installation),
+	}, args...)
 	for {
 		err := in.lvcreate(ctx, in.name(handle), args...)
 		if err == nil || !strings.Contains(err.Error(), "already contain thin device") {
@@ -109,6 +111,7 @@ func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backend
 
 func (in inventory) makeVolume(ctx context.Context, req backends.CreateRequest) error {
 	size, format := sizeTag.add(strconv.FormatInt(req.Size, 10)), formatTag.add(string(req.Format))
+	claim := noteClaim(req.Claim)
 	switch {
 	case req.Origin.Volume != "":
 		source, err := in.volume(req.Origin.Volume)
@@ -116,7 +119,7 @@ func (in inventory) makeVolume(ctx context.Context, req backends.CreateRequest) 
 			return err
 		}
 		return req.Writers.Pause(func() error {
-			return in.create(ctx, req.Handle, size, format,
+			return in.create(ctx, req.Handle, size, format, claim,
 				fromVolumeTag.add(source.handle()), "--snapshot", in.path(source.Name))
 		})
 	case req.Origin.Snapshot != "":
@@ -124,7 +127,7 @@ func (in inventory) makeVolume(ctx context.Context, req backends.CreateRequest) 
 		if err = cmp.Or(err, in.admit(req.Size-source.Size)); err != nil {
 			return err
 		}
-		return in.create(ctx, req.Handle, size, format,
+		return in.create(ctx, req.Handle, size, format, claim,
 			fromSnapshotTag.add(source.handle()), "--snapshot", in.path(source.Name))
 	case req.Contents != nil && in.pool.Zeroes != yes:
 		return fault.Precondition.Errorf("the thin pool does not zero new blocks, so the holes of a copy would hold old data; "+
@@ -134,7 +137,8 @@ func (in inventory) makeVolume(ctx context.Context, req backends.CreateRequest) 
 		return err
 	}
 	args := []string{
-		size, format, uncheckedTag.add(yes), "--virtualsize", bytes(req.Size), "--thinpool", in.path(in.pool.Name),
+		size, format, claim, uncheckedTag.add(yes),
+		"--virtualsize", bytes(req.Size), "--thinpool", in.path(in.pool.Name),
 	}
 	if req.Contents != nil {
 		args = append(args, fromImportTag.add(req.Origin.Import), fillingTag.add(yes))
@@ -205,7 +209,7 @@ func (in inventory) remove(ctx context.Context, volumes ...volume) error {
 // Available leaves out what volumes have been promised and have yet to write.
 func (s *store) Available(ctx context.Context, _ *params.Set, _ backends.Secrets) (int64, error) {
 	in, err := s.survey(ctx)
-	unpromised := in.pool.Size
+	unpromised := in.pool.Size - in.reserve.Of(in.pool.Size)
 	for _, v := range in.thin {
 		if !v.isSnapshot() && v.tag(orphanTag) == "" {
 			unpromised -= v.Size

@@ -21,7 +21,8 @@ import (
 const (
 	formatLabel = "hawser.io/format"
 	// ownerLabel stands for the cluster and the store.
-	ownerLabel = "hawser.io/owner"
+	ownerLabel        = "hawser.io/owner"
+	installationLabel = "hawser.io/installation"
 	// sourceLabel holds the handle of what a clone or snapshot was made from, and outlasts it.
 	sourceLabel = "hawser.io/source"
 	// unfinishedLabel is "true" on a clone that has yet to get its own size and sharing.

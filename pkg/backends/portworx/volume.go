@@ -52,6 +52,15 @@ func (v volume) describe(handle string) backends.Volume {
 	return described
 }
 
+func (s *store) Describe(ctx context.Context, ref backends.Ref) (backends.Description, error) {
+	v, err := api{s.cluster, ref.Secrets}.find(ctx, ref.Handle)
+	labels := v.Locator.Labels
+	return backends.Description{
+		Claim:        backends.Claim{Namespace: labels["namespace"], Name: labels["pvc"], Volume: labels["pv"]},
+		Installation: labels[installationLabel], Created: v.Ctime, Alias: v.ID, User: v.AttachedOn,
+	}, err
+}
+
 func (v volume) problems() []backends.Problem {
 	switch v.Status {
 	case "VOLUME_STATUS_DEGRADED":
@@ -96,12 +105,16 @@ func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backend
 func sourceHandle(origin backends.Origin) string { return cmp.Or(origin.Snapshot, origin.Volume) }
 
 func (s *store) labels(source string) map[string]string {
-	return map[string]string{formatLabel: labelFormat, ownerLabel: s.env.Owner(), sourceLabel: source}
+	labels := map[string]string{formatLabel: labelFormat, ownerLabel: s.env.Owner(), sourceLabel: source}
+	if s.env.Installation != "" {
+		labels[installationLabel] = s.env.Installation
+	}
+	return labels
 }
 
 func (s *store) volumeLabels(req backends.CreateRequest, fromClass map[string]string) map[string]string {
 	labels := s.labels(sourceHandle(req.Origin))
-	labels["pvc"], labels["namespace"] = req.Claim.Name, req.Claim.Namespace
+	labels["pvc"], labels["namespace"], labels["pv"] = req.Claim.Name, req.Claim.Namespace, req.Claim.Volume
 	labels[unfinishedLabel] = strconv.FormatBool(req.Origin != backends.Origin{})
 	maps.DeleteFunc(labels, func(_, value string) bool { return value == "" })
 	maps.Copy(fromClass, labels)

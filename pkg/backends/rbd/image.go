@@ -61,7 +61,9 @@ type record struct {
 	Created  time.Time       `json:"created"`
 	Format   backends.Format `json:"format,omitempty"`
 	// Depth is the length of the image's chain of parents when it was made.
-	Depth int `json:"depth,omitempty"`
+	Depth        int            `json:"depth,omitempty"`
+	Claim        backends.Claim `json:"claim,omitzero"`
+	Installation string         `json:"installation,omitempty"`
 }
 
 // recorded is an image with its record, if it has one.

@@ -88,7 +88,10 @@ func (c cli) buildSnapshot(ctx context.Context, req backends.SnapshotRequest) (r
 		return record{}, err
 	}
 	rec := record{Volume: req.Volume, Format: source.volume().Format,
-		Created: time.Now().UTC(), Depth: source.depth() + 1}
+		Created: time.Now().UTC(), Depth: source.depth() + 1, Installation: c.env.Installation}
+	if source.record != nil {
+		rec.Claim = source.record.Claim
+	}
 	return rec, c.branch(ctx, source.image, req.Handle, "--image-feature", "layering")
 }
 

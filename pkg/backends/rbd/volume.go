@@ -83,7 +83,7 @@ func (c cli) create(ctx context.Context, req backends.CreateRequest, options []s
 		depth, err := c.build(ctx, req, options)
 		return record{
 			Volume: req.Origin.Volume, Snapshot: req.Origin.Snapshot, Import: req.Origin.Import, Format: req.Format,
-			Created: time.Now().UTC(), Depth: depth,
+			Created: time.Now().UTC(), Depth: depth, Claim: req.Claim, Installation: c.env.Installation,
 		}, err
 	})
 	if err == nil && made.record.Volume != "" {

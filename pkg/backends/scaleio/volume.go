@@ -51,6 +51,12 @@ func (s *store) Volumes(ctx context.Context, secrets backends.Secrets) ([]backen
 	return ours, nil
 }
 
+// Describe has no claim to tell of, since the array keeps only a name.
+func (s *store) Describe(ctx context.Context, ref backends.Ref) (backends.Description, error) {
+	v, err := s.gateway.as(ref.Secrets).findByName(ctx, ref.Handle)
+	return backends.Description{Created: time.Unix(v.CreationTime, 0), Alias: v.ID, User: holders(v.MappedSdcInfo)}, err
+}
+
 // describe gives no origin for a copy, whose ancestor on the array changes when its source is deleted.
 func (v volume) describe(hosts []host) backends.Volume {
 	described := backends.Volume{Handle: v.Name, Size: v.size()}

@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/hawser-csi/hawser/internal/base/statefile"
+	"github.com/hawser-csi/hawser/internal/fencing"
 	"github.com/hawser-csi/hawser/internal/kube"
 )
 
@@ -20,7 +21,7 @@ const (
 )
 
 // taint keeps new pods away from stale mounts. The out-of-service taint would free other drivers' volumes too.
-var taint = corev1.Taint{Key: "csi.hawser.io/failover", Effect: corev1.TaintEffectNoSchedule}
+var taint = corev1.Taint{Key: fencing.TaintKey, Effect: corev1.TaintEffectNoSchedule}
 
 // record is what a failover has set out to do. A kubelet can edit it, so nothing off its node is done on its word.
 type record struct {

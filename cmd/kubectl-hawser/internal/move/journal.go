@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/release"
 	"github.com/hawser-csi/hawser/internal/base/statefile"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/mover"
@@ -67,7 +68,7 @@ func (m *move) nameFor(part string) string {
 }
 
 func (m *move) metadata(part string) metav1.ObjectMeta {
-	labels := map[string]string{"app.kubernetes.io/name": "hawser-mover"}
+	labels := map[string]string{release.NameLabel: mover.Name}
 	return metav1.ObjectMeta{Namespace: m.Namespace, Name: m.nameFor(part), Labels: labels}
 }
 

@@ -17,6 +17,7 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/base/bounded"
 	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/mover"
 )
 
 // plan fills a new journal, and refuses what can be known not to work. It changes nothing.
@@ -83,7 +84,7 @@ func checkMovable(claim *corev1.PersistentVolumeClaim) error {
 		return fmt.Errorf("the claim is ephemeral, and ends with the pod %s", owner.Name)
 	}
 	for _, finalizer := range claim.Finalizers {
-		if finalizer != "kubernetes.io/pvc-protection" && finalizer != lockFinalizer {
+		if finalizer != "kubernetes.io/pvc-protection" && finalizer != mover.Finalizer {
 			return fmt.Errorf("the claim's finalizer %s would keep it from being replaced; "+
 				"wait for whatever set that, or remove it", finalizer)
 		}

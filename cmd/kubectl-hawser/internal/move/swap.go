@@ -13,11 +13,10 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/mover"
 )
 
 const (
-	// lockFinalizer keeps a deleted claim's name taken, so that nothing makes an empty volume under it.
-	lockFinalizer = "csi.hawser.io/move"
 	// policyKey has the reclaim policy of a volume that a move retains.
 	policyKey = "csi.hawser.io/reclaim-policy-before-move"
 	retain    = corev1.PersistentVolumeReclaimRetain
@@ -57,8 +56,8 @@ func (m *move) lock(ctx context.Context) error {
 				return false, err
 			}
 		}
-		if !slices.Contains(claim.Finalizers, lockFinalizer) {
-			claim.Finalizers = append(claim.Finalizers, lockFinalizer)
+		if !slices.Contains(claim.Finalizers, mover.Finalizer) {
+			claim.Finalizers = append(claim.Finalizers, mover.Finalizer)
 			if claim, err = m.claims().Update(ctx, claim, metav1.UpdateOptions{}); err != nil {
 				return false, err
 			}
@@ -158,12 +157,12 @@ func (m *move) reserving(pv *corev1.PersistentVolume) {
 }
 
 func withoutLock(finalizers []string) []string {
-	return slices.DeleteFunc(slices.Clone(finalizers), func(name string) bool { return name == lockFinalizer })
+	return slices.DeleteFunc(slices.Clone(finalizers), func(name string) bool { return name == mover.Finalizer })
 }
 
 // release lets the locked claim go.
 func (m *move) release(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
-	if slices.Contains(claim.Finalizers, lockFinalizer) {
+	if slices.Contains(claim.Finalizers, mover.Finalizer) {
 		claim.Finalizers = withoutLock(claim.Finalizers)
 		_, err := m.claims().Update(ctx, claim, metav1.UpdateOptions{})
 		return kube.IgnoreMissing(err)

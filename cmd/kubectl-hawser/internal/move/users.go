@@ -60,12 +60,8 @@ func howToStop(pods []corev1.Pod) string {
 
 // obstacle returns the last warning about an object, with which to explain a wait.
 func (m *move) obstacle(ctx context.Context, about metav1.Object) string {
-	selector := "type=Warning,involvedObject.uid=" + string(about.GetUID())
-	events, _ := m.API.Events(m.Namespace).List(ctx, metav1.ListOptions{FieldSelector: selector}) // a wait can do without
-	if len(events) == 0 {
-		return ""
+	if warning, _ := m.API.LastWarning(ctx, about); warning != "" { // a wait can do without
+		return ": " + warning
 	}
-	return ": " + slices.MaxFunc(events, func(a, b corev1.Event) int {
-		return a.CreationTimestamp.Compare(b.CreationTimestamp.Time)
-	}).Message
+	return ""
 }

@@ -19,6 +19,15 @@ const (
 	NetworkDriver = "csi.hawser.io"
 )
 
+// The chart's labels.
+const (
+	NameLabel      = "app.kubernetes.io/name"
+	ComponentLabel = "app.kubernetes.io/component"
+)
+
+// IsDriver reports whether a driver's name is one of Hawser's.
+func IsDriver(name string) bool { return containers[name] != "" }
+
 // namespaceKey is on each CSIDriver. Labels alone would not do, since any tenant can give a pod those.
 const namespaceKey = "csi.hawser.io/namespace"
 
@@ -53,7 +62,7 @@ func Find(ctx context.Context, api kube.API) (r Release, err error) {
 		return r, errors.New("this cluster has no Hawser, or an older one than this plugin; install or upgrade the chart")
 	}
 	r.Pods, err = api.Pods(r.Namespace).List(ctx, metav1.ListOptions{
-		LabelSelector: "app.kubernetes.io/name=hawser,app.kubernetes.io/component in (node,controller,failover)",
+		LabelSelector: NameLabel + "=hawser," + ComponentLabel + " in (node,controller,failover)",
 	})
 	return r, err
 }
@@ -63,7 +72,7 @@ func (r Release) Servers(component string) (servers []Server) {
 	for _, driver := range r.Drivers {
 		for i, pod := range r.Pods {
 			at := slices.IndexFunc(pod.Spec.Containers, func(c corev1.Container) bool { return c.Name == containers[driver] })
-			if at >= 0 && pod.Labels["app.kubernetes.io/component"] == component {
+			if at >= 0 && pod.Labels[ComponentLabel] == component {
 				servers = append(servers, Server{driver, &r.Pods[i], pod.Spec.Containers[at]})
 			}
 		}

@@ -27,7 +27,7 @@ func (s *Store) Available(ctx context.Context, _ *params.Set, _ backends.Secrets
 func (s openStore) free() (int64, error) {
 	var fs unix.Statfs_t
 	err := unix.Fstatfs(s.top.Fd(), &fs)
-	return int64(fs.Bavail) * fs.Frsize, err
+	return max(0, int64(fs.Bavail)*fs.Frsize-s.Reserve.Of(int64(fs.Blocks)*fs.Frsize)), err
 }
 
 const (

@@ -63,6 +63,7 @@ func (s openStore) makeVolume(ctx context.Context, req backends.CreateRequest, c
 	if kindOf(r.Handle) != volumeKind || !r.sound(r.Handle) {
 		return r, fault.Invalid.Errorf("a volume %q cannot be kept at %q", r.Handle, r.Path)
 	}
+	r.Claim = req.Claim
 	from, err := s.origin(req.Origin)
 	switch {
 	case err != nil:

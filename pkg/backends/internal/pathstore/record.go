@@ -77,6 +77,9 @@ type record struct {
 	Store   string    `json:"store"`
 	Created time.Time `json:"created"`
 	Path    string    `json:"path"`
+	// Claim is that of a volume, or of a snapshot's first source.
+	Claim        backends.Claim `json:"claim,omitzero"`
+	Installation string         `json:"installation,omitempty"`
 
 	Shape
 	FromVolume   string        `json:"fromVolume,omitempty"`
@@ -100,6 +103,7 @@ func (s *Store) newRecord(handle, path string) record {
 	return record{
 		versioned: versioned{formatVersion},
 		Handle:    handle, Cluster: s.Env.Cluster, Store: s.Env.Store, Created: time.Now().UTC(), Path: path,
+		Installation: s.Env.Installation,
 	}
 }
 

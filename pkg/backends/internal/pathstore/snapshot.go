@@ -120,6 +120,9 @@ func (s openStore) takeNew(ctx context.Context, handle string, volumes []string,
 		transfers[i] = transfer{source: from, to: memberPath(workPath(handle), i)}
 		r.Members = append(r.Members, member{Volume: volume, Shape: from.Shape})
 	}
+	if first, err := s.read(volumes[0]); err == nil { // a static volume has no record
+		r.Claim = first.Claim
+	}
 	defer s.release(handle)
 	err := s.build(ctx, &r, func(work string) error {
 		prepare := func() error { return s.top.MkdirAll(work, 0o700) }

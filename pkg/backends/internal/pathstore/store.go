@@ -24,6 +24,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/linux/tree"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/internal/reserve"
 )
 
 const (
@@ -69,6 +70,8 @@ type Store struct {
 	// Suffix ends every handle.
 	Suffix string
 	Sizing Sizing
+	// Reserve is not counted as free.
+	Reserve reserve.Reserve
 	// OneHost means that every server of the store runs on this kernel, whose file locks then keep them apart.
 	OneHost bool
 

@@ -2,32 +2,17 @@ package catalog
 
 import (
 	"context"
-	"crypto/tls"
-	"crypto/x509"
-	"encoding/json"
-	"errors"
-	"fmt"
-	"net"
-	"net/http"
-	"os"
-	"path/filepath"
-	"strings"
-	"time"
 
-	"github.com/hawser-csi/hawser/internal/base/bounded"
+	"github.com/hawser-csi/hawser/internal/base/apiserver"
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/fencing"
 	"github.com/hawser-csi/hawser/pkg/backends"
 )
 
-const (
-	// attacherKey is where external-attacher notes the node's id before it calls, so also for an attach that failed.
-	attacherKey = "csi.alpha.kubernetes.io/node-id"
-	readLimit   = 10 * time.Second
-)
+// attacherKey is where external-attacher notes the node's id before it calls, so also for an attach that failed.
+const attacherKey = "csi.alpha.kubernetes.io/node-id"
 
 // Attachments finds holders in Kubernetes' VolumeAttachments, which every replica of the controller can read.
-// It makes its one request by hand, since client-go would double the driver's size.
 type Attachments struct {
 	Driver string
 	// ServiceAccountDir has a pod's token and ca.crt. If it is empty, nothing is read.
@@ -45,7 +30,8 @@ func (a Attachments) Identities(ctx context.Context, s *Store, id string, node b
 		return nil, nil
 	}
 	name := fencing.AttachmentName(id, a.Driver, node.Name)
-	found, err := a.read(ctx, name)
+	var found volumeAttachment
+	err := apiserver.Get(ctx, a.ServiceAccountDir, "/apis/storage.k8s.io/v1/volumeattachments/"+name, &found)
 	if err != nil {
 		return nil, fault.Unavailable.Errorf("the VolumeAttachment %s, which says whom to cut off, cannot be read; "+
 			"check the controller's service account and its way to the API server: %w", name, err)
@@ -58,40 +44,4 @@ func (a Attachments) Identities(ctx context.Context, s *Store, id string, node b
 		}
 	}
 	return identities, nil
-}
-
-// read returns an empty attachment if there is none. The token is read each time, since kubelet rotates it.
-func (a Attachments) read(ctx context.Context, name string) (found volumeAttachment, err error) {
-	token, tokenErr := bounded.ReadFile(filepath.Join(a.ServiceAccountDir, "token"), 1)
-	authority, authorityErr := bounded.ReadFile(filepath.Join(a.ServiceAccountDir, "ca.crt"), 1)
-	host, port := os.Getenv("KUBERNETES_SERVICE_HOST"), os.Getenv("KUBERNETES_SERVICE_PORT")
-	if err := errors.Join(tokenErr, authorityErr); err != nil {
-		return found, err
-	} else if host == "" {
-		return found, errors.New("KUBERNETES_SERVICE_HOST is not set")
-	}
-	url := "https://" + net.JoinHostPort(host, port) + "/apis/storage.k8s.io/v1/volumeattachments/" + name
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
-	if err != nil {
-		return found, err
-	}
-	request.Header.Set("Authorization", "Bearer "+strings.TrimSpace(string(token)))
-	roots := x509.NewCertPool()
-	roots.AppendCertsFromPEM(authority)
-	transport := &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots}, DisableKeepAlives: true}
-	reply, err := (&http.Client{Transport: transport, Timeout: readLimit}).Do(request)
-	if err != nil {
-		return found, err
-	}
-	defer reply.Body.Close()
-	if reply.StatusCode == http.StatusNotFound {
-		return found, nil
-	} else if reply.StatusCode != http.StatusOK {
-		return found, fmt.Errorf("the API server answered %s", reply.Status)
-	}
-	body, err := bounded.Read(reply.Body, 4)
-	if err == nil {
-		err = json.Unmarshal(body, &found)
-	}
-	return found, err
 }

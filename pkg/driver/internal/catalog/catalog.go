@@ -28,13 +28,19 @@ type Catalog struct {
 }
 
 // Open checks every store's keys. It touches neither the host nor the network.
-func Open(file config.Config, kinds []backends.Backend, node, stateDir string) (*Catalog, error) {
+func Open(file config.Config, kinds []backends.Backend, node, installation, stateDir string) (*Catalog, error) {
 	c := &Catalog{statics: map[string]*Store{}}
 	errs := []error{c.openKeyServices(file.KeyServices)}
 	for _, name := range slices.Sorted(maps.Keys(file.Stores)) {
 		env := backends.Env{Store: name, Cluster: file.Cluster, Node: node, Dir: filepath.Join(stateDir, "stores", name)}
+		env.Installation = installation
 		s := &Store{Name: name, env: env, stateDir: stateDir}
-		errs = append(errs, s.Named(s.open(kinds, params.New(file.Stores[name]))))
+		keys := params.New(file.Stores[name])
+		err := s.open(kinds, keys)
+		if err == nil && keys.Has(nodesKey) && !s.NodeLocal() {
+			err = fmt.Errorf("key %q: only a local store can be limited to some nodes", nodesKey)
+		}
+		errs = append(errs, s.Named(err))
 		c.Stores = append(c.Stores, s)
 	}
 	for _, kind := range kinds {
@@ -57,6 +63,7 @@ func (s *Store) open(kinds []backends.Backend, keys *params.Set) error {
 		return fmt.Errorf(`key "backend": %q is not one of %s`, asked, strings.Join(names, ", "))
 	}
 	s.Backend, s.secretDir = names[i], keys.String("secretDir", "")
+	s.Excluded = !includes(keys, s.env.Node)
 	if s.secretDir != "" && !filepath.IsAbs(s.secretDir) {
 		keys.Fail("secretDir", "%q is not an absolute path", s.secretDir)
 	}
@@ -77,6 +84,20 @@ func readTrimEvery(keys *params.Set) time.Duration {
 		keys.Fail("trimEvery", "%q is not a time of at least a second, such as 24h or 90m, or 0 for never", text)
 	}
 	return every
+}
+
+const nodesKey = "nodes"
+
+// includes reports whether a store is for this node. It is for all, unless it lists names or patterns.
+func includes(keys *params.Set, node string) bool {
+	included := !keys.Has(nodesKey)
+	for _, pattern := range keys.List(nodesKey) {
+		matches, err := filepath.Match(strings.ToLower(pattern), strings.ToLower(node))
+		if included = included || matches; err != nil {
+			keys.Fail(nodesKey, "%q is neither a node's name nor a pattern such as db-*", pattern)
+		}
+	}
+	return included
 }
 
 // Close closes the adapters that ask for it.

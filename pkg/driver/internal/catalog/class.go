@@ -160,12 +160,20 @@ func ExpandSubPath(template string, attributes map[string]string) (mounter.SubPa
 	return mounter.ParseSubPath(expanded)
 }
 
+// claimKeys are the provisioner's parameters that stay with a volume, so that a node can tell whose it is.
+var claimKeys = []string{KubernetesKey + "pvc/namespace", KubernetesKey + "pvc/name", KubernetesKey + "pv/name"}
+
+// ClaimIn reads a request's parameters, or a volume's attributes.
+func ClaimIn(values map[string]string) backends.Claim {
+	return backends.Claim{Namespace: values[claimKeys[0]], Name: values[claimKeys[1]], Volume: values[claimKeys[2]]}
+}
+
 // AttributesOf makes a volume's attributes from its class's parameters and what its adapter chose.
 func AttributesOf(parameters, chosen map[string]string) map[string]string {
 	attributes := map[string]string{}
 	overridden := params.New(chosen)
 	for key, value := range parameters {
-		if !params.Reserved(key) && !overridden.Has(key) {
+		if (!params.Reserved(key) || slices.Contains(claimKeys, key)) && !overridden.Has(key) {
 			attributes[key] = value
 		}
 	}

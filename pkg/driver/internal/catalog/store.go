@@ -22,6 +22,8 @@ type Store struct {
 	Traits backends.Traits
 	// TrimEvery is zero for a store whose filesystems are not trimmed.
 	TrimEvery time.Duration
+	// Excluded means that this node makes no volumes in the store. It still serves those that it has.
+	Excluded bool
 
 	env       backends.Env
 	stateDir  string

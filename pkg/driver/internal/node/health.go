@@ -111,6 +111,8 @@ type Report struct {
 	Size     int64    `json:"sizeBytes"`
 	Used     int64    `json:"usedBytes"`
 	Targets  []Target `json:"targets"`
+	// Claim is the one that the volume was made for, if its attributes say.
+	Claim backends.Claim `json:"claim,omitzero"`
 	// Problems is empty when the kernel agrees with the record and the adapter sees no fault.
 	Problems []backends.Problem `json:"problems"`
 }
@@ -143,7 +145,7 @@ func (n *Node) Examine(ctx context.Context, record Record, storage Storage) Repo
 		ID: record.ID, Store: record.Store, Backend: record.Backend, Source: volume.Source, Staging: record.Staging,
 		Block: record.Options.Block, ReadOnly: record.Options.ReadOnly, Targets: []Target{}, Problems: []backends.Problem{},
 	}
-	if !connected {
+	if report.Claim = record.Claim; !connected {
 		report.addf(backends.Inaccessible, "MountLost", "it is not mounted at %s: the node restarted, or a stage or unstage has not finished", record.Staging)
 		return report
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/base/statefile"
+	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/mounter"
 )
 
@@ -30,11 +31,12 @@ type Record struct {
 	Version int    `json:"version"`
 	ID      string `json:"id"`
 	// Store is empty for a volume that its attributes describe.
-	Store   string       `json:"store,omitempty"`
-	Backend string       `json:"backend"`
-	Handle  string       `json:"handle"`
-	Staging string       `json:"staging"`
-	Options mountOptions `json:"use"`
+	Store   string         `json:"store,omitempty"`
+	Backend string         `json:"backend"`
+	Handle  string         `json:"handle"`
+	Staging string         `json:"staging"`
+	Options mountOptions   `json:"use"`
+	Claim   backends.Claim `json:"claim,omitzero"`
 	// Boot is the last one in which the volume was staged. Release 0.1.0 did not note it.
 	Boot string `json:"boot,omitempty"`
 	// Note belongs to the adapter.

@@ -33,13 +33,15 @@ type StageRequest struct {
 	Encrypted bool
 	Encryption
 	// Node tells this node from every other that can reach the volume.
-	Node string
+	Node  string
+	Claim backends.Claim
 }
 
 func (r StageRequest) record() Record {
 	access := r.Connect.Access
 	return Record{
 		Version: formatVersion, ID: r.ID, Store: r.Store, Backend: r.Backend, Handle: r.Storage.Handle, Staging: r.Path,
+		Claim: r.Claim,
 		Options: mountOptions{
 			Block: access.Block, ReadOnly: access.ReadOnly, MultiNode: access.MultiNode, Encrypted: r.Encrypted,
 			Filesystem: r.Filesystem.Type, Flags: flagsDigest(r.Filesystem.Flags),

@@ -74,9 +74,7 @@ func (d *Driver) planCreation(ctx context.Context, req *csi.CreateVolumeRequest)
 	}
 	c.request = backends.CreateRequest{
 		Ref: backends.Ref{Handle: c.provisioner.VolumeHandle(req.GetName())}, Name: req.GetName(), Access: c.access.Access, Params: c.class.Params,
-		Claim: backends.Claim{
-			Namespace: parameters[catalog.KubernetesKey+"pvc/namespace"], Name: parameters[catalog.KubernetesKey+"pvc/name"], Volume: parameters[catalog.KubernetesKey+"pv/name"],
-		},
+		Claim: catalog.ClaimIn(parameters),
 	}
 	if err := c.planOrigin(req.GetVolumeContentSource()); err != nil {
 		return c, err

@@ -43,6 +43,8 @@ type Options struct {
 	NodeName          string
 	StateDir          string
 	ServiceAccountDir string
+	Installation      string
+	ClassesFile       string
 }
 
 // Driver serves the stores of one config.
@@ -62,6 +64,8 @@ type Driver struct {
 
 var driverName = regexp.MustCompile(`^[a-zA-Z0-9]([a-zA-Z0-9.-]{0,61}[a-zA-Z0-9])?$`)
 
+var installationID = regexp.MustCompile(`^[a-zA-Z0-9-]{0,64}$`)
+
 // New checks the options and every store's keys. It touches neither the host nor the network.
 func New(options Options) (*Driver, error) {
 	switch {
@@ -69,11 +73,13 @@ func New(options Options) (*Driver, error) {
 		return nil, fmt.Errorf("--mode %q is not one of all, controller, node", options.Mode)
 	case !driverName.MatchString(options.Name):
 		return nil, fmt.Errorf("--driver-name %q must be a domain name of at most 63 characters", options.Name)
+	case !installationID.MatchString(options.Installation):
+		return nil, fmt.Errorf("--installation %.80q must be at most 64 letters, digits and dashes", options.Installation)
 	}
 	if _, err := catalog.EncodeNodeID(backends.Node{Name: options.NodeName}); err != nil {
 		return nil, fmt.Errorf("--node-id: %w", err)
 	}
-	stores, err := catalog.Open(options.Config, options.Backends, options.NodeName, options.StateDir)
+	stores, err := catalog.Open(options.Config, options.Backends, options.NodeName, options.Installation, options.StateDir)
 	if err != nil {
 		return nil, err
 	}

@@ -118,7 +118,7 @@ func (d nodeServer) NodeGetStorageHealth(ctx context.Context, req *csi.NodeGetSt
 func (d *Driver) pingAll(ctx context.Context, secrets map[string]string, wanted func(*catalog.Store) bool) map[*catalog.Store]error {
 	ctx, cancel := withHealthTimeout(ctx)
 	defer cancel()
-	stores := slices.DeleteFunc(slices.Clone(d.catalog.Stores), func(s *catalog.Store) bool { return !wanted(s) })
+	stores := slices.DeleteFunc(slices.Clone(d.catalog.Stores), func(s *catalog.Store) bool { return s.Excluded || !wanted(s) })
 	errs := make([]error, len(stores))
 	var group sync.WaitGroup
 	for i, s := range stores {

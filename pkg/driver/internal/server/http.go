@@ -7,11 +7,13 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/base/endpoint"
 	"github.com/hawser-csi/hawser/internal/fencing"
+	"github.com/hawser-csi/hawser/internal/operator"
 )
 
 func (d *Driver) serveHTTP(ctx context.Context, address string) error {
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", d.metrics.handler())
+	mux.Handle("GET "+operator.StatusPath, d.statusHandler())
 	if d.options.Mode != ModeController {
 		mux.HandleFunc("GET "+fencing.HoldingPath, d.serveHolding)
 	}

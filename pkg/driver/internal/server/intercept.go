@@ -51,7 +51,8 @@ var methods = map[string]operation.Spec{
 	csi.Node_NodeUnstageVolume_FullMethodName:                    shortChange,
 	csi.Node_NodePublishVolume_FullMethodName:                    shortChange,
 	csi.Node_NodeUnpublishVolume_FullMethodName:                  shortChange,
-	csi.Node_NodeExpandVolume_FullMethodName:                     longChange,
+	deleteHoldingMethod:                      longChange,
+	csi.Node_NodeExpandVolume_FullMethodName: longChange,
 }
 
 func (d *Driver) interceptUnary(

@@ -2,6 +2,7 @@ package server
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"strings"
 
@@ -49,6 +50,9 @@ func gather[T any](ctx context.Context, stores []*catalog.Store, secrets map[str
 		credentials, err := s.Secrets(ctx, secrets)
 		if err == nil {
 			lists[i], err = ask(s, credentials)
+		}
+		if s.Excluded && errors.Is(err, fault.Precondition) { // the node need not have its disk
+			return nil
 		}
 		return s.Named(err)
 	})

@@ -12,8 +12,6 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/hawser-csi/hawser/internal/base/flight"
-	"github.com/hawser-csi/hawser/pkg/backends/params"
-	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/jobs"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/trim"
@@ -37,6 +35,7 @@ var (
 	stagedMetric    = gaugeNamed("hawser_staged_volumes", "Volumes staged on this node.", "store")
 	unhealthyMetric = gaugeNamed("hawser_unhealthy_volumes", "Staged volumes that have a problem.", "store", "reason")
 	reachableMetric = gaugeNamed("hawser_store_reachable", "Whether the store answered during this scrape.", "store")
+	classMetric     = gaugeNamed("hawser_class_valid", "Whether this node accepts a class of the chart.", "class")
 	availableMetric = gaugeNamed("hawser_store_capacity_available_bytes", "Space left for new volumes.", "store")
 )
 
@@ -184,22 +183,19 @@ func (m *metrics) collectVolumes(ctx context.Context, gauge gaugeFunc) error {
 	return nil
 }
 
-// collectStores leaves network stores to the controller, so that a scrape of every node does not log in to each.
 func (m *metrics) collectStores(ctx context.Context, gauge gaugeFunc) error {
-	d := m.driver
-	ctx, cancel := withHealthTimeout(ctx)
-	defer cancel()
-	return flight.Each(d.catalog.Stores, func(_ int, s *catalog.Store) error {
-		switch {
-		case !s.SelfSufficient() || !d.reaches(s) || d.options.Mode == ModeNode && !s.NodeLocal():
-		case s.Ping(ctx, nil) != nil:
-			gauge(reachableMetric, 0, s.Name)
-		default:
-			gauge(reachableMetric, 1, s.Name)
-			if bytes, err := available(ctx, catalog.Class{Store: s, Params: params.New(nil)}); err == nil {
-				gauge(availableMetric, float64(bytes), s.Name)
-			}
+	passes := map[bool]float64{true: 1}
+	for _, s := range m.driver.examineStores(ctx) {
+		if s.Asked {
+			gauge(reachableMetric, passes[s.Problem == ""], s.Name)
 		}
-		return nil
-	})
+		if s.Room != nil {
+			gauge(availableMetric, float64(*s.Room), s.Name)
+		}
+	}
+	classes, err := m.driver.installedClasses()
+	for name, mistake := range m.driver.examineClasses(ctx, classes) {
+		gauge(classMetric, passes[mistake == ""], name)
+	}
+	return err
 }

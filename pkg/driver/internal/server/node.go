@@ -84,7 +84,7 @@ func (d nodeServer) stage(ctx context.Context, req *csi.NodeStageVolumeRequest, 
 	}
 	err = d.node.Stage(ctx, node.StageRequest{
 		ID: req.GetVolumeId(), Store: u.Store.Name, Backend: u.Store.Backend, Path: path,
-		Node:    filepath.Join(d.options.Config.Cluster, d.options.NodeName),
+		Node: filepath.Join(d.options.Config.Cluster, d.options.NodeName), Claim: catalog.ClaimIn(req.GetVolumeContext()),
 		Storage: storageOf(ctx, u.Store, u.handle), Filesystem: u.access.filesystem,
 		Device: u.Traits.Device, Encrypted: u.Encrypted, Encryption: encryption,
 		Connect: backends.ConnectRequest{

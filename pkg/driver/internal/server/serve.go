@@ -139,6 +139,7 @@ func (d *Driver) newServer() *grpc.Server {
 	server := grpc.NewServer(grpc.UnaryInterceptor(d.interceptUnary), grpc.StreamInterceptor(d.interceptStream),
 		grpc.MaxRecvMsgSize(maxRequestBytes))
 	csi.RegisterIdentityServer(server, identityServer{Driver: d})
+	d.registerOperator(server)
 	if d.options.Mode == ModeController {
 		csi.RegisterNodeServer(server, nodeInfoServer{Driver: d})
 	} else {

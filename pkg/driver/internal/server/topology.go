@@ -47,6 +47,9 @@ func (d *Driver) topologyOf(s *catalog.Store) []*csi.Topology {
 }
 
 func (d *Driver) checkPlacement(s *catalog.Store, requirement *csi.TopologyRequirement) error {
+	if s.Excluded {
+		return fault.NoSpace.Errorf("the node %s is not in the store's key nodes", d.options.NodeName)
+	}
 	if requisite := requirement.GetRequisite(); s.NodeLocal() && len(requisite) > 0 && !slices.ContainsFunc(requisite, d.includesHere) {
 		return fault.NoSpace.Errorf("this server keeps local data on the node %s, which the request does not allow", d.options.NodeName)
 	}

@@ -145,7 +145,7 @@ func (d controllerServer) GetCapacity(ctx context.Context, req *csi.GetCapacityR
 	if err != nil {
 		return nil, err
 	}
-	if c.Store.NodeLocal() && !d.includesHere(req.GetAccessibleTopology()) {
+	if c.Store.Excluded || c.Store.NodeLocal() && !d.includesHere(req.GetAccessibleTopology()) {
 		return &csi.GetCapacityResponse{}, nil
 	}
 	for _, capability := range req.GetVolumeCapabilities() {

@@ -1,0 +1,142 @@
+// Package orphans finds the volumes and snapshots that Kubernetes no longer refers to, and deletes named ones.
+package orphans
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/release"
+	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/operator"
+)
+
+// Orphan is a holding, and the server that can delete it.
+type Orphan struct {
+	operator.Holding
+	Driver string `json:"driver"`
+	// Node is empty for a network store.
+	Node   string `json:"node,omitempty"`
+	server release.Server
+}
+
+// Found is the result of a search.
+type Found struct {
+	Orphans []Orphan `json:"orphans"`
+	// Unsearched says which stores could not be looked in, and why.
+	Unsearched []string `json:"unsearched"`
+}
+
+// Finder looks in one cluster.
+type Finder struct {
+	API kube.API
+	Ask release.Asker
+}
+
+const askLimit = 5 * time.Minute
+
+// Find lists the stores before it reads Kubernetes, so that whatever is listed has its object by then.
+// Given an id, it looks for that alone.
+func (f Finder) Find(ctx context.Context, only string) (Found, error) {
+	ctx, cancel := context.WithTimeout(ctx, askLimit)
+	defer cancel()
+	installed, err := release.Find(ctx, f.API)
+	if err != nil {
+		return Found{}, err
+	}
+	servers := keepers(installed)
+	held, errs := make([]operator.Holdings, len(servers)), make([]error, len(servers))
+	release.Each(servers, func(i int, s release.Server) {
+		errs[i] = f.Ask(ctx, s, operator.ListHoldings, struct{}{}, &held[i])
+	})
+	refs, err := readReferences(ctx, f.API)
+	if err != nil {
+		return Found{}, err
+	}
+	release.Each(servers, func(i int, s release.Server) {
+		suspects := slices.DeleteFunc(held[i].Items, func(h operator.Holding) bool {
+			return refs.handles[handleOf(h.ID)] || only != "" && h.ID != only
+		})
+		held[i].Items = nil
+		for some := range slices.Chunk(suspects, 500) {
+			var described []operator.Holding
+			question := operator.Suspects{Items: some, Pending: refs.pending}
+			errs[i] = cmp.Or(errs[i], f.Ask(ctx, s, operator.DescribeHoldings, question, &described))
+			held[i].Items = append(held[i].Items, described...)
+		}
+	})
+	found := Found{Orphans: []Orphan{}, Unsearched: []string{}}
+	for i, s := range servers {
+		if errs[i] != nil {
+			held[i].Unlisted = append(held[i].Unlisted, errs[i].Error())
+		}
+		for _, why := range held[i].Unlisted {
+			found.Unsearched = append(found.Unsearched, s.String()+": "+why)
+		}
+		for _, h := range held[i].Items {
+			orphan := Orphan{Holding: h, Driver: s.Driver, server: s}
+			if orphan.Kept = cmp.Or(h.Kept, refs.reasonToKeep(h)); len(h.Topology) > 0 {
+				orphan.Node = s.Node()
+			}
+			found.Orphans = append(found.Orphans, orphan)
+		}
+	}
+	if slices.Contains(installed.Drivers, release.NetworkDriver) &&
+		!slices.ContainsFunc(servers, func(s release.Server) bool { return s.Driver == release.NetworkDriver }) {
+		found.Unsearched = append(found.Unsearched, "the network stores: no hawser-controller pod runs")
+	}
+	slices.SortFunc(found.Orphans, func(a, b Orphan) int { return cmp.Compare(a.ID, b.ID) })
+	return found, nil
+}
+
+// keepers returns each node's server of local stores, and one controller of network stores.
+func keepers(installed release.Release) []release.Server {
+	servers := slices.DeleteFunc(installed.Servers("node"), func(s release.Server) bool {
+		return s.Driver != release.LocalDriver
+	})
+	for _, s := range installed.Servers("controller") {
+		if s.Driver == release.NetworkDriver && s.Running() {
+			return append(servers, s)
+		}
+	}
+	return servers
+}
+
+// Named searches for one orphan.
+func (f Finder) Named(ctx context.Context, id string) (Orphan, error) {
+	if handleOf(id) == "" {
+		return Orphan{}, fmt.Errorf("%.200q is not an id as the list shows them", id)
+	}
+	found, err := f.Find(ctx, id)
+	switch {
+	case err != nil:
+		return Orphan{}, err
+	case len(found.Orphans) > 1:
+		return Orphan{}, fmt.Errorf("%s is on several nodes, which must share the store's disk; give each its own", id)
+	case len(found.Orphans) == 1:
+		return found.Orphans[0], nil
+	}
+	err = fmt.Errorf("%s is not an orphan: Kubernetes refers to it, or no store lists it", id)
+	for _, why := range found.Unsearched {
+		err = errors.Join(err, errors.New("not searched: "+why))
+	}
+	return Orphan{}, err
+}
+
+// Delete deletes an orphan, after a search of its own.
+func (f Finder) Delete(ctx context.Context, id string, unknownOwner bool) error {
+	switch orphan, err := f.Named(ctx, id); {
+	case err != nil:
+		return err
+	case orphan.Kept != "":
+		return fmt.Errorf("%s is kept: %s", id, orphan.Kept)
+	case orphan.Owner != operator.ThisCluster && !unknownOwner:
+		return fmt.Errorf("%s does not say which cluster made it, and its store may be shared; "+
+			"add --unknown-owner if no other cluster can have it", id)
+	default:
+		return f.Ask(ctx, orphan.server, operator.DeleteHolding, id, &struct{}{})
+	}
+}

@@ -1,0 +1,158 @@
+package orphans
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/release"
+	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/operator"
+)
+
+// references are all the ways in which Kubernetes can reach a holding.
+type references struct {
+	// handles leave out the store's name, since two stores may lead to one place.
+	handles map[string]bool
+	// pending are the names under which the sidecars make what is not made yet.
+	pending []string
+	ways    []way
+}
+
+// way is storage that an object describes by other means than an id.
+type way struct {
+	// why is said of a holding that it reaches.
+	why string
+	// text is its description in JSON, and path the directory that it has on a node or a server.
+	text, path string
+	// exact means that it does not count for what lies below its path, as with the many pods that mount a node's root.
+	exact bool
+}
+
+// handleOf returns nothing for what is not the id of a volume or a snapshot.
+func handleOf(id string) string {
+	if parts := strings.SplitN(id, ":", 3); len(parts) == 3 && (parts[0] == "v1" || parts[0] == "s1") {
+		return parts[2]
+	}
+	return ""
+}
+
+// readReferences reads claims before volumes, so that one which is bound meanwhile shows in either.
+func readReferences(ctx context.Context, api kube.API) (*references, error) {
+	r, all := &references{handles: map[string]bool{}}, metav1.ListOptions{}
+	err := api.Claims("").Each(ctx, all, func(claim *corev1.PersistentVolumeClaim) error {
+		if claim.Status.Phase != corev1.ClaimBound {
+			r.pending = append(r.pending, "pvc-"+string(claim.UID))
+		}
+		return nil
+	})
+	return r, cmp.Or(err, r.readSnapshots(ctx, api), api.Volumes().Each(ctx, all, r.noteVolume),
+		api.Pods("").Each(ctx, all, r.notePod), api.Nodes().Each(ctx, all, r.noteNode))
+}
+
+func (r *references) noteVolume(pv *corev1.PersistentVolume) error {
+	source, dir := pv.Spec.PersistentVolumeSource, ""
+	switch {
+	case source.CSI != nil && release.IsDriver(source.CSI.Driver) && handleOf(source.CSI.VolumeHandle) != "":
+		r.handles[handleOf(source.CSI.VolumeHandle)] = true
+		if pv.Annotations["pv.kubernetes.io/provisioned-by"] != "" {
+			return nil
+		}
+	case source.CSI != nil: // Hawser's static volumes, and those of the upstream NFS driver
+		attributes := map[string]string{}
+		for key, value := range source.CSI.VolumeAttributes {
+			attributes[strings.ToLower(strings.TrimSpace(key))] = strings.TrimSpace(value)
+		}
+		if dir = cmp.Or(attributes["path"], attributes["share"]); dir != "" {
+			dir = path.Join("/", dir, attributes["subdir"])
+		}
+	case source.HostPath != nil:
+		dir = source.HostPath.Path
+	case source.Local != nil:
+		dir = source.Local.Path
+	case source.NFS != nil:
+		dir = source.NFS.Path
+	}
+	text, err := json.Marshal(source)
+	r.ways = append(r.ways, way{why: "the PersistentVolume " + pv.Name + " reaches it", text: string(text), path: dir})
+	return err
+}
+
+func (r *references) notePod(pod *corev1.Pod) error {
+	for _, v := range pod.Spec.Volumes {
+		if v.Projected != nil || v.ConfigMap != nil || v.Secret != nil || v.EmptyDir != nil || v.PersistentVolumeClaim != nil {
+			continue
+		}
+		w := way{why: "the pod " + pod.Namespace + "/" + pod.Name + " reaches it", exact: v.HostPath != nil}
+		if v.HostPath != nil {
+			w.path = v.HostPath.Path
+		} else if v.NFS != nil {
+			w.path = v.NFS.Path
+		}
+		text, err := json.Marshal(v.VolumeSource)
+		if err != nil {
+			return err
+		}
+		w.text = string(text)
+		r.ways = append(r.ways, w)
+	}
+	return nil
+}
+
+func (r *references) noteNode(node *corev1.Node) error {
+	text, err := json.Marshal([]any{node.Status.VolumesInUse, node.Status.VolumesAttached})
+	r.ways = append(r.ways, way{why: "the node " + node.Name + " still has it", text: string(text)})
+	return err
+}
+
+// readSnapshots finds none in a cluster without their CRDs.
+func (r *references) readSnapshots(ctx context.Context, api kube.API) error {
+	var contents struct {
+		Items []struct {
+			Spec struct {
+				Source            struct{ SnapshotHandle string }
+				VolumeSnapshotRef struct{ UID string }
+			}
+			Status struct{ SnapshotHandle string }
+		}
+	}
+	text, err := api.Core.Get().AbsPath("/apis/snapshot.storage.k8s.io/v1/volumesnapshotcontents").DoRaw(ctx)
+	if err == nil {
+		err = json.Unmarshal(text, &contents)
+	}
+	for _, content := range contents.Items {
+		if id := cmp.Or(content.Status.SnapshotHandle, content.Spec.Source.SnapshotHandle); id != "" {
+			r.handles[handleOf(id)] = true
+		} else {
+			r.pending = append(r.pending, "snapshot-"+content.Spec.VolumeSnapshotRef.UID)
+		}
+	}
+	return kube.IgnoreMissing(err)
+}
+
+// digest is the part of a handle that nothing else has, and that survives in the names of files and devices.
+var digest = regexp.MustCompile(`[a-z0-9]{24,}`)
+
+// reasonToKeep errs towards keeping: it compares paths whatever their node or server.
+func (r *references) reasonToKeep(h operator.Holding) string {
+	mark := cmp.Or(digest.FindString(handleOf(h.ID)), handleOf(h.ID))
+	i := slices.IndexFunc(r.ways, func(w way) bool {
+		return strings.Contains(w.text, mark) || h.Alias != "" && strings.Contains(w.text, h.Alias) ||
+			h.Path != "" && w.path != "" && (within(w.path, h.Path) || !w.exact && within(h.Path, w.path))
+	})
+	if i < 0 {
+		return ""
+	}
+	return r.ways[i].why
+}
+
+func within(inner, outer string) bool {
+	return strings.HasPrefix(path.Clean(inner)+"/", strings.TrimSuffix(path.Clean(outer), "/")+"/")
+}

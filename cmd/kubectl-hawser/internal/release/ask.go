@@ -1,0 +1,96 @@
+package release
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+
+	"golang.org/x/sync/errgroup"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/remotecommand"
+
+	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/operator"
+)
+
+// Asker puts a question to a server, and fills in its answer.
+type Asker func(ctx context.Context, s Server, method operator.Method, question, answer any) error
+
+// Node returns the name of the server's node.
+func (s Server) Node() string { return s.Pod.Spec.NodeName }
+
+func (s Server) String() string { return s.Pod.Name + " on " + cmp.Or(s.Node(), "no node") }
+
+// Running is false of a container that has not started, and of one on a node that does not answer.
+func (s Server) Running() bool {
+	running := slices.ContainsFunc(s.Pod.Status.ContainerStatuses, func(c corev1.ContainerStatus) bool {
+		return c.Name == s.Container.Name && c.State.Running != nil
+	})
+	// Kubernetes marks the pods of a lost node as not ready, and leaves the rest of their status as it was.
+	is := func(kind corev1.PodConditionType) bool {
+		return slices.ContainsFunc(s.Pod.Status.Conditions, func(c corev1.PodCondition) bool {
+			return c.Type == kind && c.Status == corev1.ConditionTrue
+		})
+	}
+	return running && (is(corev1.PodReady) || !is(corev1.ContainersReady))
+}
+
+// ByExec asks as kubectl exec would.
+func ByExec(config *rest.Config, api kube.API) Asker {
+	return func(ctx context.Context, s Server, method operator.Method, question, answer any) error {
+		if !s.Running() {
+			return errors.New("it is not running")
+		}
+		text, err := json.Marshal(question)
+		if err != nil {
+			return err
+		}
+		request := api.Core.Get().Namespace(s.Pod.Namespace).Resource("pods").Name(s.Pod.Name).SubResource("exec").
+			Param("container", s.Container.Name).Param("stdin", "true").Param("stdout", "true").Param("stderr", "true")
+		for _, word := range []string{"hawser", "ask", s.endpoint(), string(method)} {
+			request.Param("command", word)
+		}
+		executor, err := remotecommand.NewSPDYExecutor(config, http.MethodPost, request.URL())
+		if err != nil {
+			return err
+		}
+		var stdout, stderr bytes.Buffer
+		streams := remotecommand.StreamOptions{Stdin: bytes.NewReader(text), Stdout: &stdout, Stderr: &stderr}
+		if err := executor.StreamWithContext(ctx, streams); err != nil {
+			return errors.New(cmp.Or(strings.TrimSpace(strings.TrimPrefix(stderr.String(), "hawser: ")), err.Error()))
+		}
+		if err := json.Unmarshal(stdout.Bytes(), answer); err != nil {
+			return fmt.Errorf("its answer cannot be read; use the plugin of its release: %w", err)
+		}
+		return nil
+	}
+}
+
+func (s Server) endpoint() string {
+	for _, arg := range s.Container.Args {
+		if endpoint, found := strings.CutPrefix(arg, "--endpoint="); found {
+			return endpoint
+		}
+	}
+	return "unix:///run/hawser/csi.sock"
+}
+
+// Each visits servers side by side.
+func Each(servers []Server, visit func(int, Server)) {
+	var group errgroup.Group
+	group.SetLimit(16)
+	for i, s := range servers {
+		group.Go(func() error {
+			visit(i, s)
+			return nil
+		})
+	}
+	_ = group.Wait()
+}

@@ -1,0 +1,237 @@
+// Package status answers "is my storage well?" from what each server sees and what Kubernetes knows.
+package status
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+
+	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/release"
+	"github.com/hawser-csi/hawser/internal/base/bounded"
+	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/operator"
+)
+
+// Report is all that the command shows.
+type Report struct {
+	Stores   []Store   `json:"stores"`
+	Work     []Work    `json:"inProgress"`
+	Problems []Problem `json:"problems"`
+}
+
+// Store is a store on a node, or with no node as a controller sees it.
+type Store struct {
+	Name    string `json:"name"`
+	Backend string `json:"backend"`
+	Node    string `json:"node,omitempty"`
+	Room    *int64 `json:"roomBytes,omitempty"`
+	Health  Health `json:"health"`
+}
+
+// Health is a store's.
+type Health string
+
+const (
+	healthy Health = "ok"
+	failing Health = "failing"
+	// unknown is that of a store which has no Secret of its own to be asked with.
+	unknown Health = "unknown"
+)
+
+// Work is a copy, or another long call, that is under way.
+type Work struct {
+	What     string    `json:"what"`
+	About    string    `json:"about"`
+	Node     string    `json:"node,omitempty"`
+	Began    time.Time `json:"began"`
+	Progress string    `json:"progress,omitempty"`
+}
+
+// Problem is something that needs an operator.
+type Problem struct {
+	About   string `json:"about"`
+	Reason  string `json:"reason"`
+	Message string `json:"message"`
+	Cure    string `json:"cure"`
+}
+
+const askLimit = 45 * time.Second
+
+// survey is a Report in the making.
+type survey struct {
+	Report
+	release.Release
+	api     kube.API
+	classes []storagev1.StorageClass
+	volumes []corev1.PersistentVolume
+	claims  []corev1.PersistentVolumeClaim
+	// seen has the answers of each driver's servers.
+	seen map[string][]operator.Status
+}
+
+// Gather changes nothing.
+func Gather(ctx context.Context, api kube.API, ask release.Asker) (Report, error) {
+	s := &survey{api: api, seen: map[string][]operator.Status{}}
+	s.Stores, s.Work, s.Problems = []Store{}, []Work{}, []Problem{}
+	var errs [4]error
+	if s.Release, errs[0] = release.Find(ctx, api); errs[0] == nil {
+		s.classes, errs[1] = api.Classes().All(ctx)
+		s.volumes, errs[2] = api.Volumes().All(ctx)
+		s.claims, errs[3] = api.Claims("").All(ctx)
+	}
+	if err := errors.Join(errs[:]...); err != nil {
+		return Report{}, err
+	}
+	s.checkPods()
+	s.askServers(ctx, ask)
+	s.checkDrivers()
+	err := errors.Join(s.checkAttachments(ctx), s.checkNodes(ctx), s.checkClaims(ctx))
+	slices.SortStableFunc(s.Stores, func(a, b Store) int {
+		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Node, b.Node))
+	})
+	slices.SortStableFunc(s.Problems, func(a, b Problem) int { return cmp.Compare(a.About, b.About) })
+	return s.Report, err
+}
+
+// add leaves out a problem that another server has reported in the same words.
+func (s *survey) add(about, reason, cure, format string, args ...any) {
+	problem := Problem{about, reason, bounded.Text(fmt.Sprintf(format, args...)), cure}
+	if !slices.Contains(s.Problems, problem) {
+		s.Problems = append(s.Problems, problem)
+	}
+}
+
+func (s *survey) askServers(ctx context.Context, ask release.Asker) {
+	nodes := s.Servers("node")
+	servers := slices.DeleteFunc(slices.Concat(nodes, s.Servers("controller")), func(server release.Server) bool {
+		return !server.Running() // which checkPods has said
+	})
+	answers, errs := make([]operator.Status, len(servers)), make([]error, len(servers))
+	release.Each(servers, func(i int, server release.Server) {
+		ctx, cancel := context.WithTimeout(ctx, askLimit)
+		defer cancel()
+		errs[i] = ask(ctx, server, operator.GetStatus, s.classesOf(server.Driver), &answers[i])
+	})
+	for i, server := range servers {
+		if errs[i] != nil {
+			s.add("pod "+server.String(), "NoAnswer", s.logsOf(server.Pod), "%v", errs[i])
+			continue
+		}
+		s.seen[server.Driver] = append(s.seen[server.Driver], answers[i])
+		s.noteStores(server, answers[i].Stores)
+		s.noteAnswer(server, answers[i])
+	}
+}
+
+func (s *survey) logsOf(pod *corev1.Pod) string {
+	return fmt.Sprintf("see kubectl -n %s describe pod %s, and its logs", pod.Namespace, pod.Name)
+}
+
+func (s *survey) classesOf(driver string) (classes []operator.Class) {
+	for _, class := range s.classes {
+		if class.Provisioner == driver {
+			classes = append(classes, operator.Class{
+				Name: class.Name, Parameters: class.Parameters, MountOptions: class.MountOptions,
+			})
+		}
+	}
+	return classes
+}
+
+// noteStores takes a local store from each node, and a network store from the controller that sees it worst.
+func (s *survey) noteStores(server release.Server, stores []operator.Store) {
+	local := server.Driver == release.LocalDriver
+	if local != (server.Pod.Labels[release.ComponentLabel] == "node") {
+		return
+	}
+	for _, seen := range stores {
+		row, about := Store{Name: seen.Name, Backend: seen.Backend, Room: seen.Room, Health: healthy}, "store "+seen.Name
+		if local {
+			row.Node, about = server.Node(), about+" on "+server.Node()
+		}
+		switch {
+		case seen.Excluded:
+			continue
+		case !seen.Asked:
+			row.Health = unknown
+		case seen.Problem != "":
+			row.Health = failing
+			s.add(about, "StoreUnreachable", storeCures[local], "%s", seen.Problem)
+		}
+		if i := slices.IndexFunc(s.Stores, func(r Store) bool { return r.Name == row.Name && r.Node == row.Node }); i < 0 {
+			s.Stores = append(s.Stores, row)
+		} else if row.Health == failing {
+			s.Stores[i] = row
+		}
+	}
+}
+
+var storeCures = map[bool]string{
+	true:  "mend the disk or the store's keys; if this node is not to have the store, list the others in its key nodes",
+	false: "mend the server, the network, or the store's keys or Secret",
+}
+
+func (s *survey) noteAnswer(server release.Server, answer operator.Status) {
+	for class, mistake := range answer.Classes {
+		if mistake != "" {
+			s.add("class "+class, "ClassInvalid", "a class cannot be edited: delete it, and make it again; "+
+				"until then its claims wait, perhaps as if there were no room", "%s", mistake)
+		}
+	}
+	for _, p := range answer.Problems {
+		s.add(s.nameOf(p.ID)+" on "+server.Node(), p.Reason, cureFor(p.Reason), "%s", p.Message)
+	}
+	for _, work := range answer.Work {
+		s.Work = append(s.Work, Work{work.Name, s.nameOf(work.Subject), server.Node(), work.Began, work.Progress})
+	}
+}
+
+// nameOf finds the claim of a text that has a volume's id, or the name that it is being made under.
+func (s *survey) nameOf(text string) string {
+	for _, pv := range s.volumes {
+		if csi := pv.Spec.CSI; csi != nil && (text == csi.VolumeHandle || strings.Contains(text, `"`+csi.VolumeHandle+`"`)) {
+			return nameOfVolume(&pv)
+		}
+	}
+	for _, claim := range s.claims {
+		if strings.Contains(text, "pvc-"+string(claim.UID)) {
+			return nameOfClaim(claim.Namespace, claim.Name)
+		}
+	}
+	return cmp.Or(text, "a volume")
+}
+
+func nameOfClaim(namespace, name string) string { return "claim " + namespace + "/" + name }
+
+func nameOfVolume(pv *corev1.PersistentVolume) string {
+	if ref := pv.Spec.ClaimRef; ref != nil && pv.Status.Phase == corev1.VolumeBound {
+		return nameOfClaim(ref.Namespace, ref.Name)
+	}
+	return "volume " + pv.Name
+}
+
+const putStoreBack = "put the store back in the values, and upgrade; a helm rollback may have dropped it"
+
+// cureFor covers the reasons that docs/monitoring.md lists. An adapter's message names its own cure.
+func cureFor(reason string) string {
+	switch reason {
+	case "MountLost", "DeviceMissing":
+		return "restart its pod, unless that is starting or stopping just now"
+	case "MountBroken", "FilesystemReadOnly", "FilesystemErrors":
+		return "see the node's kernel log, then restart its pod"
+	case "StaleHandle":
+		return "restore its directory on the server, then restart its pod"
+	case "NotResponding":
+		return "mend its server or the network"
+	case "StoreNotConfigured":
+		return putStoreBack
+	}
+	return "do as the message says; the docs of its backend list " + reason
+}

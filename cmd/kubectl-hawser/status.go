@@ -1,0 +1,135 @@
+package main
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/orphans"
+	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/release"
+	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/status"
+	"github.com/hawser-csi/hawser/internal/kube"
+)
+
+// format is the value of --output.
+type format string
+
+func (f *format) String() string { return string(*f) }
+func (*format) Type() string     { return "format" }
+
+func (f *format) Set(text string) error {
+	if *f = format(strings.ToLower(text)); *f != "table" && *f != "json" {
+		return errors.New("it is not one of table, json")
+	}
+	return nil
+}
+
+func outputFlag(cmd *cobra.Command) *format {
+	output := format("table")
+	cmd.Flags().VarP(&output, "output", "o", "table or json")
+	return &output
+}
+
+func (f *format) write(out io.Writer, result interface{ Print(io.Writer) error }) error {
+	if *f == "table" {
+		return result.Print(out)
+	}
+	encoder := json.NewEncoder(out)
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(result)
+}
+
+func connect(connection clientcmd.ClientConfig) (kube.API, release.Asker, error) {
+	config, err := connection.ClientConfig()
+	if err != nil {
+		return kube.API{}, nil, err
+	}
+	api, err := kube.Connect(config)
+	return api, release.ByExec(config, api), err
+}
+
+func statusCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "status",
+		Short: "Show the stores, what is being copied, and each problem with its cure",
+		Args:  cobra.NoArgs,
+	}
+	output, connection := outputFlag(cmd), connectionFlags(cmd, false)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		api, ask, err := connect(connection)
+		if err != nil {
+			return err
+		}
+		report, err := status.Gather(cmd.Context(), api, ask)
+		if err == nil {
+			err = output.write(cmd.OutOrStdout(), report)
+		}
+		if err == nil && len(report.Problems) > 0 {
+			err = fmt.Errorf("problems: %d", len(report.Problems))
+		}
+		return err
+	}
+	return cmd
+}
+
+func orphansCommand() *cobra.Command {
+	var adopt string
+	var doomed []string
+	var unknownOwner bool
+	cmd := &cobra.Command{
+		Use:   "orphans",
+		Short: "List, adopt or delete the volumes and snapshots that Kubernetes no longer refers to",
+		Args:  cobra.NoArgs,
+	}
+	cmd.Flags().StringVar(&adopt, "adopt", "", "print the object that would refer to the orphan with this `id`")
+	cmd.Flags().StringArrayVar(&doomed, "delete", nil, "delete the orphan with this `id`, and its data; may be repeated")
+	cmd.Flags().BoolVar(&unknownOwner, "unknown-owner", false, "also delete one that does not say which cluster made it")
+	output, connection := outputFlag(cmd), connectionFlags(cmd, false)
+	cmd.MarkFlagsMutuallyExclusive("adopt", "delete", "output")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
+		var finder orphans.Finder
+		if finder.API, finder.Ask, err = connect(connection); err != nil {
+			return err
+		}
+		switch {
+		case cmd.Flags().Changed("adopt"):
+			return printAdoption(cmd, finder, adopt)
+		case len(doomed) == 0:
+			return listOrphans(cmd, finder, output)
+		}
+		for _, id := range doomed {
+			if err := finder.Delete(cmd.Context(), id, unknownOwner); err != nil {
+				return err
+			}
+			fmt.Fprintln(cmd.OutOrStdout(), id, "deleted")
+		}
+		return nil
+	}
+	return cmd
+}
+
+func printAdoption(cmd *cobra.Command, finder orphans.Finder, id string) error {
+	orphan, err := finder.Named(cmd.Context(), id)
+	if err != nil {
+		return err
+	}
+	text, err := orphan.Adoption()
+	fmt.Fprint(cmd.OutOrStdout(), text)
+	return err
+}
+
+func listOrphans(cmd *cobra.Command, finder orphans.Finder, output *format) error {
+	found, err := finder.Find(cmd.Context(), "")
+	if err == nil {
+		err = output.write(cmd.OutOrStdout(), found)
+	}
+	if err == nil && len(found.Unsearched) > 0 {
+		err = errors.New("the list is not whole:\n" + strings.Join(found.Unsearched, "\n"))
+	}
+	return err
+}

@@ -1,0 +1,18 @@
+package nfs
+
+import (
+	"context"
+	"path"
+
+	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/internal/pathstore"
+)
+
+func (s store) Describe(ctx context.Context, ref backends.Ref) (backends.Description, error) {
+	described, layout, err := s.Recall(ctx, ref.Handle)
+	if layout == pathstore.Directory && described.Path != ref.Handle {
+		described.Attributes = map[string]string{subDirKey: described.Path}
+	}
+	described.Path = path.Join(s.export.path, described.Path)
+	return described, err
+}

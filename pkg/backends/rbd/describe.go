@@ -1,0 +1,24 @@
+package rbd
+
+import (
+	"context"
+	"errors"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+func (s *store) Describe(ctx context.Context, ref backends.Ref) (described backends.Description, err error) {
+	c := s.as(s.user, ref.Secrets)
+	found, err := c.load(ctx, ref.Handle)
+	if err != nil {
+		return described, err
+	}
+	if r := found.record; r != nil {
+		described = backends.Description{Claim: r.Claim, Installation: r.Installation, Created: r.Created}
+	}
+	if err = c.checkUnused(ctx, found.image); errors.Is(err, fault.InUse) {
+		described.User, err = "a node that holds its lock", nil
+	}
+	return described, err
+}

@@ -1,0 +1,162 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"path"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/operator"
+	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
+)
+
+func (d *Driver) listHoldings(ctx context.Context, _ struct{}) (all operator.Holdings, _ error) {
+	for _, s := range d.catalog.Stores {
+		if !d.reaches(s) || !catalog.Has[backends.Provisioner](s) {
+			continue
+		}
+		items, err := d.holdingsOf(ctx, s)
+		if all.Items = append(all.Items, items...); err != nil && !s.Excluded {
+			all.Unlisted = append(all.Unlisted, operation.Redact(ctx, s.Named(err).Error()))
+		}
+	}
+	return all, nil
+}
+
+func (d *Driver) holdingsOf(ctx context.Context, s *catalog.Store) (items []operator.Holding, err error) {
+	if !s.SelfSufficient() {
+		return nil, errors.New("it has no Secret of its own to be listed with; give it a secretName")
+	}
+	secrets, err := s.Secrets(ctx, nil)
+	if err != nil {
+		return nil, err
+	}
+	volumes, err := listVolumes(ctx, s, secrets)
+	for _, volume := range volumes {
+		items = append(items, d.holding(s, catalog.VolumeID, volume.Handle, volume.Size, volume.Format))
+	}
+	lister, lists := s.Adapter.(backends.SnapshotLister)
+	if err != nil || !lists {
+		return items, err
+	}
+	snapshots, err := lister.Snapshots(ctx, secrets)
+	for _, snapshot := range snapshots {
+		item := d.holding(s, catalog.SnapshotID, snapshot.Handle, snapshot.Size, snapshot.Format)
+		if item.Created = snapshot.Created; snapshot.Group != "" {
+			item.Kept = "it is part of the group " + catalog.GroupID.Encode(s.Name, snapshot.Group)
+		}
+		items = append(items, item)
+	}
+	return items, err
+}
+
+func (d *Driver) holding(
+	s *catalog.Store, kind catalog.IDKind, handle string, size int64, noted backends.Format,
+) operator.Holding {
+	item := operator.Holding{ID: kind.Encode(s.Name, handle), Snapshot: kind == catalog.SnapshotID}
+	if item.Size = size - catalog.Overhead(noted); s.NodeLocal() {
+		item.Topology = d.here().GetSegments()
+	}
+	return item
+}
+
+// describeHoldings leaves out what has gone meanwhile.
+func (d *Driver) describeHoldings(ctx context.Context, suspects operator.Suspects) ([]operator.Holding, error) {
+	making := map[string]bool{}
+	for _, s := range d.catalog.Stores {
+		for _, name := range suspects.Pending {
+			if provisioner, ok := s.Adapter.(backends.Provisioner); ok {
+				making[provisioner.VolumeHandle(name)] = true
+			}
+			if snapshotter, ok := s.Adapter.(backends.Snapshotter); ok {
+				making[snapshotter.SnapshotHandle(name)] = true
+			}
+		}
+	}
+	var items []operator.Holding
+	for _, item := range suspects.Items {
+		switch err := d.describeHolding(ctx, &item, making); {
+		case errors.Is(err, fault.NotFound):
+			continue
+		case err != nil:
+			item.Kept = operation.Redact(ctx, "it cannot be examined: "+err.Error())
+		}
+		items = append(items, item)
+	}
+	return items, nil
+}
+
+func (d *Driver) describeHolding(ctx context.Context, item *operator.Holding, making map[string]bool) error {
+	kind := map[bool]catalog.IDKind{false: catalog.VolumeID, true: catalog.SnapshotID}[item.Snapshot]
+	s, ref, err := d.catalog.ResolveRef(ctx, kind, item.ID, nil)
+	if err == nil && !item.Snapshot {
+		err = noteFormat(ctx, s, ref, item)
+	}
+	if err != nil {
+		return err
+	}
+	var found backends.Description
+	if describer, ok := s.Adapter.(backends.Describer); ok {
+		if found, err = describer.Describe(ctx, ref); err != nil {
+			return err
+		}
+	}
+	if !found.Created.IsZero() {
+		item.Created = found.Created
+	}
+	item.Claim, item.Volume = path.Join(found.Claim.Namespace, found.Claim.Name), found.Claim.Volume
+	item.Path, item.Alias, item.Owner = found.Path, found.Alias, d.ownerOf(s, found.Installation)
+	if !item.Snapshot {
+		maps.Copy(item.Attributes, found.Attributes)
+	}
+	switch {
+	case item.Owner == operator.AnotherCluster:
+		item.Kept = "another cluster made it"
+	case making[ref.Handle]:
+		item.Kept = "it is being made"
+	case found.User != "":
+		item.Kept = "it is in use by " + found.User
+	case d.node.CheckUnused(item.ID) != nil:
+		item.Kept = "it is staged on " + d.options.NodeName
+	}
+	return nil
+}
+
+// noteFormat looks a volume up, since a store's list may leave out its format.
+func noteFormat(ctx context.Context, s *catalog.Store, ref backends.Ref, item *operator.Holding) error {
+	volume, err := lookUpVolume(ctx, s, ref)
+	format, known := catalog.ParseFormat(volume.Format)
+	item.Size, item.Raw = volume.Size-catalog.Overhead(volume.Format), known && format.Filesystem == ""
+	if item.Attributes = map[string]string{"store": s.Name}; format.Encrypted {
+		item.Attributes["encrypted"] = "true"
+	}
+	return err
+}
+
+// ownerOf takes what has no note for this cluster's only on a node's own disk.
+func (d *Driver) ownerOf(s *catalog.Store, installation string) operator.Owner {
+	switch {
+	case installation == "" && !s.NodeLocal():
+		return operator.UnknownOwner
+	case installation == "" || installation == d.options.Installation:
+		return operator.ThisCluster
+	}
+	return operator.AnotherCluster
+}
+
+func (d *Driver) deleteHolding(ctx context.Context, id string) (none struct{}, err error) {
+	switch _, _, isSnapshot := catalog.SnapshotID.Parse(id); {
+	case d.options.Mode == ModeNode:
+		err = fault.Unsupported.Errorf("only a controller deletes")
+	case isSnapshot:
+		_, err = controllerServer{Driver: d}.DeleteSnapshot(ctx, &csi.DeleteSnapshotRequest{SnapshotId: id})
+	default:
+		_, err = controllerServer{Driver: d}.DeleteVolume(ctx, &csi.DeleteVolumeRequest{VolumeId: id})
+	}
+	return none, err
+}

@@ -19,6 +19,11 @@ type abilities struct {
 	// Can is what its controller does. A sidecar exits if the driver cannot do its job.
 	Can       []string `json:"can,omitempty"`
 	NodeLocal bool     `json:"nodeLocal,omitempty"`
+	// NeedsSecret and Directories are about a class with no parameters.
+	NeedsSecret bool `json:"needsSecret,omitempty"`
+	Directories bool `json:"directories,omitempty"`
+	// Parameters has those that a class may have, each with its values if they are few.
+	Parameters map[string]string `json:"parameters"`
 }
 
 func main() {
@@ -52,7 +57,11 @@ func generate(kindsFile string) (string, error) {
 		if err := keys.Err(); err != nil {
 			return "", fmt.Errorf("%s: %w", name, err)
 		}
-		stated[name] = abilitiesOf(store)
+		found := abilitiesOf(store)
+		if found.Parameters, err = parametersOf(kind.Backend, kind.Example); err != nil {
+			return "", fmt.Errorf("%s: %w", name, err)
+		}
+		stated[name] = found
 	}
 	text, err = yaml.Marshal(stated)
 	return "# Made by `make manifests` from what the adapters state. Do not edit.\n" + string(text), err
@@ -72,7 +81,10 @@ func abilitiesOf(store backends.Store) abilities {
 		"modify":        !local && is[backends.Modifier](store),
 	}
 	maps.DeleteFunc(can, func(_ string, able bool) bool { return !able })
-	return abilities{Can: slices.Sorted(maps.Keys(can)), NodeLocal: local}
+	return abilities{
+		Can: slices.Sorted(maps.Keys(can)), NodeLocal: local,
+		NeedsSecret: traits.NeedsSecrets, Directories: !traits.Device && !traits.RawBlock,
+	}
 }
 
 func is[T any](store backends.Store) bool {

@@ -42,6 +42,8 @@ data:
         backend: local
         path: /var/lib/hawser/local
         trimEvery: 24h
+  classes.json: |
+    [{"mountOptions":null,"name":"hawser-local","parameters":{"store":"local"}}]
 
 ---
 # Source: hawser/templates/classes.yaml
@@ -253,6 +255,7 @@ spec:
             - --driver-name=local.csi.hawser.io
             - --node-id=$(NODE_NAME)
             - --config=/etc/hawser/config/config.yaml
+            - --classes=/etc/hawser/config/classes.json
             - --http-endpoint=[$(POD_IP)]:9820
             - --v=2
             - --mode=all
@@ -407,6 +410,7 @@ spec:
             - --driver-name=local.csi.hawser.io
             - --node-id=$(NODE_NAME)
             - --config=/etc/hawser/config/config.yaml
+            - --classes=/etc/hawser/config/classes.json
             - --http-endpoint=[$(POD_IP)]:9822
             - --v=2
             - --mode=controller

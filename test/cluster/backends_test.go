@@ -55,6 +55,7 @@ func TestSchemaHasEachAdaptersKeys(t *testing.T) {
 	for _, backend := range all.Backends() {
 		accepted[backend.Name] = map[string]bool{}
 	}
+	accepted["local"]["nodes"] = true // which the driver reads
 	for _, parsed := range everyBackend(t) {
 		for _, keys := range parsed.Stores {
 			keys["unheardOf"] = "1"

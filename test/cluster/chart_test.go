@@ -3,6 +3,7 @@
 package cluster
 
 import (
+	"encoding/json"
 	"os"
 	"regexp"
 	"slices"
@@ -58,7 +59,7 @@ func readFile(t *testing.T, path string) string {
 }
 
 func template(values string) (string, error) {
-	return try(values, "helm", "template", "hawser", chart, "--namespace=kube-system", "--values=-")
+	return try(values, "helm", "template", "--skip-tests", "hawser", chart, "--namespace=kube-system", "--values=-")
 }
 
 func render(t *testing.T, values string) []object {
@@ -98,7 +99,7 @@ func TestChartRunsOnlyWhatItsStoresNeed(t *testing.T) {
 		{"static local", "stores: {local: null}\nstatic: {localPaths: [/mnt]}", "local", ""},
 		{"static NFS", "stores: {local: null}\nstatic: {nfs: true}", "network", "network network-attacher"},
 		{
-			"a store that neither grows nor snapshots", snapshots + "stores: {local: null, herd: {backend: flocker, endpoint: 'https://a.example'}}",
+			"a store that neither grows nor snapshots", snapshots + "stores: {local: null, herd: {backend: flocker, endpoint: 'https://a.example', secretName: h}}",
 			"network", "network network-attacher network-provisioner",
 		},
 		{
@@ -120,7 +121,7 @@ func TestChartRunsOnlyWhatItsStoresNeed(t *testing.T) {
 }
 
 func TestOnlyTheNetworkControllerMayReadSecrets(t *testing.T) {
-	const ceph = "stores: {ceph: {backend: rbd, monitors: [192.0.2.1]}}\n"
+	const ceph = "stores: {ceph: {backend: rbd, monitors: [192.0.2.1], secretName: c}}\n"
 	for values, want := range map[string]string{
 		"":   "",
 		ceph: "ClusterRole /hawser-controller",
@@ -151,7 +152,7 @@ func TestOnlyNodesGetAKeyServicesSecret(t *testing.T) {
 }
 
 func TestChartRefusesMistakesByName(t *testing.T) {
-	const ceph = "stores: {ceph: {backend: rbd, monitors: [192.0.2.1]}}\n"
+	const ceph = "stores: {ceph: {backend: rbd, monitors: [192.0.2.1], secretName: c}}\n"
 	for values, want := range map[string]string{
 		"kubeletdir: /k":                                 "kubeletdir",
 		"kubeletDir: var/lib/kubelet":                    "/kubeletDir",
@@ -176,10 +177,50 @@ func TestChartRefusesMistakesByName(t *testing.T) {
 	}
 }
 
+func TestChartRefusesWhatWouldFailOnlyAtAClaim(t *testing.T) {
+	class := func(text string) string { return "stores: {local: {storageClass: " + text + "}}" }
+	for _, c := range [][2]string{
+		{class("{parameters: {layot: directory}}"), "parameters.layot is not one of"},
+		{class("{parameters: {layout: dir}}"), "must be one of image, directory"},
+		{class("{parameters: {store: nvmee}}"), "names another store"},
+		{class("{parameters: {layout: directory, iopsLimit: 100}}"), "iopsLimit is for volumes on a block device"},
+		{class("{mountOptions: ['nodev,noatim']}"), "noatim is not a mount option"},
+		{class("{fsType: xfs, mountOptions: [commit=5]}"), "commit is not a mount option"},
+		{"stores: {a: {backend: nfs, server: a, path: /a, mountOptions: 'hard,bg'}}", "bg is not a mount option"},
+		{"stores: {a: {backend: local, path: /var/lib/hawser/local/}}", "a and local share a place"},
+		{"stores: {a: {backend: local, path: /var/lib/hawser}}", "a and local share a place"},
+		{"stores: {a: &a {backend: local, volumeGroup: v, thinPool: p}, b: *a}", "a and b share a place"},
+		{"stores: {a: {backend: local, path: /mnt/a, requireMount: /mnt/b}}", "requireMount is not its path"},
+		{"stores: {a: {backend: rbd, monitors: [192.0.2.1]}}", "stores.a has no Secret"},
+	} {
+		if _, err := template(c[0]); err == nil || !strings.Contains(err.Error(), c[1]) {
+			t.Errorf("%s: got %v, want an error with %q", c[0], err, c[1])
+		}
+		render(t, c[0]+"\nchecks: {values: false}")
+	}
+	render(t, readFile(t, "../../cmd/kubectl-hawser/internal/migrate/testdata/values.yaml"))
+	render(t, `stores: {a: {backend: rbd, monitors: [192.0.2.1], secretName: c,
+  storageClass: {parameters: {imageFeatures: "layering, exclusive-lock", mapOptions: queue_depth=64}}}}`)
+}
+
 func TestChartWithEverythingOnSuitsTheAPIServer(t *testing.T) {
 	hawser(t)
 	objects := render(t, readFile(t, "testdata/every-backend.yaml"))
 	expect(t, "a large number", find(objects, "StorageClass", "hawser-flex").Parameters["iopsLimit"], "1000000")
+
+	for _, want := range [][3]string{
+		{"DaemonSet", "hawser-node", "hawser:0.1.0@sha256:0123"}, {"DaemonSet", "hawser-node", "team: storage"},
+		{"StorageClass", "hawser-disk", "example.com/tier: gold"}, {"StorageClass", "hawser-disk", "is-default-class"},
+		{"StorageClass", "hawser-disk", "allowedTopologies"}, {"PodDisruptionBudget", "hawser-failover", "maxUnavailable"},
+		{"PodDisruptionBudget", "hawser-controller", "maxUnavailable"}, {"ConfigMap", "hawser-dashboard", "panels"},
+	} {
+		if !strings.Contains(find(objects, want[0], want[1]).text, want[2]) {
+			t.Errorf("the %s %s lacks %q", want[0], want[1], want[2])
+		}
+	}
+	if !json.Valid([]byte(find(objects, "ConfigMap", "hawser-dashboard").Data["hawser.json"])) {
+		t.Error("the dashboard is not JSON")
+	}
 
 	withoutCRD := map[string]int{"PodMonitor": 0, "PrometheusRule": 0, "SnapshotMetadataService": 0}
 	var known []string

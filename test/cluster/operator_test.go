@@ -34,7 +34,8 @@ func TestAlertsUseMetricsThatTheNodeServes(t *testing.T) {
 	// One metric is there only while a volume is unhealthy.
 	onNode(t, "node1", "umount /var/lib/kubelet/pods/"+ns.get("pod/app", ".metadata.uid")+"/volumes/kubernetes.io~csi/*/mount")
 
-	names := regexp.MustCompile(`hawser_\w+`).FindAllString(readFile(t, chart+"/alerts.yaml"), -1)
+	names := regexp.MustCompile(`hawser_\w+`).FindAllString(readFile(t, chart+"/alerts.yaml")+
+		readFile(t, chart+"/dashboard.json"), -1)
 	if len(names) == 0 {
 		t.Fatal("the alerts use no metric")
 	}

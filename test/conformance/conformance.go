@@ -30,6 +30,8 @@ const (
 	MultiNode
 	Groups
 	ChangedBlocks
+	// NamesOnly means that the store has no room to note a volume's claim or cluster.
+	NamesOnly
 	// Encryption needs nodes whose kernel has dm-crypt.
 	Encryption
 )
@@ -83,6 +85,7 @@ var checks = []check{
 	{"GroupLife", Groups, anyForm, groupCallsRepeat},
 	{"Groups", Groups, anyFilesystem, groupsAreOneInstant},
 	{"ChangedBlocks", ChangedBlocks, []form{block}, deltaRebuildsSnapshot},
+	{"Provenance", 0, oneForm, knowsWhoseItIs},
 	{"HawserCheck", 0, oneForm, passesHawserCheck},
 }
 

@@ -157,7 +157,7 @@ func passesHawserCheck(t *testing.T, r rig) {
 	d := r.start(t)
 	args := []string{"check"}
 	if d.Node.Config != "" {
-		args = append(args, "--config", configWithSecretDir(t, d))
+		args = append(args, "--config", configWithSecretDir(t, d, d.Node))
 	}
 	if store := d.Setup.Parameters["store"]; store != "" {
 		args = append(args, "--store", store)
@@ -173,12 +173,12 @@ func passesHawserCheck(t *testing.T, r rig) {
 }
 
 // configWithSecretDir puts the Setup's secrets where a command that makes its own requests finds them.
-func configWithSecretDir(t *testing.T, d *harness.Driver) string {
+func configWithSecretDir(t *testing.T, d *harness.Driver, server *harness.Server) string {
 	t.Helper()
 	if len(d.Setup.Secrets) == 0 {
-		return d.Node.ConfigFile
+		return server.ConfigFile
 	}
-	node, dir := d.Node.Machine, filepath.Join(d.Node.Dir, "secrets")
+	node, dir := server.Machine, filepath.Join(server.Dir, "secrets")
 	harness.Must(t, node.MkdirAll(dir))
 	for key, value := range d.Setup.Secrets {
 		harness.Must(t, node.WriteFile(filepath.Join(dir, key), []byte(value), 0o600))
@@ -187,7 +187,7 @@ func configWithSecretDir(t *testing.T, d *harness.Driver) string {
 		Cluster string                    `json:"cluster,omitempty"`
 		Stores  map[string]map[string]any `json:"stores"`
 	}
-	harness.Must(t, yaml.UnmarshalStrict([]byte(d.Node.Config), &config))
+	harness.Must(t, yaml.UnmarshalStrict([]byte(server.Config), &config))
 	for _, keys := range config.Stores {
 		if keys["secretDir"] == nil {
 			keys["secretDir"] = dir

@@ -20,7 +20,8 @@ var scaleIO = vendor{
 	name:  "scaleio",
 	start: func(t *testing.T) *site { s, _ := startScaleIO(t, ""); return s },
 	features: conformance.RawBlock | conformance.OwnFilesystem | conformance.Snapshots | conformance.Growth |
-		conformance.GuardsDelete | conformance.OneWriter | conformance.MultiNode | conformance.Groups,
+		conformance.GuardsDelete | conformance.OneWriter | conformance.MultiNode | conformance.Groups |
+		conformance.NamesOnly,
 	passes:  99,
 	mutable: map[string]string{"iopsLimit": "500"},
 	changes: []string{

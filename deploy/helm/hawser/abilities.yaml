@@ -2,30 +2,127 @@
 flocker:
   can:
   - provision
-iscsi: {}
+  directories: true
+  needsSecret: true
+  parameters:
+    allowDiscards: true, false
+    bandwidthLimitInKbps: ""
+    encrypted: true, false
+    fsType: ""
+    iopsLimit: ""
+    mkfsOptions: ""
+    profile: gold, silver, bronze
+    store: ""
+    subPath: ""
+iscsi:
+  parameters:
+    allowDiscards: true, false
+    bandwidthLimitInKbps: ""
+    encrypted: true, false
+    fsType: ""
+    iopsLimit: ""
+    iqn: ""
+    mkfsOptions: ""
+    reservations: true, false
+    store: ""
+    subPath: ""
+    wwid: ""
 local:
   can:
   - grow
   - provision
   - snapshot
   nodeLocal: true
+  parameters:
+    allowDiscards: true, false
+    allowFuzzyCopy: true, false
+    bandwidthLimitInKbps: ""
+    encrypted: true, false
+    fsType: ""
+    iopsLimit: ""
+    layout: image, directory
+    mkfsOptions: ""
+    store: ""
+    subPath: ""
 lvm:
   can:
   - grow
   - provision
   - snapshot
   nodeLocal: true
+  parameters:
+    allowDiscards: true, false
+    bandwidthLimitInKbps: ""
+    encrypted: true, false
+    fsType: ""
+    iopsLimit: ""
+    mkfsOptions: ""
+    store: ""
+    subPath: ""
 nfs:
   can:
   - grow
   - provision
   - snapshot
+  directories: true
+  parameters:
+    allowDiscards: true, false
+    allowFuzzyCopy: true, false
+    bandwidthLimitInKbps: ""
+    encrypted: true, false
+    fsType: ""
+    iopsLimit: ""
+    mkfsOptions: ""
+    mountPermissions: ""
+    onDelete: delete, retain, archive
+    path: ""
+    server: ""
+    share: ""
+    store: ""
+    subDir: ""
+    subPath: ""
 portworx:
   can:
   - grow
   - modify
   - provision
   - snapshot
+  parameters:
+    aggregation_level: ""
+    allowDiscards: true, false
+    bandwidthLimitInKbps: ""
+    block_size: ""
+    cow_ondemand: true, false
+    encrypted: true, false
+    ephemeral: true, false
+    fastpath: true, false
+    fs: ext4, xfs, none
+    fsType: ""
+    group: ""
+    io_priority: low, medium, high, 1, 2, 3
+    io_profile: auto, auto_journal, cms, db, db_remote, journal, none, random, sequential,
+      sync_shared
+    io_throttle_rd_bw: ""
+    io_throttle_rd_iops: ""
+    io_throttle_wr_bw: ""
+    io_throttle_wr_iops: ""
+    iopsLimit: ""
+    journal: true, false
+    labels: ""
+    mkfsOptions: ""
+    nodes: ""
+    nodiscard: true, false
+    priority_io: low, medium, high, 1, 2, 3
+    repl: ""
+    secret_key: ""
+    secure: true, false
+    shared: true, false
+    sharedv4: true, false
+    snap_interval: ""
+    snap_schedule: ""
+    sticky: true, false
+    store: ""
+    subPath: ""
 rbd:
   can:
   - changedBlocks
@@ -33,6 +130,30 @@ rbd:
   - grow
   - provision
   - snapshot
+  needsSecret: true
+  parameters:
+    adminId: ""
+    adminSecretName: ""
+    adminSecretNamespace: ""
+    allowDiscards: true, false
+    bandwidthLimitInKbps: ""
+    encrypted: true, false
+    fsType: ""
+    imageFeatures: layering, deep-flatten, exclusive-lock, object-map, fast-diff
+    imageFormat: "2"
+    iopsLimit: ""
+    keyring: ""
+    mapOptions: alloc_size, cephx_require_signatures, compression_hint, crush_location,
+      lock_on_read, lock_timeout, ms_mode, notcp_nodelay, notrim, osd_idle_ttl, osdkeepalive,
+      queue_depth, read_from_replica, rxbounce
+    mkfsOptions: ""
+    monitors: ""
+    pool: ""
+    store: ""
+    subPath: ""
+    userId: ""
+    userSecretName: ""
+    userSecretNamespace: ""
 scaleio:
   can:
   - fence
@@ -41,9 +162,36 @@ scaleio:
   - modify
   - provision
   - snapshot
+  needsSecret: true
+  parameters:
+    allowDiscards: true, false
+    bandwidthLimitInKbps: ""
+    encrypted: true, false
+    fsType: ""
+    gateway: ""
+    iopsLimit: ""
+    mkfsOptions: ""
+    protectionDomain: ""
+    storageMode: ThinProvisioned, ThickProvisioned
+    storagePool: ""
+    store: ""
+    subPath: ""
+    system: ""
 targetd:
   can:
   - fence
   - grow
   - provision
   - snapshot
+  needsSecret: true
+  parameters:
+    allowDiscards: true, false
+    bandwidthLimitInKbps: ""
+    encrypted: true, false
+    fsType: ""
+    iopsLimit: ""
+    iqn: ""
+    mkfsOptions: ""
+    pool: ""
+    store: ""
+    subPath: ""

@@ -13,12 +13,18 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.pod }} on {{ $labels.node }} cannot reach the store {{ $labels.store }}."
+      - alert: HawserClassInvalid
+        expr: hawser_class_valid == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} does not accept the class {{ $labels.class }}. kubectl hawser status says why."
       - alert: HawserVolumeUnhealthy
         expr: hawser_unhealthy_volumes{reason!="PreviousPassphrase"} > 0
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value }} volumes of {{ $labels.store }} on {{ $labels.node }} report {{ $labels.reason }}. Run hawser volumes there."
+          summary: "{{ $value }} volumes of {{ $labels.store }} on {{ $labels.node }} report {{ $labels.reason }}. kubectl hawser status names them."
       - alert: HawserCallStuck
         expr: hawser_oldest_call_age_seconds > 600
         labels: {severity: warning}

@@ -2,11 +2,20 @@
 image:
   repository: hawser
   tag: "" # the chart's appVersion if empty
+  digest: "" # sha256:…, to pin the image. A sidecar's goes at the end of its name.
   pullPolicy: IfNotPresent # for the sidecars too
   pullSecrets: [] # names of Secrets
 
 # Tells apart the nodes and volumes of clusters that share a store. Set it before the first volume and keep it.
 cluster: ""
+
+# Noted on volumes, so that kubectl hawser orphans leaves another cluster's alone. If empty, it is the UID of
+# kube-system, which helm template cannot look up.
+installation: ""
+
+checks:
+  values: true # refuse a wrong class parameter or mount option, a missing Secret, and two stores in one place
+  dropStores: [] # the stores that an upgrade may drop though they still have volumes
 
 # The stores, as in the driver's config file. A store may also have two keys that only the chart reads:
 #
@@ -19,6 +28,8 @@ cluster: ""
 #     reclaimPolicy: Delete
 #     mountOptions: []
 #     parameters: {}
+#     annotations: {}
+#     allowedTopologies: []   # of a local store, by the key local.csi.hawser.io/node
 #
 # Your stores are added to this one. Write "local: null" to do without it.
 stores:
@@ -119,11 +130,12 @@ volumeAttributesClasses:
 volumeHealth:
   enabled: false
 
-# Both need the Prometheus Operator's CRDs.
+# The first two need the Prometheus Operator's CRDs.
 monitoring:
   podMonitor: false
   alerts: false
-  labels: {} # for your Prometheus to select the two objects by
+  dashboard: false # a ConfigMap with the label grafana_dashboard
+  labels: {} # for your Prometheus and Grafana to select these objects by
 
 node:
   ports: {local: 9820, network: 9821} # health and metrics, on the node's address
@@ -135,6 +147,7 @@ node:
   nodeSelector: {kubernetes.io/os: linux}
   tolerations: [{operator: Exists}]
   affinity: {}
+  podLabels: {}
   podAnnotations: {}
   updateStrategy: {type: RollingUpdate, rollingUpdate: {maxUnavailable: 1}}
   resources: # no memory limit, since fsck and mkfs run here and must not be killed
@@ -142,6 +155,7 @@ node:
 
 controller:
   replicas: 1 # failover makes that 2
+  podDisruptionBudget: true # with more than one replica, a drain takes one at a time
   ports: {local: 9822, network: 9823}
   # The namespaces in which the sidecars may read Secrets that classes and volumes name. "*" is all of them.
   secretNamespaces: ["*"]
@@ -152,6 +166,7 @@ controller:
   nodeSelector: {kubernetes.io/os: linux}
   tolerations: [{key: CriticalAddonsOnly, operator: Exists}]
   affinity: {}
+  podLabels: {}
   podAnnotations: {}
   resources:
     requests: {cpu: 10m, memory: 48Mi}

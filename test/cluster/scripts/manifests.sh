@@ -3,4 +3,4 @@
 . "$(dirname "$0")/lib.sh"
 once install_helm
 echo "# Rendered from deploy/helm/hawser by 'make manifests'. Do not edit."
-helm template hawser "$REPO/deploy/helm/hawser" --namespace kube-system
+helm template --skip-tests hawser "$REPO/deploy/helm/hawser" --namespace kube-system

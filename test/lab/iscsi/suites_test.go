@@ -11,7 +11,8 @@ import (
 )
 
 const features = conformance.RawBlock | conformance.OwnFilesystem | conformance.Snapshots | conformance.Growth |
-	conformance.GuardsDelete | conformance.OneWriter | conformance.MultiNode | conformance.Encryption
+	conformance.GuardsDelete | conformance.OneWriter | conformance.MultiNode | conformance.Encryption |
+	conformance.NamesOnly
 
 func TestConformance(t *testing.T) {
 	conformance.Run(t, conformance.Backend{Features: features, New: func(t *testing.T) harness.Setup {

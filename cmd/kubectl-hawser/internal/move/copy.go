@@ -41,7 +41,7 @@ func (m *move) copy(ctx context.Context) error {
 	}
 	if resumable, err := m.resumable(ctx); err != nil {
 		return err
-	} else if !resumable {
+	} else if m.Locked && !resumable {
 		if err := m.unlock(ctx); err != nil {
 			return err
 		}
@@ -103,8 +103,7 @@ func (m *move) resumable(ctx context.Context) (bool, error) {
 	sender, senderErr := m.pods().Find(ctx, m.podName(sending, finalPass))
 	receiver, receiverErr := m.pods().Find(ctx, m.podName(receiving, finalPass))
 	alive := sender != nil && sender.DeletionTimestamp == nil && sender.Status.Phase == corev1.PodRunning
-	return m.Locked && (alive || receiver != nil && receiver.Status.Phase == corev1.PodSucceeded),
-		errors.Join(senderErr, receiverErr)
+	return alive || receiver != nil && receiver.Status.Phase == corev1.PodSucceeded, errors.Join(senderErr, receiverErr)
 }
 
 func (m *move) copyLast(ctx context.Context) error {

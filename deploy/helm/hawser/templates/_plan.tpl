@@ -6,7 +6,7 @@ It gives YAML with the keys "local" and "network", each present only if that dri
 {{- $backends := merge (.Files.Get "backends.yaml" | fromYaml) (.Files.Get "abilities.yaml" | fromYaml) }}
 {{- $plan := dict }}
 {{- range $role, $name := dict "local" "local.csi.hawser.io" "network" "csi.hawser.io" }}
-  {{- $_ := set $plan $role (dict "role" $role "name" $name "stores" dict "classes" dict "secrets" dict "hostPaths" dict "can" dict) }}
+  {{- $_ := set $plan $role (dict "role" $role "name" $name "stores" dict "kinds" dict "classes" dict "secrets" dict "hostPaths" dict "can" dict) }}
 {{- end }}
 
 {{- range $name, $store := .Values.stores }}
@@ -63,6 +63,7 @@ It gives YAML with the keys "local" and "network", each present only if that dri
   {{- $_ := set .driver.secrets $dir $secret }}
 {{- end }}
 {{- $_ := set .driver.stores .name $config }}
+{{- $_ := set .driver.kinds .name (pick .backend "parameters" "needsSecret" "directories") }}
 
 {{- range .backend.can }}{{ $_ := set $.driver.can . true }}{{ end }}
 {{- $_ := merge .driver (pick .backend "mounts" "iscsiadm") }}

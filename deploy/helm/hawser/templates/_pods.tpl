@@ -5,7 +5,7 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 {{- end }}
 
 {{- define "hawser.image" -}}
-{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}{{ with .Values.image.digest }}@{{ . }}{{ end }}
 {{- end }}
 
 {{/* hawser.selector takes a component: "node", "controller", "failover" or "backups". */}}
@@ -24,6 +24,9 @@ metadata:
   labels:
     {{- include "hawser.labels" $root | nindent 4 }}
     app.kubernetes.io/component: {{ $component }}
+    {{- with omit ($values.podLabels | default dict) "app.kubernetes.io/name" "app.kubernetes.io/component" "app.kubernetes.io/instance" "app.kubernetes.io/version" }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
   annotations:
     checksum/config: {{ toJson $configs | sha256sum | quote }}
     {{- with $values.podAnnotations }}{{ toYaml . | nindent 4 }}{{ end }}
@@ -52,6 +55,10 @@ args:
   - --driver-name={{ $driver.name }}
   - --node-id=$(NODE_NAME)
   - --config=/etc/hawser/config/config.yaml
+  - --classes=/etc/hawser/config/classes.json
+  {{- with $root.Values.installation | default (dig "metadata" "uid" "" (lookup "v1" "Namespace" "" "kube-system")) }}
+  - --installation={{ . }}
+  {{- end }}
   - --http-endpoint=[$(POD_IP)]:{{ $port }}
   - --v={{ $root.Values.logLevel }}
   {{- slice . 3 | toYaml | nindent 2 }}

@@ -3,24 +3,24 @@
 {{- range $store, $class := .classes }}
 {{- with get $named .name }}{{ fail (printf "the stores %s and %s both name their StorageClass %s" . $store $class.name) }}{{ end }}
 {{- $_ := set $named .name $store }}
-{{- $parameters := dict "store" $store }}
-{{- with .fsType }}{{ $_ := set $parameters "csi.storage.k8s.io/fstype" . }}{{ end }}
-{{- range $key, $value := .parameters }}{{ $_ := set $parameters $key (include "hawser.text" $value) }}{{ end }}
 ---
 apiVersion: storage.k8s.io/v1
 kind: StorageClass
 metadata:
   name: {{ quote .name }}
   labels: {{- include "hawser.labels" $ | nindent 4 }}
-  {{- if .default }}
-  annotations:
-    storageclass.kubernetes.io/is-default-class: "true"
+  {{- $default := ternary (dict "storageclass.kubernetes.io/is-default-class" "true") dict (.default | default false) }}
+  {{- with merge $default (.annotations | default dict) }}
+  annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
 provisioner: {{ $driver.name }}
-parameters: {{- toYaml $parameters | nindent 2 }}
+parameters: {{- include "hawser.parameters" (list $store .) | nindent 2 }}
 reclaimPolicy: {{ .reclaimPolicy }}
 allowVolumeExpansion: {{ has "grow" .can }}
 volumeBindingMode: {{ ternary "WaitForFirstConsumer" "Immediate" (eq $driver.role "local") }}
+{{- with .allowedTopologies }}
+allowedTopologies: {{- toYaml . | nindent 2 }}
+{{- end }}
 {{- with .mountOptions }}
 mountOptions: {{- toYaml . | nindent 2 }}
 {{- end }}
@@ -62,3 +62,11 @@ parameters:
 
 {{- /* hawser.text writes a value as it was typed; toString would turn 1000000 into 1e+06. */}}
 {{- define "hawser.text" }}{{ ternary . (toJson .) (kindIs "string" .) }}{{ end }}
+
+{{- /* hawser.parameters takes a store's name and its class. */}}
+{{- define "hawser.parameters" }}
+{{- $parameters := dict "store" (index . 0) }}{{ $class := index . 1 }}
+{{- with $class.fsType }}{{ $_ := set $parameters "csi.storage.k8s.io/fstype" . }}{{ end }}
+{{- range $key, $value := $class.parameters }}{{ $_ := set $parameters $key (include "hawser.text" $value) }}{{ end }}
+{{- toYaml $parameters }}
+{{- end }}

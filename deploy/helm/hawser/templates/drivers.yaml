@@ -34,5 +34,12 @@ metadata:
 data:
   config.yaml: |
     {{- toYaml $config | nindent 4 }}
+  {{- $classes := list }}
+  {{- range $store, $class := .classes }}
+  {{- $parameters := include "hawser.parameters" (list $store .) | fromYaml }}
+  {{- $classes = append $classes (dict "name" .name "parameters" $parameters "mountOptions" .mountOptions) }}
+  {{- end }}
+  classes.json: |
+    {{- toJson $classes | nindent 4 }}
 {{- end }}
 {{- end }}{{ end }}

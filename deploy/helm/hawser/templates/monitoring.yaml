@@ -31,3 +31,14 @@ metadata:
   labels: {{- merge (dict) .Values.monitoring.labels (include "hawser.labels" . | fromYaml) | toYaml | nindent 4 }}
 spec: {{- .Files.Get "alerts.yaml" | trim | nindent 2 }}
 {{- end }}
+{{- if .Values.monitoring.dashboard }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: hawser-dashboard
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- merge (dict "grafana_dashboard" "1") .Values.monitoring.labels (include "hawser.labels" . | fromYaml) | toYaml | nindent 4 }}
+data:
+  hawser.json: {{ .Files.Get "dashboard.json" | quote }}
+{{- end }}

@@ -16,10 +16,22 @@ import (
 func (p *Plan) Values() ([]byte, error) {
 	static := p.static
 	static.LocalPaths = p.installed.localPaths(static.LocalPaths)
+	type chartStore struct {
+		*Store
+		StorageClass map[string]bool `json:"storageClass,omitempty"`
+	}
+	stores := map[string]chartStore{}
+	for name, s := range p.stores {
+		stores[name] = chartStore{Store: s}
+		// Its volumes and classes name their own Secrets, which a class of the chart's would not.
+		if s.SecretDir == "" && (s.Backend == "rbd" || s.Backend == "scaleio") {
+			stores[name] = chartStore{s, map[string]bool{"create": false}}
+		}
+	}
 	return yaml.Marshal(struct {
-		Stores map[string]*Store `json:"stores"`
-		Static Static            `json:"static,omitzero"`
-	}{p.stores, static})
+		Stores map[string]chartStore `json:"stores"`
+		Static Static                `json:"static,omitzero"`
+	}{stores, static})
 }
 
 // Report says what converts, what changes on the way, and what is left for the user to do. It ends with the Values.

@@ -17,6 +17,8 @@ stores:
     - 192.0.2.1:6789
     - 192.0.2.2:6789
     pool: kube
+    storageClass:
+      create: false
     user: admin
   rbd-rbd-85ca95dd:
     backend: rbd
@@ -30,5 +32,7 @@ stores:
     gateway: https://gw.example
     insecureSkipVerify: true
     protectionDomain: pd1
+    storageClass:
+      create: false
     storagePool: sp1
     system: s1

@@ -1,0 +1,128 @@
+package orphans
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"path"
+	"slices"
+	"strings"
+	"testing"
+
+	"k8s.io/client-go/rest"
+	"sigs.k8s.io/yaml"
+
+	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/release"
+	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/operator"
+)
+
+const (
+	digits = "abcdefghijklmnopqrstuvwx"
+	id     = "v1:nas:vol-" + digits
+)
+
+var kinds = map[string]string{
+	"persistentvolumes": "PersistentVolume", "persistentvolumeclaims": "PersistentVolumeClaim", "pods": "Pod",
+	"nodes": "Node", "volumesnapshotcontents": "VolumeSnapshotContent",
+}
+
+const controller = `{metadata: {labels: {app.kubernetes.io/component: controller}}, spec: {containers: [{name: network}]},
+  status: {containerStatuses: [{name: network, state: {running: {}}}]}}`
+
+// tryDelete has a cluster with one object, and a store with one holding. It returns "deleted", or the refusal.
+func tryDelete(t *testing.T, resource, object string, held operator.Holding, unknownOwner bool) (outcome string) {
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		asked, items := path.Base(r.URL.Path), ""
+		if r.URL.Query().Has("labelSelector") {
+			items = controller
+		} else if asked == resource {
+			items = object
+		}
+		text := fmt.Sprintf("{apiVersion: v1, kind: %sList, items: [%s]}", kinds[asked], items)
+		if release.IsDriver(asked) {
+			text = "{apiVersion: storage.k8s.io/v1, kind: CSIDriver, metadata: {annotations: {csi.hawser.io/namespace: ns}}}"
+		}
+		reply, err := yaml.YAMLToJSON([]byte(text))
+		if err != nil {
+			t.Error(err)
+		}
+		w.Header().Set("Content-Type", "application/json")
+		_, _ = w.Write(reply)
+	}))
+	defer server.Close()
+	ask := func(_ context.Context, _ release.Server, method operator.Method, question, answer any) error {
+		var reply any = operator.Holdings{Items: []operator.Holding{held}}
+		if suspects, ok := question.(operator.Suspects); ok {
+			if slices.Contains(suspects.Pending, "pvc-1") || slices.Contains(suspects.Pending, "snapshot-1") {
+				suspects.Items[0].Kept = "it is being made"
+			}
+			reply = suspects.Items
+		} else if method == operator.DeleteHolding {
+			outcome += "deleted"
+		}
+		text, _ := json.Marshal(reply)
+		return json.Unmarshal(text, answer)
+	}
+	api, err := kube.Connect(&rest.Config{Host: server.URL})
+	if err == nil {
+		err = Finder{api, ask}.Delete(t.Context(), held.ID, unknownOwner)
+	}
+	if err != nil {
+		outcome += err.Error()
+	}
+	return outcome
+}
+
+func TestOnlyWhatNothingReachesIsDeleted(t *testing.T) {
+	volume := func(source string) [2]string {
+		return [2]string{"persistentvolumes", "{metadata: {name: old}, spec: {" + source + "}}"}
+	}
+	pod := func(source string) [2]string { return [2]string{"pods", "{spec: {volumes: [{" + source + "}]}}"} }
+	const reached = "old reaches it"
+	for object, want := range map[[2]string]string{
+		volume("csi: {driver: csi.hawser.io, volumeHandle: 'v1:twin:vol-" + digits + "'}"): "not an orphan",
+
+		volume("csi: {driver: csi.hawser.io, volumeAttributes: {backend: nfs, Path: /export/db/}}"): reached,
+		volume("csi: {driver: nfs.csi.k8s.io, volumeAttributes: {share: /export, subdir: db}}"):     reached,
+		volume("csi: {driver: nfs.csi.k8s.io, volumeAttributes: {share: /export, subdir: db2}}"):    "deleted",
+
+		volume("nfs: {path: /export}"):                                      reached,
+		volume("nfs: {path: /export/db/part}"):                              reached,
+		volume("nfs: {path: /export/d}"):                                    "deleted",
+		volume("local: {path: /dev/mapper/vg-hawser--vol--" + digits + "}"): reached,
+		volume("rbd: {image: hawser-vol-" + digits + "}"):                   reached,
+		volume("portworxVolume: {volumeID: '90210'}"):                       reached,
+		pod("hostPath: {path: /}"):                                          "deleted",
+		pod("hostPath: {path: /export/db}"):                                 "reaches it",
+		pod("nfs: {path: /export}"):                                         "reaches it",
+
+		{"nodes", "{status: {volumesInUse: ['kubernetes.io/csi/csi.hawser.io^" + id + "']}}"}: "still has it",
+		{"persistentvolumeclaims", "{metadata: {uid: '1'}, status: {phase: Pending}}"}:        "being made",
+		{"volumesnapshotcontents", "{spec: {volumeSnapshotRef: {uid: '1'}}}"}:                 "being made",
+		{"volumesnapshotcontents", "{spec: {source: {snapshotHandle: '" + id + "'}}}"}:        "not an orphan",
+		{"volumesnapshotcontents", "{status: {snapshotHandle: '" + id + "'}}"}:                "not an orphan",
+	} {
+		held := operator.Holding{ID: id, Owner: operator.ThisCluster, Path: "/export/db", Alias: "90210"}
+		if got := tryDelete(t, object[0], object[1], held, true); !strings.Contains(got, want) ||
+			strings.HasPrefix(got, "deleted") != (want == "deleted") {
+			t.Errorf("%s: got %q, want %q", object, got, want)
+		}
+	}
+}
+
+func TestAnUnknownOwnerNeedsAFlagAndABackupIsNeverDeleted(t *testing.T) {
+	unknown := operator.Holding{ID: id, Owner: operator.UnknownOwner}
+	if got := tryDelete(t, "", "", unknown, false); !strings.HasPrefix(got, id+" does not say which cluster") {
+		t.Error(got)
+	}
+	if got := tryDelete(t, "", "", unknown, true); got != "deleted" {
+		t.Error(got)
+	}
+	backup := operator.Holding{ID: "b1:offsite:" + digits, Owner: operator.ThisCluster}
+	if got := tryDelete(t, "", "", backup, true); strings.HasPrefix(got, "deleted") {
+		t.Error(got)
+	}
+}

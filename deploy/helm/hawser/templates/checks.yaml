@@ -1,0 +1,125 @@
+{{- /* This renders nothing. It refuses the mistakes that can be known without a node, and names them all at once. */}}
+{{- $checks := .Values.checks | default dict }}
+{{- $plan := include "hawser.plan" . | fromYaml }}
+{{- $found := dict "mistakes" list }}
+{{- /* helm template asks no cluster, and every lookup then finds nothing. */}}
+{{- $live := lookup "v1" "Namespace" "" "kube-system" }}
+
+{{- if dig "values" true $checks }}
+  {{- $names := .Files.Get "mount-options.yaml" | fromYaml }}
+  {{- range $driver := $plan }}
+    {{- range $name, $store := .stores }}
+      {{- $one := dict "found" $found "name" $name "store" $store "kind" (get $driver.kinds $name) "names" $names }}
+      {{- $_ := set $one "class" (get $driver.classes $name | default dict) }}
+      {{- include "hawser.check.secret" $one }}
+      {{- include "hawser.check.parameters" $one }}
+      {{- include "hawser.check.mountOptions" $one }}
+      {{- if eq $store.backend "local" }}{{ include "hawser.check.place" (list $one $driver.stores) }}{{ end }}
+      {{- $secret := get $driver.secrets ($store.secretDir | default "") }}
+      {{- if and $secret $live (not (lookup "v1" "Secret" $.Release.Namespace $secret)) }}
+        {{- include "hawser.mistake" (list $found "the Secret %s is not in the namespace %s; create it first" $secret $.Release.Namespace) }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- with $found.mistakes }}
+  {{- fail (printf "\n%s\nIf one of these is no mistake, set checks.values=false." (join "\n" (uniq .))) }}
+{{- end }}
+
+{{- if and $live .Release.IsUpgrade }}
+  {{- $held := list }}
+  {{- range (lookup "v1" "PersistentVolume" "" "").items }}
+    {{- with .spec.csi }}{{ $held = append $held (print .driver " " .volumeHandle) }}{{ end }}
+  {{- end }}
+  {{- if .Capabilities.APIVersions.Has "snapshot.storage.k8s.io/v1" }}
+    {{- range (lookup "snapshot.storage.k8s.io/v1" "VolumeSnapshotContent" "" "").items }}
+      {{- $held = append $held (print .spec.driver " " (dig "status" "snapshotHandle" "" .)) }}
+    {{- end }}
+  {{- end }}
+  {{- $dropped := dict }}
+  {{- range $held }}
+    {{- with regexFind `^(local\.)?csi\.hawser\.io [sv]1:[a-z0-9-]+:` . }}
+      {{- $store := index (splitList ":" .) 1 }}
+      {{- $kept := dig (ternary "local" "network" (hasPrefix "local." .)) "stores" $store nil $plan }}
+      {{- if not (or $kept (has $store ($checks.dropStores | default list))) }}
+        {{- $_ := set $dropped $store (add1 (get $dropped $store | default 0)) }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+  {{- range $store, $count := $dropped }}
+    {{- fail (printf "these values lack the store %s, which still has %d volumes or snapshots. They could be neither mounted nor deleted. Put the store back (a helm rollback may have dropped it), or insist with --set 'checks.dropStores={%s}'" $store $count (keys $dropped | sortAlpha | join ",")) }}
+  {{- end }}
+{{- end }}
+
+{{- /* hawser.mistake takes the list's holder, a format and its arguments. */}}
+{{- define "hawser.mistake" }}
+  {{- $found := index . 0 }}{{ $text := index . 1 }}
+  {{- range slice . 2 }}{{ $parts := regexSplit "%s" $text 2 }}{{ $text = print (first $parts) (toString .) (last $parts) }}{{ end }}
+  {{- $_ := set $found "mistakes" (append $found.mistakes $text) }}
+{{- end }}
+
+{{- define "hawser.check.secret" }}
+  {{- $own := hasKey (.class.parameters | default dict) "csi.storage.k8s.io/provisioner-secret-name" }}
+  {{- if and .kind.needsSecret .class (not .store.secretDir) (not $own) }}
+    {{- include "hawser.mistake" (list .found "stores.%s has no Secret, so its class could make no volume; give it a secretName, or set storageClass.create=false if your own classes and volumes name their Secrets" .name) }}
+  {{- end }}
+{{- end }}
+
+{{- define "hawser.check.parameters" }}
+  {{- $accepted := dict }}{{ range $key, $values := .kind.parameters }}{{ $_ := set $accepted (lower $key) $values }}{{ end }}
+  {{- $given := dict }}
+  {{- range $key, $value := .class.parameters }}{{ $_ := set $given (trim $key | lower) (toString $value | trim | lower) }}{{ end }}
+  {{- $directories := or .kind.directories (eq (get $given "layout") "directory") }}
+  {{- $off := list "" "false" "no" "off" "0" }}
+  {{- range $typed, $_ := .class.parameters }}
+    {{- $key := trim $typed | lower }}{{ $value := get $given $key }}{{ $values := get $accepted $key }}
+    {{- $where := printf "stores.%s.storageClass.parameters.%s" $.name $typed }}
+    {{- $choices := ternary (concat $off (list "true" "yes" "on" "1")) (append (splitList ", " (lower $values)) "") (eq $values "true, false") }}
+    {{- /* A value may be a list, and an item may have a value of its own. */}}
+    {{- $strange := false }}
+    {{- range splitList "," $value }}{{ $strange = or $strange (not (has (splitList "=" . | first | trim) $choices)) }}{{ end }}
+    {{- if hasPrefix "csi.storage.k8s.io/" $key }}
+    {{- else if not (hasKey $accepted $key) }}
+      {{- include "hawser.mistake" (list $.found "%s is not one of %s" $where (keys $.kind.parameters | sortAlpha | join ", ")) }}
+    {{- else if and $values $strange }}
+      {{- include "hawser.mistake" (list $.found "%s must be one of %s" $where $values) }}
+    {{- else if and (eq $key "store") (ne $value $.name) }}
+      {{- include "hawser.mistake" (list $.found "%s names another store; leave it out" $where) }}
+    {{- else if and $directories (not (has $value $off)) (has $key (list "encrypted" "mkfsoptions" "iopslimit" "bandwidthlimitinkbps")) }}
+      {{- include "hawser.mistake" (list $.found "%s is for volumes on a block device, and these are directories" $where) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+
+{{- define "hawser.check.mountOptions" }}
+  {{- $types := list "ext4" "xfs" }}
+  {{- if eq .store.backend "nfs" }}{{ $types = list "nfs" }}
+  {{- else if has .class.fsType $types }}{{ $types = list .class.fsType }}{{ end }}
+  {{- $known := splitList " " .names.any }}
+  {{- range $types }}{{ $known = concat $known (splitList " " (get $.names .)) }}{{ end }}
+  {{- $options := concat (.class.mountOptions | default list) (list (join "," (.store.mountOptions | default list))) }}
+  {{- range splitList "," (regexReplaceAll `"[^"]*"` (join "," $options) "") }}
+    {{- $name := splitList "=" . | first | trim }}
+    {{- if and $name (not (or (has $name $known) (has (trimPrefix "no" $name) $known) (hasPrefix "x-" $name))) }}
+      {{- include "hawser.mistake" (list $.found "stores.%s: %s is not a mount option that Hawser takes for %s" $.name $name (join " or " $types)) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+
+{{- /* hawser.check.place lets two stores have one place if each is for some nodes only. */}}
+{{- define "hawser.check.place" }}
+  {{- $one := index . 0 }}{{ $this := $one.store }}
+  {{- range $name, $other := index . 1 }}
+    {{- $inside := and $this.path $other.path (hasPrefix (print (clean $other.path) "/") (print (clean $this.path) "/")) }}
+    {{- $samePool := and $this.thinPool (eq (print $this.volumeGroup "/" $this.thinPool) (print $other.volumeGroup "/" $other.thinPool)) }}
+    {{- if and (ne $name $one.name) (or $inside $samePool) (not (and $this.nodes $other.nodes)) }}
+      {{- include "hawser.mistake" (list $one.found "the stores %s share a place, so each would promise the other's room; keep one, and write a second StorageClass for it" (list $name $one.name | sortAlpha | join " and ")) }}
+    {{- end }}
+  {{- end }}
+  {{- $mount := toString $this.requireMount }}
+  {{- if and $this.requireMount (not $this.path) }}
+    {{- include "hawser.mistake" (list $one.found "stores.%s.requireMount is for a store with a path" $one.name) }}
+  {{- else if and (hasPrefix "/" $mount) (not (hasPrefix (print (clean $mount) "/") (print (clean $this.path) "/"))) }}
+    {{- include "hawser.mistake" (list $one.found "stores.%s.requireMount is not its path or a directory above that" $one.name) }}
+  {{- end }}
+{{- end }}

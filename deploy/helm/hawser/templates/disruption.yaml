@@ -1,0 +1,19 @@
+{{- /* With one replica a budget could only hold up a drain. */}}
+{{- $failover := (.Values.failover).enabled }}
+{{- $components := dict "controller" (or $failover (gt (int .Values.controller.replicas) 1)) "failover" $failover }}
+{{- range $component, $several := $components }}
+{{- if and $several (dig "podDisruptionBudget" true $.Values.controller) }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: hawser-{{ $component }}
+  namespace: {{ $.Release.Namespace | quote }}
+  labels: {{- include "hawser.labels" $ | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "hawser.selector" $component | nindent 6 }}
+{{- end }}
+{{- end }}

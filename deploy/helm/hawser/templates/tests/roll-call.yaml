@@ -1,0 +1,46 @@
+{{- /* helm test asks every server whether its stores and the chart's classes work there. */}}
+{{- define "hawser.test" -}}
+name: hawser-test
+namespace: {{ .Release.Namespace | quote }}
+labels: {{- include "hawser.labels" . | replace "name: hawser" "name: hawser-test" | nindent 2 }}
+annotations:
+  helm.sh/hook: test
+{{- end -}}
+
+{{- range $kind := list "ServiceAccount" "Role" "RoleBinding" }}
+---
+apiVersion: {{ ternary "v1" "rbac.authorization.k8s.io/v1" (eq $kind "ServiceAccount") }}
+kind: {{ $kind }}
+metadata: {{- include "hawser.test" $ | nindent 2 }}
+    helm.sh/hook-weight: "-1"
+{{- if eq $kind "Role" }}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+{{- else if eq $kind "RoleBinding" }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: hawser-test}
+subjects:
+  - {kind: ServiceAccount, name: hawser-test, namespace: {{ $.Release.Namespace | quote }}}
+{{- end }}
+{{- end }}
+---
+apiVersion: v1
+kind: Pod
+metadata: {{- include "hawser.test" . | nindent 2 }}
+spec:
+  restartPolicy: Never
+  serviceAccountName: hawser-test
+  {{- pick .Values.controller "nodeSelector" "tolerations" | toYaml | nindent 2 }}
+  {{- with .Values.image.pullSecrets }}
+  imagePullSecrets:
+    {{- range . }}
+    - name: {{ quote . }}
+    {{- end }}
+  {{- end }}
+  securityContext: {runAsNonRoot: true, runAsUser: 65532}
+  containers:
+    - name: test
+      image: {{ include "hawser.image" . | quote }}
+      imagePullPolicy: {{ .Values.image.pullPolicy }}
+      args: [roll-call, {{ .Release.Namespace | quote }}]
+      terminationMessagePolicy: FallbackToLogsOnError
+      securityContext: {{- include "hawser.unprivileged" . | nindent 8 }}

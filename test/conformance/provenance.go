@@ -1,0 +1,80 @@
+package conformance
+
+import (
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/hawser-csi/hawser/internal/operator"
+	"github.com/hawser-csi/hawser/test/harness"
+)
+
+// knowsWhoseItIs asks of a volume and its snapshot what kubectl hawser orphans does.
+func knowsWhoseItIs(t *testing.T, r rig) {
+	d := r.start(t)
+	args := d.Controller.Args
+	if d.Controller.ConfigFile != "" {
+		args = append(slices.Clone(args), "--config", configWithSecretDir(t, d, d.Controller))
+	}
+	restartAs := func(installation string) {
+		d.Controller.Args = append(slices.Clone(args), "--installation", installation)
+		d.Controller.Restart(t)
+	}
+	restartAs("ours")
+	claim := r.claim
+	claim.Parameters = with(with(with(claim.Parameters, "csi.storage.k8s.io/pvc/namespace", "shop"),
+		"csi.storage.k8s.io/pvc/name", "db"), "csi.storage.k8s.io/pv/name", "pv1")
+	v := d.Volume(t, claim)
+	target := v.Mount(t, d.Node)
+	shown, err := d.Node.Hawser("volumes", "--state-dir", d.Node.StateDir)
+	if !strings.Contains(strings.Join(strings.Fields(shown), " "), "shop/db pv1") {
+		t.Errorf("hawser volumes does not show the claim: %v\n%s", err, shown)
+	}
+	ids := []string{v.ID}
+	if r.has(Snapshots) {
+		snapshot, err := v.Snapshot(t.Context(), "")
+		harness.Must(t, err)
+		ids = append(ids, snapshot.GetSnapshotId())
+	}
+	if found := describe(t, d, v.ID); r.has(GuardsDelete) && r.has(RawBlock) && found.Kept == "" {
+		t.Errorf("a volume in use is not kept: %+v", found)
+	}
+	target.Unmount(t)
+	if found := describe(t, d, v.ID, v.Name); found.Kept != "it is being made" {
+		t.Errorf("a volume whose claim is pending is not kept: %+v", found)
+	}
+
+	ours, theirs, claimed := operator.ThisCluster, operator.AnotherCluster, "shop/db pv1"
+	if r.has(NamesOnly) {
+		ours, theirs, claimed = operator.UnknownOwner, operator.UnknownOwner, " "
+	}
+	for _, id := range ids {
+		found := describe(t, d, id)
+		if found.Owner != ours || found.Kept != "" || id == v.ID && found.Claim+" "+found.Volume != claimed {
+			t.Errorf("got %+v", found)
+		}
+	}
+	restartAs("theirs")
+	for _, id := range slices.Backward(ids) {
+		if found := describe(t, d, id); found.Owner != theirs || (found.Kept == "") != r.has(NamesOnly) {
+			t.Errorf("another cluster got %+v", found)
+		}
+		d.Controller.Ask(t, operator.DeleteHolding, id, &struct{}{})
+		if found := describe(t, d, id); found.ID != "" {
+			t.Errorf("%s is still listed", id)
+		}
+	}
+}
+
+// describe returns nothing for an id that is not listed.
+func describe(t *testing.T, d *harness.Driver, id string, pending ...string) operator.Holding {
+	t.Helper()
+	var held operator.Holdings
+	if d.Controller.Ask(t, operator.ListHoldings, nil, &held); len(held.Unlisted) > 0 {
+		t.Fatal(held.Unlisted)
+	}
+	held.Items = slices.DeleteFunc(held.Items, func(h operator.Holding) bool { return h.ID != id })
+	var found []operator.Holding
+	d.Controller.Ask(t, operator.DescribeHoldings, operator.Suspects{Items: held.Items, Pending: pending}, &found)
+	return append(found, operator.Holding{})[0]
+}

@@ -34,8 +34,10 @@ func TestAnotherControllerFencesByTheVolumeAttachment(t *testing.T) {
 	var up atomic.Bool
 	path := "/apis/storage.k8s.io/v1/volumeattachments/" + fencing.AttachmentName(volume.ID, "csi.hawser.io", lost.Name)
 	api := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if !up.Load() || r.URL.Path != path || r.Header.Get("Authorization") != "Bearer token" {
+		if !up.Load() || r.Header.Get("Authorization") != "Bearer token" {
 			w.WriteHeader(http.StatusServiceUnavailable)
+		} else if r.URL.Path != path {
+			w.WriteHeader(http.StatusNotFound)
 		}
 		_ = json.NewEncoder(w).Encode(sim.Object{"status": sim.Object{"attachmentMetadata": attached.GetPublishContext()}})
 	}))

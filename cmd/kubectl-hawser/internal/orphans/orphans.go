@@ -60,13 +60,12 @@ func (f Finder) Find(ctx context.Context, only string) (Found, error) {
 		suspects := slices.DeleteFunc(held[i].Items, func(h operator.Holding) bool {
 			return refs.handles[handleOf(h.ID)] || only != "" && h.ID != only
 		})
-		held[i].Items = nil
-		for some := range slices.Chunk(suspects, 500) {
-			var described []operator.Holding
-			question := operator.Suspects{Items: some, Pending: refs.pending}
-			errs[i] = cmp.Or(errs[i], f.Ask(ctx, s, operator.DescribeHoldings, question, &described))
-			held[i].Items = append(held[i].Items, described...)
+		for _, judge := range judges(installed, s) {
+			var err error
+			suspects, err = f.describe(ctx, judge, suspects, refs.pending)
+			errs[i] = cmp.Or(errs[i], err)
 		}
+		held[i].Items = suspects
 	})
 	found := Found{Orphans: []Orphan{}, Unsearched: []string{}}
 	for i, s := range servers {
@@ -84,12 +83,32 @@ func (f Finder) Find(ctx context.Context, only string) (Found, error) {
 			found.Orphans = append(found.Orphans, orphan)
 		}
 	}
-	if slices.Contains(installed.Drivers, release.NetworkDriver) &&
-		!slices.ContainsFunc(servers, func(s release.Server) bool { return s.Driver == release.NetworkDriver }) {
+	if slices.Contains(installed.Drivers, release.NetworkDriver) && len(controllers(installed)) == 0 {
 		found.Unsearched = append(found.Unsearched, "the network stores: no hawser-controller pod runs")
 	}
 	slices.SortFunc(found.Orphans, func(a, b Orphan) int { return cmp.Compare(a.ID, b.ID) })
 	return found, nil
+}
+
+// describe adds what one server knows. It returns nothing if that does not answer.
+func (f Finder) describe(
+	ctx context.Context, s release.Server, suspects []operator.Holding, pending []string,
+) (all []operator.Holding, _ error) {
+	for some := range slices.Chunk(suspects, 500) {
+		var described []operator.Holding
+		question := operator.Suspects{Items: some, Pending: pending}
+		if err := f.Ask(ctx, s, operator.DescribeHoldings, question, &described); err != nil {
+			return nil, err
+		}
+		all = append(all, described...)
+	}
+	return all, nil
+}
+
+func controllers(installed release.Release) []release.Server {
+	return slices.DeleteFunc(installed.Servers("controller"), func(s release.Server) bool {
+		return s.Driver != release.NetworkDriver || !s.Running()
+	})
 }
 
 // keepers returns each node's server of local stores, and one controller of network stores.
@@ -97,12 +116,16 @@ func keepers(installed release.Release) []release.Server {
 	servers := slices.DeleteFunc(installed.Servers("node"), func(s release.Server) bool {
 		return s.Driver != release.LocalDriver
 	})
-	for _, s := range installed.Servers("controller") {
-		if s.Driver == release.NetworkDriver && s.Running() {
-			return append(servers, s)
-		}
+	replicas := controllers(installed)
+	return append(servers, replicas[:min(1, len(replicas))]...)
+}
+
+// judges returns the servers that may be using what a keeper lists. Any replica of the controller may be copying.
+func judges(installed release.Release, keeper release.Server) []release.Server {
+	if keeper.Driver == release.NetworkDriver {
+		return controllers(installed)
 	}
-	return servers
+	return []release.Server{keeper}
 }
 
 // Named searches for one orphan.

@@ -47,6 +47,9 @@ type job[T any] struct {
 type Progress struct {
 	// Store is where the data is, or is going.
 	Store string
+	// For is the name or id under which its caller asks, and Began when it first did.
+	For   string
+	Began time.Time
 	// Done and Total are bytes. Total is an estimate, or zero.
 	Done, Total atomic.Int64
 
@@ -76,9 +79,9 @@ func (p *Progress) String() string {
 
 // Job is work to start, unless it is running already.
 type Job[T any] struct {
-	Key, Store string
-	Spec       operation.Spec
-	Work       func(context.Context, *Progress) (T, error)
+	Key, Store, For string
+	Spec            operation.Spec
+	Work            func(context.Context, *Progress) (T, error)
 }
 
 // Ask waits a while for the job's outcome, which it gives once: the next Ask starts the job anew.
@@ -109,7 +112,8 @@ func (b *Board[T]) join(want Job[T]) *job[T] {
 		return j
 	}
 	ctx, cancel := context.WithCancel(context.Background())
-	j := &job[T]{Progress: &Progress{Store: want.Store, slots: b.slots}, cancel: cancel, done: make(chan struct{})}
+	progress := &Progress{Store: want.Store, For: want.For, Began: time.Now(), slots: b.slots}
+	j := &job[T]{Progress: progress, cancel: cancel, done: make(chan struct{})}
 	j.unasked = time.AfterFunc(Patience, func() {
 		cancel()
 		<-j.done

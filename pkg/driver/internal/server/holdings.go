@@ -67,20 +67,13 @@ func (d *Driver) holding(
 
 // describeHoldings leaves out what has gone meanwhile.
 func (d *Driver) describeHoldings(ctx context.Context, suspects operator.Suspects) ([]operator.Holding, error) {
-	making := map[string]bool{}
-	for _, s := range d.catalog.Stores {
-		for _, name := range suspects.Pending {
-			if provisioner, ok := s.Adapter.(backends.Provisioner); ok {
-				making[provisioner.VolumeHandle(name)] = true
-			}
-			if snapshotter, ok := s.Adapter.(backends.Snapshotter); ok {
-				making[snapshotter.SnapshotHandle(name)] = true
-			}
-		}
+	needed, err := d.needed(suspects.Pending)
+	if err != nil {
+		return nil, err
 	}
 	var items []operator.Holding
 	for _, item := range suspects.Items {
-		switch err := d.describeHolding(ctx, &item, making); {
+		switch err := d.describeHolding(ctx, &item, needed); {
 		case errors.Is(err, fault.NotFound):
 			continue
 		case err != nil:
@@ -91,7 +84,27 @@ func (d *Driver) describeHoldings(ctx context.Context, suspects operator.Suspect
 	return items, nil
 }
 
-func (d *Driver) describeHolding(ctx context.Context, item *operator.Holding, making map[string]bool) error {
+// needed says, by id, why something that Kubernetes does not refer to is no orphan.
+func (d *Driver) needed(pending []string) (map[string]string, error) {
+	reasons := map[string]string{}
+	left, err := d.journal.All()
+	for _, remains := range left {
+		reasons[remains.ID] = "a copy or a backup uses it"
+	}
+	for _, s := range d.catalog.Stores {
+		for _, name := range pending {
+			if provisioner, ok := s.Adapter.(backends.Provisioner); ok {
+				reasons[catalog.VolumeID.Encode(s.Name, provisioner.VolumeHandle(name))] = "it is being made"
+			}
+			if snapshotter, ok := s.Adapter.(backends.Snapshotter); ok {
+				reasons[catalog.SnapshotID.Encode(s.Name, snapshotter.SnapshotHandle(name))] = "it is being made"
+			}
+		}
+	}
+	return reasons, err
+}
+
+func (d *Driver) describeHolding(ctx context.Context, item *operator.Holding, needed map[string]string) error {
 	kind := map[bool]catalog.IDKind{false: catalog.VolumeID, true: catalog.SnapshotID}[item.Snapshot]
 	s, ref, err := d.catalog.ResolveRef(ctx, kind, item.ID, nil)
 	if err == nil && !item.Snapshot {
@@ -117,8 +130,8 @@ func (d *Driver) describeHolding(ctx context.Context, item *operator.Holding, ma
 	switch {
 	case item.Owner == operator.AnotherCluster:
 		item.Kept = "another cluster made it"
-	case making[ref.Handle]:
-		item.Kept = "it is being made"
+	case needed[item.ID] != "":
+		item.Kept = needed[item.ID]
 	case found.User != "":
 		item.Kept = "it is in use by " + found.User
 	case d.node.CheckUnused(item.ID) != nil:

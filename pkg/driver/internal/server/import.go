@@ -32,7 +32,7 @@ func (d *Driver) importVolume(ctx context.Context, c creation, capacity *csi.Cap
 	id := catalog.VolumeID.Encode(s.Name, c.request.Handle)
 	spec := operation.Spec{Name: "Import", Subject: "source " + c.sourceID, Limit: longLimit, Secrets: valuesOf(c.request.Secrets)}
 	return d.imports.Ask(ctx, progressEvery, jobs.Job[backends.Volume]{
-		Key: id, Store: s.Name, Spec: d.observed(spec),
+		Key: id, Store: s.Name, For: c.request.Name, Spec: d.observed(spec),
 		Work: func(ctx context.Context, progress *jobs.Progress) (volume backends.Volume, err error) {
 			if err := operation.Lock(ctx, id); err != nil {
 				return volume, err

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
+	"slices"
 	"time"
 
 	"github.com/hawser-csi/hawser/internal/base/bounded"
@@ -29,12 +30,24 @@ func (d *Driver) status(ctx context.Context, classes []operator.Class) (operator
 			}
 		}
 	}
+	status.Work = d.work()
+	return status, nil
+}
+
+// work returns the copies, and the other calls that are taking long.
+func (d *Driver) work() (work []operator.Work) {
+	for _, p := range d.imports.Running() {
+		subject := fmt.Sprintf("volume %.200q", p.For)
+		work = append(work, operator.Work{Name: "Copy", Subject: subject, Began: p.Began, Progress: p.String()})
+	}
 	for _, op := range d.runner.Running() {
-		if _, subject := op.About(); subject != "" && time.Since(op.Began) > lengthy {
-			status.Work = append(status.Work, operator.Work{Name: op.Name, Subject: subject, Began: op.Began})
+		_, subject := op.About()
+		shown := slices.ContainsFunc(work, func(w operator.Work) bool { return w.Subject == subject })
+		if subject != "" && !shown && !op.Background && time.Since(op.Began) > lengthy {
+			work = append(work, operator.Work{Name: op.Name, Subject: subject, Began: op.Began})
 		}
 	}
-	return status, nil
+	return work
 }
 
 // examineStores leaves network stores to the controller, so that a scrape of every node does not log in to each.

@@ -10,6 +10,7 @@ flocker:
     encrypted: true, false
     fsType: ""
     iopsLimit: ""
+    keyService: ""
     mkfsOptions: ""
     profile: gold, silver, bronze
     store: ""
@@ -22,6 +23,7 @@ iscsi:
     fsType: ""
     iopsLimit: ""
     iqn: ""
+    keyService: ""
     mkfsOptions: ""
     reservations: true, false
     store: ""
@@ -40,6 +42,7 @@ local:
     encrypted: true, false
     fsType: ""
     iopsLimit: ""
+    keyService: ""
     layout: image, directory
     mkfsOptions: ""
     store: ""
@@ -56,6 +59,7 @@ lvm:
     encrypted: true, false
     fsType: ""
     iopsLimit: ""
+    keyService: ""
     mkfsOptions: ""
     store: ""
     subPath: ""
@@ -72,6 +76,7 @@ nfs:
     encrypted: true, false
     fsType: ""
     iopsLimit: ""
+    keyService: ""
     mkfsOptions: ""
     mountPermissions: ""
     onDelete: delete, retain, archive
@@ -108,6 +113,7 @@ portworx:
     io_throttle_wr_iops: ""
     iopsLimit: ""
     journal: true, false
+    keyService: ""
     labels: ""
     mkfsOptions: ""
     nodes: ""
@@ -142,6 +148,7 @@ rbd:
     imageFeatures: layering, deep-flatten, exclusive-lock, object-map, fast-diff
     imageFormat: "2"
     iopsLimit: ""
+    keyService: ""
     keyring: ""
     mapOptions: alloc_size, cephx_require_signatures, compression_hint, crush_location,
       lock_on_read, lock_timeout, ms_mode, notcp_nodelay, notrim, osd_idle_ttl, osdkeepalive,
@@ -170,6 +177,7 @@ scaleio:
     fsType: ""
     gateway: ""
     iopsLimit: ""
+    keyService: ""
     mkfsOptions: ""
     protectionDomain: ""
     storageMode: ThinProvisioned, ThickProvisioned
@@ -191,6 +199,7 @@ targetd:
     fsType: ""
     iopsLimit: ""
     iqn: ""
+    keyService: ""
     mkfsOptions: ""
     pool: ""
     store: ""

@@ -31,6 +31,7 @@ root = "/opt/node/containerd"
   disable_apparmor = true
   device_ownership_from_security_context = true # so that a pod that is not root can use a raw volume
   stats_collect_period = 600
+  stream_server_port = "10010"
   cni = { bin_dir = "/opt/node/cni", conf_dir = "/etc/node/cni" }
   containerd.runtimes.runc = { runtime_type = "io.containerd.runc.v2", options = { BinaryName = "crun" } }
 END
@@ -71,6 +72,9 @@ boot() {
   modprobe -a overlay veth
   echo 1 | tee /proc/sys/net/ipv6/conf/default/disable_ipv6 >/proc/sys/net/ipv4/ip_forward
   ip route add default via 192.0.2.1
+  # If a ping of kubectl exec is reset after the command has ended, a busy kubelet drops the output that it has not read.
+  nft 'add table ip node; add chain ip node output { type filter hook output priority 0; }
+    add rule ip node output tcp sport 10010 tcp flags rst drop'
   if [ -d /etc/node ]; then vgchange -q -ay lab; else configure; fi
   multipathd
   rpcbind

@@ -38,3 +38,30 @@ func TestRawVolumeHasStatsWhereKubeletAsks(t *testing.T) {
 		}
 	}
 }
+
+// Kubelet keeps one path for a raw volume, that of the pod which it published last, also after that pod has gone.
+func TestRawVolumeGrowsAtThePathOfAPodThatHasGone(t *testing.T) {
+	r := start(t)
+	v, other := r.Volume(t, harness.Claim{Block: true}), r.Volume(t, harness.Claim{Block: true})
+	writer, gone := v.Mount(t, r.Node), v.Publish(t, r.Node, harness.Pod{Name: "gone"})
+	other.Mount(t, r.Node)
+	harness.Must(t, gone.Unpublish(r.once))
+	before, err := r.Node.Machine.Size(writer.Path)
+	harness.Must(t, err)
+	grow := func(staging string) error {
+		_, err := r.Node.NodeExpandVolume(r.once, &csi.NodeExpandVolumeRequest{
+			VolumeId: v.ID, VolumePath: gone.Path, StagingTargetPath: staging,
+			CapacityRange: &csi.CapacityRange{RequiredBytes: 2 * before},
+		})
+		return err
+	}
+	for _, wrong := range []string{"", other.StagingPath(r.Node)} {
+		if err := grow(wrong); status.Code(err) != codes.NotFound {
+			t.Errorf("with the staging path %q got %v, want NotFound", wrong, err)
+		}
+	}
+	harness.Must(t, grow(v.StagingPath(r.Node)))
+	if after, err := r.Node.Machine.Size(writer.Path); err != nil || after != 2*before {
+		t.Errorf("got %d bytes and %v, want %d", after, err, 2*before)
+	}
+}

@@ -172,7 +172,7 @@ func (d nodeServer) NodeExpandVolume(ctx context.Context, req *csi.NodeExpandVol
 	if err != nil {
 		return nil, err
 	}
-	if _, _, err := d.node.Usage(ctx, id, filepath.Clean(req.GetVolumePath())); err != nil {
+	if err := d.findToGrow(ctx, req); err != nil {
 		return nil, err
 	}
 	size, err := expandIfLocal(ctx, s, storage.Handle, req.GetCapacityRange())
@@ -184,6 +184,19 @@ func (d nodeServer) NodeExpandVolume(ctx context.Context, req *csi.NodeExpandVol
 		err = fault.Precondition.Errorf("%w; the volume serves at its old size, and growth is tried again when its pod next starts", err)
 	}
 	return &csi.NodeExpandVolumeResponse{CapacityBytes: size}, err
+}
+
+// findToGrow settles for a raw volume's staging path. Kubelet names the target that it published last, for as long as
+// any pod has the volume, and that target's pod may have gone.
+func (d nodeServer) findToGrow(ctx context.Context, req *csi.NodeExpandVolumeRequest) error {
+	id := req.GetVolumeId()
+	_, _, err := d.node.Usage(ctx, id, filepath.Clean(req.GetVolumePath()))
+	if fault.Of(err) == fault.NotFound {
+		if _, raw, _ := d.node.Usage(ctx, id, filepath.Clean(req.GetStagingTargetPath())); raw {
+			return nil
+		}
+	}
+	return err
 }
 
 // lasting reports whether a sound request for growth met a failure that a retry will not mend.

@@ -20,6 +20,10 @@ const BeatEvery = 10 * time.Second
 
 // Writer makes a stream. It is a tree.Receiver, and its WriteAt also takes a device's blocks, in order.
 type Writer struct {
+	// OnBegin and OnData, if set, are told of the header and of the length of each piece of data.
+	OnBegin func(Header)
+	OnData  func(bytes int64)
+
 	mu  sync.Mutex
 	out *bufio.Writer
 	sum uint32
@@ -55,7 +59,9 @@ func (w *Writer) beat(stop <-chan struct{}) {
 
 // Begin comes first.
 func (w *Writer) Begin(header Header) error {
-	header.Version = Version
+	if header.Version = Version; w.OnBegin != nil {
+		w.OnBegin(header)
+	}
 	return cmp.Or(w.document(headerFrame, header), w.flush())
 }
 
@@ -71,7 +77,9 @@ func (w *Writer) WriteAt(data []byte, offset int64) (n int, err error) {
 		if err := w.frame(dataFrame, binary.BigEndian.AppendUint64(nil, uint64(offset)+uint64(n)), part); err != nil {
 			return n, err
 		}
-		n += len(part)
+		if n += len(part); w.OnData != nil {
+			w.OnData(int64(len(part)))
+		}
 	}
 	return n, nil
 }

@@ -36,11 +36,11 @@ func NewBoard[T any](runner *operation.Runner, atOnce int) *Board[T] {
 
 type job[T any] struct {
 	*Progress
-	cancel  context.CancelFunc
-	unasked *time.Timer
-	done    chan struct{}
-	result  T
-	err     error
+	cancel            context.CancelFunc
+	unasked           *time.Timer
+	done              chan struct{}
+	meanwhile, result T
+	err               error
 }
 
 // Progress is a job's account of itself.
@@ -81,12 +81,33 @@ func (p *Progress) String() string {
 type Job[T any] struct {
 	Key, Store, For string
 	Spec            operation.Spec
-	Work            func(context.Context, *Progress) (T, error)
+	// Meanwhile is the result that goes with ErrPending.
+	Meanwhile T
+	Work      func(context.Context, *Progress) (T, error)
 }
 
-// Ask waits a while for the job's outcome, which it gives once: the next Ask starts the job anew.
-func (b *Board[T]) Ask(ctx context.Context, wait time.Duration, want Job[T]) (none T, err error) {
-	j := b.join(want)
+// Start starts the job, unless there is one under its key.
+func (b *Board[T]) Start(want Job[T]) { b.join(want) }
+
+// Ask is Start and Await.
+func (b *Board[T]) Ask(ctx context.Context, wait time.Duration, want Job[T]) (T, error) {
+	return b.await(ctx, want.Key, b.join(want), wait)
+}
+
+// Await waits a while for the outcome of the job, if there is one. It gives that once, and forgets the job.
+func (b *Board[T]) Await(ctx context.Context, key string, wait time.Duration) (result T, found bool, err error) {
+	b.mu.Lock()
+	j := b.jobs[key]
+	b.mu.Unlock()
+	if j == nil {
+		return result, false, nil
+	}
+	j.unasked.Reset(Patience)
+	result, err = b.await(ctx, key, j, wait)
+	return result, true, err
+}
+
+func (b *Board[T]) await(ctx context.Context, key string, j *job[T], wait time.Duration) (T, error) {
 	if deadline, ok := operation.CallerDeadline(ctx); ok {
 		wait = min(wait, time.Until(deadline)*3/4)
 	}
@@ -97,10 +118,10 @@ func (b *Board[T]) Ask(ctx context.Context, wait time.Duration, want Job[T]) (no
 	}
 	select {
 	case <-j.done:
-		b.forget(want.Key, j)
+		b.forget(key, j)
 		return j.result, j.err
 	default:
-		return none, fault.Busy.Errorf("%v so far; %w", j.Progress, ErrPending)
+		return j.meanwhile, fault.Busy.Errorf("%v so far; %w", j.Progress, ErrPending)
 	}
 }
 
@@ -114,6 +135,7 @@ func (b *Board[T]) join(want Job[T]) *job[T] {
 	ctx, cancel := context.WithCancel(context.Background())
 	progress := &Progress{Store: want.Store, For: want.For, Began: time.Now(), slots: b.slots}
 	j := &job[T]{Progress: progress, cancel: cancel, done: make(chan struct{})}
+	j.meanwhile = want.Meanwhile
 	j.unasked = time.AfterFunc(Patience, func() {
 		cancel()
 		<-j.done
@@ -138,13 +160,6 @@ func (b *Board[T]) forget(key string, j *job[T]) {
 	if j.unasked.Stop(); b.jobs[key] == j {
 		delete(b.jobs, key)
 	}
-}
-
-// Has reports whether there is a job under this key, running or with its outcome unread.
-func (b *Board[T]) Has(key string) bool {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.jobs[key] != nil
 }
 
 // Cancel ends the job, if there is one, and waits until it has undone its work.

@@ -39,7 +39,7 @@ func TestRetriesShareAJobAndGetItsOutcomeOnce(t *testing.T) {
 			time.Sleep(5 * time.Minute)
 			_, err = board.Ask(t.Context(), time.Second, copying("a", &starts, nil))
 		}
-		if !errors.Is(err, failure) || starts != 1 || board.Has("a") {
+		if _, kept, _ := board.Await(t.Context(), "a", 0); !errors.Is(err, failure) || starts != 1 || kept {
 			t.Errorf("got %v after %d starts", err, starts)
 		}
 	})
@@ -56,7 +56,7 @@ func TestJobThatNobodyAsksForEndsAndGivesUpItsTurn(t *testing.T) {
 		if running := board.Running(); len(running) != 1 || !strings.Contains(running["b"].String(), "copied") {
 			t.Errorf("running are %v, want b in its turn", running)
 		}
-		if err := board.Cancel(t.Context(), "b"); err != nil || board.Has("b") {
+		if err := board.Cancel(t.Context(), "b"); err != nil || len(board.Running()) > 0 {
 			t.Errorf("cancelling: %v", err)
 		}
 	})

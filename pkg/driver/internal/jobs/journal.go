@@ -21,8 +21,10 @@ type Journal string
 type Remains struct {
 	Version int    `json:"version"`
 	ID      string `json:"id"`
-	// Volume, if set, is the id of the volume for whose backups a snapshot is kept.
+	// Volume, if set, says that the snapshot is the instant of a backup of that volume, and outlasts a restart.
+	// Kept means that the backup is finished, and the snapshot stays as the base of the next.
 	Volume string `json:"volume,omitempty"`
+	Kept   bool   `json:"kept,omitempty"`
 }
 
 func (j Journal) file(id string) string {
@@ -41,6 +43,12 @@ func (j Journal) Add(r Remains) error {
 
 // Remove comes after the finishing or the removal.
 func (j Journal) Remove(id string) error { return statefile.Remove(j.file(id)) }
+
+// Has reports whether the id has been added.
+func (j Journal) Has(id string) bool {
+	_, err := os.Stat(j.file(id))
+	return err == nil
+}
 
 // All returns what it can read.
 func (j Journal) All() (all []Remains, err error) {

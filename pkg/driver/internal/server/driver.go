@@ -13,6 +13,7 @@ import (
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/params"
 	"github.com/hawser-csi/hawser/pkg/driver/config"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/backups"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/jobs"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/node"
@@ -58,6 +59,8 @@ type Driver struct {
 
 	journal jobs.Journal
 	imports *jobs.Board[backends.Volume]
+	uploads *jobs.Board[backends.Snapshot]
+	backups *backups.Targets
 	// peers is nil unless they are configured.
 	peers *peers.Peers
 }
@@ -87,6 +90,10 @@ func New(options Options) (*Driver, error) {
 	d.attachments = catalog.Attachments{Driver: options.Name, ServiceAccountDir: options.ServiceAccountDir}
 	d.journal = jobs.Journal(filepath.Join(options.StateDir, "jobs"))
 	d.imports = jobs.NewBoard[backends.Volume](&d.runner, importsAtOnce)
+	d.uploads = jobs.NewBoard[backends.Snapshot](&d.runner, backupsAtOnce)
+	if d.backups, err = backups.New(options.Config.Backups, filepath.Join(options.StateDir, "backups")); err != nil {
+		return nil, err
+	}
 	if keys := options.Config.Peers; len(keys) > 0 {
 		if d.peers, err = peers.New(params.New(keys)); err != nil {
 			return nil, fmt.Errorf("peers: %w", err)

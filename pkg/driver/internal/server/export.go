@@ -1,6 +1,7 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"io"
@@ -68,7 +69,8 @@ func (d *Driver) cut(ctx context.Context, s *catalog.Store, request backends.Sna
 }
 
 func export(ctx context.Context, s *catalog.Store, request backends.ExportRequest, to *transfer.Writer) error {
-	if err := operation.Share(ctx, catalog.SnapshotID.Encode(s.Name, request.Handle)); err != nil {
+	id := func(handle string) string { return catalog.SnapshotID.Encode(s.Name, handle) }
+	if err := operation.Share(ctx, id(request.Handle), id(cmp.Or(request.Base, request.Handle))); err != nil {
 		return err
 	}
 	snapshot, err := s.Adapter.(backends.Snapshotter).Snapshot(ctx, request.Ref)

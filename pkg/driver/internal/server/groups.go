@@ -9,6 +9,7 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/backends/params"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 )
@@ -51,7 +52,7 @@ func (d *Driver) planGroup(ctx context.Context, req *csi.CreateVolumeGroupSnapsh
 			return nil, nil, request, recast(err, fault.Invalid, fault.Precondition)
 		}
 	}
-	return s, grouper, request, checkSnapshotClass(s, req.GetParameters())
+	return s, grouper, request, checkSnapshotStore(s, params.New(req.GetParameters()))
 }
 
 func (d groupServer) GetVolumeGroupSnapshot(ctx context.Context, req *csi.GetVolumeGroupSnapshotRequest) (*csi.GetVolumeGroupSnapshotResponse, error) {

@@ -7,6 +7,7 @@ import (
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 
+	"github.com/hawser-csi/hawser/internal/backup"
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/transfer"
 	"github.com/hawser-csi/hawser/pkg/backends"
@@ -86,6 +87,9 @@ func (d *Driver) fill(
 }
 
 func (d *Driver) openSource(ctx context.Context, id string) (io.ReadCloser, error) {
+	if backupID, ok := backup.ParseID(id); ok {
+		return d.backups.Restore(ctx, backupID), nil
+	}
 	e, err := d.findExportable(ctx, id)
 	if d.peers != nil && (fault.Of(err) == fault.Elsewhere || e.store == nil && fault.Of(err) == fault.Precondition) {
 		return d.peers.Pull(ctx, id)

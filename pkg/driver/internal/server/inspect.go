@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/backups"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 	"github.com/hawser-csi/hawser/pkg/mounter"
 )
@@ -20,6 +21,9 @@ func (d *Driver) Inspect(ctx context.Context) []backends.Finding {
 	}
 	if d.someStore(func(s *catalog.Store) bool { return s.Traits.Device }) {
 		findings = append(findings, deviceFindings(d.someStore(func(s *catalog.Store) bool { return s.Traits.Filesystem == mounter.XFS }))...)
+	}
+	if _, err := backups.Program(); err != nil && len(d.backups.Names()) > 0 {
+		findings = append(findings, backends.Finding{Problem: err.Error(), Cure: "make build"})
 	}
 	if d.peers != nil {
 		if err := d.peers.Check(ctx); err != nil {

@@ -100,11 +100,11 @@ func (d controllerServer) ListSnapshots(ctx context.Context, req *csi.ListSnapsh
 // candidateSnapshots asks only the stores that the request's filters can match.
 func (d *Driver) candidateSnapshots(ctx context.Context, req *csi.ListSnapshotsRequest) ([]*csi.Snapshot, error) {
 	if req.GetSnapshotId() != "" {
-		s, _, snapshot, err := d.lookUpSnapshot(ctx, req.GetSnapshotId(), req.GetSecrets())
+		described, err := d.describeByID(ctx, req.GetSnapshotId(), req.GetSecrets())
 		if err != nil {
 			return nil, err
 		}
-		return []*csi.Snapshot{describeSnapshot(s, snapshot)}, nil
+		return []*csi.Snapshot{described}, nil
 	}
 	stores := d.catalog.Stores
 	if req.GetSourceVolumeId() != "" {
@@ -121,7 +121,9 @@ func (d *Driver) candidateSnapshots(ctx context.Context, req *csi.ListSnapshotsR
 		}
 		snapshots, err := lister.Snapshots(ctx, secrets)
 		for _, snapshot := range snapshots {
-			described = append(described, describeSnapshot(s, snapshot))
+			if one := describeSnapshot(s, snapshot); !d.journal.Has(one.GetSnapshotId()) { // which are the driver's own
+				described = append(described, one)
+			}
 		}
 		return described, recast(err, fault.NotFound, fault.Precondition)
 	})

@@ -30,6 +30,7 @@ type metrics struct {
 var (
 	copiesMetric    = gaugeNamed("hawser_copies_in_progress", "Volumes being filled from elsewhere.", "store")
 	remainingMetric = gaugeNamed("hawser_copies_remaining_bytes", "About how much those have yet to get.", "store")
+	backupsMetric   = gaugeNamed("hawser_backups_in_progress", "Backups being uploaded, or waiting for that.")
 	inFlightMetric  = gaugeNamed("hawser_calls_in_flight", "Calls whose work has not ended.")
 	oldestMetric    = gaugeNamed("hawser_oldest_call_age_seconds", "Age of the oldest call in flight.")
 	stagedMetric    = gaugeNamed("hawser_staged_volumes", "Volumes staged on this node.", "store")
@@ -148,6 +149,9 @@ func (m *metrics) collectCalls(_ context.Context, gauge gaugeFunc) error {
 	}
 	gauge(inFlightMetric, count)
 	gauge(oldestMetric, oldest)
+	if len(m.driver.backups.Names()) > 0 {
+		gauge(backupsMetric, float64(len(m.driver.uploads.Running())))
+	}
 	copies, remaining := map[string]float64{}, map[string]float64{}
 	for _, progress := range m.driver.imports.Running() {
 		copies[progress.Store]++

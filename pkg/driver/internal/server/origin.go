@@ -5,6 +5,7 @@ import (
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 
+	"github.com/hawser-csi/hawser/internal/backup"
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
@@ -17,18 +18,18 @@ func (c *creation) planOrigin(source *csi.VolumeContentSource) (err error) {
 		return nil
 	}
 	s := c.class.Store
-	if _, err := catalog.Ability[backends.Snapshotter](s, "restore snapshots or clone volumes"); err != nil {
-		return err
-	}
 	kind, handle := catalog.SnapshotID, &c.request.Origin.Snapshot
 	if c.sourceID = source.GetSnapshot().GetSnapshotId(); c.sourceID == "" {
 		c.sourceID, kind, handle = source.GetVolume().GetVolumeId(), catalog.VolumeID, &c.request.Origin.Volume
 	}
+	_, isBackup := backup.ParseID(source.GetSnapshot().GetSnapshotId())
 	switch store, _, ours := kind.Parse(c.sourceID); {
 	case c.sourceID == "":
 		err = fault.Invalid.Errorf("the content source names neither a snapshot nor a volume")
-	case ours && store != s.Name:
+	case isBackup, ours && store != s.Name:
 		c.planImport()
+	case !catalog.Has[backends.Snapshotter](s):
+		_, err = catalog.Ability[backends.Snapshotter](s, "restore snapshots or clone volumes")
 	default:
 		*handle, err = s.HandleIn(kind, c.sourceID)
 	}

@@ -43,6 +43,7 @@ func (d *Driver) removeRemains(ctx context.Context, remains jobs.Remains, secret
 
 // sweep removes what the last server's copies left, trying again while a store is away. Their callers start them anew.
 func (d *Driver) sweep(ctx context.Context, left []jobs.Remains) {
+	left = slices.DeleteFunc(left, func(remains jobs.Remains) bool { return remains.Volume != "" })
 	for pause := time.Second; len(left) > 0; pause = min(2*pause, time.Hour) {
 		left = slices.DeleteFunc(left, func(remains jobs.Remains) bool {
 			spec := operation.Spec{Name: "Sweep", Subject: remains.ID, Limit: longLimit, Background: true}

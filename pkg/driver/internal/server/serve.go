@@ -85,6 +85,9 @@ func (d *Driver) Serve(ctx context.Context, endpoints Endpoints) error {
 		})
 	}
 	group.Go(func() error { d.sweep(ctx, left); return nil })
+	if len(d.backups.Names()) > 0 && d.options.Mode != ModeNode {
+		group.Go(func() error { d.maintainBackups(ctx); return nil })
+	}
 	if d.peers != nil && d.options.Mode != ModeController {
 		group.Go(func() error { return d.peers.Serve(ctx, forPeers{d}) })
 	}
@@ -157,6 +160,7 @@ func (d *Driver) newServer() *grpc.Server {
 func (d *Driver) drain(server *grpc.Server) {
 	klog.InfoS("Stopping")
 	d.imports.Stop()
+	d.uploads.Stop()
 	stopped := make(chan struct{})
 	go func() {
 		defer close(stopped)

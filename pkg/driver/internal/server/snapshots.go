@@ -7,6 +7,7 @@ import (
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/hawser-csi/hawser/internal/backup"
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/params"
@@ -16,12 +17,16 @@ import (
 const takeSnapshots = "take snapshots"
 
 func (d controllerServer) CreateSnapshot(ctx context.Context, req *csi.CreateSnapshotRequest) (*csi.CreateSnapshotResponse, error) {
-	s, request, err := d.planSnapshot(ctx, req)
+	plan, err := d.planSnapshot(ctx, req)
 	if err != nil {
 		return nil, err
 	}
-	snapshot, err := d.takeSnapshot(ctx, s, request)
-	return &csi.CreateSnapshotResponse{Snapshot: describeSnapshot(s, snapshot)}, err
+	if plan.backupTo != "" {
+		described, err := d.createBackup(ctx, req, plan)
+		return &csi.CreateSnapshotResponse{Snapshot: described}, err
+	}
+	snapshot, err := d.takeSnapshot(ctx, plan.store, plan.request)
+	return &csi.CreateSnapshotResponse{Snapshot: describeSnapshot(plan.store, snapshot)}, err
 }
 
 func (d *Driver) takeSnapshot(
@@ -40,26 +45,41 @@ func (d *Driver) takeSnapshot(
 	return snapshot, nil
 }
 
-func (d *Driver) planSnapshot(
-	ctx context.Context, req *csi.CreateSnapshotRequest,
-) (s *catalog.Store, request backends.SnapshotRequest, err error) {
+// snapshotPlan is a CreateSnapshot request that has been checked.
+type snapshotPlan struct {
+	store    *catalog.Store
+	request  backends.SnapshotRequest
+	backupTo string
+}
+
+func (d *Driver) planSnapshot(ctx context.Context, req *csi.CreateSnapshotRequest) (plan snapshotPlan, err error) {
 	if err := require(given("name", req.GetName()), given("source volume id", req.GetSourceVolumeId())); err != nil {
-		return nil, request, err
+		return plan, err
 	}
-	if s, request.Ref, err = d.catalog.ResolveRef(ctx, catalog.VolumeID, req.GetSourceVolumeId(), req.GetSecrets()); err != nil {
-		return nil, request, err
+	s, volume, err := d.catalog.ResolveRef(ctx, catalog.VolumeID, req.GetSourceVolumeId(), req.GetSecrets())
+	if err != nil {
+		return plan, err
+	}
+	p := params.New(req.GetParameters())
+	plan = snapshotPlan{store: s, backupTo: strings.ToLower(p.String("backupTo", ""))}
+	if plan.backupTo != "" {
+		if _, err := catalog.Ability[backends.Exporter](s, giveContents); err != nil {
+			return plan, err
+		} else if err := d.backups.Check(plan.backupTo); err != nil {
+			p.Fail("backupTo", "%v", err)
+		}
 	}
 	snapshotter, err := catalog.Ability[backends.Snapshotter](s, takeSnapshots)
 	if err != nil {
-		return nil, request, err
+		return plan, err
 	}
-	request.Volume, request.Handle = request.Handle, snapshotter.SnapshotHandle(req.GetName())
-	return s, request, checkSnapshotClass(s, req.GetParameters())
+	plan.request = backends.SnapshotRequest{Ref: volume, Volume: volume.Handle}
+	plan.request.Handle = snapshotter.SnapshotHandle(req.GetName())
+	return plan, checkSnapshotStore(s, p)
 }
 
-// checkSnapshotClass accepts only a store that is the source's: snapshots have no settings.
-func checkSnapshotClass(s *catalog.Store, parameters map[string]string) error {
-	p := params.New(parameters)
+// checkSnapshotStore accepts only a store that is the source's.
+func checkSnapshotStore(s *catalog.Store, p *params.Set) error {
 	if name := p.String("store", s.Name); !strings.EqualFold(name, s.Name) {
 		p.Fail("store", "%q is not the source's store; leave it out", name)
 	}
@@ -67,6 +87,9 @@ func checkSnapshotClass(s *catalog.Store, parameters map[string]string) error {
 }
 
 func (d controllerServer) DeleteSnapshot(ctx context.Context, req *csi.DeleteSnapshotRequest) (*csi.DeleteSnapshotResponse, error) {
+	if id, ok := backup.ParseID(req.GetSnapshotId()); ok {
+		return &csi.DeleteSnapshotResponse{}, d.deleteBackup(ctx, id, req.GetSecrets())
+	}
 	s, ref, err := d.resolveAndLock(ctx, catalog.SnapshotID, req.GetSnapshotId(), req.GetSecrets())
 	if err != nil {
 		return &csi.DeleteSnapshotResponse{}, fault.NotFound.Ignore(err)
@@ -84,11 +107,20 @@ func (d controllerServer) DeleteSnapshot(ctx context.Context, req *csi.DeleteSna
 }
 
 func (d controllerServer) GetSnapshot(ctx context.Context, req *csi.GetSnapshotRequest) (*csi.GetSnapshotResponse, error) {
-	s, _, snapshot, err := d.lookUpSnapshot(ctx, req.GetSnapshotId(), req.GetSecrets())
+	described, err := d.describeByID(ctx, req.GetSnapshotId(), req.GetSecrets())
+	return &csi.GetSnapshotResponse{Snapshot: described}, err
+}
+
+func (d *Driver) describeByID(ctx context.Context, id string, secrets map[string]string) (*csi.Snapshot, error) {
+	if backupID, ok := backup.ParseID(id); ok {
+		found, err := d.backups.Find(ctx, backupID)
+		return describeBackup(found), err
+	}
+	s, _, snapshot, err := d.lookUpSnapshot(ctx, id, secrets)
 	if err != nil {
 		return nil, err
 	}
-	return &csi.GetSnapshotResponse{Snapshot: describeSnapshot(s, snapshot)}, nil
+	return describeSnapshot(s, snapshot), nil
 }
 
 func (d *Driver) lookUpSnapshot(ctx context.Context, id string, secrets map[string]string) (s *catalog.Store, ref backends.Ref, snapshot backends.Snapshot, err error) {

@@ -25,7 +25,10 @@ func (d controllerServer) DeleteVolume(ctx context.Context, req *csi.DeleteVolum
 	if err := d.node.CheckUnused(req.GetVolumeId()); err != nil {
 		return nil, err
 	}
-	return &csi.DeleteVolumeResponse{}, fault.NotFound.Ignore(provisioner.Delete(ctx, ref))
+	if err := fault.NotFound.Ignore(provisioner.Delete(ctx, ref)); err != nil {
+		return nil, err
+	}
+	return &csi.DeleteVolumeResponse{}, d.dropKeptCuts(ctx, req.GetVolumeId(), req.GetSecrets())
 }
 
 // lookUpVolume returns a volume. A store that only serves existing volumes cannot tell, and is taken at the id's word.

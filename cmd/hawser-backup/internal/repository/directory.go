@@ -1,0 +1,153 @@
+package repository
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/kopia/kopia/repo/blob"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/statefile"
+	"github.com/hawser-csi/hawser/internal/linux/tree"
+)
+
+// directory is kopia's filesystem storage without shards. kopia's own never syncs what it writes.
+type directory struct {
+	blob.DefaultProviderImplementation
+	top, path string
+	now       func() time.Time
+}
+
+const (
+	blobSuffix = ".f"
+	// shardsFile tells stock kopia that every blob is in the one directory.
+	shardsFile, noShards = ".shards", `{"default":[],"maxNonShardedLength":20}`
+	draftPrefix          = ".draft-"
+)
+
+func openDirectory(top, dir string, now func() time.Time) (blob.Storage, error) {
+	if _, err := os.Stat(top); err != nil {
+		return nil, fault.Precondition.Errorf("its path cannot be used; make the directory, or mount its disk: %w", err)
+	}
+	return directory{top: top, path: filepath.Join(top, dir), now: now}, nil
+}
+
+func (d directory) file(id blob.ID) string { return filepath.Join(d.path, string(id)+blobSuffix) }
+
+func (d directory) ConnectionInfo() blob.ConnectionInfo { return blob.ConnectionInfo{} }
+func (d directory) DisplayName() string                 { return d.path }
+
+func missing(err error) error {
+	if errors.Is(err, os.ErrNotExist) {
+		return blob.ErrBlobNotFound
+	}
+	return err
+}
+
+func (d directory) GetBlob(_ context.Context, id blob.ID, offset, length int64, to blob.OutputBuffer) error {
+	to.Reset()
+	file, err := os.Open(d.file(id))
+	if err != nil {
+		return missing(err)
+	}
+	defer file.Close()
+	if length < 0 {
+		_, err = io.Copy(to, file)
+	} else if _, err = io.CopyN(to, io.NewSectionReader(file, offset, length), length); errors.Is(err, io.EOF) {
+		return blob.ErrInvalidRange
+	}
+	return err
+}
+
+func (d directory) GetMetadata(_ context.Context, id blob.ID) (blob.Metadata, error) {
+	info, err := os.Stat(d.file(id))
+	if err != nil {
+		return blob.Metadata{}, missing(err)
+	}
+	return blob.Metadata{BlobID: id, Length: info.Size(), Timestamp: info.ModTime()}, nil
+}
+
+func (d directory) ListBlobs(ctx context.Context, prefix blob.ID, visit func(blob.Metadata) error) error {
+	entries, err := os.ReadDir(d.path)
+	if err != nil {
+		return tree.IgnoreMissing(err)
+	}
+	for _, entry := range entries {
+		id, isBlob := strings.CutSuffix(entry.Name(), blobSuffix)
+		if !isBlob || !strings.HasPrefix(id, string(prefix)) {
+			continue
+		}
+		found, err := d.GetMetadata(ctx, blob.ID(id))
+		if err == nil {
+			err = visit(found)
+		}
+		if err != nil && !errors.Is(err, blob.ErrBlobNotFound) {
+			return err
+		}
+	}
+	return nil
+}
+
+func (d directory) DeleteBlob(_ context.Context, id blob.ID) error {
+	return statefile.Remove(d.file(id))
+}
+
+func (d directory) PutBlob(_ context.Context, id blob.ID, data blob.Bytes, options blob.PutOptions) error {
+	if _, err := os.Stat(filepath.Join(d.path, shardsFile)); err != nil {
+		if err := d.create(); err != nil {
+			return err
+		}
+	}
+	modified := cmp.Or(options.SetModTime, d.now())
+	if options.GetModTime != nil {
+		*options.GetModTime = modified
+	}
+	return d.write(d.file(id), data, modified)
+}
+
+func (d directory) create() error {
+	if err := os.MkdirAll(d.path, 0o700); err != nil {
+		return err
+	}
+	return cmp.Or(syncDir(d.top), syncDir(filepath.Dir(d.path)), d.write(filepath.Join(d.path, shardsFile), text(noShards), d.now()))
+}
+
+func (d directory) write(name string, data blob.Bytes, modified time.Time) error {
+	draft, err := os.CreateTemp(d.path, draftPrefix)
+	if err != nil {
+		return err
+	}
+	_, err = data.WriteTo(draft)
+	if err = cmp.Or(err, os.Chtimes(draft.Name(), modified, modified), draft.Sync(), draft.Close()); err == nil {
+		err = os.Rename(draft.Name(), name)
+	}
+	if err != nil {
+		return errors.Join(err, os.Remove(draft.Name()))
+	}
+	return syncDir(d.path)
+}
+
+func syncDir(path string) error {
+	dir, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	return errors.Join(dir.Sync(), dir.Close())
+}
+
+// removeDrafts removes what writers that were killed before this time have left.
+func removeDrafts(dir string, before time.Time) error {
+	entries, err := os.ReadDir(dir)
+	for _, entry := range entries {
+		if info, _ := entry.Info(); info != nil && strings.HasPrefix(entry.Name(), draftPrefix) && info.ModTime().Before(before) {
+			err = errors.Join(err, statefile.Remove(filepath.Join(dir, entry.Name())))
+		}
+	}
+	return tree.IgnoreMissing(err)
+}

@@ -1,0 +1,102 @@
+package repository
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/kopia/kopia/repo"
+	"github.com/kopia/kopia/repo/blob"
+	"github.com/kopia/kopia/repo/maintenance"
+	"github.com/kopia/kopia/snapshot/snapshotmaintenance"
+
+	"github.com/hawser-csi/hawser/internal/base/statefile"
+)
+
+// kopia's lock on maintenance is a local file, and S3 has none. So servers bid for a repository in the catalog.
+// A server maintains it only if its bid is from an earlier round, and is the first by name of those that are alive.
+const (
+	// bidSettles outlasts the time between one server's look at the catalog and its bid.
+	bidSettles = 10 * time.Minute
+	// bidLasts is far more than the time between rounds and the length of one.
+	bidLasts = 48 * time.Hour
+)
+
+// Maintain frees the space of deleted backups, in the repositories that fall to this server. kopia's safety margins
+// make that take several days.
+func (t *Target) Maintain(ctx context.Context) error {
+	me, err := t.identity()
+	if err != nil {
+		return err
+	}
+	c, err := t.catalog(ctx)
+	if err != nil {
+		return err
+	}
+	var mine []string
+	for _, repository := range c.repositories {
+		won, failure := t.bid(ctx, c, repository, me)
+		if err = errors.Join(err, failure); won && failure == nil {
+			mine = append(mine, repository)
+		}
+	}
+	for _, repository := range mine {
+		if failure := t.maintain(ctx, repository); failure != nil {
+			err = errors.Join(err, fmt.Errorf("%s: %w", dirOf(repository), failure))
+		}
+	}
+	return err
+}
+
+func (t *Target) identity() (string, error) {
+	file := filepath.Join(t.dir, "maintainer.json")
+	saved := struct {
+		Version int    `json:"version"`
+		Name    string `json:"name"`
+	}{1, strings.ToLower(rand.Text())}
+	err := statefile.Load(file, saved.Version, &saved)
+	if errors.Is(err, os.ErrNotExist) {
+		err = statefile.Save(file, saved)
+	}
+	return saved.Name, err
+}
+
+func (t *Target) bid(ctx context.Context, c catalog, repository, me string) (won bool, err error) {
+	own := blob.ID(repository + "-" + me)
+	var first blob.Metadata
+	for _, bid := range c.bids[repository] {
+		if t.now().Sub(bid.Timestamp) < bidLasts && (first.BlobID == "" || bid.BlobID < first.BlobID) {
+			first = bid
+		}
+	}
+	settled := t.now().Sub(first.Timestamp) > bidSettles
+	if first.BlobID == "" || first.BlobID == own && settled {
+		err = c.PutBlob(ctx, own, catalogEntry, blob.PutOptions{})
+	}
+	for _, bid := range c.bids[repository] {
+		lost, dead := bid.BlobID == own && first.BlobID != "" && first.BlobID != own, t.now().Sub(bid.Timestamp) > 2*bidLasts
+		if lost || dead && bid.BlobID != own {
+			err = errors.Join(err, c.DeleteBlob(ctx, bid.BlobID))
+		}
+	}
+	return first.BlobID == own && settled, err
+}
+
+func (t *Target) maintain(ctx context.Context, repository string) error {
+	if t.Path != "" {
+		if err := removeDrafts(filepath.Join(t.Path, dirOf(repository)), t.now().Add(-24*time.Hour)); err != nil {
+			return err
+		}
+	}
+	return t.within(ctx, repository, readWrite, func(in repo.DirectRepository) error {
+		return repo.DirectWriteSession(ctx, in, repo.WriteSessionOptions{}, func(ctx context.Context, w repo.DirectRepositoryWriter) error {
+			const ownerIsSettled = true
+			return snapshotmaintenance.Run(ctx, w, maintenance.ModeAuto, ownerIsSettled, maintenance.SafetyFull)
+		})
+	})
+}

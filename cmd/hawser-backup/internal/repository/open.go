@@ -1,0 +1,173 @@
+package repository
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/kopia/kopia/repo"
+	"github.com/kopia/kopia/repo/blob"
+	"github.com/kopia/kopia/repo/blob/readonly"
+	"github.com/kopia/kopia/repo/format"
+
+	"github.com/hawser-csi/hawser/internal/backup"
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/statefile"
+)
+
+const catalogDir = "catalog"
+
+func dirOf(repository string) string { return "volumes/" + repository }
+
+// kopia opens only a storage that a config file names. This type of storage is the one in the context,
+// so that no key is written to a file.
+const storageType = "hawser"
+
+type storageKey struct{}
+
+func init() {
+	blob.AddSupportedStorage(storageType, struct{}{}, func(ctx context.Context, _ *struct{}, _ bool) (blob.Storage, error) {
+		return ctx.Value(storageKey{}).(blob.Storage), nil
+	})
+}
+
+type access bool
+
+const readOnly, readWrite access = true, false
+
+// The user and the host of every snapshot and session.
+const client = "hawser"
+
+func (t *Target) configFile(mode access) (string, error) {
+	file := filepath.Join(t.dir, fmt.Sprintf("kopia-readonly-%t.json", mode))
+	if _, err := os.Stat(file); err == nil {
+		return file, nil
+	}
+	return file, statefile.Save(file, repo.LocalConfig{
+		Storage:       &blob.ConnectionInfo{Type: storageType, Config: struct{}{}},
+		ClientOptions: repo.ClientOptions{Hostname: client, Username: client, ReadOnly: bool(mode)},
+	})
+}
+
+// within runs work in a repository. One that the target does not have is a fault.NotFound.
+func (t *Target) within(ctx context.Context, repository string, mode access, work func(repo.DirectRepository) error) error {
+	storage, err := t.storage(ctx, dirOf(repository))
+	if err != nil {
+		return err
+	}
+	if _, err := storage.GetMetadata(ctx, format.KopiaRepositoryBlobID); errors.Is(err, blob.ErrBlobNotFound) {
+		return t.absent(ctx, repository)
+	} else if err != nil {
+		return err
+	}
+	if mode == readOnly {
+		storage = readonly.NewWrapper(&readAhead{Storage: storage})
+	}
+	file, err := t.configFile(mode)
+	if err != nil {
+		return err
+	}
+	options := &repo.Options{TimeNowFunc: t.now, DisableRepositoryLog: true, DoNotWaitForUpgrade: true}
+	opened, err := repo.Open(context.WithValue(ctx, storageKey{}, storage), file, t.secrets[passphraseKey], options)
+	if errors.Is(err, repo.ErrInvalidPassword) {
+		return fault.Denied.Errorf("the passphrase does not open the backups in %s; put the one that made them in the Secret",
+			t.Where())
+	} else if err == nil {
+		defer opened.Close(ctx)
+		err = work(opened.(repo.DirectRepository))
+	}
+	if err != nil && fault.Of(err) == "" { // the storage and the stream give their own failures a kind
+		return t.damaged(repository, err)
+	}
+	return err
+}
+
+func (t *Target) damaged(repository string, cause error) error {
+	return fault.Precondition.Errorf("%s in %s is damaged; use another backup, or put its files back: %w",
+		dirOf(repository), t.Where(), cause)
+}
+
+// absent tells a repository that never was from a target that is not the right one.
+func (t *Target) absent(ctx context.Context, repository string) error {
+	switch c, err := t.catalog(ctx); {
+	case err != nil:
+		return err
+	case len(c.repositories) == 0:
+		return fault.Precondition.Errorf("%s holds no backups at all; check its bucket and prefix, or mount its disk", t.Where())
+	case slices.Contains(c.repositories, repository):
+		return t.damaged(repository, errors.New("it has no "+format.KopiaRepositoryBlobID))
+	}
+	return fault.NotFound.Errorf("%s holds no backup of this volume", t.Where())
+}
+
+type catalog struct {
+	blob.Storage
+	repositories []string
+	bids         map[string][]blob.Metadata
+}
+
+func (t *Target) catalog(ctx context.Context) (c catalog, err error) {
+	if c.Storage, err = t.storage(ctx, catalogDir); err != nil {
+		return c, err
+	}
+	c.bids = map[string][]blob.Metadata{}
+	err = c.ListBlobs(ctx, "", func(entry blob.Metadata) error {
+		if repository, _, isBid := strings.Cut(string(entry.BlobID), "-"); isBid {
+			c.bids[repository] = append(c.bids[repository], entry)
+		} else if backup.IsDigest(repository) {
+			c.repositories = append(c.repositories, repository)
+		}
+		return nil
+	})
+	return c, err
+}
+
+// catalogEntry is what each blob of the catalog holds.
+const catalogEntry = text(`{"version":1}`)
+
+// Prepare makes the repository if need be, and returns its backups.
+func (t *Target) Prepare(ctx context.Context, repository string) ([]backup.Backup, error) {
+	c, err := t.catalog(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if slices.Contains(c.repositories, repository) {
+		return t.list(ctx, repository)
+	}
+	// A mistyped passphrase would otherwise go unnoticed until this volume's restore.
+	if len(c.repositories) > 0 {
+		if _, err := t.list(ctx, c.repositories[0]); errors.Is(err, fault.Denied) {
+			return nil, err
+		}
+	}
+	var found []backup.Backup
+	if err = t.initialize(ctx, repository); errors.Is(err, repo.ErrAlreadyInitialized) {
+		found, err = t.list(ctx, repository)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return found, c.PutBlob(ctx, blob.ID(repository), catalogEntry, blob.PutOptions{})
+}
+
+func (t *Target) initialize(ctx context.Context, repository string) error {
+	storage, err := t.storage(ctx, dirOf(repository))
+	if err != nil {
+		return err
+	}
+	blobs, err := blob.ListAllBlobs(ctx, storage, "")
+	if len(blobs) == 1 && blobs[0].BlobID == format.KopiaBlobCfgBlobID { // the last try was killed
+		err = storage.DeleteBlob(ctx, format.KopiaBlobCfgBlobID)
+	}
+	if err != nil {
+		return err
+	}
+	return repo.Initialize(ctx, storage, &repo.NewRepositoryOptions{
+		BlockFormat:  format.ContentFormat{Hash: "BLAKE3-256-128"},
+		ObjectFormat: format.ObjectFormat{Splitter: "FIXED-1M"},
+	}, t.secrets[passphraseKey])
+}

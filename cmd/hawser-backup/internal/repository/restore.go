@@ -1,0 +1,149 @@
+package repository
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"sync"
+
+	"github.com/kopia/kopia/repo"
+	"github.com/kopia/kopia/repo/content"
+	"github.com/kopia/kopia/repo/object"
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"github.com/hawser-csi/hawser/internal/backup"
+	"github.com/hawser-csi/hawser/internal/linux/tree"
+	"github.com/hawser-csi/hawser/internal/transfer"
+)
+
+// readsAhead is how many chunks are fetched or waiting at once.
+const readsAhead = 16
+
+// Restore reads a backup back. kopia authenticates each chunk as it decrypts it.
+func (t *Target) Restore(ctx context.Context, id backup.ID, to *transfer.Writer) error {
+	return t.within(ctx, id.Repository, readOnly, func(in repo.DirectRepository) error {
+		r, err := t.record(ctx, in, id.Name)
+		if err != nil {
+			return err
+		} else if err := to.Begin(r.Header); err != nil {
+			return err
+		}
+		group, ctx := errgroup.WithContext(ctx)
+		d := download{ctx, in, to, r.Zeros, make(chan func() error, readsAhead)}
+		group.Go(func() error {
+			defer close(d.steps)
+			if r.Files {
+				return d.tree(r.Root)
+			}
+			return d.object(r.Root, 0, r.Header.Size)
+		})
+		group.Go(func() error {
+			for step := range d.steps {
+				if err := step(); err != nil {
+					return err
+				}
+			}
+			return nil
+		})
+		return group.Wait()
+	})
+}
+
+// download fetches chunks in parallel, and queues the steps that pass them on in order.
+type download struct {
+	ctx   context.Context
+	from  repo.DirectRepository
+	to    tree.Receiver
+	zeros []object.ID
+	steps chan func() error
+}
+
+func (d download) queue(step func() error) error {
+	select {
+	case d.steps <- step:
+		return nil
+	case <-d.ctx.Done():
+		return d.ctx.Err()
+	}
+}
+
+// reader is what the package object needs of a repository.
+type reader struct {
+	content.Reader
+}
+
+func (reader) PrefetchContents(context.Context, []content.ID, string) []content.ID { return nil }
+
+func (d download) object(id object.ID, offset, size int64) error {
+	index, isList := id.IndexObjectID()
+	switch {
+	case size == 0 || slices.Contains(d.zeros, id):
+		return nil
+	case !isList:
+		return d.chunk(id, offset, size)
+	}
+	parts, err := object.LoadIndexObject(d.ctx, reader{d.from.ContentReader()}, index)
+	for _, part := range parts {
+		if size -= part.Length; err == nil {
+			err = d.object(part.Object, offset+part.Start, part.Length)
+		}
+	}
+	if err == nil && size != 0 {
+		return fmt.Errorf("the parts of %v do not make its size", id)
+	}
+	return err
+}
+
+func (d download) chunk(id object.ID, offset, size int64) error {
+	contentID, _, _ := id.ContentID()
+	fetch := sync.OnceValues(func() ([]byte, error) { return d.from.ContentReader().GetContent(d.ctx, contentID) })
+	go func() { _, _ = fetch() }()
+	return d.queue(func() error {
+		data, err := fetch()
+		if err != nil {
+			return err
+		} else if int64(len(data)) != size {
+			return fmt.Errorf("%v has %d bytes and not %d", id, len(data), size)
+		}
+		return tree.Runs(data, offset, func(offset int64, data []byte) error {
+			_, err := d.to.WriteAt(data, offset)
+			return err
+		})
+	})
+}
+
+func (d download) tree(id object.ID) error {
+	index, err := d.from.OpenObject(d.ctx, id)
+	if err != nil {
+		return err
+	}
+	defer index.Close()
+	for lines := json.NewDecoder(index); err == nil; {
+		var l line
+		if err = lines.Decode(&l); errors.Is(err, io.EOF) && lines.InputOffset()+1 == index.Length() {
+			return nil
+		} else if err == nil {
+			err = d.line(l)
+		}
+	}
+	return err
+}
+
+func (d download) line(l line) error {
+	e := l.Entry
+	if e == nil {
+		return d.queue(d.to.Leave)
+	}
+	err := d.queue(func() error { return d.to.Enter(*e) })
+	if err == nil && e.Type() == unix.S_IFREG && !e.Again {
+		err = d.object(l.Data, 0, e.Size)
+	}
+	if err != nil || e.Type() == unix.S_IFDIR {
+		return err
+	}
+	return d.queue(d.to.Leave)
+}

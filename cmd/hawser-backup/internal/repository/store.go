@@ -1,0 +1,145 @@
+package repository
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"slices"
+	"time"
+
+	"github.com/kopia/kopia/fs"
+	"github.com/kopia/kopia/repo"
+	"github.com/kopia/kopia/repo/object"
+	"github.com/kopia/kopia/snapshot"
+	"github.com/kopia/kopia/snapshot/snapshotfs"
+
+	"github.com/hawser-csi/hawser/internal/backup"
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/transfer"
+)
+
+// What stock kopia shows in a snapshot: an image, or else files and their index.
+const imageName, filesName, indexName = "volume.img", "files", "hawser-index.jsonl"
+
+// Store makes a backup of the stream. It exists only once all of it is durable.
+func (t *Target) Store(ctx context.Context, request backup.Request, stream io.Reader) error {
+	from, err := transfer.NewReader(stream)
+	if err != nil {
+		return err
+	}
+	return t.within(ctx, request.ID.Repository, readWrite, func(in repo.DirectRepository) error {
+		return repo.WriteSession(ctx, in, repo.WriteSessionOptions{}, func(ctx context.Context, w repo.RepositoryWriter) error {
+			u := newUploader(ctx, w)
+			defer u.failed(nil)
+			go u.checkpoint(t.checkpointEvery)
+			return t.store(u, request, from)
+		})
+	})
+}
+
+// checkpoint indexes what has been written, so that a second try need not send it again.
+func (u *uploader) checkpoint(every time.Duration) {
+	for tick := time.Tick(every); ; {
+		select {
+		case <-u.ctx.Done():
+			return
+		case <-tick:
+			u.start(func() (object.ID, error) { return object.EmptyID, u.to.Flush(u.ctx) })
+		}
+	}
+}
+
+func (t *Target) store(u *uploader, request backup.Request, from *transfer.Reader) (err error) {
+	r := record{Version: recordVersion, Backup: request.Backup, Header: from.Header}
+	r.Files, r.Header.Changes = from.Files, false
+	var base record
+	if from.Changes {
+		if base, err = t.base(u, request.Base, from.Size); err != nil {
+			return err
+		}
+		r.Header.Bytes = base.Header.Bytes
+	}
+	var root snapshotfs.DirManifestBuilder
+	taken := fs.UTCTimestampFromTime(r.Created)
+	if from.Files {
+		r.Root, err = u.storeTree(from, &root)
+	} else {
+		r.Root, err = u.storeImage(from, base.Root)
+		root.AddEntry(privateFile(imageName, r.Root, from.Size, taken))
+	}
+	if err != nil {
+		return err
+	}
+	if r.Zeros, err = u.knownZeros(base.Zeros); err != nil {
+		return err
+	}
+	top := &snapshot.DirEntry{Name: "volume", Type: snapshot.EntryTypeDirectory, Permissions: 0o700, ModTime: taken}
+	if err := u.writeDirectory(top, &root); err != nil {
+		return err
+	}
+	if err := u.to.Flush(u.ctx); err != nil {
+		return err
+	}
+	if from.Changes { // whose objects are safe from collection only while it lasts
+		if err := u.to.Refresh(u.ctx); err != nil {
+			return err
+		} else if _, err := t.base(u, request.Base, from.Size); err != nil {
+			return err
+		}
+	}
+	return t.save(u, request.ID, r, top)
+}
+
+func (t *Target) base(u *uploader, name string, size int64) (record, error) {
+	base, err := t.record(u.ctx, u.to, name)
+	if errors.Is(err, fault.NotFound) || err == nil && (base.Files || base.Header.Size != size) {
+		return base, fault.Busy.Errorf("the backup that it builds on has gone; it will be made in full")
+	}
+	return base, err
+}
+
+func (u *uploader) storeImage(from *transfer.Reader, base object.ID) (object.ID, error) {
+	image := u.newFile(from.Size, base)
+	if err := from.Blocks(image); err != nil {
+		return object.EmptyID, err
+	}
+	return image.write()()
+}
+
+func (u *uploader) knownZeros(ids []object.ID) ([]object.ID, error) {
+	for _, zero := range u.zeros {
+		if id, err := zero(); err != nil {
+			return nil, err
+		} else if !slices.Contains(ids, id) {
+			ids = append(ids, id)
+		}
+	}
+	return ids, nil
+}
+
+func privateFile(name string, id object.ID, size int64, modified fs.UTCTimestamp) *snapshot.DirEntry {
+	return &snapshot.DirEntry{
+		Name: name, Type: snapshot.EntryTypeFile, Permissions: 0o600, FileSize: size, ModTime: modified, ObjectID: id,
+	}
+}
+
+func (u *uploader) writeDirectory(dir *snapshot.DirEntry, entries *snapshotfs.DirManifestBuilder) (err error) {
+	manifest := entries.Build(dir.ModTime, "")
+	dir.DirSummary, dir.FileSize = manifest.Summary, manifest.Summary.TotalFileSize
+	dir.ObjectID, err = snapshotfs.WriteDirManifest(u.ctx, u.to, dir.Name, manifest, compressor)
+	return err
+}
+
+func (t *Target) save(u *uploader, id backup.ID, r record, top *snapshot.DirEntry) error {
+	description, err := json.Marshal(r)
+	if err != nil {
+		return err
+	}
+	_, err = snapshot.SaveSnapshot(u.ctx, u.to, &snapshot.Manifest{
+		Source:    snapshot.SourceInfo{Host: client, UserName: client, Path: "/volume"},
+		StartTime: top.ModTime, EndTime: fs.UTCTimestampFromTime(t.now()), RootEntry: top,
+		Description: string(description), Tags: map[string]string{nameTag: id.Name}, Pins: []string{pin},
+	})
+	return err
+}

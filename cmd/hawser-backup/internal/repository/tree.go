@@ -1,0 +1,192 @@
+package repository
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/url"
+	"os"
+	"time"
+	"unicode/utf8"
+
+	"github.com/kopia/kopia/fs"
+	"github.com/kopia/kopia/repo/object"
+	"github.com/kopia/kopia/snapshot"
+	"github.com/kopia/kopia/snapshot/snapshotfs"
+	"golang.org/x/sys/unix"
+
+	"github.com/hawser-csi/hawser/internal/linux/tree"
+	"github.com/hawser-csi/hawser/internal/transfer"
+)
+
+// line is one of a tree's index, which has all that kopia's directories have no place for.
+// One with no Entry leaves a directory.
+type line struct {
+	Entry *tree.Entry `json:"entry,omitempty"`
+	Data  object.ID   `json:"data,omitzero"`
+}
+
+// maxDepth is as deep as kopia's own directories go, since it walks them by recursion. Deeper files are listed there.
+const maxDepth = 128
+
+// treeUpload is a tree.Receiver. Its files' objects are written in parallel, and a second goroutine lists them in order.
+type treeUpload struct {
+	*uploader
+	// entry is open, and is not a directory.
+	entry *tree.Entry
+	file  *file
+	steps chan func(*lister) error
+}
+
+func (u *uploader) storeTree(from *transfer.Reader, root *snapshotfs.DirManifestBuilder) (object.ID, error) {
+	var length counter
+	// Cuts that follow the contents keep the rest of the index when a part of it changes.
+	index, err := u.put(object.WriterOptions{Splitter: "DYNAMIC-256K-BUZHASH"}, func(w io.Writer) error {
+		out := bufio.NewWriter(io.MultiWriter(w, &length))
+		l := &lister{uploader: u, index: json.NewEncoder(out), open: []listing{{entries: root}}, linked: map[int]snapshot.DirEntry{}}
+		t, listed := &treeUpload{uploader: u, steps: make(chan func(*lister) error, 256)}, make(chan struct{})
+		go func() {
+			defer close(listed)
+			for step := range t.steps {
+				if u.ctx.Err() != nil {
+					continue
+				} else if err := step(l); err != nil {
+					u.failed(err)
+				}
+			}
+		}()
+		err := from.Tree(t)
+		close(t.steps)
+		<-listed
+		return cmp.Or(context.Cause(u.ctx), err, out.Flush())
+	})
+	root.AddEntry(privateFile(indexName, index, int64(length), 0))
+	return index, err
+}
+
+type counter int64
+
+func (c *counter) Write(data []byte) (int, error) {
+	*c += counter(len(data))
+	return len(data), nil
+}
+
+func (t *treeUpload) Enter(e tree.Entry) error {
+	switch {
+	case t.entry != nil:
+		return tree.ErrMalformed
+	case e.Type() == unix.S_IFDIR:
+		t.steps <- func(l *lister) error { return l.enter(&e) }
+		return context.Cause(t.ctx)
+	case e.Type() == unix.S_IFREG && !e.Again:
+		t.file = t.newFile(e.Size, object.EmptyID)
+	}
+	t.entry = &e
+	return context.Cause(t.ctx)
+}
+
+func (t *treeUpload) WriteAt(data []byte, offset int64) (int, error) {
+	if t.file == nil {
+		return 0, tree.ErrMalformed
+	}
+	return t.file.WriteAt(data, offset)
+}
+
+func (t *treeUpload) Leave() error {
+	e, data := t.entry, known(object.EmptyID, nil)
+	switch {
+	case e == nil:
+		t.steps <- (*lister).leave
+		return nil
+	case t.file != nil:
+		data = t.file.write()
+	case e.Type() == unix.S_IFLNK && !e.Again:
+		data = t.chunk(e.Target)
+	}
+	t.entry, t.file = nil, nil
+	t.steps <- func(l *lister) error { return l.add(e, data) }
+	return nil
+}
+
+// lister writes the index, and the directories through which kopia sees the files and keeps their objects.
+type lister struct {
+	*uploader
+	index *json.Encoder
+	// open are the directories that the tree is in, but for the last deep of them.
+	open      []listing
+	deep      int
+	flattened int
+	linked    map[int]snapshot.DirEntry
+}
+
+type listing struct {
+	dir     *snapshot.DirEntry
+	entries *snapshotfs.DirManifestBuilder
+}
+
+func (l *lister) describe(e *tree.Entry, kind snapshot.EntryType) *snapshot.DirEntry {
+	name := cmp.Or(string(e.Name), filesName)
+	if !utf8.ValidString(name) {
+		name = url.PathEscape(name)
+	}
+	if l.deep > 0 {
+		l.flattened++
+		name = fmt.Sprintf("%d-%.50s", l.flattened, name)
+	}
+	mode := os.FileMode(e.Mode) & os.ModePerm
+	for bit, flag := range map[uint32]os.FileMode{unix.S_ISUID: os.ModeSetuid, unix.S_ISGID: os.ModeSetgid, unix.S_ISVTX: os.ModeSticky} {
+		if e.Mode&bit != 0 {
+			mode |= flag
+		}
+	}
+	return &snapshot.DirEntry{
+		Name: name, Type: kind, Permissions: snapshot.Permissions(mode), UserID: e.UID, GroupID: e.GID,
+		FileSize: e.Size + int64(len(e.Target)), ModTime: fs.UTCTimestampFromTime(time.Unix(e.Modified[0], e.Modified[1])),
+	}
+}
+
+func (l *lister) enter(e *tree.Entry) error {
+	if len(l.open) > maxDepth {
+		l.deep++
+	} else {
+		l.open = append(l.open, listing{l.describe(e, snapshot.EntryTypeDirectory), &snapshotfs.DirManifestBuilder{}})
+	}
+	return l.index.Encode(line{Entry: e})
+}
+
+func (l *lister) leave() error {
+	if l.deep > 0 {
+		l.deep--
+		return l.index.Encode(line{})
+	}
+	last := l.open[len(l.open)-1]
+	l.open = l.open[:len(l.open)-1]
+	if err := l.writeDirectory(last.dir, last.entries); err != nil {
+		return err
+	}
+	l.open[len(l.open)-1].entries.AddEntry(last.dir)
+	return l.index.Encode(line{})
+}
+
+func (l *lister) add(e *tree.Entry, data future) error {
+	id, err := data()
+	if err != nil {
+		return err
+	}
+	listed := l.describe(e, snapshot.EntryTypeFile)
+	if listed.ObjectID = id; e.Type() == unix.S_IFLNK {
+		listed.Type = snapshot.EntryTypeSymlink
+	}
+	if e.Again {
+		listed.ObjectID, listed.FileSize = l.linked[e.Link].ObjectID, l.linked[e.Link].FileSize
+	} else if e.Link != 0 {
+		l.linked[e.Link] = *listed
+	}
+	if listed.ObjectID != object.EmptyID { // kopia has no special files
+		l.open[len(l.open)-1].entries.AddEntry(listed)
+	}
+	return l.index.Encode(line{e, id})
+}

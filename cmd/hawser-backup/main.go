@@ -1,0 +1,79 @@
+// Command hawser-backup keeps Hawser's backups in kopia repositories. The driver runs it for each piece of work,
+// so that only then does the library take memory. People run it to list and verify backups.
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"runtime/debug"
+
+	"github.com/spf13/cobra"
+
+	"github.com/hawser-csi/hawser/cmd/hawser-backup/internal/repository"
+	"github.com/hawser-csi/hawser/internal/backup"
+	"github.com/hawser-csi/hawser/internal/base/version"
+	"github.com/hawser-csi/hawser/internal/transfer"
+)
+
+// memoryGoal has the collector keep the program within what the chart allows for it.
+const memoryGoal = 150 << 20
+
+func main() {
+	debug.SetMemoryLimit(memoryGoal)
+	root := &cobra.Command{
+		Use: "hawser-backup", Short: "List and verify Hawser's backups", Version: version.String(), SilenceUsage: true,
+		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
+	}
+	root.AddCommand(listCommand(), verifyCommand(), &cobra.Command{
+		Use: "work REQUEST", Hidden: true, Args: cobra.ExactArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error { return work(cmd.Context(), args[0]) },
+	})
+	if root.Execute() != nil {
+		os.Exit(1)
+	}
+}
+
+// work answers the driver. A failure of the work is part of the answer.
+func work(ctx context.Context, argument string) error {
+	var request backup.Request
+	if err := json.Unmarshal([]byte(argument), &request); err != nil {
+		return err
+	}
+	target, err := repository.Reach(request.Target, request.Dir)
+	if request.Verb == backup.Restore {
+		_ = transfer.Write(os.Stdout, func(to *transfer.Writer) error {
+			if err != nil {
+				return err
+			}
+			return target.Restore(ctx, request.ID, to)
+		})
+		return nil
+	}
+	var reply backup.Reply
+	if err == nil {
+		reply.Backups, err = answer(ctx, target, request)
+	}
+	if err != nil {
+		reply.Failure = new(transfer.FailureOf(err))
+	}
+	return json.NewEncoder(os.Stdout).Encode(reply)
+}
+
+func answer(ctx context.Context, target *repository.Target, request backup.Request) ([]backup.Backup, error) {
+	switch request.Verb {
+	case backup.Prepare:
+		return target.Prepare(ctx, request.ID.Repository)
+	case backup.Find:
+		found, err := target.Find(ctx, request.ID)
+		return []backup.Backup{found}, err
+	case backup.Store:
+		return nil, target.Store(ctx, request, os.Stdin)
+	case backup.Delete:
+		return nil, target.Delete(ctx, request.ID)
+	case backup.Maintain:
+		return nil, target.Maintain(ctx)
+	}
+	return nil, fmt.Errorf("hawser-backup cannot %q; install the release that hawser is of", request.Verb)
+}

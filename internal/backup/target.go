@@ -1,0 +1,96 @@
+package backup
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"net/url"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/hawser-csi/hawser/pkg/backends/params"
+	"github.com/hawser-csi/hawser/pkg/driver/config"
+)
+
+// Target is a place for backups: a directory if it has a Path, and otherwise a bucket.
+type Target struct {
+	Name, SecretDir string
+	Path            string
+
+	// Host may have a port. Prefix is empty or ends in a slash.
+	Host, Bucket, Prefix, Region string
+	PlainHTTP, SkipVerify        bool
+}
+
+// Targets reads the config's section backups.
+func Targets(section map[string]config.Store) (map[string]Target, error) {
+	targets := map[string]Target{}
+	var errs []error
+	for _, name := range slices.Sorted(maps.Keys(section)) {
+		keys := params.New(section[name])
+		targets[name] = readTarget(name, keys)
+		if err := keys.Err(); err != nil {
+			errs = append(errs, fmt.Errorf("backup target %q: %w", name, err))
+		}
+	}
+	return targets, errors.Join(errs...)
+}
+
+var (
+	bucketName = regexp.MustCompile(`^[A-Za-z0-9][\w.-]{1,61}[A-Za-z0-9]$`)
+	prefixPart = regexp.MustCompile(`^[\w-][\w.=-]*$`)
+)
+
+func readTarget(name string, keys *params.Set) Target {
+	absolute := func(key, wanted string) string {
+		path := keys.Required(key, wanted)
+		if path != "" && !filepath.IsAbs(path) {
+			keys.Fail(key, "%q is not an absolute path", path)
+		}
+		return filepath.Clean(path)
+	}
+	t := Target{Name: name, SecretDir: absolute("secretDir", "the directory with the passphrase")}
+	if keys.Has("path") {
+		t.Path = absolute("path", "")
+		return t
+	}
+	t.readEndpoint(keys)
+	t.Bucket, t.Region = keys.Required("bucket", "the name of the S3 bucket"), keys.String("region", "")
+	t.SkipVerify = keys.Bool("insecureSkipVerify", false)
+	if t.Bucket != "" && !bucketName.MatchString(t.Bucket) {
+		keys.Fail("bucket", "%q is not a bucket's name; put a path within it in prefix", t.Bucket)
+	}
+	for part := range strings.FieldsFuncSeq(keys.String("prefix", ""), func(r rune) bool { return r == '/' }) {
+		if t.Prefix += part + "/"; !prefixPart.MatchString(part) {
+			keys.Fail("prefix", "%q must be letters, digits and . _ = -, and not start with a dot", part)
+		}
+	}
+	return t
+}
+
+func (t *Target) readEndpoint(keys *params.Set) {
+	text := keys.Required("endpoint", "the S3 server, such as https://s3.example; or give a directory as path")
+	if text == "" {
+		return
+	}
+	if !strings.Contains(text, "://") {
+		text = "https://" + text
+	}
+	parsed, err := url.Parse(text)
+	if err != nil || parsed.Scheme != "https" && parsed.Scheme != "http" || parsed.Host == "" ||
+		strings.Trim(parsed.RequestURI(), "/") != "" || parsed.User != nil {
+		keys.Fail("endpoint", "it must be https://HOST or http://HOST, with no path or password")
+		return
+	}
+	t.Host, t.PlainHTTP = parsed.Host, parsed.Scheme == "http"
+}
+
+// Where names the target in messages.
+func (t Target) Where() string {
+	if t.Path != "" {
+		return t.Path
+	}
+	return t.Host + "/" + t.Bucket + "/" + t.Prefix
+}

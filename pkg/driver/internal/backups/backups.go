@@ -1,0 +1,166 @@
+// Package backups runs hawser-backup, a few at a time.
+package backups
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/hawser-csi/hawser/internal/backup"
+	"github.com/hawser-csi/hawser/internal/base/command"
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/flight"
+	"github.com/hawser-csi/hawser/internal/transfer"
+	"github.com/hawser-csi/hawser/pkg/driver/config"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
+)
+
+const (
+	program = "hawser-backup"
+	// quickLimit is for what moves no data, of which quickAtOnce run together.
+	quickLimit  = 4 * time.Minute
+	quickAtOnce = 2
+	longLimit   = 24 * time.Hour
+)
+
+// Targets are those of one config.
+type Targets struct {
+	byName map[string]backup.Target
+	dir    string
+	quick  flight.Slots
+}
+
+// New checks the targets' keys. The child keeps its own files in dir.
+func New(section map[string]config.Store, dir string) (*Targets, error) {
+	targets, err := backup.Targets(section)
+	return &Targets{targets, dir, flight.NewSlots(quickAtOnce, program)}, err
+}
+
+// Names are sorted.
+func (t *Targets) Names() []string { return slices.Sorted(maps.Keys(t.byName)) }
+
+// Check fails unless the target is configured.
+func (t *Targets) Check(name string) error {
+	if _, ok := t.byName[name]; !ok {
+		return fault.Precondition.Errorf("the backup target %q is not configured (configured targets: %s)",
+			name, cmp.Or(strings.Join(t.Names(), ", "), "none"))
+	}
+	return nil
+}
+
+// Program returns the path of the child, which lies beside this executable.
+func Program() (string, error) {
+	self, err := os.Executable()
+	path := filepath.Join(filepath.Dir(self), program)
+	if _, missing := os.Stat(path); err != nil || missing != nil {
+		return "", fault.Precondition.Errorf("backups need %s beside hawser; install both: %w", program, cmp.Or(err, missing))
+	}
+	return path, nil
+}
+
+func (t *Targets) run(ctx context.Context, request backup.Request, cmd command.Command) (out []byte, err error) {
+	if err := t.Check(request.ID.Target); err != nil {
+		return nil, err
+	}
+	request.Target, request.Dir = t.byName[request.ID.Target], t.dir
+	_, _ = catalog.ReadSecret(ctx, request.Target.SecretDir) // to hide it; the child says what is wrong with it
+	argument, err := json.Marshal(request)
+	if err != nil {
+		return nil, err
+	}
+	if cmd.Name, err = Program(); err != nil {
+		return nil, err
+	}
+	cmd.Args = []string{"work", string(argument)}
+	if out, err = cmd.Run(ctx); err != nil && fault.Of(err) == "" {
+		err = fault.Unavailable.Errorf("%w", err)
+	}
+	return out, err
+}
+
+func (t *Targets) ask(ctx context.Context, request backup.Request, cmd command.Command) ([]backup.Backup, error) {
+	var reply backup.Reply
+	out, err := t.run(ctx, request, cmd)
+	if err != nil {
+		return nil, err
+	} else if err := json.Unmarshal(out, &reply); err != nil {
+		return nil, fmt.Errorf("reading the reply of %s: %w", program, err)
+	} else if reply.Failure != nil {
+		return nil, fmt.Errorf("backup target %q: %w", request.ID.Target, reply.Failure.Err())
+	}
+	return reply.Backups, nil
+}
+
+func (t *Targets) askQuickly(ctx context.Context, verb backup.Verb, id backup.ID) (found []backup.Backup, err error) {
+	err = t.quick.Do(ctx, func() (err error) {
+		found, err = t.ask(ctx, backup.Request{Verb: verb, ID: id}, command.Command{Limit: quickLimit})
+		return err
+	})
+	return found, err
+}
+
+// Prepare readies the target for a backup, and returns those that it has of the same volume.
+func (t *Targets) Prepare(ctx context.Context, id backup.ID) ([]backup.Backup, error) {
+	return t.askQuickly(ctx, backup.Prepare, id)
+}
+
+// Find returns a backup that is whole.
+func (t *Targets) Find(ctx context.Context, id backup.ID) (backup.Backup, error) {
+	found, err := t.askQuickly(ctx, backup.Find, id)
+	if err != nil {
+		return backup.Backup{}, err
+	}
+	return found[0], nil
+}
+
+// Delete removes a backup, if it exists.
+func (t *Targets) Delete(ctx context.Context, id backup.ID) error {
+	_, err := t.askQuickly(ctx, backup.Delete, id)
+	return fault.NotFound.Ignore(err)
+}
+
+// Store makes a backup of what send writes, which is changes if there is a base.
+func (t *Targets) Store(
+	ctx context.Context, id backup.ID, described backup.Backup, base string, send func(context.Context, *transfer.Writer) error,
+) error {
+	input, output, err := os.Pipe()
+	if err != nil {
+		return err
+	}
+	sending, stop := context.WithCancel(ctx)
+	var sent sync.WaitGroup
+	sent.Go(func() {
+		defer output.Close()
+		_ = transfer.Write(output, func(to *transfer.Writer) error { return send(sending, to) }) // the child passes it on
+	})
+	request := backup.Request{Verb: backup.Store, ID: id, Backup: described, Base: base}
+	_, err = t.ask(ctx, request, command.Command{Input: input, Limit: longLimit})
+	stop()
+	err = errors.Join(err, input.Close())
+	sent.Wait()
+	return err
+}
+
+// Restore returns a backup's contents as a stream of package transfer.
+func (t *Targets) Restore(ctx context.Context, id backup.ID) io.ReadCloser {
+	return transfer.Pipe(ctx, func(ctx context.Context, out io.Writer) error {
+		_, err := t.run(ctx, backup.Request{Verb: backup.Restore, ID: id}, command.Command{Output: out, Limit: longLimit})
+		return err
+	})
+}
+
+// Maintain frees the space of deleted backups.
+func (t *Targets) Maintain(ctx context.Context, target string) error {
+	_, err := t.ask(ctx, backup.Request{Verb: backup.Maintain, ID: backup.ID{Target: target}}, command.Command{Limit: longLimit})
+	return err
+}

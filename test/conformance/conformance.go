@@ -32,6 +32,8 @@ const (
 	ChangedBlocks
 	// NamesOnly means that the store has no room to note a volume's claim or cluster.
 	NamesOnly
+	// Portable means that snapshots can go to another store or to a backup, and come back.
+	Portable
 	// Encryption needs nodes whose kernel has dm-crypt.
 	Encryption
 )
@@ -74,6 +76,8 @@ var checks = []check{
 	{"Copies", Snapshots, anyForm, copiesHoldTheirInstant},
 	{"CopiesOutliveSources", Snapshots, anyForm, copiesOutliveSources},
 	{"DeleteInAnyOrder", Snapshots, anyForm, deletesInAnyOrder},
+	{"OtherStore", Portable, anyForm, leavesItsStoreAndReturns},
+	{"Backups", Portable, anyForm, backupsOutliveTheirVolumeAndEachOther},
 	{"DeleteInUse", GuardsDelete, anyForm, refusesDeleteInUse},
 	{"SecondNode", OneWriter, anyForm, refusesSecondNode},
 	{"ReadWriteMany", MultiNode, sharable, nodesShareWrites},

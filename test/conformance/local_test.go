@@ -12,7 +12,7 @@ import (
 func TestMain(m *testing.M) { harness.Main(m) }
 
 const (
-	anyLayout   = conformance.Snapshots | conformance.Growth | conformance.GuardsDelete
+	anyLayout   = conformance.Snapshots | conformance.Growth | conformance.GuardsDelete | conformance.Portable
 	imageLayout = anyLayout | conformance.RawBlock | conformance.OwnFilesystem | conformance.Groups | conformance.ChangedBlocks
 )
 

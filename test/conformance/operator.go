@@ -10,7 +10,6 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
-	"sigs.k8s.io/yaml"
 
 	"github.com/hawser-csi/hawser/test/harness"
 	"github.com/hawser-csi/hawser/test/harness/machine"
@@ -178,23 +177,8 @@ func configWithSecretDir(t *testing.T, d *harness.Driver, server *harness.Server
 	if len(d.Setup.Secrets) == 0 {
 		return server.ConfigFile
 	}
-	node, dir := server.Machine, filepath.Join(server.Dir, "secrets")
-	harness.Must(t, node.MkdirAll(dir))
-	for key, value := range d.Setup.Secrets {
-		harness.Must(t, node.WriteFile(filepath.Join(dir, key), []byte(value), 0o600))
-	}
-	var config struct {
-		Cluster string                    `json:"cluster,omitempty"`
-		Stores  map[string]map[string]any `json:"stores"`
-	}
-	harness.Must(t, yaml.UnmarshalStrict([]byte(server.Config), &config))
-	for _, keys := range config.Stores {
-		if keys["secretDir"] == nil {
-			keys["secretDir"] = dir
-		}
-	}
-	text, err := yaml.Marshal(config)
-	harness.Must(t, err)
-	harness.Must(t, node.WriteFile(dir+".yaml", text, 0o600))
-	return dir + ".yaml"
+	config, file := parseConfig(t, server), filepath.Join(server.Dir, "secrets.yaml")
+	config.addSecretDirs(t, server, d.Setup.Secrets)
+	harness.Must(t, server.Machine.WriteFile(file, []byte(config.String()), 0o600))
+	return file
 }

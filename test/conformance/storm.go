@@ -54,6 +54,9 @@ func (r rig) storm(t *testing.T, weather Weather) {
 	} else {
 		s.driver = s.start(t)
 	}
+	if s.portable = r.has(Portable) && !weather.TwoControllers; s.portable {
+		r.addPlaces(t, s.driver)
+	}
 	s.power, s.cutPower = context.WithCancel(t.Context())
 
 	ctx, abort := context.WithCancel(t.Context())
@@ -80,6 +83,8 @@ type storm struct {
 	rig
 	t      *testing.T
 	driver *harness.Driver
+	// portable means that users also make backups, and take volumes through the spare store.
+	portable bool
 	// progress tells whoever listens that a call has succeeded.
 	progress chan struct{}
 	over     atomic.Bool

@@ -286,6 +286,8 @@ func (u *user) keep(ctx context.Context, model contents) error {
 	name, take, dropLast := harness.NewName("snapshot"), u.takeSnapshot, u.dropKept
 	if u.has(Groups) && u.chance(30) {
 		take = u.takeGroup
+	} else if u.portable && u.chance(25) {
+		take = func(ctx context.Context, name string) error { return u.backUp(ctx, name, backupTarget) }
 	}
 	u.kept, u.keptContents = harness.Claim{Block: u.volume.Block, Size: u.volume.Capacity}, model
 	if err := u.call(ctx, "snapshot", func(ctx context.Context) error { return take(ctx, name) }); err != nil ||
@@ -295,8 +297,10 @@ func (u *user) keep(ctx context.Context, model contents) error {
 	return u.call(ctx, "delete snapshot", dropLast)
 }
 
-func (u *user) takeSnapshot(ctx context.Context, name string) error {
-	taken, err := u.volume.Snapshot(ctx, name)
+func (u *user) takeSnapshot(ctx context.Context, name string) error { return u.backUp(ctx, name, "") }
+
+func (u *user) backUp(ctx context.Context, name, target string) error {
+	taken, err := u.volume.BackUp(ctx, name, target)
 	u.kept.FromSnapshot = taken.GetSnapshotId()
 	u.dropKept = func(ctx context.Context) error { return u.driver.DeleteSnapshot(ctx, taken.GetSnapshotId()) }
 	return err
@@ -315,10 +319,18 @@ func (u *user) replaceWithClone(ctx context.Context) error {
 	if !u.has(Snapshots) {
 		return nil
 	}
-	source := u.volume
-	if err := u.create(ctx, harness.Claim{FromVolume: source.ID, Block: source.Block, Size: source.Capacity},
-		u.contents); err != nil {
-		return err
+	claims := []harness.Claim{{}}
+	if u.portable && u.chance(40) {
+		claims = []harness.Claim{u.inSpare(u.driver, harness.Claim{}), {}}
 	}
-	return u.call(ctx, "delete", source.Delete)
+	for _, claim := range claims {
+		source := u.volume
+		claim.FromVolume, claim.Block, claim.Size = source.ID, source.Block, source.Capacity
+		if err := u.create(ctx, claim, u.contents); err != nil {
+			return err
+		} else if err := u.call(ctx, "delete", source.Delete); err != nil {
+			return err
+		}
+	}
+	return nil
 }

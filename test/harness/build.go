@@ -37,6 +37,17 @@ var binary = sync.OnceValues(func() (string, error) {
 	return path, Build("./cmd/hawser", path)
 })
 
+// BackupBinary returns the path of hawser-backup, which it builds beside Binary once in a run.
+func BackupBinary(t testing.TB) string {
+	t.Helper()
+	if os.Getenv(BinaryVariable) == "" {
+		Must(t, buildBackupBinary())
+	}
+	return Binary(t) + "-backup"
+}
+
+var buildBackupBinary = sync.OnceValue(func() error { return Build("./cmd/hawser-backup", filepath.Join(scratch, "hawser-backup")) })
+
 // Build builds a program of the module, with the race detector if the tests have it.
 func Build(pkg, output string) error {
 	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {

@@ -177,13 +177,19 @@ func (d *Driver) finish(t testing.TB) {
 		}
 	}
 	d.undoAll(t)
-	if d.Setup.Leftovers != nil {
-		wantNone(t, "left on the backend", d.Setup.Leftovers)
-	}
+	d.WantNoLeftovers(t)
 	for _, s := range d.Servers() {
 		s.Stop(t)
 	}
 	d.findSecrets(t)
+}
+
+// WantNoLeftovers fails the test if the backend holds anything.
+func (d *Driver) WantNoLeftovers(t testing.TB) {
+	t.Helper()
+	if d.Setup.Leftovers != nil {
+		wantNone(t, "left on the backend", d.Setup.Leftovers)
+	}
 }
 
 func (d *Driver) showLogs(t testing.TB) {

@@ -30,7 +30,7 @@ type Claim struct {
 	Mode       csi.VolumeCapability_AccessMode_Mode
 	FsType     string
 	MountFlags []string
-	// Parameters are added to the Setup's. Secrets, unless nil, replace the Setup's.
+	// Parameters are added to the Setup's, or taken from them if empty. Secrets, unless nil, replace the Setup's.
 	Parameters, Secrets map[string]string
 	// FromSnapshot or FromVolume is the id of what to copy.
 	FromSnapshot, FromVolume string
@@ -68,6 +68,7 @@ func merge(base, extra map[string]string) map[string]string {
 	merged := map[string]string{}
 	maps.Copy(merged, base)
 	maps.Copy(merged, extra)
+	maps.DeleteFunc(merged, func(key, value string) bool { return value == "" && base[key] != "" })
 	return merged
 }
 
@@ -143,8 +144,21 @@ func (v *Volume) Expand(ctx context.Context, size int64) (onNode bool, err error
 
 // Snapshot calls CreateSnapshot until the snapshot is ready. An empty name stands for a new one.
 func (v *Volume) Snapshot(ctx context.Context, name string) (*csi.Snapshot, error) {
-	d := v.driver
+	return v.BackUp(ctx, name, "")
+}
+
+// SnapshotRequest asks for a snapshot, which is a backup if a target is given.
+func (v *Volume) SnapshotRequest(name, target string) *csi.CreateSnapshotRequest {
 	request := &csi.CreateSnapshotRequest{Name: cmp.Or(name, NewName("snapshot")), SourceVolumeId: v.ID, Secrets: v.Secrets}
+	if target != "" {
+		request.Parameters = map[string]string{"backupTo": target}
+	}
+	return request
+}
+
+// BackUp is Snapshot to a backup target.
+func (v *Volume) BackUp(ctx context.Context, name, target string) (*csi.Snapshot, error) {
+	d, request := v.driver, v.SnapshotRequest(name, target)
 	reply, err := Retry(ctx, untilReady(d.Controller.CreateSnapshot, func(r *csi.CreateSnapshotResponse) bool {
 		return r.GetSnapshot().GetReadyToUse()
 	}), request)

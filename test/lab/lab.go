@@ -77,7 +77,7 @@ func prepare(scratch string, programs []string) error {
 	if peer := os.Getenv(PeerVariable); peer != "" && err == nil {
 		_, err = script("cp", peer, filepath.Join(bin, "peer"))
 	}
-	for _, program := range append(programs, "./test/lab/agent") {
+	for _, program := range append(programs, "./test/lab/agent", "./cmd/hawser-backup") {
 		err = errors.Join(err, harness.BuildStatic(program, filepath.Join(bin, filepath.Base(program))))
 	}
 	return errors.Join(err, harness.BuildReleased(filepath.Join(bin, "released")), os.Setenv(imagesVariable, images))

@@ -24,12 +24,12 @@ var imageInGuest = conformance.Backend{
 		}
 	},
 	Features: conformance.RawBlock | conformance.OwnFilesystem | conformance.Snapshots | conformance.Growth |
-		conformance.GuardsDelete | conformance.Groups | conformance.ChangedBlocks | conformance.Encryption,
+		conformance.GuardsDelete | conformance.Groups | conformance.ChangedBlocks | conformance.Encryption | conformance.Portable,
 }
 
 func TestLocalImageGrowsMounted(t *testing.T) {
 	plain := imageInGuest
-	plain.Features, plain.Only = plain.Features&^conformance.Encryption, []string{"Growth"}
+	plain.Features, plain.Only = plain.Features&^conformance.Encryption|conformance.Portable, []string{"Growth"}
 	conformance.Run(t, plain)
 }
 

@@ -48,7 +48,7 @@ func setup(t *testing.T) harness.Setup {
 var backend = conformance.Backend{
 	New: setup,
 	Features: conformance.RawBlock | conformance.OwnFilesystem | conformance.Snapshots | conformance.Growth |
-		conformance.GuardsDelete | conformance.Groups | conformance.Encryption,
+		conformance.GuardsDelete | conformance.Groups | conformance.Encryption | conformance.Portable,
 }
 
 func TestConformance(t *testing.T) { conformance.Run(t, backend) }

@@ -14,7 +14,7 @@ import (
 func backend(version string) conformance.Backend {
 	return conformance.Backend{
 		New:      func(t *testing.T) harness.Setup { return newExport(t).setup(t, version) },
-		Features: conformance.Snapshots | conformance.Growth | conformance.MultiNode,
+		Features: conformance.Snapshots | conformance.Growth | conformance.MultiNode | conformance.Portable,
 	}
 }
 

@@ -84,7 +84,7 @@ func backend(t *testing.T, guests ...int) conformance.Backend {
 		New: func(t *testing.T) harness.Setup { return p.setup(t, guests...) },
 		Features: conformance.RawBlock | conformance.OwnFilesystem | conformance.Snapshots | conformance.Growth |
 			conformance.GuardsDelete | conformance.OneWriter | conformance.MultiNode | conformance.ChangedBlocks |
-			conformance.Encryption,
+			conformance.Encryption | conformance.Portable,
 		TrackedBlock: 4 * harness.MiB, // an object
 	}
 }

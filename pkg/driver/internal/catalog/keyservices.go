@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/secretdir"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/params"
 	"github.com/hawser-csi/hawser/pkg/driver/config"
@@ -36,7 +37,7 @@ func (c *Catalog) openKeyServices(configured map[string]config.Store) error {
 
 func secretsIn(dir string) func(context.Context) (backends.Secrets, error) {
 	return func(ctx context.Context) (backends.Secrets, error) {
-		secrets, err := readSecretDir(dir)
+		secrets, err := secretdir.Read(dir)
 		operation.Conceal(ctx, slices.Collect(maps.Values(secrets))...)
 		if err != nil {
 			return nil, fault.Precondition.Errorf("its secretDir cannot be read; mount the Secret there: %w", err)

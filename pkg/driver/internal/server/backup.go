@@ -78,7 +78,7 @@ func (d *Driver) createBackup(ctx context.Context, req *csi.CreateSnapshotReques
 	}
 	spec := operation.Spec{Name: "Backup", Limit: longLimit, Secrets: valuesOf(u.cut.Secrets)}
 	d.uploads.Start(jobs.Job[backends.Snapshot]{
-		Key: u.String(), Store: s.Name, Spec: d.observed(spec), Meanwhile: taken,
+		Key: u.String(), Store: s.Name, For: u.volumeID(), Spec: d.observed(spec), Meanwhile: taken,
 		Work: func(ctx context.Context, progress *jobs.Progress) (backends.Snapshot, error) {
 			if prepareErr != nil {
 				return taken, prepareErr

@@ -40,6 +40,10 @@ func (d *Driver) work() (work []operator.Work) {
 		subject := fmt.Sprintf("volume %.200q", p.For)
 		work = append(work, operator.Work{Name: "Copy", Subject: subject, Began: p.Began, Progress: p.String()})
 	}
+	for _, p := range d.uploads.Running() {
+		subject := fmt.Sprintf("volume %.200q", p.For)
+		work = append(work, operator.Work{Name: "Backup", Subject: subject, Began: p.Began, Progress: p.String()})
+	}
 	for _, op := range d.runner.Running() {
 		_, subject := op.About()
 		shown := slices.ContainsFunc(work, func(w operator.Work) bool { return w.Subject == subject })

@@ -1,0 +1,131 @@
+package conformance
+
+import (
+	"maps"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	"sigs.k8s.io/yaml"
+
+	"github.com/hawser-csi/hawser/test/harness"
+)
+
+// The names of the local store and of the backup target that a Portable backend is given.
+const spareStore, backupTarget = "spare", "vault"
+
+// addPlaces restarts the controller with places for data to go, on its own machine.
+func (r rig) addPlaces(t *testing.T, d *harness.Driver) {
+	t.Helper()
+	harness.BackupBinary(t)
+	server := d.Controller
+	config := parseConfig(t, server)
+	if len(config.Stores) == 0 {
+		config.Stores = map[string]keys{"local": {"backend": "local", "path": filepath.Join(server.StateDir, "local")}}
+	}
+	d.Setup.Parameters = with(d.Setup.Parameters, "store", slices.Collect(maps.Keys(config.Stores))[0])
+	config.addSecretDirs(t, server, d.Setup.Secrets) // a copy's source gets no secrets from the request
+	spare, target := filepath.Join(server.Dir, spareStore), filepath.Join(server.Dir, backupTarget)
+	harness.Must(t, server.Machine.MkdirAll(target))
+	config.Stores[spareStore] = keys{"backend": "local", "path": spare}
+	config.Backups = map[string]keys{backupTarget: {
+		"path": target, "secretDir": writeSecret(t, server, "vault-secret", map[string]string{"passphrase": passphrase}),
+	}}
+	server.Config = config.String()
+	server.Restart(t)
+	onBackend := d.Setup.Leftovers
+	d.Setup.Leftovers = func() ([]string, error) {
+		left, err := server.Machine.Glob(spare + "/.hawser/*/*")
+		if len(left) > 0 || err != nil || onBackend == nil {
+			return left, err
+		}
+		return onBackend()
+	}
+}
+
+// inSpare turns a claim into one for the spare store.
+func (r rig) inSpare(d *harness.Driver, claim harness.Claim) harness.Claim {
+	claim.Parameters = map[string]string{}
+	for key := range d.Setup.Parameters {
+		if key != "encrypted" {
+			claim.Parameters[key] = ""
+		}
+	}
+	if claim.Parameters["store"] = spareStore; !r.has(OwnFilesystem) {
+		claim.Parameters["layout"] = "directory"
+	}
+	return claim
+}
+
+func leavesItsStoreAndReturns(t *testing.T, r rig) {
+	d := r.start(t)
+	r.addPlaces(t, d)
+	source := r.mount(t, d, "then")
+	r.claim.FromSnapshot = snapshot(t, source.Volume)
+	source.Write(t, "now")
+	away := d.Volume(t, r.inSpare(d, r.claim))
+	r.claim.FromSnapshot, r.claim.Size = "", 2*d.Setup.Size
+	back := r.clone(t, d, away).Mount(t, d.Node)
+	back.Want(t, "then")
+	r.wantSize(t, back, r.claim.Size)
+}
+
+func backupsOutliveTheirVolumeAndEachOther(t *testing.T, r rig) {
+	d := r.start(t)
+	r.addPlaces(t, d)
+	source := r.mount(t, d, "first")
+	const rest = 3*harness.MiB + 5000 // which the second backup can take from the first
+	harness.Must(t, d.Node.Machine.WriteAt(source.DataPath(), rest, harness.Pattern("rest", 9000)))
+	first, err := source.Volume.BackUp(t.Context(), "", backupTarget)
+	harness.Must(t, err)
+	source.Write(t, "second")
+	second, err := source.Volume.BackUp(t.Context(), "", backupTarget)
+	harness.Must(t, err)
+	source.Write(t, "third")
+	source.Unmount(t)
+	harness.Must(t, source.Volume.Delete(t.Context()))
+	d.WantNoLeftovers(t)
+
+	harness.Must(t, d.DeleteSnapshot(t.Context(), first.GetSnapshotId()))
+	restored := r.restore(t, d, second.GetSnapshotId()).Mount(t, d.Node)
+	restored.Want(t, "second")
+	harness.WantData(t, d.Node.Machine, restored.DataPath(), rest, harness.Pattern("rest", 9000))
+}
+
+type keys map[string]any
+
+type configFile struct {
+	Cluster string          `json:"cluster,omitempty"`
+	Stores  map[string]keys `json:"stores"`
+	Backups map[string]keys `json:"backups,omitempty"`
+}
+
+func parseConfig(t *testing.T, server *harness.Server) (config configFile) {
+	t.Helper()
+	harness.Must(t, yaml.UnmarshalStrict([]byte(server.Config), &config))
+	return config
+}
+
+func (c configFile) String() string {
+	text, _ := yaml.Marshal(c) // it came from YAML
+	return string(text)
+}
+
+func (c configFile) addSecretDirs(t *testing.T, server *harness.Server, secret map[string]string) {
+	t.Helper()
+	for _, store := range c.Stores {
+		if store["secretDir"] == nil && len(secret) > 0 {
+			store["secretDir"] = writeSecret(t, server, "secrets", secret)
+		}
+	}
+}
+
+func writeSecret(t *testing.T, server *harness.Server, name string, secret map[string]string) (dir string) {
+	t.Helper()
+	dir = filepath.Join(server.Dir, name)
+	harness.Must(t, server.Machine.MkdirAll(dir))
+	for key, value := range secret {
+		harness.Must(t, server.Machine.WriteFile(filepath.Join(dir, key), []byte(value), 0o600))
+	}
+	return dir
+}

@@ -1,0 +1,78 @@
+// Package s3 runs a real S3 server, SeaweedFS, on loopback.
+package s3
+
+import (
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/minio/minio-go/v7"
+	"github.com/minio/minio-go/v7/pkg/credentials"
+
+	"github.com/hawser-csi/hawser/test/harness"
+	"github.com/hawser-csi/hawser/test/harness/machine"
+)
+
+// The server's one bucket, and the keys to it.
+const (
+	Bucket    = "hawser"
+	AccessKey = "access"
+	SecretKey = "canary-secret-key"
+)
+
+// Tools returns the directory of weed and restic, which it installs if need be.
+func Tools(t testing.TB) string {
+	t.Helper()
+	root, err := harness.Root()
+	harness.Must(t, err)
+	return strings.TrimSpace(harness.Shell(t, machine.Local, `"$1"`, filepath.Join(root, "test/s3/install.sh")))
+}
+
+// Server lasts until its test ends.
+type Server struct {
+	// Address is HOST:PORT, for plain HTTP.
+	Address string
+	*minio.Client
+}
+
+// Start returns once the bucket takes objects.
+func Start(t testing.TB) Server {
+	t.Helper()
+	s, dir := Server{Address: harness.FreeAddress(t)}, filepath.Join(harness.Dir(t), "s3")
+	identities := fmt.Sprintf(`{"identities": [{"name": "test", "actions": ["Admin", "Read", "Write", "List"],
+		"credentials": [{"accessKey": %q, "secretKey": %q}]}]}`, AccessKey, SecretKey)
+	harness.Must(t, os.Mkdir(dir, 0o700))
+	harness.Must(t, os.WriteFile(dir+".json", []byte(identities), 0o600))
+	port := func(address string) string {
+		_, port, _ := net.SplitHostPort(address)
+		return port
+	}
+	args := []string{
+		filepath.Join(Tools(t), "weed"), "-logtostderr", "server", "-dir", dir, "-ip", "127.0.0.1", "-ip.bind", "127.0.0.1",
+		"-master.telemetry=false", "-master.volumeSizeLimitMB", "2000", "-volume.max", "40",
+		"-s3", "-s3.config", dir + ".json", "-s3.port", port(s.Address), "-s3.port.iceberg", "0",
+	}
+	for _, flag := range strings.Fields("master.port master.port.grpc volume.port volume.port.grpc " +
+		"filer.port filer.port.grpc s3.port.grpc") {
+		args = append(args, "-"+flag, port(harness.FreeAddress(t)))
+	}
+	process, err := machine.Local.Start(machine.Command{Args: args, Env: []string{"TMPDIR=" + dir}}, dir+".log")
+	harness.Must(t, err)
+	t.Cleanup(func() { _, _ = process.Kill() })
+
+	s.Client, err = minio.New(s.Address, &minio.Options{Creds: credentials.NewStaticV4(AccessKey, SecretKey, ""), MaxRetries: 1})
+	harness.Must(t, err)
+	harness.Eventually(t, func() error {
+		if status, _ := process.Status(); status != "" {
+			log, _ := os.ReadFile(dir + ".log")
+			t.Fatalf("weed ended with %s:\n%s", status, log)
+		}
+		_ = s.MakeBucket(t.Context(), Bucket, minio.MakeBucketOptions{}) // the put shows whether it is there
+		_, err := s.PutObject(t.Context(), Bucket, "ready", strings.NewReader("yes"), 3, minio.PutObjectOptions{})
+		return err
+	})
+	return s
+}

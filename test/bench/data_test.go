@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"strings"
@@ -117,4 +118,34 @@ func keepWriting(ctx context.Context, path string, longest *time.Duration) error
 		*longest = max(*longest, time.Since(start))
 	}
 	return errors.Join(err, file.Close())
+}
+
+// BenchmarkPauseWithoutReflinks compares a writer's longest pause with that under the last release, which froze a volume
+// for the whole copy. The volume holds 2 GiB, which the writer overwrites at random, syncing each write.
+func BenchmarkPauseWithoutReflinks(b *testing.B) {
+	pauseUnder := func(name string, released bool) func() float64 {
+		d := harness.Start(b, harness.Setup{Released: released, Nodes: []harness.Host{{Folder: name, Args: []string{"--v", "0"}}}})
+		target := d.Volume(b, harness.Claim{Size: 3 * harness.GiB}).Mount(b, d.Node)
+		shell(b, `dd if=/dev/urandom of="$1" bs=1M count=2048 conv=fsync status=none`, target.DataPath())
+		return func() float64 {
+			shell(b, `dd if="$1" iflag=nocache count=0 status=none`, onHost(d, target.Volume)) // as before a first snapshot
+			ctx, stop := context.WithCancel(b.Context())
+			var longest time.Duration
+			var writer errgroup.Group
+			writer.Go(func() error {
+				file, err := os.OpenFile(target.DataPath(), os.O_WRONLY|os.O_SYNC, 0)
+				for ; err == nil && ctx.Err() == nil; time.Sleep(time.Millisecond) {
+					start := time.Now()
+					_, err = file.WriteAt(harness.Pattern(start.String(), 8192), 8192*rand.Int64N(1<<18))
+					longest = max(longest, time.Since(start))
+				}
+				return errors.Join(err, file.Close())
+			})
+			snapshot, err := target.Volume.Snapshot(b.Context(), "")
+			stop()
+			harness.Must(b, errors.Join(err, writer.Wait(), d.DeleteSnapshot(b.Context(), snapshot.GetSnapshotId())))
+			return float64(longest) / float64(time.Millisecond)
+		}
+	}
+	harness.Compare(b, 7, "ms", pauseUnder("now", false), pauseUnder("released", true))
 }

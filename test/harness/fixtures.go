@@ -8,8 +8,8 @@ import (
 	"crypto/x509/pkix"
 	"encoding/pem"
 	"errors"
+	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -28,14 +28,15 @@ func SecretDir(t testing.TB, secret map[string]string) string {
 	return dir
 }
 
-// FreeAddress returns a port of loopback on which nothing listens.
-func FreeAddress(t testing.TB) string {
-	t.Helper()
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	Must(t, err)
-	defer listener.Close()
-	return listener.Addr().String()
+// LoopbackIP returns an address of loopback that nothing else uses.
+func LoopbackIP() string {
+	var ip [3]byte
+	rand.Read(ip[:])
+	return fmt.Sprintf("127.%d.%d.%d", ip[0]|64, ip[1], ip[2]&0x7f|1)
 }
+
+// FreeAddress has a port below those that the kernel gives out, so nothing can take it first.
+func FreeAddress() string { return LoopbackIP() + ":19826" }
 
 // Authority returns what issues TLS Secrets for a name, all signed by one new authority.
 func Authority(t testing.TB) (issue func(name string) map[string]string) {

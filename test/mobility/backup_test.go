@@ -159,11 +159,12 @@ func TestDamageIsAnErrorAndNeverData(t *testing.T) {
 
 // children returns the hawser-backup processes of the test's servers that do this.
 func children(t testing.TB, verb backup.Verb) (pids []int) {
+	dir := harness.Dir(t)
 	files, _ := filepath.Glob("/proc/[0-9]*/cmdline")
 	for _, file := range files {
 		var pid int
 		line, _ := os.ReadFile(file)
-		if strings.Contains(string(line), `"Verb":"`+string(verb)) && strings.Contains(string(line), harness.Dir(t)) {
+		if strings.Contains(string(line), `"Verb":"`+string(verb)) && strings.Contains(string(line), dir) {
 			_, _ = fmt.Sscanf(file, "/proc/%d/", &pid)
 			pids = append(pids, pid)
 		}
@@ -223,7 +224,7 @@ func mountXFS(t testing.TB, name string) {
 func TestOnlyChangedBlocksAreRead(t *testing.T) {
 	config, _ := directoryTarget(t)
 	mountXFS(t, "n")
-	metrics := harness.FreeAddress(t)
+	metrics := harness.FreeAddress()
 	n := startNode(t, "n", config, "--http-endpoint", metrics)
 	image, _ := n.large(t, 80)
 	pod, sums := image.Mount(t, n.Node), map[string]string{}

@@ -29,8 +29,8 @@ type pair struct {
 
 func startPair(t testing.TB) (p pair) {
 	t.Helper()
-	p.issue, p.metrics = harness.Authority(t), harness.FreeAddress(t)
-	p.addresses = [2]string{harness.FreeAddress(t), harness.FreeAddress(t)}
+	p.issue, p.metrics = harness.Authority(t), harness.FreeAddress()
+	p.addresses = [2]string{harness.FreeAddress(), harness.FreeAddress()}
 	peers := func(listen string) string {
 		return fmt.Sprintf("peers: {listen: %q, addresses: [%q, %q], secretDir: %s}",
 			listen, p.addresses[0], p.addresses[1], harness.SecretDir(t, p.issue("hawser-peer")))

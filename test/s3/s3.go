@@ -3,7 +3,6 @@ package s3
 
 import (
 	"fmt"
-	"net"
 	"os"
 	"path/filepath"
 	"strings"
@@ -41,23 +40,16 @@ type Server struct {
 // Start returns once the bucket takes objects.
 func Start(t testing.TB) Server {
 	t.Helper()
-	s, dir := Server{Address: harness.FreeAddress(t)}, filepath.Join(harness.Dir(t), "s3")
+	ip, dir := harness.LoopbackIP(), filepath.Join(harness.Dir(t), "s3")
+	s := Server{Address: ip + ":8333"}
 	identities := fmt.Sprintf(`{"identities": [{"name": "test", "actions": ["Admin", "Read", "Write", "List"],
 		"credentials": [{"accessKey": %q, "secretKey": %q}]}]}`, AccessKey, SecretKey)
 	harness.Must(t, os.Mkdir(dir, 0o700))
 	harness.Must(t, os.WriteFile(dir+".json", []byte(identities), 0o600))
-	port := func(address string) string {
-		_, port, _ := net.SplitHostPort(address)
-		return port
-	}
 	args := []string{
-		filepath.Join(Tools(t), "weed"), "-logtostderr", "server", "-dir", dir, "-ip", "127.0.0.1", "-ip.bind", "127.0.0.1",
+		filepath.Join(Tools(t), "weed"), "-logtostderr", "server", "-dir", dir, "-ip", ip, "-ip.bind", ip,
 		"-master.telemetry=false", "-master.volumeSizeLimitMB", "2000", "-volume.max", "40",
-		"-s3", "-s3.config", dir + ".json", "-s3.port", port(s.Address), "-s3.port.iceberg", "0",
-	}
-	for _, flag := range strings.Fields("master.port master.port.grpc volume.port volume.port.grpc " +
-		"filer.port filer.port.grpc s3.port.grpc") {
-		args = append(args, "-"+flag, port(harness.FreeAddress(t)))
+		"-s3", "-s3.config", dir + ".json", "-volume.port", "8340", "-s3.port.iceberg", "0",
 	}
 	process, err := machine.Local.Start(machine.Command{Args: args, Env: []string{"TMPDIR=" + dir}}, dir+".log")
 	harness.Must(t, err)

@@ -133,7 +133,8 @@ func Runs(data []byte, offset int64, visit func(offset int64, data []byte) error
 	return nil
 }
 
-// WriteBehind starts the writing of a file's data to disk as it goes, so that the final sync has little left to do.
+// WriteBehind sends a file's data to disk as it goes. The final sync then has little left to do,
+// and others' syncs on the same disk never wait behind much.
 type WriteBehind struct {
 	File  *os.File
 	dirty int
@@ -143,7 +144,10 @@ type WriteBehind struct {
 func (w *WriteBehind) WriteAt(data []byte, offset int64) (int, error) {
 	if w.dirty += len(data); w.dirty > 8<<20 {
 		w.dirty = 0
-		_ = unix.SyncFileRange(int(w.File.Fd()), 0, offset, unix.SYNC_FILE_RANGE_WRITE) // the sync reports a failure
+		err := unix.SyncFileRange(int(w.File.Fd()), 0, offset, unix.SYNC_FILE_RANGE_WAIT_BEFORE|unix.SYNC_FILE_RANGE_WRITE)
+		if err != nil { // which the sync would not report again
+			return 0, err
+		}
 	}
 	return w.File.WriteAt(data, offset)
 }

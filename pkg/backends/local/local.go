@@ -3,6 +3,7 @@ package local
 
 import (
 	"context"
+	"fmt"
 	"os"
 	"path/filepath"
 
@@ -10,6 +11,7 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/linux/quota"
 	"github.com/hawser-csi/hawser/internal/linux/tree"
+	"github.com/hawser-csi/hawser/internal/linux/writelog"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/internal/pathstore"
 	"github.com/hawser-csi/hawser/pkg/backends/internal/reserve"
@@ -53,6 +55,7 @@ var _ interface {
 	backends.Examiner
 	backends.Sampler
 	backends.Locator
+	backends.Recoverer
 	backends.Exporter
 	backends.Importer
 } = store{}
@@ -64,6 +67,7 @@ func openPath(env backends.Env, keys *params.Set) store {
 		Env: env, Host: d, Where: d.path, Suffix: nodeSuffix(env.Node), Sizing: pathstore.FitsUnpromised, OneHost: true,
 		Reserve: reserve.Read(keys),
 	}
+	shared.WatchImage = d.watchImage
 	if keys.Bool("overcommit", true) {
 		shared.Sizing = pathstore.FitsFree
 	}
@@ -129,8 +133,12 @@ func (s store) inspectFilesystem(top tree.Dir) []backends.Finding {
 			Cure:    "keep the store on xfs or ext4", Warning: true,
 		}}
 	case !top.CanReflink("."):
+		cost := "so a snapshot copies all of a volume's data, and takes as much space"
+		if err := writelog.Available(); err != nil {
+			cost += fmt.Sprintf("; and the volume takes no writes meanwhile, as the kernel cannot track them (%v)", err)
+		}
 		return []backends.Finding{{
-			Problem: s.disk.path + " has no reflinks, so an image volume takes no writes while a snapshot copies it",
+			Problem: s.disk.path + " has no reflinks, " + cost,
 			Cure:    "keep the store on xfs, or use an LVM thin pool", Warning: true,
 		}}
 	}

@@ -1,6 +1,8 @@
 package local
 
 import (
+	"context"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -10,6 +12,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/linux/loop"
 	"github.com/hawser-csi/hawser/internal/linux/mountindex"
 	"github.com/hawser-csi/hawser/internal/linux/tree"
+	"github.com/hawser-csi/hawser/internal/linux/writelog"
 )
 
 // loopsOf returns the loop devices that an image backs, whoever attached them.
@@ -63,3 +66,20 @@ func mountsOf(top tree.Dir, name string) ([]string, error) {
 }
 
 func within(path, dir string) bool { return strings.HasPrefix(path+"/", dir+"/") }
+
+func (d disk) watchImage(path string) (*writelog.Log, error) {
+	switch devices, err := loopsOf(filepath.Join(d.path, path)); {
+	case err != nil || len(devices) == 0:
+		return nil, err
+	case len(devices) > 1:
+		return nil, fmt.Errorf("the image is attached to all of %q", devices)
+	default:
+		return writelog.Start(devices[0])
+	}
+}
+
+// Recover ends the logs of writes that a killed driver has left.
+func (store) Recover(context.Context) error {
+	writelog.Sweep()
+	return nil
+}

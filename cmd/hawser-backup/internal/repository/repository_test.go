@@ -199,23 +199,24 @@ func deepTree(to *transfer.Writer) (err error) {
 func TestSpaceComesBackAfterKopiasFullMargins(t *testing.T) {
 	r, header := start(t), transfer.Header{Size: 200 * chunkSize}
 	old, changes := image{}, image{}
-	_, _ = old.WriteAt(noise(1, 20*chunkSize), 0)
+	_, _ = old.WriteAt(noise(1, 45*chunkSize), 0)
 	_, _ = old.WriteAt(noise(2, chunkSize), 100*chunkSize)
-	_, _ = changes.WriteAt(make([]byte, 20*chunkSize), 0)
+	_, _ = changes.WriteAt(make([]byte, 45*chunkSize), 0)
 	must(t, r.store(idOf('a'), "", header, old.send))
 	must(t, r.store(idOf('b'), idOf('a').Name, header, changes.send))
 	must(t, r.store(idOf('c'), "", transfer.Header{Files: true}, deepTree))
 	must(t, r.Delete(t.Context(), idOf('a')))
 
-	for size := int64(1 << 40); size > 10*chunkSize; *r.ahead += 13 * time.Hour {
+	// kopia leaves one pack that is partly dead.
+	for size := int64(1 << 40); size > 15*chunkSize; *r.ahead += 13 * time.Hour {
 		must(t, r.Maintain(t.Context()))
-		if size, _ = r.files(); size < 24*chunkSize && *r.ahead < 24*time.Hour || *r.ahead > 7*24*time.Hour {
+		if size, _ = r.files(); size < 49*chunkSize && *r.ahead < 24*time.Hour || *r.ahead > 7*24*time.Hour {
 			t.Fatalf("after %v the target has %d bytes", *r.ahead, size)
 		}
 	}
 	t.Logf("the space came back within %v", *r.ahead)
 	_, before := r.files()
-	maps.DeleteFunc(old, func(offset int64, _ string) bool { return offset < 20*chunkSize })
+	maps.DeleteFunc(old, func(offset int64, _ string) bool { return offset < 45*chunkSize })
 	r.want(idOf('b'), old)
 	var got bytes.Buffer
 	must(t, r.read(idOf('c'), func(from *transfer.Reader) error { return from.Tree(dataOf{&got}) }))

@@ -90,6 +90,12 @@ func (s openStore) tryCapture(ctx context.Context, handle string, writers backen
 	// A directory's shared blocks could not be counted.
 	options := tree.CopyOptions{Reflink: images || s.Sizing != FitsUnpromised}
 	reflinked := options.Reflink && s.top.CanReflink(workDir)
+	if first.live && images && !reflinked && s.WatchImage != nil && !writers.Raw() {
+		if all := s.watch(ctx, transfers); all != nil {
+			defer all.close(ctx)
+			return s.precopy(ctx, handle, writers, transfers, all)
+		}
+	}
 	work := func() error {
 		before, err := s.survey(ctx, transfers)
 		if err == nil {

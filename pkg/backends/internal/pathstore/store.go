@@ -23,6 +23,7 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/linux/tree"
+	"github.com/hawser-csi/hawser/internal/linux/writelog"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/internal/reserve"
 )
@@ -74,6 +75,8 @@ type Store struct {
 	Reserve reserve.Reserve
 	// OneHost means that every server of the store runs on this kernel, whose file locks then keep them apart.
 	OneHost bool
+	// WatchImage, if set, starts a log of the writes to the image at this path. It returns none if nothing has it attached.
+	WatchImage func(path string) (*writelog.Log, error)
 
 	marking sync.Mutex
 	// placing covers the check that a chosen directory is free, and its taking.

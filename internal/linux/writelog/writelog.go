@@ -1,0 +1,217 @@
+// Package writelog has the kernel tell where a block device is written, through the trace event block_rq_complete.
+package writelog
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"math"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hawser-csi/hawser/internal/linux/sysfs"
+	"github.com/hawser-csi/hawser/internal/linux/tree"
+)
+
+const (
+	sector = 512
+	// drainEvery is soon enough for the kernel's buffers at a million requests a second.
+	drainEvery = 10 * time.Millisecond
+	// Past maxRanges, the whole device counts as written.
+	maxRanges      = 1 << 18
+	instancePrefix = "hawser-"
+	event          = "/events/block/block_rq_complete/"
+)
+
+// Log is the writes and discards that a device has completed.
+type Log struct {
+	device, instance string
+	tracefs, pipe    int
+	stop             chan struct{}
+	drainer          sync.WaitGroup
+
+	mu      sync.Mutex
+	unread  []byte
+	written []tree.Range
+	lost    bool
+	// accounted is what the device's own counters had before the log began, and what the log has seen since.
+	accounted int64
+}
+
+// mountTracefs returns a mount that is in no mount table, and its directory of instances.
+func mountTracefs() (mount int, instances string, err error) {
+	config, err := unix.Fsopen("tracefs", unix.FSOPEN_CLOEXEC)
+	if err != nil {
+		return -1, "", fmt.Errorf("open tracefs: %w", err)
+	}
+	defer unix.Close(config)
+	if err = unix.FsconfigCreate(config); err == nil {
+		mount, err = unix.Fsmount(config, unix.FSMOUNT_CLOEXEC, 0)
+	}
+	if err != nil {
+		return -1, "", fmt.Errorf("mount tracefs: %w", err)
+	}
+	return mount, fmt.Sprintf("/proc/self/fd/%d/instances/", mount), nil
+}
+
+// Available fails if this kernel cannot give a Log.
+func Available() error {
+	mount, instances, err := mountTracefs()
+	if err == nil {
+		defer unix.Close(mount)
+		_, err = os.ReadFile(instances + ".." + event + "filter")
+	}
+	return err
+}
+
+// Sweep ends the logs of processes that were killed. The kernel refuses to end one that is being read.
+func Sweep() {
+	if mount, instances, err := mountTracefs(); err == nil {
+		defer unix.Close(mount)
+		left, _ := filepath.Glob(instances + instancePrefix + "*")
+		for _, instance := range left {
+			_ = unix.Rmdir(instance)
+		}
+	}
+}
+
+// Start logs the writes to a whole device, such as /dev/loop3.
+func Start(device string) (_ *Log, err error) {
+	var stat unix.Stat_t
+	if err := unix.Stat(device, &stat); err != nil {
+		return nil, err
+	}
+	l := &Log{device: filepath.Base(device), pipe: -1, stop: make(chan struct{})}
+	if l.tracefs, l.instance, err = mountTracefs(); err != nil {
+		return nil, err
+	}
+	l.instance += instancePrefix + l.device + "-" + strings.ToLower(rand.Text()[:8])
+	if err = unix.Mkdir(l.instance, 0o700); err == nil {
+		l.pipe, err = unix.Open(l.instance+"/trace_pipe", unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+	}
+	filter := fmt.Sprintf(`dev == %d && nr_sector > 0 && !(rwbs ~ "R*")`, unix.Major(stat.Rdev)<<20|unix.Minor(stat.Rdev))
+	for _, setting := range [][2]string{{event + "filter", filter}, {event + "enable", "1"}, {"/tracing_on", "1"}} {
+		if err == nil {
+			err = os.WriteFile(l.instance+setting[0], []byte(setting[1]), 0)
+		}
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("trace %s: %w", device, err), l.Close())
+	}
+	l.accounted = l.counted()
+	l.drainer.Go(func() {
+		for tick := time.Tick(drainEvery); ; {
+			select {
+			case <-l.stop:
+				return
+			case <-tick:
+				l.drain()
+			}
+		}
+	})
+	return l, nil
+}
+
+// Close ends the log.
+func (l *Log) Close() error {
+	close(l.stop)
+	l.drainer.Wait()
+	_ = unix.Close(l.pipe)
+	defer unix.Close(l.tracefs)
+	return tree.IgnoreMissing(unix.Rmdir(l.instance))
+}
+
+// counted returns the sectors written and discarded, by the device's own statistics.
+func (l *Log) counted() (sectors int64) {
+	for i, field := range strings.Fields(sysfs.Read("/sys/block", l.device, "stat")) {
+		if n, _ := strconv.ParseInt(field, 10, 64); i == 6 || i == 13 {
+			sectors += n
+		}
+	}
+	return sectors
+}
+
+func (l *Log) drain() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for {
+		l.unread = slices.Grow(l.unread, 16<<10)
+		n, err := unix.Read(l.pipe, l.unread[len(l.unread):cap(l.unread)])
+		if errors.Is(err, unix.EINTR) {
+			continue
+		} else if n <= 0 {
+			l.lost = l.lost || err != nil && !errors.Is(err, unix.EAGAIN)
+			return
+		}
+		text := l.unread[:len(l.unread)+n]
+		whole := bytes.LastIndexByte(text, '\n') + 1
+		for line := range bytes.Lines(text[:whole]) {
+			l.note(line)
+		}
+		l.unread = append(text[:0], text[whole:]...)
+	}
+}
+
+func (l *Log) note(line []byte) {
+	written, ok := parse(line)
+	l.accounted += (written.End - written.Start) / sector
+	if l.written = append(l.written, written); len(l.written) == 2*maxRanges {
+		l.written = merged(l.written)
+		ok = ok && len(l.written) < maxRanges
+	}
+	if !ok { // such as the kernel's own notice of lost events
+		l.lost, l.written = true, nil
+	}
+}
+
+// parse reads a line that ends as in "block_rq_complete: 7,3 WS () 2048 + 16 [0]". Its start has a task's own name.
+func parse(line []byte) (written tree.Range, ok bool) {
+	at := bytes.LastIndex(line, []byte(" () "))
+	if at < 0 {
+		return written, false
+	}
+	fields := bytes.Fields(line[at+len(" () "):])
+	if len(fields) < 3 || string(fields[1]) != "+" {
+		return written, false
+	}
+	start, startErr := strconv.ParseUint(string(fields[0]), 10, 53)
+	count, countErr := strconv.ParseUint(string(fields[2]), 10, 32)
+	return tree.Range{Start: int64(start) * sector, End: int64(start+count) * sector}, startErr == nil && countErr == nil
+}
+
+// Take returns, in order, ranges that cover every write that has completed since the last Take.
+// If the log may have missed one, that is the whole device.
+func (l *Log) Take() []tree.Range {
+	counted := l.counted() // first, since the kernel traces a request before it counts it
+	l.drain()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	written := merged(l.written)
+	if l.lost || counted > l.accounted {
+		written, l.accounted = []tree.Range{{End: math.MaxInt64}}, max(counted, l.accounted)
+	}
+	l.written, l.lost = nil, false
+	return written
+}
+
+func merged(ranges []tree.Range) []tree.Range {
+	slices.SortFunc(ranges, func(a, b tree.Range) int { return cmp.Compare(a.Start, b.Start) })
+	joined := ranges[:0]
+	for _, r := range ranges {
+		if last := len(joined) - 1; last >= 0 && r.Start <= joined[last].End {
+			joined[last].End = max(joined[last].End, r.End)
+		} else {
+			joined = append(joined, r)
+		}
+	}
+	return joined
+}

@@ -1,0 +1,59 @@
+package writelog
+
+import (
+	"fmt"
+	"math"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	"golang.org/x/sys/unix"
+	"pgregory.net/rapid"
+
+	"github.com/hawser-csi/hawser/internal/linux/loop"
+	"github.com/hawser-csi/hawser/internal/linux/tree"
+	"github.com/hawser-csi/hawser/test/harness"
+	"github.com/hawser-csi/hawser/test/harness/machine"
+	"github.com/hawser-csi/hawser/test/property"
+)
+
+func TestMain(m *testing.M) { harness.Main(m) }
+
+func TestNoTaskNameMisleadsTheParser(t *testing.T) {
+	property.Check(t, func(t *rapid.T) {
+		task := rapid.StringMatching(`[ ()+0-9a-z]{0,15}`).Draw(t, "task")
+		start, count := rapid.Int64Range(0, 1<<50).Draw(t, "start"), rapid.Int64Range(1, math.MaxUint32).Draw(t, "count")
+		end := rapid.SampledFrom([]string{"[0]", "be,0,4 [0]"}).Draw(t, "end")
+		line := fmt.Sprintf("%s-12 [001] ..s1. 5.1: block_rq_complete: 7,3 WS () %d + %d %s\n", task, start, count, end)
+		if got, ok := parse([]byte(line)); !ok || got != (tree.Range{Start: start * sector, End: (start + count) * sector}) {
+			t.Fatalf("%q gives %v", line, got)
+		}
+	})
+}
+
+func TestEveryWriteIsSeenOrEverythingCountsAsWritten(t *testing.T) {
+	image := filepath.Join(harness.Dir(t), "image")
+	harness.Shell(t, machine.Local, `truncate -s 8M "$1"`, image)
+	harness.Must(t, loop.Borrow(image, func(device string) {
+		log, err := Start(device)
+		harness.Must(t, err)
+		defer func() { harness.Must(t, log.Close()) }()
+		Sweep()
+		harness.Shell(t, machine.Local, `dd if=/dev/urandom of="$1" bs=4k seek=3 count=2 oflag=direct; cat "$1" >/dev/null
+			blkdiscard -f -o 1048576 -l 8192 "$1"; blkdiscard -fz -o 2097152 -l 4096 "$1"`, device)
+		want := []tree.Range{{Start: 12 << 10, End: 20 << 10}, {Start: 1 << 20, End: 1<<20 + 8192}, {Start: 2 << 20, End: 2<<20 + 4096}}
+		if got := log.Take(); !slices.Equal(got, want) {
+			t.Errorf("got %v, want %v", got, want)
+		}
+		if got := log.Take(); len(got) > 0 {
+			t.Errorf("with no write, got %v", got)
+		}
+
+		harness.Must(t, os.WriteFile(log.instance+"/tracing_on", []byte("0"), 0))
+		harness.Must(t, machine.Local.WriteAt(device, 0, make([]byte, unix.Getpagesize())))
+		if got := log.Take(); !slices.Equal(got, []tree.Range{{End: math.MaxInt64}}) {
+			t.Errorf("after a write that was not traced, got %v", got)
+		}
+	}))
+}

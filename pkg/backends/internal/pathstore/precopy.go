@@ -1,0 +1,150 @@
+package pathstore
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"os"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"k8s.io/klog/v2"
+
+	"github.com/hawser-csi/hawser/internal/linux/tree"
+	"github.com/hawser-csi/hawser/internal/linux/writelog"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+// Without reflinks, images are copied while their pods run, and then again where the kernel says that they were written.
+// Only the last round is made under the freeze. It comes after one that took quickRound or less, or after maxRounds.
+const (
+	quickRound = 50 * time.Millisecond
+	maxRounds  = 8
+)
+
+// mirror is an image and its copy. Its log is nil if nothing writes to it.
+type mirror struct {
+	from, to *os.File
+	size     int64
+	log      *writelog.Log
+}
+
+type mirrors []*mirror
+
+// watch returns nothing if no source is in use, or if one cannot be watched.
+func (s openStore) watch(ctx context.Context, transfers []transfer) (all mirrors) {
+	inUse := false
+	for _, t := range transfers {
+		log, err := s.WatchImage(t.path)
+		if err != nil {
+			klog.FromContext(ctx).Error(err, "Writes cannot be tracked, so the volume is frozen for the whole copy")
+			all.close(ctx)
+			return nil
+		}
+		all, inUse = append(all, &mirror{size: t.Size, log: log}), inUse || log != nil
+	}
+	if !inUse {
+		return nil
+	}
+	return all
+}
+
+func (all mirrors) close(ctx context.Context) {
+	for _, m := range all {
+		_, _ = m.from.Close(), m.to.Close() // a copy is synced by its name
+		if m.log == nil {
+			continue
+		} else if err := m.log.Close(); err != nil {
+			klog.FromContext(ctx).Error(err, "A trace of writes was left running")
+		}
+	}
+}
+
+func (s openStore) precopy(ctx context.Context, handle string, writers backends.Writers, transfers []transfer, all mirrors) error {
+	before, err := s.survey(ctx, transfers)
+	if err == nil {
+		err = s.admitCopy(handle, transfers, before.Bytes, false)
+	}
+	watch := s.roomWatch(handle, before.Bytes)
+	for i, m := range all {
+		if err == nil {
+			err = m.begin(ctx, s.top, transfers[i], watch)
+		}
+	}
+	if err == nil {
+		err = writers.Pause(func() error { return nil }) // so that what the pods have cached is not left to the last round
+	}
+	for round, took := 0, time.Hour; err == nil && round < maxRounds && took > quickRound; round++ {
+		began := time.Now()
+		_, err = all.catchUp(ctx, watch)
+		took = time.Since(began)
+	}
+	if err != nil {
+		return err
+	}
+	err = writers.Pause(func() error {
+		_, err := all.catchUp(ctx, watch)
+		moved, againErr := all.catchUp(ctx, watch)
+		if err = cmp.Or(err, againErr); err == nil && moved {
+			return errMoved
+		}
+		return err
+	})
+	for i := range transfers {
+		if err == nil && kindOf(handle) != volumeKind {
+			transfers[i].made, err = s.top.Send(ctx, transfers[i].to, dataOnly{nowhere{}})
+		}
+	}
+	return err
+}
+
+type nowhere struct{}
+
+func (nowhere) WriteAt(data []byte, _ int64) (int, error) { return len(data), nil }
+
+func (m *mirror) begin(ctx context.Context, top tree.Dir, t transfer, watch func(int64) error) (err error) {
+	if m.from, err = top.Open(t.path, os.O_RDONLY); err != nil {
+		return err
+	}
+	if m.to, err = top.Open(t.to, os.O_RDWR|os.O_CREATE|os.O_EXCL); err != nil {
+		return err
+	}
+	out := watched{&tree.WriteBehind{File: m.to}, watch}
+	err = tree.Diff(ctx, nil, m.from, 0, m.size, func(offset int64, data []byte) error {
+		_, err := out.WriteAt(data, offset)
+		return err
+	})
+	return errors.Join(err, m.to.Truncate(m.size))
+}
+
+// catchUp reports whether anything had been written.
+func (all mirrors) catchUp(ctx context.Context, watch func(int64) error) (moved bool, err error) {
+	for _, m := range all {
+		if m.log == nil {
+			continue
+		}
+		for _, written := range m.log.Take() {
+			end := min(m.size, written.End)
+			end = min(m.size, (end+tree.BlockSize-1)/tree.BlockSize*tree.BlockSize)
+			moved, err = true, tree.Diff(ctx, m.to, m.from, written.Start, end, func(offset int64, data []byte) error {
+				return m.mend(offset, data, watch)
+			})
+			if err != nil {
+				return moved, err
+			}
+		}
+	}
+	return moved, nil
+}
+
+// mend keeps the copy as sparse as its source.
+func (m *mirror) mend(offset int64, data []byte, watch func(int64) error) error {
+	const punch = unix.FALLOC_FL_PUNCH_HOLE | unix.FALLOC_FL_KEEP_SIZE
+	if !slices.ContainsFunc(data, func(b byte) bool { return b != 0 }) &&
+		unix.Fallocate(int(m.to.Fd()), punch, offset, int64(len(data))) == nil {
+		return nil
+	}
+	_, err := watched{m.to, watch}.WriteAt(data, offset)
+	return err
+}

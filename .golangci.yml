@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [lab, cluster, pods]
+  build-tags: [lab, cluster, pods, long]
 linters:
   default: standard
   enable: [bodyclose, copyloopvar, depguard, errorlint, forbidigo, misspell,
@@ -56,6 +56,16 @@ linters:
           deny:
             - {pkg: github.com/hawser-csi/hawser/pkg/driver/internal/node}
             - {pkg: github.com/hawser-csi/hawser/pkg/driver/internal/catalog}
+        jobs-and-peers:
+          files: ["**/pkg/driver/internal/node/**", "**/pkg/driver/internal/catalog/**", "**/pkg/driver/internal/keys/**", "!$test"]
+          deny:
+            - {pkg: github.com/hawser-csi/hawser/pkg/driver/internal/jobs}
+            - {pkg: github.com/hawser-csi/hawser/pkg/driver/internal/peers}
+            - {pkg: github.com/hawser-csi/hawser/pkg/driver/internal/backups}
+        backup-library:
+          files: ["!**/cmd/hawser-backup/**"]
+          deny:
+            - {pkg: github.com/kopia}
         operation:
           files: ["**/pkg/driver/internal/operation/**", "!$test"]
           deny:

@@ -6,7 +6,7 @@ BIN := bin
 HOST_PACKAGES := util-linux mount e2fsprogs xfsprogs
 
 .PHONY: build run test lint bench bench-lab lab test-lab test-lab-brief manifests cluster-setup cluster-up cluster-test cluster-down test-cluster test-e2e
-.PHONY: pods-up pods-test test-pods bench-cluster test-arm64
+.PHONY: pods-up pods-test test-pods bench-cluster test-arm64 bench-copies test-backups
 
 build:
 	CGO_ENABLED=0 go build -trimpath -ldflags '-s -w -X github.com/hawser-csi/hawser/internal/base/version.release=$(VERSION)' \
@@ -31,12 +31,20 @@ test-arm64:
 lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/bin/.lint-cache
 lint:
 	test -z "$$(gofmt -l . | tee /dev/stderr)"
-	go vet -tags lab,cluster,pods ./...
+	go vet -tags lab,cluster,pods,long ./...
 	golangci-lint run
 
 bench:
 	@scripts/need-packages "make bench" $(HOST_PACKAGES) fio rsync
 	go test ./test/bench -run '^$$' -bench . -benchtime 1x -timeout 30m
+
+bench-copies:
+	@scripts/need-packages "make bench-copies" $(HOST_PACKAGES) rsync openssh-server openssh-client
+	go test ./test/mobility -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x -timeout 2h
+
+test-backups:
+	@scripts/need-packages "make test-backups" $(HOST_PACKAGES) acl attr
+	go test -tags long ./test/mobility -v -timeout 2h -args -storm.kills 100
 
 bench-lab: lab
 	go test -tags lab -p 1 ./test/lab/... -run '^$$' -bench . -benchtime 1x -timeout 30m

@@ -38,6 +38,7 @@ var binary = sync.OnceValues(func() (string, error) {
 })
 
 // BackupBinary returns the path of hawser-backup, which it builds beside Binary once in a run.
+// It never has the race detector, under which each derivation of a key takes seconds.
 func BackupBinary(t testing.TB) string {
 	t.Helper()
 	if os.Getenv(BinaryVariable) == "" {
@@ -46,7 +47,7 @@ func BackupBinary(t testing.TB) string {
 	return Binary(t) + "-backup"
 }
 
-var buildBackupBinary = sync.OnceValue(func() error { return Build("./cmd/hawser-backup", filepath.Join(scratch, "hawser-backup")) })
+var buildBackupBinary = sync.OnceValue(func() error { return BuildStatic("./cmd/hawser-backup", filepath.Join(scratch, "hawser-backup")) })
 
 // Build builds a program of the module, with the race detector if the tests have it.
 func Build(pkg, output string) error {

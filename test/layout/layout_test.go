@@ -25,10 +25,12 @@ func runGo(t *testing.T, dir string, args ...string) string {
 	return string(out)
 }
 
-func TestTheDriverLinksNoClientGo(t *testing.T) {
-	for program, want := range map[string]bool{"hawser": false, "kubectl-hawser": true} {
-		if got := strings.Contains(runGo(t, "../..", "list", "-deps", "./cmd/"+program), "k8s.io/client-go/"); got != want {
-			t.Errorf("whether %s links client-go is %t", program, got)
+func TestTheDriverLinksNeitherClientGoNorKopia(t *testing.T) {
+	for library, user := range map[string]string{"k8s.io/client-go/": "kubectl-hawser", "github.com/kopia/": "hawser-backup"} {
+		for program, want := range map[string]bool{"hawser": false, user: true} {
+			if got := strings.Contains(runGo(t, "../..", "list", "-deps", "./cmd/"+program), library); got != want {
+				t.Errorf("whether %s links %s is %t", program, library, got)
+			}
 		}
 	}
 }

@@ -38,7 +38,8 @@ func main() {
 		RunE:          func(cmd *cobra.Command, _ []string) error { return run(cmd.Context(), options, address) },
 	}
 	flags := cmd.Flags()
-	flags.DurationVar(&options.After, "after", 5*time.Second, "how long Kubernetes must have shown a node as unreachable")
+	flags.DurationVar(&options.After, "after",
+		5*time.Second, "how long Kubernetes must have shown a node as unreachable")
 	flags.StringVar(&options.Driver, "driver-name", "csi.hawser.io", "name of the driver that serves network stores")
 	flags.StringVar(&options.Namespace, "namespace", "kube-system", "namespace of the driver's pods")
 	flags.StringVar(&address, "http-endpoint", "", "HOST:PORT for /healthz and /metrics (default: open no port)")

@@ -17,7 +17,10 @@ func checkCommand() *cobra.Command {
 		Short: "Check the host, then take a real volume through its whole life",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
-			options := driver.Options{Backends: all.Backends(), Name: driver.DefaultName, Version: version.String(), Mode: driver.ModeAll, NodeName: hostname()}
+			options := driver.Options{
+				Backends: all.Backends(), Name: driver.DefaultName, Version: version.String(), Mode: driver.ModeAll,
+				NodeName: hostname(),
+			}
 			if configFile != "" {
 				if options.Config, err = config.Load(configFile); err != nil {
 					return err

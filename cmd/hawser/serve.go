@@ -33,7 +33,8 @@ func serveCommand() *cobra.Command {
 				return err
 			}
 			if options.Mode != driver.ModeController && !mounter.CanMount() {
-				return errors.New("serve needs root to mount volumes and attach loop devices: run it with sudo, or in a privileged pod")
+				return errors.New("serve needs root to mount volumes and attach loop devices: run it with sudo, " +
+					"or in a privileged pod")
 			}
 			d, err := newDriver(options, configFile)
 			if err != nil {
@@ -48,10 +49,13 @@ func serveCommand() *cobra.Command {
 	flags.StringVar(&endpoints.CSI, "endpoint", "unix:///run/hawser/csi.sock", "socket to serve CSI on")
 	flags.StringVar(&options.NodeName, "node-id", hostname(), "this node's name in Kubernetes")
 	flags.StringVar(&options.StateDir, "state-dir", defaultStateDir, "directory for this node's records")
-	flags.StringVar(&configFile, "config", "", "file that names the stores (default: one store, \"local\", under the state directory)")
-	flags.StringVar((*string)(&options.Mode), "mode", string(driver.ModeAll), "services to run: all, controller or node")
+	flags.StringVar(&configFile, "config", "",
+		"file that names the stores (default: one store, \"local\", under the state directory)")
+	flags.StringVar((*string)(&options.Mode), "mode",
+		string(driver.ModeAll), "services to run: all, controller or node")
 	flags.StringVar(&options.Name, "driver-name", driver.DefaultName, "name that StorageClasses know the driver by")
-	flags.StringVar(&endpoints.KubeletDir, "kubelet-dir", "", "kubelet's directory, to register in (default: do not register)")
+	flags.StringVar(&endpoints.KubeletDir, "kubelet-dir", "",
+		"kubelet's directory, to register in (default: do not register)")
 	flags.StringVar(&endpoints.HTTP, "http-endpoint", "", "HOST:PORT for /healthz and /metrics (default: open no port)")
 	flags.StringVar(&options.ServiceAccountDir, "service-account-dir", "",
 		"a pod's token and ca.crt, with which a detach reads its VolumeAttachment (default: call no API)")
@@ -65,7 +69,8 @@ func addVerbosity(cmd *cobra.Command) {
 	var logging flag.FlagSet
 	klog.InitFlags(&logging)
 	verbosity := logging.Lookup("v")
-	verbosity.Usage = "log level: 0 failures, 2 every change, 4 every call and program, 5 requests without their secrets"
+	verbosity.Usage = "log level: 0 failures, 2 every change, 4 every call and program, " +
+		"5 requests without their secrets"
 	cmd.Flags().AddGoFlag(verbosity)
 }
 

@@ -25,7 +25,9 @@ func volumesCommand() *cobra.Command {
 		Short: "Show what is staged and published on this node",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			show, ok := map[string]func(io.Writer, []driver.Report) error{"table": writeTable, "json": writeJSON}[strings.ToLower(output)]
+			show, ok := map[string]func(io.Writer, []driver.Report) error{
+				"table": writeTable, "json": writeJSON,
+			}[strings.ToLower(output)]
 			if !ok {
 				return fmt.Errorf("--output %q is not one of table, json", output)
 			}
@@ -57,13 +59,15 @@ func writeTable(out io.Writer, reports []driver.Report) error {
 		var reasons, targets []string
 		for _, problem := range report.Problems {
 			reasons = append(reasons, problem.Reason)
-			details = append(details, fmt.Sprintf("\n%s: %s: %s", cmp.Or(report.ID, "-"), problem.Reason, problem.Message))
+			details = append(details,
+				fmt.Sprintf("\n%s: %s: %s", cmp.Or(report.ID, "-"), problem.Reason, problem.Message))
 		}
 		for _, target := range report.Targets {
 			targets = append(targets, target.Path+" ("+accessMode(target.ReadOnly)+")")
 		}
 		cells := []string{
-			report.ID, report.Store, report.Source, binarySize(report.Size), binarySize(report.Used), accessMode(report.ReadOnly),
+			report.ID, report.Store, report.Source, binarySize(report.Size), binarySize(report.Used),
+			accessMode(report.ReadOnly),
 			cmp.Or(strings.Join(reasons, ","), "ok"), strings.Join(targets, ", "),
 			path.Join(report.Claim.Namespace, report.Claim.Name), report.Claim.Volume,
 		}

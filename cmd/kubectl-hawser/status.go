@@ -87,8 +87,10 @@ func orphansCommand() *cobra.Command {
 		Args:  cobra.NoArgs,
 	}
 	cmd.Flags().StringVar(&adopt, "adopt", "", "print the object that would refer to the orphan with this `id`")
-	cmd.Flags().StringArrayVar(&doomed, "delete", nil, "delete the orphan with this `id`, and its data; may be repeated")
-	cmd.Flags().BoolVar(&unknownOwner, "unknown-owner", false, "also delete one that does not say which cluster made it")
+	cmd.Flags().StringArrayVar(&doomed, "delete",
+		nil, "delete the orphan with this `id`, and its data; may be repeated")
+	cmd.Flags().BoolVar(&unknownOwner, "unknown-owner",
+		false, "also delete one that does not say which cluster made it")
 	output, connection := outputFlag(cmd), connectionFlags(cmd, false)
 	cmd.MarkFlagsMutuallyExclusive("adopt", "delete", "output")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {

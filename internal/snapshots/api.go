@@ -1,4 +1,5 @@
-// Package snapshots is the Kubernetes side of backups: the snapshot API, and the handing over of a lost node's contents.
+// Package snapshots is the Kubernetes side of backups:
+// the snapshot API, and the handing over of a lost node's contents.
 //
 // The upstream client would bring the clientset that package kube does without.
 package snapshots
@@ -157,7 +158,8 @@ func (r Resource[T]) All(ctx context.Context) (items []T, err error) {
 			Metadata metav1.ListMeta
 			Items    []T
 		}
-		if err := call(ctx, r.at(r.api.Get()).Param("limit", pageSize).Param("continue", next), nil, &page); err != nil {
+		if err := call(ctx, r.at(r.api.Get()).Param("limit", pageSize).Param("continue", next), nil,
+			&page); err != nil {
 			return nil, err
 		}
 		if items, next = append(items, page.Items...), page.Metadata.Continue; next == "" {

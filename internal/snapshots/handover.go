@@ -106,7 +106,8 @@ func (c Content) ID() string { return cmp.Or(c.Status.ID, c.Spec.Source.ID) }
 
 // Target returns where a backup is, or is going. It returns nothing for a plain snapshot.
 func (c Content) Target(classes []Class) string {
-	if i := slices.IndexFunc(classes, func(class Class) bool { return class.Name == c.Spec.Class }); i >= 0 && c.ID() == "" {
+	if i := slices.IndexFunc(classes, func(class Class) bool { return class.Name == c.Spec.Class }); i >= 0 &&
+		c.ID() == "" {
 		return classes[i].Target()
 	}
 	return TargetOf(c.ID())

@@ -68,7 +68,8 @@ type Identifier interface {
 
 // Rescanner is a Store whose devices do not notice growth by themselves.
 type Rescanner interface {
-	// Rescan makes the connected device show that the volume now has at least size bytes. The driver checks that it does.
+	// Rescan makes the connected device show that the volume now has at least size bytes.
+	// The driver checks that it does.
 	Rescan(ctx context.Context, link Link, size int64) error
 }
 

@@ -95,7 +95,8 @@ type Extent struct {
 
 // ChangeTracker is a Snapshotter that can tell which blocks differ between snapshots.
 type ChangeTracker interface {
-	// Changes yields the ranges in which the target differs from Base, discarded ones included, ascending and without overlap.
+	// Changes yields the ranges in which the target differs from Base, discarded ones included,
+	// ascending and without overlap.
 	// With no Base it yields the ranges that hold data. An error ends the sequence.
 	Changes(ctx context.Context, req ChangesRequest) iter.Seq2[Extent, error]
 }

@@ -38,7 +38,8 @@ type Backend struct {
 type Env struct {
 	Store   string
 	Cluster string // may be empty
-	// Installation tells apart clusters that have one name, or none. A store notes it on what it makes. It may be empty.
+	// Installation tells apart clusters that have one name, or none. A store notes it on what it makes.
+	// It may be empty.
 	Installation string
 	Node         string
 	// Dir is the store's own place in the state directory. It does not exist until the adapter makes it.
@@ -57,7 +58,8 @@ func (e Env) Owner() string { return e.Digest("store " + e.Store) }
 // Store is one configured place that holds volumes. One that is an io.Closer is closed when the server stops.
 type Store interface {
 	// Traits reads the adapter's StorageClass parameters, noting mistakes on them, and says what such volumes can do.
-	// It does no I/O and accepts an empty set. The driver reads `store`, `fsType`, `mkfsOptions`, `encrypted` and `subPath`.
+	// It does no I/O and accepts an empty set.
+	// The driver reads `store`, `fsType`, `mkfsOptions`, `encrypted` and `subPath`.
 	// A class's parameters become its volumes' attributes, so the same keys reach Create, Attach and Connect.
 	Traits(p *params.Set) Traits
 	// Inspect says what this host lacks for the store.
@@ -72,7 +74,8 @@ type Store interface {
 	Disconnect(ctx context.Context, link Link) error
 }
 
-// Auditor is a Store that can foresee faults which a volume's ordinary life does not meet, such as a right that only a fence needs.
+// Auditor is a Store that can foresee faults which a volume's ordinary life does not meet,
+// such as a right that only a fence needs.
 type Auditor interface {
 	// Audit leaves nothing behind. It leaves a store that cannot be reached to Ping.
 	Audit(ctx context.Context, secrets Secrets) []Finding
@@ -92,11 +95,13 @@ type Traits struct {
 	Fences bool
 	// NodeLocal means that volumes exist only on the node that made them. It must not depend on parameters.
 	NodeLocal bool
-	// NeedsSecrets means that the store cannot be listed or pinged without credentials. It must not depend on parameters.
+	// NeedsSecrets means that the store cannot be listed or pinged without credentials.
+	// It must not depend on parameters.
 	NeedsSecrets bool
 	// FencesAtConnect means that Connect cuts off the nodes that had the volume before, by the order of GenerationKey.
 	FencesAtConnect bool
-	// MaxPerNode is how many of the store's volumes one node can have. Zero means no limit. It must not depend on parameters.
+	// MaxPerNode is how many of the store's volumes one node can have. Zero means no limit.
+	// It must not depend on parameters.
 	MaxPerNode int64
 	// KeepsFormat means that the store keeps the Format of each CreateRequest.
 	KeepsFormat bool

@@ -22,7 +22,8 @@ type Volume struct {
 	Origin *Origin
 	// Problems are the faults that the backend reports for it.
 	Problems []Problem
-	// Attributes, which only Create returns, replace the class's parameters of the same keys in the volume's attributes.
+	// Attributes, which only Create returns,
+	// replace the class's parameters of the same keys in the volume's attributes.
 	Attributes map[string]string
 }
 
@@ -109,11 +110,13 @@ type Modifier interface {
 
 // Attacher is a Store that decides on the storage side which nodes may use a volume.
 type Attacher interface {
-	// Attach lets a node use the volume. If another node holds it and they cannot share, it is an ErrInUse that names the holder.
+	// Attach lets a node use the volume. If another node holds it and they cannot share,
+	// it is an ErrInUse that names the holder.
 	// A node that the backend does not know is an ErrNotFound.
 	Attach(ctx context.Context, req AttachRequest) (Attachment, error)
-	// Detach withdraws the node's access, or every node's if node.Name is empty. A node that has not let go is cut off first,
-	// and fenced says that this was needed. It is not an error if the node does not hold the volume.
+	// Detach withdraws the node's access, or every node's if node.Name is empty.
+	// A node that has not let go is cut off first, and fenced says that this was needed.
+	// It is not an error if the node does not hold the volume.
 	Detach(ctx context.Context, ref Ref, node Node) (fenced bool, err error)
 }
 
@@ -126,7 +129,8 @@ type AttachRequest struct {
 	Params *params.Set
 }
 
-// Attachment is what the controller tells the node about an attached volume. Kubernetes stores it, so it must hold no secret.
+// Attachment is what the controller tells the node about an attached volume.
+// Kubernetes stores it, so it must hold no secret.
 type Attachment map[string]string
 
 // GenerationKey is in the Attachment of a volume whose Traits have FencesAtConnect.

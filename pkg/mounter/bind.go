@@ -74,7 +74,8 @@ func (b Binding) open() (int, error) {
 
 func mountCallError(call, path string, err error) error {
 	if errors.Is(err, unix.EPERM) || errors.Is(err, unix.ENOSYS) {
-		return fault.Precondition.Errorf("%s %s: %w (mounting needs root, or a privileged pod, on Linux 5.12 or later)", call, path, err)
+		return fault.Precondition.Errorf("%s %s: %w (mounting needs root, or a privileged pod, "+
+			"on Linux 5.12 or later)", call, path, err)
 	}
 	return &os.PathError{Op: call, Path: path, Err: err}
 }
@@ -84,7 +85,8 @@ func mountCallError(call, path string, err error) error {
 func MakePoint(path string, directory bool) error {
 	err := createPoint(path, directory)
 	if errors.Is(err, unix.EEXIST) {
-		if info, err := os.Lstat(path); err == nil && (directory && info.IsDir() || !directory && info.Mode().IsRegular()) {
+		if info, err := os.Lstat(path); err == nil &&
+			(directory && info.IsDir() || !directory && info.Mode().IsRegular()) {
 			return nil
 		}
 		if err := RemovePoint(path); err != nil {
@@ -94,7 +96,8 @@ func MakePoint(path string, directory bool) error {
 	}
 	switch {
 	case errors.Is(err, unix.ENOENT):
-		return fault.Precondition.Errorf("the directory %s does not exist here; check that --kubelet-dir (kubeletDir in the chart) is kubelet's own", filepath.Dir(path))
+		return fault.Precondition.Errorf("the directory %s does not exist here; "+
+			"check that --kubelet-dir (kubeletDir in the chart) is kubelet's own", filepath.Dir(path))
 	case err != nil:
 		return fmt.Errorf("make the mount point %s: %w", path, err)
 	}
@@ -124,7 +127,8 @@ func RemovePoint(path string) error {
 	case err == nil, errors.Is(err, unix.ENOENT), errors.Is(err, unix.ENOTDIR):
 		return nil
 	case errors.Is(err, unix.ENOTEMPTY):
-		return fault.Precondition.Errorf("%s is not an empty mount point, and what is there is not the volume's; move it away", path)
+		return fault.Precondition.Errorf("%s is not an empty mount point, and what is there is not the volume's; "+
+			"move it away", path)
 	}
 	return fmt.Errorf("remove the mount point %s: %w", path, err)
 }

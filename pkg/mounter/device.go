@@ -47,11 +47,13 @@ func (d DeviceID) Size() int64 { return sysfs.Size(d.sysfs()) }
 // ReadOnly reports whether the device itself refuses writes.
 func (d DeviceID) ReadOnly() bool { return d.attribute("ro") == 1 }
 
-// Ext4Faults returns how many errors the ext4 mounted from the device has met since it was last checked, and whether it has stopped taking writes.
+// Ext4Faults returns how many errors the ext4 mounted from the device has met since it was last checked,
+// and whether it has stopped taking writes.
 // Since Linux 6.12 its mounts no longer turn read-only when it does, and only since 6.15 does it say so.
 func (d DeviceID) Ext4Faults() (count int64, halted bool) {
 	options := strings.Fields(sysfs.Read("/proc/fs/ext4", d.name(), "options"))
-	return sysfs.Int("/sys/fs/ext4", d.name(), "errors_count"), slices.Contains(options, "emergency_ro") || slices.Contains(options, "shutdown")
+	return sysfs.Int("/sys/fs/ext4", d.name(), "errors_count"), slices.Contains(options, "emergency_ro") ||
+		slices.Contains(options, "shutdown")
 }
 
 func (d DeviceID) sysfs() string {
@@ -75,7 +77,8 @@ func Claimed(path string) bool {
 	return errors.Is(err, unix.EBUSY)
 }
 
-// AwaitRelease fails if the filesystem on device outlives its mounts here, as it does when another mount namespace has a copy.
+// AwaitRelease fails if the filesystem on device outlives its mounts here,
+// as it does when another mount namespace has a copy.
 func AwaitRelease(ctx context.Context, device string) error {
 	err := poll.While(ctx, 2*busyWait, fault.InUse, func() error {
 		if Claimed(device) {

@@ -41,7 +41,8 @@ func openDisk(path string) (*disk, error) {
 
 func (d *disk) close() { d.file.Close() }
 
-// read bypasses the page cache, which sees neither another node's writes nor those made through a mapping above the device.
+// read bypasses the page cache, which sees neither another node's writes nor those made through a
+// mapping above the device.
 // The range must be of whole sectors.
 func (d *disk) read(offset int64, length int) ([]byte, error) {
 	data := aligned(length)

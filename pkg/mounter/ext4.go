@@ -12,7 +12,8 @@ const (
 	fsckLimit = 6 * time.Hour
 	// fsckRepaired is the highest exit status of e2fsck that leaves a sound filesystem.
 	fsckRepaired = 3
-	// fsckUncorrected is the bit of that status which blames the filesystem. The higher ones blame the device or the program.
+	// fsckUncorrected is the bit of that status which blames the filesystem.
+	// The higher ones blame the device or the program.
 	fsckUncorrected = 4
 	// wholeBlocks makes e2fsprogs write a superblock in one piece. By default it writes the fields
 	// that changed one by one, and a kill between two leaves a checksum that nothing accepts.
@@ -44,7 +45,9 @@ func (d *disk) growUnmounted(ctx context.Context) error {
 	if err := d.growthMark().set(); err != nil {
 		return err
 	}
-	resize := command.Command{Name: "resize2fs", Args: []string{d.path}, Env: []string{wholeBlocks}, Limit: fsckLimit, OutliveDriver: true}
+	resize := command.Command{
+		Name: "resize2fs", Args: []string{d.path}, Env: []string{wholeBlocks}, Limit: fsckLimit, OutliveDriver: true,
+	}
 	if _, err := resize.Run(context.WithoutCancel(ctx)); err != nil {
 		return err
 	}
@@ -69,7 +72,8 @@ func (d *disk) fsck(ctx context.Context, flags string) error {
 	case status < 0:
 		return err
 	case status&fsckUncorrected != 0:
-		return fault.Precondition.Errorf("the filesystem needs a repair by hand; take a snapshot, then run e2fsck on it: %w", err)
+		return fault.Precondition.Errorf("the filesystem needs a repair by hand; take a snapshot, "+
+			"then run e2fsck on it: %w", err)
 	case status > fsckRepaired:
 		return fault.Unavailable.Errorf("the filesystem could not be checked: %w", err)
 	}

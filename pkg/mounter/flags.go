@@ -65,7 +65,8 @@ func checkFlag(flag string) error {
 	case strings.ContainsFunc(flag, unicode.IsControl):
 		return fault.Invalid.Errorf("a mount option holds a control character")
 	case name == "" || name[0] == '-' || strings.ContainsAny(name, `" `):
-		return fault.Invalid.Errorf("a mount option is not of the form name or name=value; separate options with commas")
+		return fault.Invalid.Errorf("a mount option is not of the form name or name=value; " +
+			"separate options with commas")
 	case slices.Contains(operations, lower), strings.HasPrefix(lower, "x-mount."), strings.HasPrefix(lower, "verity."):
 		return fault.Invalid.Errorf("the mount option %q changes what mounting does; remove it", name)
 	}

@@ -59,7 +59,8 @@ func ParseMkfsOptions(fsType, text string) (MkfsOptions, error) {
 		} else if len(words) > 0 {
 			value, words = words[0], words[1:]
 		}
-		if !slices.Contains(mkfsFlags[fsType], flag) || !mkfsValue.MatchString(value) || flag != "-L" && mkfsElsewhere.MatchString(value) {
+		if !slices.Contains(mkfsFlags[fsType], flag) || !mkfsValue.MatchString(value) ||
+			flag != "-L" && mkfsElsewhere.MatchString(value) {
 			return nil, fmt.Errorf("%q is not accepted: %s takes %s, each with a value that names no file or device",
 				strings.TrimSpace(flag+" "+value), fsType, strings.Join(mkfsFlags[fsType], " "))
 		}

@@ -16,7 +16,8 @@ const (
 // Sync writes out the filesystem mounted at path, so that a freeze has little left to do.
 func Sync(path string) error { return onMount("sync", path, unix.Syncfs) }
 
-// Freeze holds every writer of the filesystem mounted at path. It returns false if someone else, such as a backup hook, already does.
+// Freeze holds every writer of the filesystem mounted at path.
+// It returns false if someone else, such as a backup hook, already does.
 func Freeze(path string) (bool, error) {
 	err := onMount("freeze", path, func(fd int) error { return unix.IoctlSetInt(fd, ioctlFreeze, 0) })
 	if errors.Is(err, unix.EBUSY) {

@@ -44,9 +44,11 @@ func explainGrowth(device string, err error) error {
 	case readErr != nil || super.Magic != unix.EXT4_SUPER_MAGIC:
 		return err
 	case super.State&ext4HasErrors != 0:
-		return fault.Precondition.Errorf("this ext4 has recorded errors, so the kernel will not grow it; restart its pod, and it is checked and grown: %w", err)
+		return fault.Precondition.Errorf("this ext4 has recorded errors, so the kernel will not grow it; "+
+			"restart its pod, and it is checked and grown: %w", err)
 	case !CanGrowMountedExt4():
-		return fault.Precondition.Errorf("growing a mounted ext4 needs CAP_SYS_RESOURCE, which the driver lacks; it grows when it is next staged: %w", err)
+		return fault.Precondition.Errorf("growing a mounted ext4 needs CAP_SYS_RESOURCE, which the driver lacks; "+
+			"it grows when it is next staged: %w", err)
 	}
 	return err
 }
@@ -84,10 +86,12 @@ type xfsGeometry struct {
 func xfsFallsShort(root *os.File, deviceSize int64) (bool, error) {
 	const getGeometry, minGroupBlocks = 0x80705864, 64 // XFS_IOC_FSGEOMETRY_V1, XFS_MIN_AG_BLOCKS
 	var geometry xfsGeometry
-	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, root.Fd(), getGeometry, uintptr(unsafe.Pointer(&geometry))); errno != 0 {
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, root.Fd(), getGeometry,
+		uintptr(unsafe.Pointer(&geometry))); errno != 0 {
 		return false, &os.PathError{Op: "read the xfs geometry of", Path: root.Name(), Err: errno}
 	}
-	return usableBlocks(uint64(deviceSize)/uint64(geometry.BlockSize), uint64(geometry.GroupBlocks), minGroupBlocks) > geometry.Blocks, nil
+	return usableBlocks(uint64(deviceSize)/uint64(geometry.BlockSize), uint64(geometry.GroupBlocks),
+		minGroupBlocks) > geometry.Blocks, nil
 }
 
 // usableBlocks leaves out a last group too small for its own metadata, as both filesystems do.

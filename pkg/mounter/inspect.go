@@ -1,4 +1,5 @@
-// Package mounter puts volumes into the mount tree: it probes, formats, encrypts, mounts, binds, grows and freezes them.
+// Package mounter puts volumes into the mount tree:
+// it probes, formats, encrypts, mounts, binds, grows and freezes them.
 //
 // Whatever runs for each pod (Inspect, Bind, Unmount, Measure) is a few system calls on one path:
 // it starts no process and does not read the mount table.
@@ -55,7 +56,8 @@ func Identify(path string) (Identity, error) {
 
 func inspectAt(dir int, path string, flags int) (Point, error) {
 	var stat unix.Statx_t
-	if err := unix.Statx(dir, path, flags|unix.AT_STATX_DONT_SYNC|unix.AT_NO_AUTOMOUNT, unix.STATX_TYPE|unix.STATX_INO, &stat); err != nil {
+	if err := unix.Statx(dir, path, flags|unix.AT_STATX_DONT_SYNC|unix.AT_NO_AUTOMOUNT, unix.STATX_TYPE|unix.STATX_INO,
+		&stat); err != nil {
 		return Point{}, &os.PathError{Op: "statx", Path: path, Err: err}
 	}
 	point := Point{
@@ -83,7 +85,8 @@ func Measure(path string) (Usage, error) {
 	if err := unix.Statfs(path, &fs); err != nil {
 		return Usage{}, &os.PathError{Op: "statfs", Path: path, Err: err}
 	}
-	if fs.Type == unix.NFS_SUPER_MAGIC { // a server may still give the export's figures for a directory that it has removed
+	// a server may still give the export's figures for a directory that it has removed
+	if fs.Type == unix.NFS_SUPER_MAGIC {
 		var stat unix.Statx_t
 		err := unix.Statx(unix.AT_FDCWD, path, unix.AT_STATX_FORCE_SYNC, unix.STATX_NLINK, &stat)
 		if err == nil && stat.Nlink == 0 {
@@ -94,7 +97,9 @@ func Measure(path string) (Usage, error) {
 		}
 	}
 	return Usage{
-		Bytes:    Amount{int64(fs.Blocks) * fs.Frsize, int64(fs.Blocks-fs.Bfree) * fs.Frsize, int64(fs.Bavail) * fs.Frsize},
+		Bytes: Amount{
+			int64(fs.Blocks) * fs.Frsize, int64(fs.Blocks-fs.Bfree) * fs.Frsize, int64(fs.Bavail) * fs.Frsize,
+		},
 		Inodes:   Amount{int64(fs.Files), int64(fs.Files - fs.Ffree), int64(fs.Ffree)},
 		ReadOnly: fs.Flags&unix.ST_RDONLY != 0,
 	}, nil

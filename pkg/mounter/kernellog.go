@@ -35,7 +35,8 @@ func (l kernelLog) about(device, fsType string) string {
 		message, _, _ = strings.Cut(message, "\n")
 		lower := strings.ToLower(message)
 		if strings.Contains(message, "("+device+")") || strings.Contains(message, "(device "+device+")") ||
-			strings.HasPrefix(lower, fsType+": ") || strings.HasPrefix(lower, fsType+"-fs: ") || strings.HasPrefix(message, "SELinux: ") {
+			strings.HasPrefix(lower, fsType+": ") || strings.HasPrefix(lower, fsType+"-fs: ") ||
+			strings.HasPrefix(message, "SELinux: ") {
 			messages = append(messages, message)
 		}
 	}

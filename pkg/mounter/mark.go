@@ -23,7 +23,8 @@ func (d *disk) formatMark() mark {
 	return mark{d, (d.size - edgeBytes + pageBytes - 1) &^ (pageBytes - 1), "hawser v1: first format begun.\n\x00"}
 }
 
-// growthMark is in a device's last page, past the end of a filesystem that was just found sound, while that is being grown.
+// growthMark is in a device's last page, past the end of a filesystem that was just found sound,
+// while that is being grown.
 func (d *disk) growthMark() mark {
 	return mark{d, d.size&^(pageBytes-1) - pageBytes, "hawser v1: growth has begun.  \n\x00"}
 }

@@ -29,8 +29,9 @@ type Filesystem struct {
 	Image string
 }
 
-// MountDevice mounts the filesystem on device at the directory target. Before a writable mount it formats a blank device,
-// or checks the filesystem that it finds. Anything else on the device is an error, and is left as it is.
+// MountDevice mounts the filesystem on device at the directory target.
+// Before a writable mount it formats a blank device, or checks the filesystem that it finds.
+// Anything else on the device is an error, and is left as it is.
 func MountDevice(ctx context.Context, device, target string, fs Filesystem) (err error) {
 	d, err := openDisk(device)
 	if err != nil {
@@ -61,7 +62,8 @@ func MountDevice(ctx context.Context, device, target string, fs Filesystem) (err
 	if err != nil && fs.ReadOnly && id.ReadOnly() {
 		// A journal cannot be replayed on a read-only device, which is how a snapshot of a live volume may come.
 		if d.mount(ctx, id, fsType, target, fs.Flags.options(true, append(extra, "norecovery")...), true) == nil {
-			klog.InfoS("Mounted read-only without replaying the journal; its last changes are hidden until a writer mounts it", "device", d.path)
+			klog.InfoS("Mounted read-only without replaying the journal; "+
+				"its last changes are hidden until a writer mounts it", "device", d.path)
 			return nil
 		}
 	}
@@ -84,16 +86,20 @@ func (d *disk) prepare(ctx context.Context, fs Filesystem) (string, error) {
 	case found.vacant && fs.Existing:
 		return "", fault.Precondition.Errorf("the filesystem that %s held has gone; restore the volume", d.path)
 	case found.vacant && fs.ReadOnly:
-		return "", fault.Precondition.Errorf("the volume has no filesystem yet, and read-only use does not make one; mount it writable once")
+		return "", fault.Precondition.Errorf("the volume has no filesystem yet, and read-only use does not make one; " +
+			"mount it writable once")
 	case found.vacant:
 		fsType = cmp.Or(fs.Type, fs.Default, Ext4)
 		return fsType, d.format(ctx, fsType, fs.Mkfs)
 	case fsType == LUKS:
-		return "", fault.Precondition.Errorf(`the volume is encrypted with LUKS; set encrypted: "true" and give its passphrase`)
+		return "", fault.Precondition.Errorf(`the volume is encrypted with LUKS; set encrypted: ` +
+			`"true" and give its passphrase`)
 	case fsType != Ext4 && fsType != XFS:
-		return "", fault.Precondition.Errorf("the volume holds %s, not ext4 or xfs, and was left untouched; use it as a raw block volume, or wipe it yourself", found)
+		return "", fault.Precondition.Errorf("the volume holds %s, not ext4 or xfs, and was left untouched; "+
+			"use it as a raw block volume, or wipe it yourself", found)
 	case fs.Type != "" && fs.Type != fsType:
-		return "", fault.Precondition.Errorf("the volume holds %s, not %s, and was left untouched; set fsType to %s", found, fs.Type, fsType)
+		return "", fault.Precondition.Errorf("the volume holds %s, not %s, and was left untouched; set fsType to %s",
+			found, fs.Type, fsType)
 	case fs.ReadOnly || inUse: // in use: pods still hold the filesystem, and this is one more mount of it
 		return fsType, nil
 	}
@@ -113,7 +119,8 @@ func (d *disk) mount(ctx context.Context, id DeviceID, fsType, target, options s
 	// Since util-linux 2.39 mount prefers fsconfig(2), which takes no value over 255 bytes and logs no refusal.
 	classic := []string{"LIBMOUNT_FORCE_MOUNT2=always"}
 	_, err := command.Command{Name: "mount", Limit: mkfsLimit, Env: classic, Args: []string{
-		"--no-mtab", "--no-canonicalize", "--internal-only", "--types", fsType, "--options", options, mode, "--source", d.path, "--target", target,
+		"--no-mtab", "--no-canonicalize", "--internal-only", "--types", fsType, "--options", options, mode, "--source",
+		d.path, "--target", target,
 	}}.Run(ctx)
 	if err == nil {
 		return nil

@@ -59,8 +59,10 @@ func (d *disk) ext4Backup() (string, error) {
 			if _, err := binary.Decode(page[block*blockBytes%pageBytes:], binary.LittleEndian, &super); err != nil {
 				return "", err
 			}
-			if super.Magic == unix.EXT4_SUPER_MAGIC && super.LogBlockSize == shift && int64(super.GroupBlocks) == groupBlocks {
-				return fmt.Sprintf("an ext4 whose start is erased (`e2fsck -b %d -B %d` may save it)", block, blockBytes), nil
+			if super.Magic == unix.EXT4_SUPER_MAGIC && super.LogBlockSize == shift &&
+				int64(super.GroupBlocks) == groupBlocks {
+				return fmt.Sprintf("an ext4 whose start is erased (`e2fsck -b %d -B %d` may save it)",
+					block, blockBytes), nil
 			}
 		}
 	}
@@ -98,7 +100,8 @@ func (d *disk) xfsBackup() (string, error) {
 				continue
 			}
 			field := func(offset int) int64 { return int64(binary.BigEndian.Uint32(data[at+offset:])) }
-			if groupBytes := field(blockSizeAt) * field(groupBlocksAt); groupBytes > 0 && (start+int64(at))%groupBytes == 0 {
+			if groupBytes := field(blockSizeAt) * field(groupBlocksAt); groupBytes > 0 &&
+				(start+int64(at))%groupBytes == 0 {
 				return "an xfs whose start is erased (`xfs_repair` may save it)", nil
 			}
 		}

@@ -44,7 +44,8 @@ func ParseSubPath(text string) (SubPath, error) {
 // open resolves the path beneath root to a descriptor, making the directories that are missing.
 func (s SubPath) open(root int) (int, error) {
 	fd, err := tree.OpenBeneath(root, string(s), unix.O_PATH)
-	for attempt := 0; attempt < subPathAttempts && (errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EAGAIN)); attempt++ {
+	for attempt := 0; attempt < subPathAttempts &&
+		(errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EAGAIN)); attempt++ {
 		if err = s.makeDirectories(root); err == nil {
 			fd, err = tree.OpenBeneath(root, string(s), unix.O_PATH)
 		}

@@ -47,9 +47,11 @@ type ext4Super struct {
 	BlocksHigh         uint32
 }
 
-// clean reports whether the filesystem was unmounted in good order and has no periodic check, so that e2fsck -p would pass it at once.
+// clean reports whether the filesystem was unmounted in good order and has no periodic check,
+// so that e2fsck -p would pass it at once.
 func (s ext4Super) clean() bool {
-	return s.State == ext4Unmounted && s.Incompatible&ext4NeedsRecovery == 0 && s.ReadOnlyCompatible&ext4HasOrphans == 0 &&
+	return s.State == ext4Unmounted && s.Incompatible&ext4NeedsRecovery == 0 &&
+		s.ReadOnlyCompatible&ext4HasOrphans == 0 &&
 		s.LastOrphan == 0 && s.MaxMounts <= 0 && s.CheckInterval == 0
 }
 
@@ -72,8 +74,10 @@ func (s ext4Super) fallsShort(deviceSize int64) bool {
 	const descriptorBytes, spareBlocks = 64, 56 // two bitmaps, a superblock, and the margin that resize2fs wants
 	blockSize, groupBlocks := uint64(1024)<<s.LogBlockSize, uint64(s.GroupBlocks)
 	blocks := uint64(deviceSize)&^(uint64(os.Getpagesize())-1)/blockSize - uint64(s.FirstBlock)
-	metadata := (uint64(s.GroupInodes)*uint64(s.InodeSize)+blocks/groupBlocks*descriptorBytes)/blockSize + uint64(s.ReservedGDT) + spareBlocks
-	return usableBlocks(blocks, groupBlocks, metadata)+uint64(s.FirstBlock) > uint64(s.BlocksHigh)<<32|uint64(s.BlocksLow)
+	metadata := (uint64(s.GroupInodes)*uint64(s.InodeSize)+blocks/groupBlocks*descriptorBytes)/blockSize +
+		uint64(s.ReservedGDT) + spareBlocks
+	return usableBlocks(blocks, groupBlocks, metadata)+uint64(s.FirstBlock) > uint64(s.BlocksHigh)<<32|
+		uint64(s.BlocksLow)
 }
 
 func (s ext4Super) bytes() int64 {

@@ -34,7 +34,8 @@ func (f Flags) Try(filesystem string) error {
 			err = unix.FsconfigSetFlag(context, name)
 		}
 		if unix.Close(context); errors.Is(err, unix.EINVAL) {
-			return fault.Invalid.Errorf("%s does not take the mount option %q, or not with that value", filesystem, name)
+			return fault.Invalid.Errorf("%s does not take the mount option %q, or not with that value",
+				filesystem, name)
 		}
 	}
 	return nil

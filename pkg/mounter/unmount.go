@@ -26,8 +26,9 @@ var unmountCall = unix.Unmount
 
 // Unmount removes every mount at path, without touching the path first, and confirms that none is left.
 //
-// With lazy, which is for filesystems whose server may be dead, a mount that is still referenced is detached from the tree,
-// and the kernel finishes with it later. MNT_FORCE is never used: it fails the I/O of every volume on the same export.
+// With lazy, which is for filesystems whose server may be dead,
+// a mount that is still referenced is detached from the tree, and the kernel finishes with it later.
+// MNT_FORCE is never used: it fails the I/O of every volume on the same export.
 func Unmount(ctx context.Context, path string, lazy bool) error {
 	removeLayer := unmountLayer
 	if lazy {
@@ -36,7 +37,8 @@ func Unmount(ctx context.Context, path string, lazy bool) error {
 	for range maxLayers {
 		err := removeLayer(ctx, path)
 		if errors.Is(err, unix.EBUSY) {
-			return fault.InUse.Errorf("%s is busy: a process has files open in it, or something is mounted beneath it", path)
+			return fault.InUse.Errorf("%s is busy: a process has files open in it, "+
+				"or something is mounted beneath it", path)
 		}
 		point, inspectErr := Inspect(path)
 		switch {
@@ -55,9 +57,12 @@ func unmountLayer(ctx context.Context, path string) error {
 	return poll.While(ctx, busyWait, unix.EBUSY, func() error { return unmountCall(path, unix.UMOUNT_NOFOLLOW) })
 }
 
-// detachLayer does not wait long for the call to return: the mount leaves the tree before the kernel turns to the server.
+// detachLayer does not wait long for the call to return:
+// the mount leaves the tree before the kernel turns to the server.
 func detachLayer(ctx context.Context, path string) error {
 	ctx, cancel := context.WithTimeout(ctx, farewellWait)
 	defer cancel()
-	return flight.Await(ctx, "the server", func() error { return unmountCall(path, unix.UMOUNT_NOFOLLOW|unix.MNT_DETACH) })
+	return flight.Await(ctx, "the server", func() error {
+		return unmountCall(path, unix.UMOUNT_NOFOLLOW|unix.MNT_DETACH)
+	})
 }

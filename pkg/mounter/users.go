@@ -31,7 +31,8 @@ func describeUsers(dev uint64) string {
 			use = mountedIn(process, dev)
 		}
 		if use != "" {
-			users = append(users, fmt.Sprintf("process %s (%s) %s", filepath.Base(process), sysfs.Read(process, "comm"), use))
+			users = append(users,
+				fmt.Sprintf("process %s (%s) %s", filepath.Base(process), sysfs.Read(process, "comm"), use))
 		}
 		if len(users) == maxUsersShown {
 			break

@@ -1,4 +1,5 @@
-// Package address reads servers' addresses as people write them. What it accepts is one word, safe in any option or file name.
+// Package address reads servers' addresses as people write them.
+// What it accepts is one word, safe in any option or file name.
 package address
 
 import (

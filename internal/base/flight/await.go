@@ -14,7 +14,8 @@ import (
 	"github.com/hawser-csi/hawser/internal/base/fault"
 )
 
-// Await returns the result of work, or a fault.Unavailable that names the awaited if ctx ends first. Work that has begun goes on.
+// Await returns the result of work, or a fault.Unavailable that names the awaited if ctx ends first.
+// Work that has begun goes on.
 func Await(ctx context.Context, awaited string, work func() error) error {
 	if ctx.Err() != nil {
 		return silent(ctx, awaited)
@@ -41,7 +42,8 @@ func silent(ctx context.Context, awaited string) error {
 func Guard(work func() error) (err error) {
 	defer func() {
 		if cause := recover(); cause != nil {
-			klog.ErrorDepth(1, "Panic:\n", string(debug.Stack())) // the cause may hold a secret, so only the error has it
+			// the cause may hold a secret, so only the error has it
+			klog.ErrorDepth(1, "Panic:\n", string(debug.Stack()))
 			err = fmt.Errorf("a bug in Hawser stopped this call; please report it with the driver's log: %v", cause)
 		}
 	}()

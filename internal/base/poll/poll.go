@@ -24,7 +24,8 @@ func While(ctx context.Context, limit time.Duration, passing error, step func() 
 	}
 }
 
-// rest adds little to a wait of any length, and yet outlasts the step several times, so that it slows neither a server nor the node.
+// rest adds little to a wait of any length, and yet outlasts the step several times,
+// so that it slows neither a server nor the node.
 func rest(ctx context.Context, start, stepBegan time.Time) bool {
 	select {
 	case <-ctx.Done():

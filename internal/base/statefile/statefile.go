@@ -51,7 +51,8 @@ func Save(path string, value any) error {
 	return Write(path, data)
 }
 
-// Write is Save for text that is already encoded. A write that was cut short leaves a file whose name starts with a dot.
+// Write is Save for text that is already encoded.
+// A write that was cut short leaves a file whose name starts with a dot.
 func Write(path string, data []byte) error {
 	dir := filepath.Dir(path)
 	if err := os.MkdirAll(dir, 0o700); err != nil {

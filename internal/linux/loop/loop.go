@@ -41,7 +41,8 @@ type Status struct {
 	DirectIO bool
 	// Dev and Inode identify the backing file.
 	Dev, Inode uint64
-	// FailedFile is the backing file's base name, and all that the kernel tells, when the filesystem that holds it has failed.
+	// FailedFile is the backing file's base name, and all that the kernel tells,
+	// when the filesystem that holds it has failed.
 	FailedFile string
 }
 

@@ -48,10 +48,13 @@ const (
 // statMount fills in the device, the root and the mount point.
 func statMount(id uint64, buffer []byte) (*mountinfo.Info, error) {
 	const superblock, root, point = 0x1, 0x8, 0x10
-	if _, errno := call(unix.SYS_STATMOUNT, id, superblock|root|point, unsafe.Pointer(&buffer[0]), len(buffer)); errno != 0 {
+	if _, errno := call(unix.SYS_STATMOUNT, id, superblock|root|point, unsafe.Pointer(&buffer[0]),
+		len(buffer)); errno != 0 {
 		return nil, os.NewSyscallError("statmount", errno)
 	}
 	number := func(at int) int { return int(binary.NativeEndian.Uint32(buffer[at:])) }
 	text := func(at int) string { return unix.ByteSliceToString(buffer[stringsAt+number(at):]) }
-	return &mountinfo.Info{Major: number(majorAt), Minor: number(minorAt), Root: text(rootAt), Mountpoint: text(pointAt)}, nil
+	return &mountinfo.Info{
+		Major: number(majorAt), Minor: number(minorAt), Root: text(rootAt), Mountpoint: text(pointAt),
+	}, nil
 }

@@ -111,7 +111,8 @@ func (p Project) usage(fd int) (usage dqblk, err error) {
 }
 
 func control[T dqblk | state](fd int, command uintptr, project Project, data *T) error {
-	_, _, errno := unix.Syscall6(unix.SYS_QUOTACTL_FD, uintptr(fd), command<<8|projectType, uintptr(project), uintptr(unsafe.Pointer(data)), 0, 0)
+	_, _, errno := unix.Syscall6(unix.SYS_QUOTACTL_FD, uintptr(fd), command<<8|projectType, uintptr(project),
+		uintptr(unsafe.Pointer(data)), 0, 0)
 	if errno != 0 {
 		return fmt.Errorf("quota of project %d: %w", project, errno)
 	}
@@ -119,7 +120,8 @@ func control[T dqblk | state](fd int, command uintptr, project Project, data *T)
 }
 
 func ioctl(fd int, request uintptr, attributes *fsxattr) error {
-	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), request, uintptr(unsafe.Pointer(attributes))); errno != 0 {
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), request,
+		uintptr(unsafe.Pointer(attributes))); errno != 0 {
 		return fmt.Errorf("project of a directory: %w", errno)
 	}
 	return nil

@@ -40,7 +40,8 @@ func Write(file, text string) error {
 	return errors.Join(err, attribute.Close())
 }
 
-// MakeNode makes the node of a block device that /dev lacks. Where /dev is a tmpfs, as in kind and k3d, nothing else does.
+// MakeNode makes the node of a block device that /dev lacks.
+// Where /dev is a tmpfs, as in kind and k3d, nothing else does.
 func MakeNode(path string) error {
 	if _, err := os.Lstat(path); !errors.Is(err, os.ErrNotExist) || filepath.Dir(path) != "/dev" {
 		return nil
@@ -49,7 +50,8 @@ func MakeNode(path string) error {
 	if _, err := fmt.Sscanf(Read("/sys/class/block", filepath.Base(path), "dev"), "%d:%d", &major, &minor); err != nil {
 		return nil // the kernel has no such device, as opening it will show
 	}
-	if err := unix.Mknod(path, unix.S_IFBLK|0o660, int(unix.Mkdev(major, minor))); err != nil && !errors.Is(err, os.ErrExist) {
+	if err := unix.Mknod(path, unix.S_IFBLK|0o660, int(unix.Mkdev(major, minor))); err != nil &&
+		!errors.Is(err, os.ErrExist) {
 		return &os.PathError{Op: "mknod", Path: path, Err: err}
 	}
 	return nil

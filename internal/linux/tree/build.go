@@ -196,5 +196,6 @@ func (e *Entry) apply(parent int, name string) error {
 			return err
 		}
 	}
-	return unix.UtimesNanoAt(parent, name, []unix.Timespec{e.Accessed.spec(), e.Modified.spec()}, unix.AT_SYMLINK_NOFOLLOW)
+	return unix.UtimesNanoAt(parent, name, []unix.Timespec{e.Accessed.spec(), e.Modified.spec()},
+		unix.AT_SYMLINK_NOFOLLOW)
 }

@@ -133,7 +133,9 @@ func (s *sender) sendFile(ctx context.Context, pinned *os.File, e Entry, found *
 	}
 	file := os.NewFile(uintptr(fd), pinned.Name())
 	defer file.Close()
-	if e.Xattrs, err = s.xattrs(pinned, func(names []byte) (int, error) { return unix.Flistxattr(fd, names) }); err != nil {
+	if e.Xattrs, err = s.xattrs(pinned, func(names []byte) (int, error) {
+		return unix.Flistxattr(fd, names)
+	}); err != nil {
 		return err
 	}
 	if err := s.to.Enter(e); err != nil {
@@ -166,7 +168,8 @@ func (s *sender) xattrs(pinned *os.File, list func([]byte) (int, error)) (xattrs
 		switch n, err := unix.Getxattr(procPath(int(pinned.Fd())), string(name), s.buffer); {
 		case err == nil:
 			xattrs = append(xattrs, Xattr{name, bytes.Clone(s.buffer[:n])})
-		case !errors.Is(err, unix.ENODATA) && !errors.Is(err, unix.ENOTSUP): // some are listed though they have no value
+		// some are listed though they have no value
+		case !errors.Is(err, unix.ENODATA) && !errors.Is(err, unix.ENOTSUP):
 			return nil, fmt.Errorf("read %q of %s: %w", name, pinned.Name(), err)
 		}
 	}

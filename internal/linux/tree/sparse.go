@@ -40,9 +40,12 @@ func NextData(file *os.File, from, end int64) (start, stop int64, err error) {
 	return min(start, end), min(stop, end), err
 }
 
-// Diff visits, in order, the runs of blocks between from and end in which target differs from base, with target's bytes.
+// Diff visits, in order, the runs of blocks between from and end in which target differs from base,
+// with target's bytes.
 // A file reads as zeros past its end, and so does a nil base. Ranges that are holes in both are not read.
-func Diff(ctx context.Context, base, target *os.File, from, end int64, visit func(offset int64, data []byte) error) error {
+func Diff(
+	ctx context.Context, base, target *os.File, from, end int64, visit func(offset int64, data []byte) error,
+) error {
 	from -= from % BlockSize
 	size := max(0, min(chunkSize, end-from))
 	buffer := buffers.Get().(*[2][chunkSize]byte)
@@ -61,7 +64,8 @@ func Diff(ctx context.Context, base, target *os.File, from, end int64, visit fun
 		}
 		for from = start - start%BlockSize; from < stop; from += size {
 			n := min(size, end-from)
-			if err := errors.Join(ctx.Err(), readPadded(base, old[:n], from), readPadded(target, current[:n], from)); err != nil {
+			if err := errors.Join(ctx.Err(), readPadded(base, old[:n], from),
+				readPadded(target, current[:n], from)); err != nil {
 				return err
 			}
 			if err := diffChunk(old[:n], current[:n], from, visit); err != nil {
@@ -144,7 +148,8 @@ type WriteBehind struct {
 func (w *WriteBehind) WriteAt(data []byte, offset int64) (int, error) {
 	if w.dirty += len(data); w.dirty > 8<<20 {
 		w.dirty = 0
-		err := unix.SyncFileRange(int(w.File.Fd()), 0, offset, unix.SYNC_FILE_RANGE_WAIT_BEFORE|unix.SYNC_FILE_RANGE_WRITE)
+		err := unix.SyncFileRange(int(w.File.Fd()), 0,
+			offset, unix.SYNC_FILE_RANGE_WAIT_BEFORE|unix.SYNC_FILE_RANGE_WRITE)
 		if err != nil { // which the sync would not report again
 			return 0, err
 		}

@@ -98,7 +98,8 @@ func Start(device string) (_ *Log, err error) {
 	if err = unix.Mkdir(l.instance, 0o700); err == nil {
 		l.pipe, err = unix.Open(l.instance+"/trace_pipe", unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
 	}
-	filter := fmt.Sprintf(`dev == %d && nr_sector > 0 && !(rwbs ~ "R*")`, unix.Major(stat.Rdev)<<20|unix.Minor(stat.Rdev))
+	filter := fmt.Sprintf(`dev == %d && nr_sector > 0 && !(rwbs ~ "R*")`,
+		unix.Major(stat.Rdev)<<20|unix.Minor(stat.Rdev))
 	for _, setting := range [][2]string{{event + "filter", filter}, {event + "enable", "1"}, {"/tracing_on", "1"}} {
 		if err == nil {
 			err = os.WriteFile(l.instance+setting[0], []byte(setting[1]), 0)
@@ -185,7 +186,9 @@ func parse(line []byte) (written tree.Range, ok bool) {
 	}
 	start, startErr := strconv.ParseUint(string(fields[0]), 10, 53)
 	count, countErr := strconv.ParseUint(string(fields[2]), 10, 32)
-	return tree.Range{Start: int64(start) * sector, End: int64(start+count) * sector}, startErr == nil && countErr == nil
+	return tree.Range{
+		Start: int64(start) * sector, End: int64(start+count) * sector,
+	}, startErr == nil && countErr == nil
 }
 
 // Take returns, in order, ranges that cover every write that has completed since the last Take.

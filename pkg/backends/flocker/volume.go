@@ -69,7 +69,9 @@ func (d dataset) describe(handle string, problems []backends.Problem) backends.V
 func (s *store) Describe(ctx context.Context, ref backends.Ref) (backends.Description, error) {
 	d, err := api{s.client, ref.Secrets}.find(ctx, ref.Handle)
 	return backends.Description{
-		Claim:        backends.Claim{Namespace: d.Metadata["namespace"], Name: d.Metadata["pvc"], Volume: d.Metadata["pv"]},
+		Claim: backends.Claim{
+			Namespace: d.Metadata["namespace"], Name: d.Metadata["pvc"], Volume: d.Metadata["pv"],
+		},
 		Installation: d.Metadata[installationKey], Alias: d.ID,
 	}, err
 }

@@ -33,7 +33,9 @@ func (s store) Changes(ctx context.Context, req backends.ChangesRequest) iter.Se
 	}
 }
 
-func (s store) findChanges(ctx context.Context, req backends.ChangesRequest, found func(offset, length int64) error) error {
+func (s store) findChanges(
+	ctx context.Context, req backends.ChangesRequest, found func(offset, length int64) error,
+) error {
 	target, shape, err := s.OpenImage(ctx, req.Handle)
 	if err != nil {
 		return err
@@ -48,7 +50,9 @@ func (s store) findChanges(ctx context.Context, req backends.ChangesRequest, fou
 	}
 	defer base.Close()
 	return tree.Unshared(base, target, req.From, shape.Size, func(start, stop int64) error {
-		return tree.Diff(ctx, base, target, start, stop, func(offset int64, data []byte) error { return found(offset, int64(len(data))) })
+		return tree.Diff(ctx, base, target, start, stop, func(offset int64, data []byte) error {
+			return found(offset, int64(len(data)))
+		})
 	})
 }
 

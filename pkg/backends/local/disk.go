@@ -57,7 +57,8 @@ func (d disk) Enter(_ context.Context, _ string, work func(tree.Dir) error) erro
 
 func (d disk) Absent(handle string) error {
 	if node, foreign := d.maker(handle); foreign && !d.wasHere(handle) {
-		return fault.Elsewhere.Errorf("%s is on the node %s, not on %s; the pod must run there", handle, node, d.env.Node)
+		return fault.Elsewhere.Errorf("%s is on the node %s, not on %s; the pod must run there",
+			handle, node, d.env.Node)
 	}
 	return fault.NotFound.Errorf("%s holds no %q", d.path, handle)
 }

@@ -84,8 +84,9 @@ func absolutePath(p *params.Set, wanted string) string {
 
 func readClass(p *params.Set) pathstore.Class {
 	return pathstore.Class{
-		Layout: pathstore.Layout(p.Enum("layout", string(pathstore.Image), string(pathstore.Image), string(pathstore.Directory))),
-		Fuzzy:  p.Bool("allowFuzzyCopy", false),
+		Layout: pathstore.Layout(p.Enum("layout", string(pathstore.Image), string(pathstore.Image),
+			string(pathstore.Directory))),
+		Fuzzy: p.Bool("allowFuzzyCopy", false),
 	}
 }
 

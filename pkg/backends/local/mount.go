@@ -48,7 +48,8 @@ func (d disk) checkMount() error {
 	hosts, _ := statIn(root, d.path) // both are zeros if it has yet to be made
 	ours, _ := statIn("/", d.path)
 	if hosts.Ino != ours.Ino || hosts.Dev_major != ours.Dev_major || hosts.Dev_minor != ours.Dev_minor {
-		return fault.Precondition.Errorf("%s was mounted after the driver started, which still sees what was under it; "+
+		return fault.Precondition.Errorf("%s was mounted after the driver started, "+
+			"which still sees what was under it; "+
 			"delete the hawser-node pod of the node %s", d.mount, d.env.Node)
 	}
 	return nil
@@ -63,7 +64,9 @@ func statIn(root, path string) (stat unix.Statx_t, err error) {
 	defer unix.Close(top)
 	fd, err := -1, error(unix.EAGAIN)
 	for errors.Is(err, unix.EAGAIN) { // a mount or rename elsewhere has crossed a ".."
-		fd, err = unix.Openat2(top, path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT})
+		fd, err = unix.Openat2(top, path, &unix.OpenHow{
+			Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT,
+		})
 	}
 	if err != nil {
 		return stat, err

@@ -37,7 +37,8 @@ func (s store) Connect(ctx context.Context, req backends.ConnectRequest) (backen
 	if e.Layout == pathstore.Directory {
 		return directory(path, req.Access)
 	}
-	if device, status, err := attached(backends.Link{Note: req.Note}); err == nil && device != "" && status.Inode != e.Inode {
+	if device, status, err := attached(backends.Link{Note: req.Note}); err == nil && device != "" &&
+		status.Inode != e.Inode {
 		return backends.Source{}, fault.Precondition.Errorf("%s", replaced(device))
 	}
 	options := loop.Options{ReadOnly: req.Access.ReadOnly, SectorSize: e.SectorSize, Label: s.label(req.Handle)}
@@ -133,7 +134,9 @@ func (s store) Examine(ctx context.Context, link backends.Link) []backends.Probl
 	case err != nil:
 		return []backends.Problem{{Severity: backends.Inaccessible, Reason: "DeviceMissing", Message: err.Error()}}
 	case device != "" && status.Inode != e.Inode:
-		return []backends.Problem{{Severity: backends.DataLoss, Reason: "BackingFileReplaced", Message: replaced(device)}}
+		return []backends.Problem{
+			{Severity: backends.DataLoss, Reason: "BackingFileReplaced", Message: replaced(device)},
+		}
 	}
 	var fs unix.Statfs_t
 	if unix.Statfs(s.disk.path, &fs) == nil && int64(fs.Bavail)*fs.Frsize < fullBelow {

@@ -26,7 +26,8 @@ func (static) Traits(p *params.Set) backends.Traits {
 func (static) Connect(_ context.Context, req backends.ConnectRequest) (backends.Source, error) {
 	path, err := filepath.EvalSymlinks(staticPath(req.Params))
 	if err != nil {
-		return backends.Source{}, fault.NotFound.Errorf("the volume's path must exist on this node, and in the driver's container: %w", err)
+		return backends.Source{}, fault.NotFound.Errorf("the volume's path must exist on this node, "+
+			"and in the driver's container: %w", err)
 	}
 	info, err := os.Stat(path)
 	switch {

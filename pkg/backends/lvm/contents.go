@@ -63,7 +63,9 @@ func (s *store) Export(ctx context.Context, req backends.ExportRequest) error {
 			klog.FromContext(ctx).V(2).Info("A snapshot stays active, perhaps for another copy", "err", err)
 		}
 	}()
-	to, err := req.Begin(backends.Shape{SectorSize: o.sectorSize, Bytes: int64(float64(o.Size) * percent(o.Full) / 100)})
+	to, err := req.Begin(backends.Shape{
+		SectorSize: o.sectorSize, Bytes: int64(float64(o.Size) * percent(o.Full) / 100),
+	})
 	if err != nil {
 		return err
 	}
@@ -96,12 +98,15 @@ func (s *store) fill(ctx context.Context, req backends.CreateRequest) error {
 	if err != nil {
 		return errors.Join(err, s.Abandon(context.WithoutCancel(ctx), req.Ref))
 	}
-	return s.turn.Await(ctx, func() error { return s.lvm(ctx, "lvchange", fillingTag.remove(yes), s.path(o.volume.Name)) })
+	return s.turn.Await(ctx, func() error {
+		return s.lvm(ctx, "lvchange", fillingTag.remove(yes), s.path(o.volume.Name))
+	})
 }
 
 func (o opened) receive(contents *backends.Contents) error {
 	if o.sectorSize > contents.SectorSize {
-		return fault.Invalid.Errorf("its source has sectors of %d bytes, and the pool's disks have %d; use an image store",
+		return fault.Invalid.Errorf("its source has sectors of %d bytes, and the pool's disks have %d; "+
+			"use an image store",
 			contents.SectorSize, o.sectorSize)
 	}
 	return cmp.Or(contents.CopyBlocks(&tree.WriteBehind{File: o.File}), o.Sync())

@@ -66,8 +66,9 @@ func (s *store) Snapshots(ctx context.Context, _ backends.Secrets) ([]backends.S
 }
 
 func (in inventory) take(ctx context.Context, handle string, source volume, tags ...string) error {
-	return in.create(ctx, handle, append(tags, formatTag.add(string(source.format())), claimTag.add(source.tag(claimTag)),
-		fromVolumeTag.add(source.handle()), "--snapshot", in.path(source.Name))...)
+	return in.create(ctx, handle,
+		append(tags, formatTag.add(string(source.format())), claimTag.add(source.tag(claimTag)),
+			fromVolumeTag.add(source.handle()), "--snapshot", in.path(source.Name))...)
 }
 
 func (s *store) CreateSnapshot(ctx context.Context, req backends.SnapshotRequest) (backends.Snapshot, error) {

@@ -130,7 +130,8 @@ func (in inventory) makeVolume(ctx context.Context, req backends.CreateRequest) 
 		return in.create(ctx, req.Handle, size, format, claim,
 			fromSnapshotTag.add(source.handle()), "--snapshot", in.path(source.Name))
 	case req.Contents != nil && in.pool.Zeroes != yes:
-		return fault.Precondition.Errorf("the thin pool does not zero new blocks, so the holes of a copy would hold old data; "+
+		return fault.Precondition.Errorf("the thin pool does not zero new blocks, "+
+			"so the holes of a copy would hold old data; "+
 			"run `lvchange --zero y %s`", in.path(in.pool.Name))
 	}
 	if err := in.admit(req.Size); err != nil {

@@ -92,7 +92,8 @@ const metadataPrefix = "metadata_"
 func (c cli) noteClient(ctx context.Context, imageID, address string) error {
 	entry, err := json.Marshal(client{Holder: c.holder(c.env.Node)})
 	if err == nil {
-		_, err = c.rados(ctx, "setomapval", header(imageID), metadataPrefix+clientEntry(imageID, address), string(entry))
+		_, err = c.rados(ctx, "setomapval", header(imageID), metadataPrefix+clientEntry(imageID, address),
+			string(entry))
 	}
 	return err
 }

@@ -115,7 +115,8 @@ func (d directory) create() error {
 	if err := os.MkdirAll(d.path, 0o700); err != nil {
 		return err
 	}
-	return cmp.Or(syncDir(d.top), syncDir(filepath.Dir(d.path)), d.write(filepath.Join(d.path, shardsFile), text(noShards), d.now()))
+	return cmp.Or(syncDir(d.top), syncDir(filepath.Dir(d.path)),
+		d.write(filepath.Join(d.path, shardsFile), text(noShards), d.now()))
 }
 
 func (d directory) write(name string, data blob.Bytes, modified time.Time) error {
@@ -145,7 +146,8 @@ func syncDir(path string) error {
 func removeDrafts(dir string, before time.Time) error {
 	entries, err := os.ReadDir(dir)
 	for _, entry := range entries {
-		if info, _ := entry.Info(); info != nil && strings.HasPrefix(entry.Name(), draftPrefix) && info.ModTime().Before(before) {
+		if info, _ := entry.Info(); info != nil && strings.HasPrefix(entry.Name(), draftPrefix) &&
+			info.ModTime().Before(before) {
 			err = errors.Join(err, statefile.Remove(filepath.Join(dir, entry.Name())))
 		}
 	}

@@ -79,7 +79,8 @@ func (t *Target) bid(ctx context.Context, c catalog, repository, me string) (won
 		err = c.PutBlob(ctx, own, catalogEntry, blob.PutOptions{})
 	}
 	for _, bid := range c.bids[repository] {
-		lost, dead := bid.BlobID == own && first.BlobID != "" && first.BlobID != own, t.now().Sub(bid.Timestamp) > 2*bidLasts
+		lost, dead := bid.BlobID == own && first.BlobID != "" &&
+			first.BlobID != own, t.now().Sub(bid.Timestamp) > 2*bidLasts
 		if lost || dead && bid.BlobID != own {
 			err = errors.Join(err, c.DeleteBlob(ctx, bid.BlobID))
 		}
@@ -94,9 +95,10 @@ func (t *Target) maintain(ctx context.Context, repository string) error {
 		}
 	}
 	return t.within(ctx, repository, readWrite, func(in repo.DirectRepository) error {
-		return repo.DirectWriteSession(ctx, in, repo.WriteSessionOptions{}, func(ctx context.Context, w repo.DirectRepositoryWriter) error {
-			const ownerIsSettled = true
-			return snapshotmaintenance.Run(ctx, w, maintenance.ModeAuto, ownerIsSettled, maintenance.SafetyFull)
-		})
+		return repo.DirectWriteSession(ctx, in, repo.WriteSessionOptions{},
+			func(ctx context.Context, w repo.DirectRepositoryWriter) error {
+				const ownerIsSettled = true
+				return snapshotmaintenance.Run(ctx, w, maintenance.ModeAuto, ownerIsSettled, maintenance.SafetyFull)
+			})
 	})
 }

@@ -31,7 +31,9 @@ type record struct {
 	Zeros []object.ID `json:"zeros,omitempty"`
 }
 
-func (t *Target) records(ctx context.Context, in repo.Repository, tags map[string]string) (records []record, err error) {
+func (t *Target) records(
+	ctx context.Context, in repo.Repository, tags map[string]string,
+) (records []record, err error) {
 	manifests, err := snapshot.ListSnapshotManifests(ctx, in, nil, tags)
 	for _, id := range manifests {
 		manifest, err := snapshot.LoadSnapshot(ctx, in, id)
@@ -41,7 +43,8 @@ func (t *Target) records(ctx context.Context, in repo.Repository, tags map[strin
 			continue
 		}
 		var r record
-		if err := statefile.Decode([]byte(manifest.Description), recordVersion, &r); errors.Is(err, statefile.ErrVersion) {
+		if err := statefile.Decode([]byte(manifest.Description), recordVersion, &r); errors.Is(err,
+			statefile.ErrVersion) {
 			return nil, fault.Precondition.Errorf("a backup in %s: %w", t.Where(), err)
 		} else if err != nil {
 			return nil, err
@@ -103,12 +106,13 @@ func (t *Target) Find(ctx context.Context, id backup.ID) (found backup.Backup, e
 // Delete removes a backup's snapshot. Maintain frees its space later.
 func (t *Target) Delete(ctx context.Context, id backup.ID) error {
 	return t.within(ctx, id.Repository, readWrite, func(in repo.DirectRepository) error {
-		return repo.WriteSession(ctx, in, repo.WriteSessionOptions{}, func(ctx context.Context, w repo.RepositoryWriter) error {
-			manifests, err := snapshot.ListSnapshotManifests(ctx, w, nil, map[string]string{nameTag: id.Name})
-			for _, manifest := range manifests {
-				err = errors.Join(err, w.DeleteManifest(ctx, manifest))
-			}
-			return err
-		})
+		return repo.WriteSession(ctx, in, repo.WriteSessionOptions{},
+			func(ctx context.Context, w repo.RepositoryWriter) error {
+				manifests, err := snapshot.ListSnapshotManifests(ctx, w, nil, map[string]string{nameTag: id.Name})
+				for _, manifest := range manifests {
+					err = errors.Join(err, w.DeleteManifest(ctx, manifest))
+				}
+				return err
+			})
 	})
 }

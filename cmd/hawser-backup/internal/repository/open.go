@@ -30,9 +30,10 @@ const storageType = "hawser"
 type storageKey struct{}
 
 func init() {
-	blob.AddSupportedStorage(storageType, struct{}{}, func(ctx context.Context, _ *struct{}, _ bool) (blob.Storage, error) {
-		return ctx.Value(storageKey{}).(blob.Storage), nil
-	})
+	blob.AddSupportedStorage(storageType, struct{}{},
+		func(ctx context.Context, _ *struct{}, _ bool) (blob.Storage, error) {
+			return ctx.Value(storageKey{}).(blob.Storage), nil
+		})
 }
 
 type access bool
@@ -54,7 +55,9 @@ func (t *Target) configFile(mode access) (string, error) {
 }
 
 // within runs work in a repository. One that the target does not have is a fault.NotFound.
-func (t *Target) within(ctx context.Context, repository string, mode access, work func(repo.DirectRepository) error) error {
+func (t *Target) within(
+	ctx context.Context, repository string, mode access, work func(repo.DirectRepository) error,
+) error {
 	storage, err := t.storage(ctx, dirOf(repository))
 	if err != nil {
 		return err
@@ -74,7 +77,8 @@ func (t *Target) within(ctx context.Context, repository string, mode access, wor
 	options := &repo.Options{TimeNowFunc: t.now, DisableRepositoryLog: true, DoNotWaitForUpgrade: true}
 	opened, err := repo.Open(context.WithValue(ctx, storageKey{}, storage), file, t.secrets[passphraseKey], options)
 	if errors.Is(err, repo.ErrInvalidPassword) {
-		return fault.Denied.Errorf("the passphrase does not open the backups in %s; put the one that made them in the Secret",
+		return fault.Denied.Errorf("the passphrase does not open the backups in %s; "+
+			"put the one that made them in the Secret",
 			t.Where())
 	} else if err == nil {
 		defer opened.Close(ctx)
@@ -97,7 +101,8 @@ func (t *Target) absent(ctx context.Context, repository string) error {
 	case err != nil:
 		return err
 	case len(c.repositories) == 0:
-		return fault.Precondition.Errorf("%s holds no backups at all; check its bucket and prefix, or mount its disk", t.Where())
+		return fault.Precondition.Errorf("%s holds no backups at all; check its bucket and prefix, "+
+			"or mount its disk", t.Where())
 	case slices.Contains(c.repositories, repository):
 		return t.damaged(repository, errors.New("it has no "+format.KopiaRepositoryBlobID))
 	}

@@ -29,12 +29,13 @@ func (t *Target) Store(ctx context.Context, request backup.Request, stream io.Re
 		return err
 	}
 	return t.within(ctx, request.ID.Repository, readWrite, func(in repo.DirectRepository) error {
-		return repo.WriteSession(ctx, in, repo.WriteSessionOptions{}, func(ctx context.Context, w repo.RepositoryWriter) error {
-			u := newUploader(ctx, w)
-			defer u.failed(nil)
-			go u.checkpoint(t.checkpointEvery)
-			return t.store(u, request, from)
-		})
+		return repo.WriteSession(ctx, in, repo.WriteSessionOptions{},
+			func(ctx context.Context, w repo.RepositoryWriter) error {
+				u := newUploader(ctx, w)
+				defer u.failed(nil)
+				go u.checkpoint(t.checkpointEvery)
+				return t.store(u, request, from)
+			})
 	})
 }
 

@@ -69,7 +69,8 @@ func (t *Target) storage(ctx context.Context, dir string) (storage blob.Storage,
 		storage, err = s3.New(ctx, &s3.Options{
 			Endpoint: t.Host, BucketName: t.Bucket, Prefix: t.Prefix + dir + "/", Region: t.Region,
 			DoNotUseTLS: t.PlainHTTP, DoNotVerifyTLS: t.SkipVerify, RootCA: []byte(t.secrets["ca.crt"]),
-			AccessKeyID: strings.TrimSpace(t.secrets[accessKey]), SecretAccessKey: strings.TrimSpace(t.secrets[secretKey]),
+			AccessKeyID:     strings.TrimSpace(t.secrets[accessKey]),
+			SecretAccessKey: strings.TrimSpace(t.secrets[secretKey]),
 		}, false)
 	}
 	return explained{storage, t}, t.explain(err)

@@ -32,7 +32,8 @@ type line struct {
 // maxDepth is as deep as kopia's own directories go, since it walks them by recursion. Deeper files are listed there.
 const maxDepth = 128
 
-// treeUpload is a tree.Receiver. Its files' objects are written in parallel, and a second goroutine lists them in order.
+// treeUpload is a tree.Receiver. Its files' objects are written in parallel,
+// and a second goroutine lists them in order.
 type treeUpload struct {
 	*uploader
 	// entry is open, and is not a directory.
@@ -46,7 +47,10 @@ func (u *uploader) storeTree(from *transfer.Reader, root *snapshotfs.DirManifest
 	// Cuts that follow the contents keep the rest of the index when a part of it changes.
 	index, err := u.put(object.WriterOptions{Splitter: "DYNAMIC-256K-BUZHASH"}, func(w io.Writer) error {
 		out := bufio.NewWriter(io.MultiWriter(w, &length))
-		l := &lister{uploader: u, index: json.NewEncoder(out), open: []listing{{entries: root}}, linked: map[int]snapshot.DirEntry{}}
+		l := &lister{
+			uploader: u, index: json.NewEncoder(out), open: []listing{{entries: root}},
+			linked: map[int]snapshot.DirEntry{},
+		}
 		t, listed := &treeUpload{uploader: u, steps: make(chan func(*lister) error, 256)}, make(chan struct{})
 		go func() {
 			defer close(listed)
@@ -137,14 +141,17 @@ func (l *lister) describe(e *tree.Entry, kind snapshot.EntryType) *snapshot.DirE
 		name = fmt.Sprintf("%d-%.50s", l.flattened, name)
 	}
 	mode := os.FileMode(e.Mode) & os.ModePerm
-	for bit, flag := range map[uint32]os.FileMode{unix.S_ISUID: os.ModeSetuid, unix.S_ISGID: os.ModeSetgid, unix.S_ISVTX: os.ModeSticky} {
+	for bit, flag := range map[uint32]os.FileMode{
+		unix.S_ISUID: os.ModeSetuid, unix.S_ISGID: os.ModeSetgid, unix.S_ISVTX: os.ModeSticky,
+	} {
 		if e.Mode&bit != 0 {
 			mode |= flag
 		}
 	}
 	return &snapshot.DirEntry{
 		Name: name, Type: kind, Permissions: snapshot.Permissions(mode), UserID: e.UID, GroupID: e.GID,
-		FileSize: e.Size + int64(len(e.Target)), ModTime: fs.UTCTimestampFromTime(time.Unix(e.Modified[0], e.Modified[1])),
+		FileSize: e.Size + int64(len(e.Target)),
+		ModTime:  fs.UTCTimestampFromTime(time.Unix(e.Modified[0], e.Modified[1])),
 	}
 }
 

@@ -108,7 +108,9 @@ func (c *Cluster) Attachment(ctx context.Context, name string) (*storagev1.Volum
 
 // DeletePod removes a pod without waiting for its kubelet. It never takes a later pod of the same name.
 func (c *Cluster) DeletePod(ctx context.Context, pod *corev1.Pod) error {
-	options := metav1.DeleteOptions{GracePeriodSeconds: new(int64(0)), Preconditions: &metav1.Preconditions{UID: &pod.UID}}
+	options := metav1.DeleteOptions{
+		GracePeriodSeconds: new(int64(0)), Preconditions: &metav1.Preconditions{UID: &pod.UID},
+	}
 	return c.api.Pods(pod.Namespace).Delete(ctx, pod.Name, options)
 }
 

@@ -140,7 +140,8 @@ func harmless(pod *corev1.Pod, v corev1.Volume) bool {
 		return true
 	}
 	writes := func(m corev1.VolumeMount) bool { return m.Name == v.Name && !m.ReadOnly }
-	return !slices.ContainsFunc(slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers), func(c corev1.Container) bool {
-		return slices.ContainsFunc(c.VolumeMounts, writes)
-	})
+	return !slices.ContainsFunc(slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers),
+		func(c corev1.Container) bool {
+			return slices.ContainsFunc(c.VolumeMounts, writes)
+		})
 }

@@ -27,7 +27,9 @@ type Cluster interface {
 	Volume(ctx context.Context, name string) (*corev1.PersistentVolume, error)
 	Attachment(ctx context.Context, name string) (*storagev1.VolumeAttachment, error)
 
-	MarkNode(ctx context.Context, node *corev1.Node, taints []corev1.Taint, key string, value *string) (*corev1.Node, error)
+	MarkNode(
+		ctx context.Context, node *corev1.Node, taints []corev1.Taint, key string, value *string,
+	) (*corev1.Node, error)
 	DeletePod(ctx context.Context, pod *corev1.Pod) error
 	SetVolumesInUse(ctx context.Context, node *corev1.Node, inUse []corev1.UniqueVolumeName) (*corev1.Node, error)
 	CreateEvent(ctx context.Context, event *corev1.Event) error

@@ -37,7 +37,8 @@ func newMetrics(registry prometheus.Registerer) *metrics {
 			Name: "hawser_failover_pods_moved_total", Help: "Pods deleted from a lost node.",
 		}),
 		duration: register.NewHistogram(prometheus.HistogramOpts{
-			Name: "hawser_failover_duration_seconds", Help: "Time from a failover being due to a volume being detached.",
+			Name:    "hawser_failover_duration_seconds",
+			Help:    "Time from a failover being due to a volume being detached.",
 			Buckets: []float64{1, 2.5, 5, 10, 20, 60, 300},
 		}),
 		nodes: register.NewGaugeVec(prometheus.GaugeOpts{

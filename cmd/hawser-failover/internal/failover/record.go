@@ -63,7 +63,9 @@ func readRecord(node *corev1.Node) (r record, err error) {
 
 // save stores the record and the taint together, or removes both if the record is empty.
 func (f *failover) save(ctx context.Context) error {
-	taints := slices.DeleteFunc(slices.Clone(f.node.Spec.Taints), func(t corev1.Taint) bool { return taint.MatchTaint(&t) })
+	taints := slices.DeleteFunc(slices.Clone(f.node.Spec.Taints), func(t corev1.Taint) bool {
+		return taint.MatchTaint(&t)
+	})
 	var text *string
 	if len(f.record.Volumes) > 0 {
 		f.record.Version = recordVersion

@@ -56,7 +56,8 @@ func (f *failover) checkClean(ctx context.Context, pods []corev1.Pod) error {
 		if held, err := f.holds(ctx, address, f.name, v.ID); err != nil {
 			return fmt.Errorf("its hawser-node pod cannot be asked: %w", err)
 		} else if held {
-			return fmt.Errorf("it still has a mount or disk of the claim %s; see hawser volumes there, or restart it", v)
+			return fmt.Errorf("it still has a mount or disk of the claim %s; see hawser volumes there, "+
+				"or restart it", v)
 		}
 	}
 	return nil
@@ -64,7 +65,8 @@ func (f *failover) checkClean(ctx context.Context, pods []corev1.Pod) error {
 
 func (f *failover) driverAddress(pods []corev1.Pod) string {
 	for _, pod := range pods {
-		ours := pod.Namespace == f.Namespace && pod.Labels[nameLabel] == "hawser" && pod.Labels[componentLabel] == "node"
+		ours := pod.Namespace == f.Namespace && pod.Labels[nameLabel] == "hawser" &&
+			pod.Labels[componentLabel] == "node"
 		for _, container := range pod.Spec.Containers {
 			for _, port := range container.Ports {
 				if ours && port.Name == portName && pod.Status.PodIP != "" {

@@ -104,12 +104,14 @@ func (f *failover) begin(ctx context.Context, since time.Time) (time.Duration, s
 		if err := f.save(ctx); err != nil {
 			return 0, idle, err
 		}
-		f.warn(ctx, f.ref(), reasonStarted, "The node has been unreachable for %s. Of its %d pods with claims, %d will move",
+		f.warn(ctx, f.ref(), reasonStarted,
+			"The node has been unreachable for %s. Of its %d pods with claims, %d will move",
 			time.Since(since).Round(time.Second), len(candidates), moving)
 	}
 	for _, c := range candidates {
 		if c.obstacle != "" {
-			f.warn(ctx, podRef(c.pod), reasonSkipped, "The node %s is unreachable, but the pod stays: %s", f.name, c.obstacle)
+			f.warn(ctx, podRef(c.pod), reasonSkipped, "The node %s is unreachable, but the pod stays: %s",
+				f.name, c.obstacle)
 		}
 	}
 	f.chosen, f.staying = time.Now(), len(candidates)-moving

@@ -140,7 +140,8 @@ func (v *view) classFor(ctx context.Context, c *claim, s Schedule) (string, erro
 	}
 	if source := volume.Spec.CSI; source != nil {
 		for _, class := range v.classes {
-			if class.Driver == source.Driver && class.Target() == s.target && class.Labels["app.kubernetes.io/name"] == "hawser" {
+			if class.Driver == source.Driver && class.Target() == s.target &&
+				class.Labels["app.kubernetes.io/name"] == "hawser" {
 				return class.Name, nil
 			}
 		}

@@ -130,7 +130,8 @@ func (v *view) backupsOf(claim *corev1.PersistentVolumeClaim, made []snapshots.S
 		}
 		b.target = b.content.Target(v.classes)
 		uid, scheduled := s.Labels[claimLabel]
-		ours := uid == string(claim.UID) || !scheduled && b.target != "" && !s.CreationTimestamp.Before(&claim.CreationTimestamp)
+		ours := uid == string(claim.UID) ||
+			!scheduled && b.target != "" && !s.CreationTimestamp.Before(&claim.CreationTimestamp)
 		if ours && s.DeletionTimestamp == nil {
 			backups = append(backups, b)
 		}

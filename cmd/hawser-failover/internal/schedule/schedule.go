@@ -78,7 +78,8 @@ func (k keys) parse(name string) (s Schedule, err error) {
 	if s.zone, err = time.LoadLocation(k.TimeZone); err != nil {
 		return s, fmt.Errorf("timeZone must be a name such as Europe/Paris: %w", err)
 	}
-	if s.giveUpAfter, err = time.ParseDuration(cmp.Or(k.GiveUpAfter, "24h")); err != nil || s.giveUpAfter < time.Minute {
+	if s.giveUpAfter, err = time.ParseDuration(cmp.Or(k.GiveUpAfter, "24h")); err != nil ||
+		s.giveUpAfter < time.Minute {
 		return s, fmt.Errorf("giveUpAfter is %.64q; it must be a time such as 24h, of at least 1m", k.GiveUpAfter)
 	}
 	if s.times, err = parseCron(strings.TrimSpace(k.Cron)); err != nil {

@@ -1,4 +1,5 @@
-// Package check tries a host and its stores: it runs a private server, and takes a real volume through its life over gRPC.
+// Package check tries a host and its stores:
+// it runs a private server, and takes a real volume through its life over gRPC.
 package check
 
 import (
@@ -68,7 +69,8 @@ func checkStore(ctx context.Context, out io.Writer, options driver.Options, name
 	t := &trial{out: out, dir: dir, store: name}
 	err = t.serve(ctx, options)
 	if t.littered {
-		return errors.Join(err, fmt.Errorf("something could not be cleaned up; `hawser volumes --state-dir %s` shows what is still mounted", options.StateDir))
+		return errors.Join(err, fmt.Errorf("something could not be cleaned up; "+
+			"`hawser volumes --state-dir %s` shows what is still mounted", options.StateDir))
 	}
 	return errors.Join(err, removeUnmounted(dir))
 }
@@ -87,7 +89,8 @@ func (t *trial) serve(ctx context.Context, options driver.Options) error {
 		return err
 	}
 	socket := filepath.Join(t.dir, "csi.sock")
-	conn, err := grpc.NewClient("unix://"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithConnectParams(quickReconnect))
+	conn, err := grpc.NewClient("unix://"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithConnectParams(quickReconnect))
 	if err != nil {
 		return err
 	}

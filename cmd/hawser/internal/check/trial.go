@@ -28,8 +28,11 @@ const (
 )
 
 var (
-	quickReconnect = grpc.ConnectParams{Backoff: backoff.Config{BaseDelay: time.Millisecond, Multiplier: 2, MaxDelay: time.Second}, MinConnectTimeout: stepLimit}
-	writable       = &csi.VolumeCapability{
+	quickReconnect = grpc.ConnectParams{
+		Backoff:           backoff.Config{BaseDelay: time.Millisecond, Multiplier: 2, MaxDelay: time.Second},
+		MinConnectTimeout: stepLimit,
+	}
+	writable = &csi.VolumeCapability{
 		AccessType: &csi.VolumeCapability_Mount{Mount: &csi.VolumeCapability_MountVolume{}},
 		AccessMode: &csi.VolumeCapability_AccessMode{Mode: csi.VolumeCapability_AccessMode_SINGLE_NODE_MULTI_WRITER},
 	}
@@ -106,7 +109,8 @@ func (t *trial) perform(ctx context.Context, name string, do func(context.Contex
 }
 
 func (t *trial) connect(ctx context.Context) error {
-	capabilities, err := t.controller.ControllerGetCapabilities(ctx, &csi.ControllerGetCapabilitiesRequest{}, grpc.WaitForReady(true))
+	capabilities, err := t.controller.ControllerGetCapabilities(ctx, &csi.ControllerGetCapabilitiesRequest{},
+		grpc.WaitForReady(true))
 	if err != nil {
 		return err
 	}
@@ -114,7 +118,8 @@ func (t *trial) connect(ctx context.Context) error {
 		t.offers = append(t.offers, capability.GetRpc().GetType())
 	}
 	info, err := t.node.NodeGetInfo(ctx, &csi.NodeGetInfoRequest{})
-	if t.nodeID = info.GetNodeId(); err != nil || slices.Contains(t.offers, csi.ControllerServiceCapability_RPC_CREATE_DELETE_VOLUME) {
+	if t.nodeID = info.GetNodeId(); err != nil ||
+		slices.Contains(t.offers, csi.ControllerServiceCapability_RPC_CREATE_DELETE_VOLUME) {
 		return err
 	}
 	// A store that only serves existing volumes can at least be asked whether it is there.
@@ -145,7 +150,8 @@ func (t *trial) actAsPods(root string) error {
 		t.report(backends.Finding{
 			Problem: "the store squashes root, so files that a pod keeps private as another user " +
 				"can be neither copied nor deleted",
-			Cure: "export it with no_root_squash, or with all_squash, under which one user owns every file", Warning: true,
+			Cure:    "export it with no_root_squash, or with all_squash, under which one user owns every file",
+			Warning: true,
 		})
 	}
 	return os.Chmod(dir, 0o500)
@@ -171,7 +177,9 @@ func (t *trial) publishReadOnly(ctx context.Context) error {
 
 func (t *trial) takeSnapshot(ctx context.Context) error {
 	// Without its caller's deadline, so that an interrupt cannot lose the id.
-	made, err := t.controller.CreateSnapshot(context.WithoutCancel(ctx), &csi.CreateSnapshotRequest{Name: t.name, SourceVolumeId: t.original.GetVolumeId()})
+	made, err := t.controller.CreateSnapshot(context.WithoutCancel(ctx), &csi.CreateSnapshotRequest{
+		Name: t.name, SourceVolumeId: t.original.GetVolumeId(),
+	})
 	if err != nil {
 		return err
 	}
@@ -181,7 +189,11 @@ func (t *trial) takeSnapshot(ctx context.Context) error {
 }
 
 func (t *trial) restore(ctx context.Context) error {
-	source := &csi.VolumeContentSource{Type: &csi.VolumeContentSource_Snapshot{Snapshot: &csi.VolumeContentSource_SnapshotSource{SnapshotId: t.snapshot}}}
+	source := &csi.VolumeContentSource{
+		Type: &csi.VolumeContentSource_Snapshot{
+			Snapshot: &csi.VolumeContentSource_SnapshotSource{SnapshotId: t.snapshot},
+		},
+	}
 	if err := t.create(ctx, &t.restored, "b", t.original.GetCapacityBytes(), source); err != nil {
 		return err
 	}
@@ -205,14 +217,18 @@ func (t *trial) expand(ctx context.Context) error {
 		return err
 	}
 	want := &csi.CapacityRange{RequiredBytes: 2 * v.GetCapacityBytes()}
-	grown, err := t.controller.ControllerExpandVolume(ctx, &csi.ControllerExpandVolumeRequest{VolumeId: v.GetVolumeId(), CapacityRange: want})
+	grown, err := t.controller.ControllerExpandVolume(ctx, &csi.ControllerExpandVolumeRequest{
+		VolumeId: v.GetVolumeId(), CapacityRange: want,
+	})
 	if err != nil {
 		return err
 	}
 	if err := t.readBack(ctx, v); err != nil || !grown.GetNodeExpansionRequired() {
 		return err
 	}
-	if _, err := t.node.NodeExpandVolume(ctx, &csi.NodeExpandVolumeRequest{VolumeId: v.GetVolumeId(), VolumePath: filepath.Join(v.dir, "rw"), CapacityRange: want}); err != nil {
+	if _, err := t.node.NodeExpandVolume(ctx, &csi.NodeExpandVolumeRequest{
+		VolumeId: v.GetVolumeId(), VolumePath: filepath.Join(v.dir, "rw"), CapacityRange: want,
+	}); err != nil {
 		return err
 	}
 	after, err := t.totalBytes(ctx, v)

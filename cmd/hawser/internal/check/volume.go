@@ -41,7 +41,9 @@ func (l *undoList) run(ctx context.Context) error {
 }
 
 // undo waits for work that an interrupted step left running.
-func undo[Request, Response any](rpc func(context.Context, Request, ...grpc.CallOption) (Response, error), request Request) func(context.Context) error {
+func undo[Request, Response any](
+	rpc func(context.Context, Request, ...grpc.CallOption) (Response, error), request Request,
+) func(context.Context) error {
 	return func(ctx context.Context) error {
 		for {
 			if _, err := rpc(ctx, request); status.Code(err) != codes.Aborted {
@@ -52,7 +54,9 @@ func undo[Request, Response any](rpc func(context.Context, Request, ...grpc.Call
 	}
 }
 
-func (t *trial) create(ctx context.Context, v *volume, suffix string, size int64, source *csi.VolumeContentSource) error {
+func (t *trial) create(
+	ctx context.Context, v *volume, suffix string, size int64, source *csi.VolumeContentSource,
+) error {
 	// Without its caller's deadline, so that an interrupt cannot lose the id.
 	made, err := t.controller.CreateVolume(context.WithoutCancel(ctx), &csi.CreateVolumeRequest{
 		Name: t.name + suffix, CapacityRange: &csi.CapacityRange{RequiredBytes: size}, VolumeContentSource: source,
@@ -67,14 +71,17 @@ func (t *trial) create(ctx context.Context, v *volume, suffix string, size int64
 }
 
 func (t *trial) stage(ctx context.Context, v *volume) error {
-	v.inUse.push(undo(t.controller.ControllerUnpublishVolume, &csi.ControllerUnpublishVolumeRequest{VolumeId: v.GetVolumeId(), NodeId: t.nodeID}))
+	v.inUse.push(undo(t.controller.ControllerUnpublishVolume,
+		&csi.ControllerUnpublishVolumeRequest{VolumeId: v.GetVolumeId(), NodeId: t.nodeID}))
 	attached, err := t.controller.ControllerPublishVolume(ctx, &csi.ControllerPublishVolumeRequest{
 		VolumeId: v.GetVolumeId(), NodeId: t.nodeID, VolumeCapability: writable, VolumeContext: v.GetVolumeContext(),
 	})
 	if err != nil {
 		return err
 	}
-	v.inUse.push(undo(t.node.NodeUnstageVolume, &csi.NodeUnstageVolumeRequest{VolumeId: v.GetVolumeId(), StagingTargetPath: v.staging()}))
+	v.inUse.push(undo(t.node.NodeUnstageVolume, &csi.NodeUnstageVolumeRequest{
+		VolumeId: v.GetVolumeId(), StagingTargetPath: v.staging(),
+	}))
 	_, err = t.node.NodeStageVolume(ctx, &csi.NodeStageVolumeRequest{
 		VolumeId: v.GetVolumeId(), StagingTargetPath: v.staging(), VolumeCapability: writable,
 		VolumeContext: v.GetVolumeContext(), PublishContext: attached.GetPublishContext(),
@@ -84,7 +91,9 @@ func (t *trial) stage(ctx context.Context, v *volume) error {
 
 func (t *trial) publish(ctx context.Context, v *volume, name string, readOnly bool) error {
 	target := filepath.Join(v.dir, name)
-	v.inUse.push(undo(t.node.NodeUnpublishVolume, &csi.NodeUnpublishVolumeRequest{VolumeId: v.GetVolumeId(), TargetPath: target}))
+	v.inUse.push(undo(t.node.NodeUnpublishVolume, &csi.NodeUnpublishVolumeRequest{
+		VolumeId: v.GetVolumeId(), TargetPath: target,
+	}))
 	_, err := t.node.NodePublishVolume(ctx, &csi.NodePublishVolumeRequest{
 		VolumeId: v.GetVolumeId(), StagingTargetPath: v.staging(), TargetPath: target, Readonly: readOnly,
 		VolumeCapability: writable, VolumeContext: v.GetVolumeContext(),
@@ -93,7 +102,9 @@ func (t *trial) publish(ctx context.Context, v *volume, name string, readOnly bo
 }
 
 func (t *trial) totalBytes(ctx context.Context, v *volume) (int64, error) {
-	stats, err := t.node.NodeGetVolumeStats(ctx, &csi.NodeGetVolumeStatsRequest{VolumeId: v.GetVolumeId(), VolumePath: v.staging()})
+	stats, err := t.node.NodeGetVolumeStats(ctx, &csi.NodeGetVolumeStatsRequest{
+		VolumeId: v.GetVolumeId(), VolumePath: v.staging(),
+	})
 	if err != nil {
 		return 0, err
 	}

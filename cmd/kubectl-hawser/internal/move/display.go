@@ -41,7 +41,8 @@ func (d *display) bar(label string, progress mover.Progress, total int64, done b
 		share = 1
 	}
 	bar := fmt.Sprintf("%s [%-*s]", label, barWidth, strings.Repeat("#", int(share*barWidth)))
-	line := fmt.Sprintf("%s %3.0f%% of %s, %s copied", bar, share*100, bounded.Size(total), bounded.Size(progress.Copied))
+	line := fmt.Sprintf("%s %3.0f%% of %s, %s copied", bar, share*100, bounded.Size(total),
+		bounded.Size(progress.Copied))
 	if d.terminal {
 		fmt.Fprint(d.out, "\r", line, "\x1b[K")
 	} else if bar != d.last {

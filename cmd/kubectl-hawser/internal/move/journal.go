@@ -82,7 +82,8 @@ func (m *move) load(ctx context.Context) error {
 		return err
 	}
 	if err := statefile.Decode(secret.Data[journalKey], journalVersion, &m.journal); err != nil {
-		return fmt.Errorf("the Secret %s is in the way, and is not a journal that this release can read: %w", secret.Name, err)
+		return fmt.Errorf("the Secret %s is in the way, and is not a journal that this release can read: %w",
+			secret.Name, err)
 	} else if secret.Type != secretType || m.Saved == nil || m.Saved.Name != m.Claim {
 		return fmt.Errorf("the Secret %s is in the way, and is not the journal of this claim's move", secret.Name)
 	}

@@ -109,7 +109,8 @@ func (m *move) howToGoOn() string {
 		return fmt.Sprintf("The data is copied, but pods may not start until the swap is finished with: %s --apply",
 			m.command())
 	case m.Locked:
-		return fmt.Sprintf("No pod can start on the claim. Go on with: %s --apply   or give up with --abort", m.command())
+		return fmt.Sprintf("No pod can start on the claim. Go on with: %s --apply   or give up with --abort",
+			m.command())
 	}
 	return fmt.Sprintf("The claim is as it was. Go on with: %s --apply   or give up with --abort", m.command())
 }

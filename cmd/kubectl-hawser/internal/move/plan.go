@@ -79,7 +79,8 @@ func checkMovable(claim *corev1.PersistentVolumeClaim) error {
 	case claim.DeletionTimestamp != nil:
 		return errors.New("the claim is being deleted")
 	case claim.Status.Phase != corev1.ClaimBound:
-		return errors.New("the claim is not Bound, so it has no data; delete it, and make it again with the other class")
+		return errors.New("the claim is not Bound, so it has no data; delete it, " +
+			"and make it again with the other class")
 	case owner != nil && owner.Kind == "Pod":
 		return fmt.Errorf("the claim is ephemeral, and ends with the pod %s", owner.Name)
 	}
@@ -167,7 +168,8 @@ func (m *move) checkTarget(ctx context.Context, old *corev1.PersistentVolume, no
 	case err != nil:
 		return err
 	case encrypted && !encrypts(class.Parameters) && !m.AllowPlaintext:
-		return fmt.Errorf("the volume is encrypted, and the class %s is not; give --allow-plaintext if that is meant", class.Name)
+		return fmt.Errorf("the volume is encrypted, and the class %s is not; give --allow-plaintext if that is meant",
+			class.Name)
 	case m.isRaw() && m.To.Size.Cmp(m.From.Size) < 0:
 		return fmt.Errorf("a raw volume of %s does not fit in %s", &m.From.Size, &m.To.Size)
 	}
@@ -203,7 +205,8 @@ func (m *move) wasEncrypted(ctx context.Context, pv *corev1.PersistentVolume) (b
 	return class != nil && encrypts(class.Parameters), err
 }
 
-// encrypts knows Hawser's key, which many drivers share, Portworx's "secure", and the likes of "disk-encryption-kms-key".
+// encrypts knows Hawser's key, which many drivers share, Portworx's "secure",
+// and the likes of "disk-encryption-kms-key".
 func encrypts(parameters map[string]string) bool {
 	for key, value := range parameters {
 		key, value = strings.ToLower(strings.TrimSpace(key)), strings.ToLower(strings.TrimSpace(value))
@@ -225,12 +228,14 @@ func (m *move) checkRoom(ctx context.Context, class *storagev1.StorageClass, nod
 		}
 		known = true
 		selector, err := metav1.LabelSelectorAsSelector(c.NodeTopology)
-		if err == nil && slices.ContainsFunc(nodes, func(n corev1.Node) bool { return selector.Matches(labels.Set(n.Labels)) }) {
+		if err == nil &&
+			slices.ContainsFunc(nodes, func(n corev1.Node) bool { return selector.Matches(labels.Set(n.Labels)) }) {
 			most = max(most, cmp.Or(c.MaximumVolumeSize, c.Capacity, &resource.Quantity{}).Value())
 		}
 	}
 	if known && most < m.To.Size.Value() {
-		return fmt.Errorf("the class %s has room for %s on %s, and the volume needs %s; make room, or give a smaller --size",
+		return fmt.Errorf("the class %s has room for %s on %s, and the volume needs %s; make room, "+
+			"or give a smaller --size",
 			class.Name, bounded.Size(most), cmp.Or(m.Node, "its emptiest node"), &m.To.Size)
 	}
 	return err
@@ -246,7 +251,8 @@ func (m *move) describe(ctx context.Context) error {
 		text := fmt.Sprintf("%s, %s, class %s", cmp.Or(e.Volume, "a new volume"), &e.Size, cmp.Or(e.Class, "none"))
 		return strings.TrimSuffix(text+", on "+e.Node, ", on ")
 	}
-	fmt.Fprintf(m.Stdout, "The claim %s/%s moves\n  from %s\n  to   %s\n", m.Namespace, m.Claim, side(m.From), side(m.To))
+	fmt.Fprintf(m.Stdout, "The claim %s/%s moves\n  from %s\n  to   %s\n",
+		m.Namespace, m.Claim, side(m.From), side(m.To))
 	step := func(done bool, format string, args ...any) {
 		fmt.Fprintf(m.Stdout, "  [%s] %s\n", map[bool]string{false: " ", true: "x"}[done], fmt.Sprintf(format, args...))
 	}

@@ -70,7 +70,9 @@ func (m *move) pod(r role, p pass, claim string, args ...string) *corev1.Pod {
 		mount := corev1.VolumeMount{Name: "data", MountPath: volumePath, ReadOnly: r == sending}
 		container.VolumeMounts = append(container.VolumeMounts, mount)
 	}
-	key := &corev1.SecretVolumeSource{SecretName: m.nameFor(""), Items: []corev1.KeyToPath{{Key: keyFile, Path: keyFile}}}
+	key := &corev1.SecretVolumeSource{
+		SecretName: m.nameFor(""), Items: []corev1.KeyToPath{{Key: keyFile, Path: keyFile}},
+	}
 	data := &corev1.PersistentVolumeClaimVolumeSource{ClaimName: claim}
 	pod := &corev1.Pod{ObjectMeta: m.metadata(string(p) + "-" + string(r)), Spec: corev1.PodSpec{
 		Containers: []corev1.Container{container}, RestartPolicy: corev1.RestartPolicyNever,

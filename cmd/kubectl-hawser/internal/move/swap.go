@@ -239,7 +239,8 @@ func (m *move) finish(ctx context.Context) error {
 		return err
 	}
 	m.endLine()
-	fmt.Fprintf(m.Stdout, "The claim %s/%s is bound to %s, and its pods can start.\n", m.Namespace, m.Claim, m.To.Volume)
+	fmt.Fprintf(m.Stdout, "The claim %s/%s is bound to %s, and its pods can start.\n",
+		m.Namespace, m.Claim, m.To.Volume)
 	if class := claim.Spec.StorageClassName; class == nil || *class != m.To.Class {
 		fmt.Fprintln(m.Stdout, "Its owner made it first, so it names the class in that one's template.")
 	}

@@ -43,9 +43,11 @@ func howToStop(pods []corev1.Pod) string {
 			continue
 		case owner == nil || kube.Finished(&pod):
 		case owner.Kind == "ReplicaSet" && pod.Labels["pod-template-hash"] != "":
-			command = "scale --replicas=0 deployment/" + strings.TrimSuffix(owner.Name, "-"+pod.Labels["pod-template-hash"])
+			command = "scale --replicas=0 deployment/" +
+				strings.TrimSuffix(owner.Name, "-"+pod.Labels["pod-template-hash"])
 		case owner.Kind == "StatefulSet" && pod.Labels["apps.kubernetes.io/pod-index"] != "":
-			command = fmt.Sprintf("scale --replicas=%s statefulset/%s", pod.Labels["apps.kubernetes.io/pod-index"], owner.Name)
+			command = fmt.Sprintf("scale --replicas=%s statefulset/%s",
+				pod.Labels["apps.kubernetes.io/pod-index"], owner.Name)
 		case slices.Contains([]string{"ReplicaSet", "ReplicationController", "StatefulSet"}, owner.Kind):
 			command = "scale --replicas=0 " + strings.ToLower(owner.Kind) + "/" + owner.Name
 		default:

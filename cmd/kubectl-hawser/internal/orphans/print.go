@@ -61,7 +61,8 @@ func (o Orphan) Adoption() (string, error) {
 				"volumeSnapshotRef": object{"namespace": cmp.Or(namespace, "default"), "name": name},
 			},
 		})
-		return note + "# Make the VolumeSnapshot that it names, with source.volumeSnapshotContentName.\n" + string(text), err
+		return note + "# Make the VolumeSnapshot that it names, with source.volumeSnapshotContentName.\n" +
+			string(text), err
 	}
 	spec := o.volumeSpec()
 	if claim != "" { // so that no other namespace's claim gets its data

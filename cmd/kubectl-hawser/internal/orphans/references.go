@@ -87,7 +87,8 @@ func (r *references) noteVolume(pv *corev1.PersistentVolume) error {
 
 func (r *references) notePod(pod *corev1.Pod) error {
 	for _, v := range pod.Spec.Volumes {
-		if v.Projected != nil || v.ConfigMap != nil || v.Secret != nil || v.EmptyDir != nil || v.PersistentVolumeClaim != nil {
+		if v.Projected != nil || v.ConfigMap != nil || v.Secret != nil || v.EmptyDir != nil ||
+			v.PersistentVolumeClaim != nil {
 			continue
 		}
 		w := way{why: "the pod " + pod.Namespace + "/" + pod.Name + " reaches it", exact: v.HostPath != nil}

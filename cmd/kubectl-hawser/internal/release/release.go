@@ -59,7 +59,8 @@ func Find(ctx context.Context, api kube.API) (r Release, err error) {
 		}
 	}
 	if r.Namespace == "" {
-		return r, errors.New("this cluster has no Hawser, or an older one than this plugin; install or upgrade the chart")
+		return r, errors.New("this cluster has no Hawser, or an older one than this plugin; " +
+			"install or upgrade the chart")
 	}
 	r.Pods, err = api.Pods(r.Namespace).List(ctx, metav1.ListOptions{
 		LabelSelector: NameLabel + "=hawser," + ComponentLabel + " in (node,controller,failover)",
@@ -71,7 +72,9 @@ func Find(ctx context.Context, api kube.API) (r Release, err error) {
 func (r Release) Servers(component string) (servers []Server) {
 	for _, driver := range r.Drivers {
 		for i, pod := range r.Pods {
-			at := slices.IndexFunc(pod.Spec.Containers, func(c corev1.Container) bool { return c.Name == containers[driver] })
+			at := slices.IndexFunc(pod.Spec.Containers, func(c corev1.Container) bool {
+				return c.Name == containers[driver]
+			})
 			if at >= 0 && pod.Labels[ComponentLabel] == component {
 				servers = append(servers, Server{driver, &r.Pods[i], pod.Spec.Containers[at]})
 			}

@@ -22,7 +22,8 @@ const patience = 2 * time.Minute
 
 func (s *survey) checkPods() {
 	if len(s.Servers("node")) == 0 {
-		s.add("pod hawser-node", "PodNotReady", "see kubectl -n "+s.Namespace+" describe daemonset hawser-node", "none runs")
+		s.add("pod hawser-node", "PodNotReady", "see kubectl -n "+s.Namespace+" describe daemonset hawser-node",
+			"none runs")
 	}
 	for _, pod := range s.Pods {
 		why := "it is " + string(pod.Status.Phase)
@@ -91,7 +92,8 @@ func (s *survey) checkAttachments(ctx context.Context) error {
 		}
 		s.add(about+" on "+a.Spec.NodeName, reason,
 			"mend what the message names, or the hawser-controller pod; do not remove the VolumeAttachment's finalizer",
-			"for %s: %s", age(since.Time), cmp.Or(failure, &storagev1.VolumeError{Message: "nothing has answered"}).Message)
+			"for %s: %s",
+			age(since.Time), cmp.Or(failure, &storagev1.VolumeError{Message: "nothing has answered"}).Message)
 		return nil
 	})
 }
@@ -99,7 +101,8 @@ func (s *survey) checkAttachments(ctx context.Context) error {
 func (s *survey) checkNodes(ctx context.Context) error {
 	return s.api.Nodes().Each(ctx, metav1.ListOptions{}, func(node *corev1.Node) error {
 		if slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool { return t.Key == fencing.TaintKey }) {
-			s.add("node "+node.Name, "FailedOver", "bring it back, or delete it; kubectl describe node shows the failover",
+			s.add("node "+node.Name, "FailedOver",
+				"bring it back, or delete it; kubectl describe node shows the failover",
 				"its pods were moved away, and it takes none until it has let go of their volumes")
 		}
 		return nil

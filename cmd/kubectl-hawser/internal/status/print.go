@@ -35,7 +35,8 @@ func (r Report) Print(out io.Writer) error {
 		fmt.Fprintln(table, "\nIN PROGRESS\tOF\tNODE\tFOR\tPROGRESS")
 	}
 	for _, w := range r.Work {
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\n", w.What, w.About, cmp.Or(w.Node, "-"), age(w.Began), cmp.Or(w.Progress, "-"))
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\n", w.What, w.About, cmp.Or(w.Node, "-"), age(w.Began),
+			cmp.Or(w.Progress, "-"))
 	}
 	if err := table.Flush(); err != nil {
 		return err

@@ -152,7 +152,9 @@ func (s *survey) noteStores(server release.Server, stores []operator.Store) {
 		return
 	}
 	for _, seen := range stores {
-		row, about := Store{Name: seen.Name, Backend: seen.Backend, Room: seen.Room, Health: healthy}, "store "+seen.Name
+		row, about := Store{
+			Name: seen.Name, Backend: seen.Backend, Room: seen.Room, Health: healthy,
+		}, "store "+seen.Name
 		if local {
 			row.Node, about = server.Node(), about+" on "+server.Node()
 		}
@@ -165,7 +167,9 @@ func (s *survey) noteStores(server release.Server, stores []operator.Store) {
 			row.Health = failing
 			s.add(about, "StoreUnreachable", storeCures[local], "%s", seen.Problem)
 		}
-		if i := slices.IndexFunc(s.Stores, func(r Store) bool { return r.Name == row.Name && r.Node == row.Node }); i < 0 {
+		if i := slices.IndexFunc(s.Stores, func(r Store) bool {
+			return r.Name == row.Name && r.Node == row.Node
+		}); i < 0 {
 			s.Stores = append(s.Stores, row)
 		} else if row.Health == failing {
 			s.Stores[i] = row
@@ -196,7 +200,8 @@ func (s *survey) noteAnswer(server release.Server, answer operator.Status) {
 // nameOf finds the claim of a text that has a volume's id, or the name that it is being made under.
 func (s *survey) nameOf(text string) string {
 	for _, pv := range s.volumes {
-		if csi := pv.Spec.CSI; csi != nil && (text == csi.VolumeHandle || strings.Contains(text, `"`+csi.VolumeHandle+`"`)) {
+		if csi := pv.Spec.CSI; csi != nil &&
+			(text == csi.VolumeHandle || strings.Contains(text, `"`+csi.VolumeHandle+`"`)) {
 			return nameOfVolume(&pv)
 		}
 	}

@@ -92,7 +92,9 @@ func (s openStore) beyondSnapshots(ranges []tree.Range) int64 {
 		if err != nil {
 			return 0
 		}
-		for _, snapshot := range slices.DeleteFunc(snapshots, func(name string) bool { return kindOf(name) == volumeKind }) {
+		for _, snapshot := range slices.DeleteFunc(snapshots, func(name string) bool {
+			return kindOf(name) == volumeKind
+		}) {
 			members, _ := s.top.Names(dir + "/" + snapshot) // it may be going
 			for _, member := range members {
 				held = append(held, s.sharedRanges(Image, dir+"/"+snapshot+"/"+member)...)
@@ -173,7 +175,8 @@ func (s openStore) admitCopy(handle string, transfers []transfer, bytes int64, r
 func (s openStore) checkRoom(bytes int64) error {
 	free, err := s.free()
 	if err == nil && bytes+headroom > free {
-		err = fault.NoSpace.Errorf("the copy needs %d bytes more and %s has %d free; make room there", bytes, s.Where, free)
+		err = fault.NoSpace.Errorf("the copy needs %d bytes more and %s has %d free; make room there",
+			bytes, s.Where, free)
 	}
 	return err
 }

@@ -19,7 +19,8 @@ const (
 	clockTick = 20 * time.Millisecond
 )
 
-var errMoved = fault.InUse.Errorf("the source was written to during each of %d copies, and cannot be frozen, so none was consistent; "+
+var errMoved = fault.InUse.Errorf("the source was written to during each of %d copies, and cannot be frozen, "+
+	"so none was consistent; "+
 	"pause its writers, or use a class with allowFuzzyCopy", captureTries)
 
 // source is data to be copied.
@@ -84,7 +85,9 @@ func (s openStore) capture(
 	return errMoved
 }
 
-func (s openStore) tryCapture(ctx context.Context, handle string, writers backends.Writers, transfers []transfer) error {
+func (s openStore) tryCapture(
+	ctx context.Context, handle string, writers backends.Writers, transfers []transfer,
+) error {
 	first, alone := &transfers[0], len(transfers) == 1
 	images := !slices.ContainsFunc(transfers, func(t transfer) bool { return t.Layout == Directory })
 	// A directory's shared blocks could not be counted.

@@ -24,7 +24,9 @@ func (s *Store) Export(ctx context.Context, req backends.ExportRequest) error {
 		if err != nil {
 			return err
 		}
-		to, err := req.Begin(backends.Shape{Files: from.Layout == Directory, SectorSize: from.SectorSize, Bytes: survey.Bytes})
+		to, err := req.Begin(backends.Shape{
+			Files: from.Layout == Directory, SectorSize: from.SectorSize, Bytes: survey.Bytes,
+		})
 		if err != nil {
 			return err
 		}

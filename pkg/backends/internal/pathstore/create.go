@@ -16,7 +16,8 @@ import (
 )
 
 const (
-	// Programs on raw devices often assume small sectors. Filesystems get large ones, which allow direct I/O on any disk.
+	// Programs on raw devices often assume small sectors.
+	// Filesystems get large ones, which allow direct I/O on any disk.
 	smallSector = 512
 	largeSector = 4096
 	// openToAll lets a pod write whichever user it runs as.

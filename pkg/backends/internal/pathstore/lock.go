@@ -20,7 +20,9 @@ func (s openStore) lock(handle string) (unlock func(), err error) {
 	sum := fnv.New64a()
 	sum.Write([]byte(handle))
 	set := func(kind int16) error {
-		return unix.FcntlFlock(file.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: kind, Start: int64(sum.Sum64() >> 2), Len: 1})
+		return unix.FcntlFlock(file.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{
+			Type: kind, Start: int64(sum.Sum64() >> 2), Len: 1,
+		})
 	}
 	if err := set(unix.F_WRLCK); errors.Is(err, unix.EAGAIN) {
 		file.Close()

@@ -80,7 +80,8 @@ func (s openStore) checkFree(r record) error {
 			return err
 		}
 		if owner != "" {
-			return fault.Exists.Errorf("the directory %q overlaps %q, which holds the volume %s; choose another", r.Path, dir, owner)
+			return fault.Exists.Errorf("the directory %q overlaps %q, which holds the volume %s; choose another",
+				r.Path, dir, owner)
 		}
 	}
 	taken, err := s.top.Exists(r.Path)
@@ -89,12 +90,14 @@ func (s openStore) checkFree(r record) error {
 			"add a store whose path is that filesystem's", r.Path, s.Where)
 	}
 	if taken {
-		return fault.Exists.Errorf("%q is already in %s and is not this volume; move it away, or use it as an existing volume", r.Path, s.Where)
+		return fault.Exists.Errorf("%q is already in %s and is not this volume; move it away, "+
+			"or use it as an existing volume", r.Path, s.Where)
 	}
 	return err
 }
 
-// build makes something that does not exist. Its data appears once fill has made it whole, and durable, at the path given.
+// build makes something that does not exist.
+// Its data appears once fill has made it whole, and durable, at the path given.
 func (s openStore) build(ctx context.Context, r *record, fill func(work string) error) error {
 	if err := s.discard(ctx, r.Handle); err != nil {
 		return err

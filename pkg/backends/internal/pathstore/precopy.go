@@ -16,7 +16,8 @@ import (
 	"github.com/hawser-csi/hawser/pkg/backends"
 )
 
-// Without reflinks, images are copied while their pods run, and then again where the kernel says that they were written.
+// Without reflinks, images are copied while their pods run,
+// and then again where the kernel says that they were written.
 // Only the last round is made under the freeze. It comes after one that took quickRound or less, or after maxRounds.
 const (
 	quickRound = 50 * time.Millisecond
@@ -61,7 +62,9 @@ func (all mirrors) close(ctx context.Context) {
 	}
 }
 
-func (s openStore) precopy(ctx context.Context, handle string, writers backends.Writers, transfers []transfer, all mirrors) error {
+func (s openStore) precopy(
+	ctx context.Context, handle string, writers backends.Writers, transfers []transfer, all mirrors,
+) error {
 	before, err := s.survey(ctx, transfers)
 	if err == nil {
 		err = s.admitCopy(handle, transfers, before.Bytes, false)
@@ -73,7 +76,8 @@ func (s openStore) precopy(ctx context.Context, handle string, writers backends.
 		}
 	}
 	if err == nil {
-		err = writers.Pause(func() error { return nil }) // so that what the pods have cached is not left to the last round
+		// This flushes what the pods have cached, which would otherwise be left to the last round.
+		err = writers.Pause(func() error { return nil })
 	}
 	for round, took := 0, time.Hour; err == nil && round < maxRounds && took > quickRound; round++ {
 		began := time.Now()

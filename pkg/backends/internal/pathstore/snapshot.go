@@ -93,7 +93,9 @@ func (s *Store) CreateSnapshot(ctx context.Context, req backends.SnapshotRequest
 	return r.snapshots()[0], nil
 }
 
-func (s *Store) take(ctx context.Context, k kind, handle string, volumes []string, writers backends.Writers) (record, error) {
+func (s *Store) take(
+	ctx context.Context, k kind, handle string, volumes []string, writers backends.Writers,
+) (record, error) {
 	if kindOf(handle) != k || len(volumes) == 0 {
 		return record{}, fault.Invalid.Errorf("%q cannot be taken of %d volumes", handle, len(volumes))
 	}
@@ -109,7 +111,9 @@ func (s *Store) take(ctx context.Context, k kind, handle string, volumes []strin
 	})
 }
 
-func (s openStore) takeNew(ctx context.Context, handle string, volumes []string, writers backends.Writers) (record, error) {
+func (s openStore) takeNew(
+	ctx context.Context, handle string, volumes []string, writers backends.Writers,
+) (record, error) {
 	r := s.newRecord(handle, snapshotPath(handle))
 	transfers := make([]transfer, len(volumes))
 	for i, volume := range volumes {

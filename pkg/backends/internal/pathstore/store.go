@@ -75,7 +75,8 @@ type Store struct {
 	Reserve reserve.Reserve
 	// OneHost means that every server of the store runs on this kernel, whose file locks then keep them apart.
 	OneHost bool
-	// WatchImage, if set, starts a log of the writes to the image at this path. It returns none if nothing has it attached.
+	// WatchImage, if set, starts a log of the writes to the image at this path.
+	// It returns none if nothing has it attached.
 	WatchImage func(path string) (*writelog.Log, error)
 
 	marking sync.Mutex
@@ -102,7 +103,9 @@ type openStore struct {
 }
 
 // within runs work in a store that is known to be the right one.
-func within[T any](ctx context.Context, s *Store, why intent, changing string, work func(openStore) (T, error)) (T, error) {
+func within[T any](
+	ctx context.Context, s *Store, why intent, changing string, work func(openStore) (T, error),
+) (T, error) {
 	var result, none T
 	err := s.Host.Enter(ctx, changing, func(top tree.Dir) (err error) {
 		in := openStore{s, top}
@@ -149,7 +152,8 @@ func classify(err error) error {
 	case unix.EXDEV, unix.EBUSY:
 		return fault.InUse.Errorf("something is mounted inside the store; unmount it: %w", err)
 	case unix.EACCES, unix.EPERM, unix.EROFS:
-		return fault.Precondition.Errorf("the store must be writable by root (on NFS, export it rw and no_root_squash): %w", err)
+		return fault.Precondition.Errorf("the store must be writable by root (on NFS, "+
+			"export it rw and no_root_squash): %w", err)
 	default:
 		return err
 	}
@@ -183,10 +187,12 @@ func (s openStore) checkMarker(why intent) error {
 	}
 	switch {
 	case memo.ID != "" && found.ID != memo.ID:
-		return fault.Precondition.Errorf("%s does not hold the marker %s that it had: mount the right disk or export there, or remove %s to start afresh",
+		return fault.Precondition.Errorf("%s does not hold the marker %s that it had: "+
+			"mount the right disk or export there, or remove %s to start afresh",
 			s.Where, markerFile, filepath.Join(s.Env.Dir, memoFile))
 	case found.ID == "" && why == removing:
-		return fault.Precondition.Errorf("%s has no marker %s: mount the right disk or export there", s.Where, markerFile)
+		return fault.Precondition.Errorf("%s has no marker %s: mount the right disk or export there",
+			s.Where, markerFile)
 	case found.ID == "" && why == making:
 		if found, err = s.mark(); err != nil {
 			return err

@@ -143,7 +143,9 @@ func (s *Store) Volumes(ctx context.Context, _ backends.Secrets) ([]backends.Vol
 			case err == nil && s.made(e.record):
 				volumes = append(volumes, e.volume())
 			case errors.Is(classify(err), fault.Precondition):
-				problem := backends.Problem{Severity: backends.Inaccessible, Reason: "RecordUnreadable", Message: err.Error()}
+				problem := backends.Problem{
+					Severity: backends.Inaccessible, Reason: "RecordUnreadable", Message: err.Error(),
+				}
 				volumes = append(volumes, backends.Volume{Handle: handle, Problems: []backends.Problem{problem}})
 			case err != nil && !isAbsent(err):
 				return nil, err

@@ -63,7 +63,8 @@ func Program() (string, error) {
 	self, err := os.Executable()
 	path := filepath.Join(filepath.Dir(self), program)
 	if _, missing := os.Stat(path); err != nil || missing != nil {
-		return "", fault.Precondition.Errorf("backups need %s beside hawser; install both: %w", program, cmp.Or(err, missing))
+		return "", fault.Precondition.Errorf("backups need %s beside hawser; install both: %w",
+			program, cmp.Or(err, missing))
 	}
 	return path, nil
 }
@@ -131,7 +132,8 @@ func (t *Targets) Delete(ctx context.Context, id backup.ID) error {
 
 // Store makes a backup of what send writes, which is changes if there is a base.
 func (t *Targets) Store(
-	ctx context.Context, id backup.ID, described backup.Backup, base string, send func(context.Context, *transfer.Writer) error,
+	ctx context.Context, id backup.ID, described backup.Backup, base string,
+	send func(context.Context, *transfer.Writer) error,
 ) error {
 	input, output, err := os.Pipe()
 	if err != nil {
@@ -141,7 +143,8 @@ func (t *Targets) Store(
 	var sent sync.WaitGroup
 	sent.Go(func() {
 		defer output.Close()
-		_ = transfer.Write(output, func(to *transfer.Writer) error { return send(sending, to) }) // the child passes it on
+		// A failure reaches the child in the stream, and comes back in its reply.
+		_ = transfer.Write(output, func(to *transfer.Writer) error { return send(sending, to) })
 	})
 	request := backup.Request{Verb: backup.Store, ID: id, Backup: described, Base: base}
 	_, err = t.ask(ctx, request, command.Command{Input: input, Limit: longLimit})
@@ -154,13 +157,16 @@ func (t *Targets) Store(
 // Restore returns a backup's contents as a stream of package transfer.
 func (t *Targets) Restore(ctx context.Context, id backup.ID) io.ReadCloser {
 	return transfer.Pipe(ctx, func(ctx context.Context, out io.Writer) error {
-		_, err := t.run(ctx, backup.Request{Verb: backup.Restore, ID: id}, command.Command{Output: out, Limit: longLimit})
+		_, err := t.run(ctx, backup.Request{Verb: backup.Restore, ID: id},
+			command.Command{Output: out, Limit: longLimit})
 		return err
 	})
 }
 
 // Maintain frees the space of deleted backups.
 func (t *Targets) Maintain(ctx context.Context, target string) error {
-	_, err := t.ask(ctx, backup.Request{Verb: backup.Maintain, ID: backup.ID{Target: target}}, command.Command{Limit: longLimit})
+	_, err := t.ask(ctx, backup.Request{
+		Verb: backup.Maintain, ID: backup.ID{Target: target},
+	}, command.Command{Limit: longLimit})
 	return err
 }

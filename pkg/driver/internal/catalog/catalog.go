@@ -32,7 +32,9 @@ func Open(file config.Config, kinds []backends.Backend, node, installation, stat
 	c := &Catalog{statics: map[string]*Store{}}
 	errs := []error{c.openKeyServices(file.KeyServices)}
 	for _, name := range slices.Sorted(maps.Keys(file.Stores)) {
-		env := backends.Env{Store: name, Cluster: file.Cluster, Node: node, Dir: filepath.Join(stateDir, "stores", name)}
+		env := backends.Env{
+			Store: name, Cluster: file.Cluster, Node: node, Dir: filepath.Join(stateDir, "stores", name),
+		}
 		env.Installation = installation
 		s := &Store{Name: name, env: env, stateDir: stateDir}
 		keys := params.New(file.Stores[name])

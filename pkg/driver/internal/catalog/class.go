@@ -50,7 +50,8 @@ func (c *Catalog) Class(ctx context.Context, parameters map[string]string) (Clas
 	case name == "":
 		return Class{}, fault.Invalid.Errorf(`the parameter "store" is required (configured stores: %s)`, c)
 	case s == nil:
-		return Class{}, fault.Invalid.Errorf(`the parameter "store": %q is not configured (configured stores: %s)`, name, c)
+		return Class{}, fault.Invalid.Errorf(`the parameter "store": %q is not configured (configured stores: %s)`,
+			name, c)
 	}
 	operation.SetStore(ctx, s.Label())
 	if name := p.String("keyService", ""); name != "" {
@@ -62,7 +63,9 @@ func (c *Catalog) Class(ctx context.Context, parameters map[string]string) (Clas
 }
 
 // VolumeClass reads a volume's attributes, and returns its handle. An attribute "backend" makes it static, in no store.
-func (c *Catalog) VolumeClass(ctx context.Context, id string, attributes map[string]string) (class Class, handle string, err error) {
+func (c *Catalog) VolumeClass(
+	ctx context.Context, id string, attributes map[string]string,
+) (class Class, handle string, err error) {
 	p := params.Attributes(attributes)
 	var s *Store
 	if _, _, ours := VolumeID.Parse(id); ours || !p.Has("backend") {
@@ -73,7 +76,8 @@ func (c *Catalog) VolumeClass(ctx context.Context, id string, attributes map[str
 			p.Fail("store", "%q is not the store in the volume's handle", name)
 		}
 	} else if s, handle = c.statics[strings.ToLower(p.String("backend", ""))], id; s == nil {
-		return Class{}, "", fault.Invalid.Errorf(`the attribute "backend": %q is not one of %s; other volumes need a store, and a handle of the form v1:STORE:NAME`,
+		return Class{}, "", fault.Invalid.Errorf(`the attribute "backend": %q is not one of %s; `+
+			`other volumes need a store, and a handle of the form v1:STORE:NAME`,
 			p.String("backend", ""), strings.Join(slices.Sorted(maps.Keys(c.statics)), ", "))
 	}
 	operation.SetStore(ctx, s.Label())
@@ -109,7 +113,9 @@ func (s *Store) readClass(p *params.Set) (Class, error) {
 	if c.mkfsOptions != "" && !c.mayBeDevice() {
 		p.Fail("mkfsOptions", "Hawser does not format these volumes")
 	}
-	if _, err := ExpandSubPath(c.SubPath, map[string]string{KubernetesKey + "pod.name": "pod", KubernetesKey + "pod.namespace": "namespace"}); err != nil {
+	if _, err := ExpandSubPath(c.SubPath, map[string]string{
+		KubernetesKey + "pod.name": "pod", KubernetesKey + "pod.namespace": "namespace",
+	}); err != nil {
 		p.Fail("subPath", "%v", err)
 	}
 	return c, p.Err()
@@ -136,7 +142,8 @@ func (c Class) Filesystem(asked string) (fs mounter.Filesystem, err error) {
 		return fs, err
 	}
 	if fromClass != "" && fs.Type != fromClass {
-		return fs, fault.Invalid.Errorf("the filesystem is given both as %s and, in the key \"fsType\", as %s; keep one", fs.Type, fromClass)
+		return fs, fault.Invalid.Errorf("the filesystem is given both as %s and, in the key \"fsType\", "+
+			"as %s; keep one", fs.Type, fromClass)
 	}
 	fs.Default = cmp.Or(fs.Type, c.Traits.Filesystem, mounter.Ext4)
 	if fs.Mkfs, err = mounter.ParseMkfsOptions(fs.Default, c.mkfsOptions); err != nil {

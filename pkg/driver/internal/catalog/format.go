@@ -77,11 +77,14 @@ func (f Format) WithSample(known bool, head []byte, raw bool) (Format, error) {
 func (f Format) Admits(want Format) error {
 	switch {
 	case f.Encrypted && !want.Encrypted:
-		return fault.Invalid.Errorf(`its source is encrypted; use a class with encrypted: "true" and the same passphrase`)
+		return fault.Invalid.Errorf(`its source is encrypted; use a class with encrypted: ` +
+			`"true" and the same passphrase`)
 	case !f.Encrypted && want.Encrypted:
-		return fault.Invalid.Errorf("its source is not encrypted, and a copy cannot become so; use a class without encrypted")
+		return fault.Invalid.Errorf("its source is not encrypted, and a copy cannot become so; " +
+			"use a class without encrypted")
 	case f.Wrapped && !want.Wrapped:
-		return fault.Invalid.Errorf("its source's key is wrapped by a key service; use a class with the same keyService")
+		return fault.Invalid.Errorf("its source's key is wrapped by a key service; " +
+			"use a class with the same keyService")
 	case !f.Wrapped && want.Wrapped:
 		return fault.Invalid.Errorf("its source is encrypted with a passphrase; use a class without keyService")
 	case f.Filesystem != "" && want.Filesystem != "" && f.Filesystem != want.Filesystem:

@@ -45,7 +45,8 @@ func (k IDKind) Encode(store, handle string) string { return string(k) + ":" + s
 func (k IDKind) Parse(id string) (store, handle string, ok bool) {
 	rest, ok := strings.CutPrefix(id, string(k)+":")
 	store, handle, _ = strings.Cut(rest, ":")
-	if !ok || len(id) > maxIDBytes || !config.IsStoreName(store) || handle == "" || strings.ContainsFunc(handle, unicode.IsControl) {
+	if !ok || len(id) > maxIDBytes || !config.IsStoreName(store) || handle == "" ||
+		strings.ContainsFunc(handle, unicode.IsControl) {
 		return "", "", false
 	}
 	return store, handle, true
@@ -70,7 +71,8 @@ func EncodeNodeID(node backends.Node) (string, error) {
 		id += "," + tag
 	}
 	if len(id) > maxNodeIDBytes {
-		return "", fmt.Errorf("the node id %q is longer than %d bytes; shorten the node's name or its initiator name", id, maxNodeIDBytes)
+		return "", fmt.Errorf("the node id %q is longer than %d bytes; shorten the node's name or its initiator name",
+			id, maxNodeIDBytes)
 	}
 	return id, nil
 }

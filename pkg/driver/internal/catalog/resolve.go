@@ -16,18 +16,22 @@ func (c *Catalog) Resolve(ctx context.Context, kind IDKind, id string) (*Store, 
 	}
 	name, handle, ok := kind.Parse(id)
 	if !ok {
-		return nil, "", fault.NotFound.Errorf("Hawser has no such id: its own have the form %s and at most %d bytes", kind.Encode("STORE", "NAME"), maxIDBytes)
+		return nil, "", fault.NotFound.Errorf("Hawser has no such id: its own have the form %s and at most %d bytes",
+			kind.Encode("STORE", "NAME"), maxIDBytes)
 	}
 	s := c.Named(name)
 	if s == nil {
-		return nil, "", fault.Precondition.Errorf("its store %q is not configured (configured stores: %s); put the store back in the config", name, c)
+		return nil, "", fault.Precondition.Errorf("its store %q is not configured (configured stores: %s); "+
+			"put the store back in the config", name, c)
 	}
 	operation.SetStore(ctx, s.Label())
 	return s, handle, nil
 }
 
 // ResolveRef is Resolve, with the secrets to reach the store.
-func (c *Catalog) ResolveRef(ctx context.Context, kind IDKind, id string, requestSecrets map[string]string) (*Store, backends.Ref, error) {
+func (c *Catalog) ResolveRef(
+	ctx context.Context, kind IDKind, id string, requestSecrets map[string]string,
+) (*Store, backends.Ref, error) {
 	s, handle, err := c.Resolve(ctx, kind, id)
 	if err != nil {
 		return nil, backends.Ref{}, err
@@ -47,7 +51,8 @@ func (s *Store) HandleIn(kind IDKind, id string) (string, error) {
 	name, handle, ok := kind.Parse(id)
 	switch {
 	case !ok:
-		return "", fault.NotFound.Errorf("Hawser has no source %q: it must have the form %s", id, kind.Encode("STORE", "NAME"))
+		return "", fault.NotFound.Errorf("Hawser has no source %q: it must have the form %s",
+			id, kind.Encode("STORE", "NAME"))
 	case name != s.Name:
 		return "", fault.Invalid.Errorf("the source %q is in another store", id)
 	}

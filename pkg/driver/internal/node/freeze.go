@@ -217,9 +217,11 @@ func (f *freeze) verdict() error {
 // thawWait outlasts the thaw of a working device.
 const thawWait = 2 * time.Second
 
-// thawIfUnused ends a freeze that a pod left behind, which would hang the next pod and keep the device from being released.
+// thawIfUnused ends a freeze that a pod left behind,
+// which would hang the next pod and keep the device from being released.
 func (n *Node) thawIfUnused(ctx context.Context, volume staged) {
-	if !volume.onDevice() || volume.Options.Block || volume.Options.ReadOnly || volume.Borrowed || n.targetCount(volume.ID) > 0 {
+	if !volume.onDevice() || volume.Options.Block || volume.Options.ReadOnly || volume.Borrowed ||
+		n.targetCount(volume.ID) > 0 {
 		return
 	}
 	if operation.Lock(ctx, ContentsKey(volume.ID)) != nil { // the freeze is a copy's

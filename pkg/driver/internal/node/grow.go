@@ -28,10 +28,12 @@ func (n *Node) Grow(ctx context.Context, id string, size int64, storage Storage)
 	case !volume.shows(point) || !volume.Disk.Present():
 		return 0, fault.Precondition.Errorf("its device or its mount at %s has gone; stage it again", volume.Staging)
 	case have < size:
-		return 0, fault.Unavailable.Errorf("%s still has %d bytes, not %d; the storage has not grown yet", volume.Disk.Path, have, size)
+		return 0, fault.Unavailable.Errorf("%s still has %d bytes, not %d; the storage has not grown yet",
+			volume.Disk.Path, have, size)
 	}
 	if volume.Options.ReadOnly && !volume.Options.Block {
-		return 0, fault.Precondition.Errorf("it is mounted read-only, so its filesystem grows when it is next mounted for writing")
+		return 0, fault.Precondition.Errorf("it is mounted read-only, " +
+			"so its filesystem grows when it is next mounted for writing")
 	}
 	if volume.Options.Encrypted {
 		if err := volume.mapping().Grow(ctx); err != nil {

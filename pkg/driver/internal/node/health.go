@@ -37,7 +37,8 @@ func (n *Node) statMount(ctx context.Context, path string) (mountStatus, error) 
 		return s
 	})
 	if err != nil {
-		return mountStatus{}, fault.Unavailable.Errorf("the filesystem at %s does not answer; its server may be down", path)
+		return mountStatus{}, fault.Unavailable.Errorf("the filesystem at %s does not answer; "+
+			"its server may be down", path)
 	}
 	return status, status.err
 }
@@ -143,10 +144,12 @@ func (n *Node) Examine(ctx context.Context, record Record, storage Storage) Repo
 	volume, connected := n.connected(record)
 	report := Report{
 		ID: record.ID, Store: record.Store, Backend: record.Backend, Source: volume.Source, Staging: record.Staging,
-		Block: record.Options.Block, ReadOnly: record.Options.ReadOnly, Targets: []Target{}, Problems: []backends.Problem{},
+		Block: record.Options.Block, ReadOnly: record.Options.ReadOnly, Targets: []Target{},
+		Problems: []backends.Problem{},
 	}
 	if report.Claim = record.Claim; !connected {
-		report.addf(backends.Inaccessible, "MountLost", "it is not mounted at %s: the node restarted, or a stage or unstage has not finished", record.Staging)
+		report.addf(backends.Inaccessible, "MountLost",
+			"it is not mounted at %s: the node restarted, or a stage or unstage has not finished", record.Staging)
 		return report
 	}
 	if volume.onDevice() && !volume.Disk.Present() {
@@ -163,7 +166,9 @@ func (n *Node) Examine(ctx context.Context, record Record, storage Storage) Repo
 		}
 	}
 	for _, target := range n.targetsOf(record.ID) {
-		report.Targets = append(report.Targets, Target{Path: target.Path, SubPath: string(target.Options.SubPath), ReadOnly: target.Options.ReadOnly})
+		report.Targets = append(report.Targets, Target{
+			Path: target.Path, SubPath: string(target.Options.SubPath), ReadOnly: target.Options.ReadOnly,
+		})
 		volume.examineLimit(&report, target)
 		if answered {
 			_, answered = n.examineMount(ctx, &report, volume, target)
@@ -187,18 +192,22 @@ func (v staged) examineFilesystem(report *Report, usage mounter.Usage) {
 	case usage.ReadOnly || halted:
 		report.addf(backends.Degraded, "FilesystemReadOnly", "the filesystem no longer takes writes; %s", cure)
 	case count > 0:
-		report.addf(backends.Degraded, "FilesystemErrors", "the filesystem has met %d errors, and may no longer take writes; %s", count, cure)
+		report.addf(backends.Degraded, "FilesystemErrors",
+			"the filesystem has met %d errors, and may no longer take writes; %s", count, cure)
 	}
 }
 
-func (n *Node) examineMount(ctx context.Context, report *Report, volume staged, target mountRecord) (status mountStatus, answered bool) {
+func (n *Node) examineMount(
+	ctx context.Context, report *Report, volume staged, target mountRecord,
+) (status mountStatus, answered bool) {
 	status, err := n.statMount(ctx, target.Path)
 	switch {
 	case errors.Is(err, fault.Unavailable):
 		report.addf(backends.Inaccessible, "NotResponding", "%v", err)
 		return status, false
 	case errors.Is(status.Broken, unix.ESTALE):
-		report.addf(backends.Inaccessible, "StaleHandle", "the server no longer knows the directory mounted at %s", target.Path)
+		report.addf(backends.Inaccessible, "StaleHandle", "the server no longer knows the directory mounted at %s",
+			target.Path)
 	case err != nil || status.Broken != nil:
 		report.addf(backends.Inaccessible, "MountBroken", "%v", errors.Join(err, status.Broken))
 	case !volume.showsAt(target, status.Point):
@@ -207,14 +216,18 @@ func (n *Node) examineMount(ctx context.Context, report *Report, volume staged, 
 	return status, true
 }
 
-func (n *Node) askAdapter(ctx context.Context, examiner backends.Examiner, link backends.Link, id string) []backends.Problem {
+func (n *Node) askAdapter(
+	ctx context.Context, examiner backends.Examiner, link backends.Link, id string,
+) []backends.Problem {
 	problems, err := n.examinations.Share(ctx, id, func() []backends.Problem {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), statLimit)
 		defer cancel()
 		return examiner.Examine(ctx, link)
 	})
 	if err != nil {
-		return []backends.Problem{{Severity: backends.Degraded, Reason: "NotResponding", Message: "its store did not answer in time"}}
+		return []backends.Problem{
+			{Severity: backends.Degraded, Reason: "NotResponding", Message: "its store did not answer in time"},
+		}
 	}
 	return problems
 }

@@ -34,7 +34,8 @@ func (n *Node) Publish(ctx context.Context, req PublishRequest) error {
 	}
 	n.notePod(req.ID)
 	target := mountRecord{Volume: req.ID, Path: req.Target, Options: mountOptions{
-		Block: req.Block, ReadOnly: req.ReadOnly, Exclusive: req.Exclusive, SubPath: req.SubPath, Flags: flagsDigest(req.Flags),
+		Block: req.Block, ReadOnly: req.ReadOnly, Exclusive: req.Exclusive, SubPath: req.SubPath,
+		Flags: flagsDigest(req.Flags),
 	}}
 	if target.Limit, err = volume.planLimit(ctx, req); err != nil {
 		return err
@@ -77,7 +78,8 @@ func (n *Node) published(ctx context.Context, volume staged, want mountRecord) (
 	case point.Mounted && (!recorded || have.Volume != want.Volume):
 		return false, fault.Exists.Errorf("something else is mounted at %s; unpublish that first", want.Path)
 	case point.Mounted && !have.Options.agree(want.Options):
-		return false, fault.Exists.Errorf("it is already published at %s with another access mode, read-only setting, subPath or mount options", want.Path)
+		return false, fault.Exists.Errorf("it is already published at %s with another access mode, "+
+			"read-only setting, subPath or mount options", want.Path)
 	case !recorded:
 		return false, nil
 	case point.Mounted:
@@ -111,7 +113,8 @@ func (v staged) allows(req PublishRequest) error {
 	case v.Staging != req.Staging:
 		return fault.Precondition.Errorf("it is staged at %s, not at %s", v.Staging, req.Staging)
 	case v.Options.Block != req.Block:
-		return fault.Precondition.Errorf("it cannot be staged as a filesystem and published as a raw block device, or the reverse")
+		return fault.Precondition.Errorf("it cannot be staged as a filesystem and published as a raw block device, " +
+			"or the reverse")
 	case v.Options.ReadOnly && !req.ReadOnly:
 		return fault.Precondition.Errorf("it is staged read-only, so it cannot be published for writing")
 	case !v.shows(point) || v.Options.Block && !v.Device.Present():
@@ -145,7 +148,8 @@ func (n *Node) clearDeadTargets(ctx context.Context, id, why string) error {
 
 func (n *Node) bind(volume staged, target *mountRecord, flags mounter.Flags) (err error) {
 	binding := mounter.Binding{
-		Source: volume.mountPoint(), Expect: volume.Root, SubPath: target.Options.SubPath, ReadOnly: target.Options.ReadOnly, Flags: flags,
+		Source: volume.mountPoint(), Expect: volume.Root, SubPath: target.Options.SubPath,
+		ReadOnly: target.Options.ReadOnly, Flags: flags,
 	}
 	if !target.Options.Block || !target.Options.ReadOnly || volume.Device.ReadOnly() {
 		err = n.saveMount(*target)
@@ -161,17 +165,20 @@ func (n *Node) bind(volume staged, target *mountRecord, flags mounter.Flags) (er
 	return mounter.Bind(binding, target.Path)
 }
 
-// attachView makes a read-only device over the volume, since a read-only mount of a device node does not stop writes to it.
+// attachView makes a read-only device over the volume,
+// since a read-only mount of a device node does not stop writes to it.
 func (n *Node) attachView(volume staged, target *mountRecord) (string, error) {
-	return loop.Attach(volume.Device.Path, loop.Options{ReadOnly: true, Label: viewLabel(target.Path), Reserve: func(device string) error {
-		target.View = device
-		return n.saveMount(*target)
-	}})
+	return loop.Attach(volume.Device.Path,
+		loop.Options{ReadOnly: true, Label: viewLabel(target.Path), Reserve: func(device string) error {
+			target.View = device
+			return n.saveMount(*target)
+		}})
 }
 
 func viewLabel(target string) string { return "hawser-view-" + digest(target) }
 
-// Unpublish removes a target. A mount there that has no record is removed only if adopt says that the volume is one of ours.
+// Unpublish removes a target. A mount there that has no record is removed only if adopt says that the
+// volume is one of ours.
 func (n *Node) Unpublish(ctx context.Context, id, path string, adopt bool) error {
 	target, recorded := n.mountAt(path)
 	if recorded && (target.Volume != id || target.Connection != nil) {
@@ -197,7 +204,9 @@ func (n *Node) clearTarget(ctx context.Context, target mountRecord) error {
 	}
 	n.liftLimit(volume, target)
 	if target.View != "" {
-		if err := loop.Detach(ctx, target.View, func(s loop.Status) bool { return s.Label == viewLabel(target.Path) }); err != nil {
+		if err := loop.Detach(ctx, target.View, func(s loop.Status) bool {
+			return s.Label == viewLabel(target.Path)
+		}); err != nil {
 			return err
 		}
 	}

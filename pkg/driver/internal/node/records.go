@@ -26,7 +26,8 @@ const (
 	frozenDir  = "frozen"
 )
 
-// Record is a volume that this node has begun to connect. It is synced, since sessions and attachments outlast a power cut.
+// Record is a volume that this node has begun to connect.
+// It is synced, since sessions and attachments outlast a power cut.
 type Record struct {
 	Version int    `json:"version"`
 	ID      string `json:"id"`
@@ -64,7 +65,8 @@ func (o mountOptions) agree(repeat mountOptions) bool {
 		o.Filesystem == repeat.Filesystem && o.SubPath == repeat.SubPath && o.Flags == repeat.Flags
 }
 
-// mountRecord is a staging path or a target. It is not synced: no mount outlasts a power cut, and each pod would pay for it.
+// mountRecord is a staging path or a target.
+// It is not synced: no mount outlasts a power cut, and each pod would pay for it.
 type mountRecord struct {
 	Version int    `json:"version"`
 	Boot    string `json:"boot"`
@@ -165,7 +167,8 @@ func (n *Node) Record(id string) (Record, bool, error) {
 }
 
 func damagedError(file string, cause error) error {
-	return fault.Precondition.Errorf("the node record %s cannot be read (%w); restore it, or remove it and check by hand that the volume's session or mapping ends", file, cause)
+	return fault.Precondition.Errorf("the node record %s cannot be read (%w); restore it, "+
+		"or remove it and check by hand that the volume's session or mapping ends", file, cause)
 }
 
 func (n *Node) saveRecord(record Record) error {
@@ -197,7 +200,8 @@ func (n *Node) saveMount(mount mountRecord) error {
 		return err
 	}
 	if err := os.WriteFile(n.file(mountsDir, mount.Path), data, 0o600); err != nil {
-		return errors.Join(fmt.Errorf("write to the state directory: %w", err), statefile.Remove(n.file(mountsDir, mount.Path)))
+		return errors.Join(fmt.Errorf("write to the state directory: %w", err),
+			statefile.Remove(n.file(mountsDir, mount.Path)))
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()

@@ -98,7 +98,8 @@ func (n *Node) serves(id string) bool {
 // unsettled keeps kubelet from taking a failure as final, after which it would never call for the teardown.
 func unsettled(err error) error { return fault.Unavailable.Errorf("%w", err) }
 
-// Unsettled returns err as a failure that kubelet follows with a teardown, if an earlier call has left something at path.
+// Unsettled returns err as a failure that kubelet follows with a teardown,
+// if an earlier call has left something at path.
 // A volume that pods are using needs none of that, and the spec fixes the codes of a bad or conflicting request.
 func (n *Node) Unsettled(id, path string, err error) error {
 	if kind := fault.Of(err); err == nil || kind == fault.Invalid || kind == fault.Exists || kind == fault.Busy {
@@ -138,9 +139,11 @@ func (n *Node) admit(ctx context.Context, req StageRequest) (record Record, inUs
 		old.Boot = n.boot
 		return old, false, n.saveRecord(old)
 	case inUse && old.Staging != record.Staging:
-		return record, true, fault.Precondition.Errorf("it is already staged at %s; unstage it there first", old.Staging)
+		return record, true, fault.Precondition.Errorf("it is already staged at %s; unstage it there first",
+			old.Staging)
 	case inUse:
-		return record, true, fault.Exists.Errorf("it is already staged there with another access mode, type or mount options")
+		return record, true, fault.Exists.Errorf("it is already staged there with another access mode, " +
+			"type or mount options")
 	}
 	if err := n.release(ctx, old, req.Storage); err != nil {
 		return record, false, err
@@ -149,7 +152,8 @@ func (n *Node) admit(ctx context.Context, req StageRequest) (record Record, inUs
 }
 
 func (n *Node) inUse(record Record) bool {
-	if other, claimed := n.mountAt(record.Staging); (!claimed || other.Volume == record.ID) && mounted(record.mountPoint()) {
+	if other, claimed := n.mountAt(record.Staging); (!claimed || other.Volume == record.ID) &&
+		mounted(record.mountPoint()) {
 		return true
 	}
 	return n.hasPods(record.ID)
@@ -212,7 +216,9 @@ func (n *Node) confirm(previous staged, made connection) error {
 	return n.saveMount(mountRecord{Volume: previous.ID, Path: previous.Staging, Connection: &made})
 }
 
-func (n *Node) stageDevice(ctx context.Context, previous staged, source backends.Source, req StageRequest) (made connection, err error) {
+func (n *Node) stageDevice(
+	ctx context.Context, previous staged, source backends.Source, req StageRequest,
+) (made connection, err error) {
 	if made.Disk, err = identify(source.Device); err != nil {
 		return made, err
 	}
@@ -292,7 +298,8 @@ func (n *Node) mountFilesystem(ctx context.Context, previous staged, device bloc
 		return errHalted
 	}
 	n.thawIfUnused(ctx, previous)
-	// A restored or offline-expanded volume is larger than its filesystem. Failing to grow must not keep the data from its user.
+	// A restored or offline-expanded volume is larger than its filesystem.
+	// Failing to grow must not keep the data from its user.
 	if err := mounter.GrowContext(ctx, device.Path, path); err != nil {
 		klog.FromContext(ctx).Error(err, "The filesystem is mounted but does not fill its device")
 	}
@@ -322,10 +329,14 @@ func (n *Node) bindStaging(ctx context.Context, previous staged, source string, 
 			return err
 		}
 	}
-	return mounter.Bind(mounter.Binding{Source: source, Expect: identity, ReadOnly: fs.ReadOnly, Flags: fs.Flags}, previous.mountPoint())
+	return mounter.Bind(mounter.Binding{
+		Source: source, Expect: identity, ReadOnly: fs.ReadOnly, Flags: fs.Flags,
+	}, previous.mountPoint())
 }
 
-func (n *Node) stageShare(ctx context.Context, previous staged, share backends.Share, fs mounter.Filesystem) (connection, error) {
+func (n *Node) stageShare(
+	ctx context.Context, previous staged, share backends.Share, fs mounter.Filesystem,
+) (connection, error) {
 	made := connection{Source: share.Address, Share: true}
 	if previous.Source == share.Address {
 		status, err := n.statMount(ctx, previous.mountPoint())

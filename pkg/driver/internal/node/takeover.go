@@ -17,7 +17,8 @@ func (n *Node) TakeOver(ctx context.Context) error {
 	for _, record := range records {
 		if volume, ok := n.connected(record); ok && !record.Options.Block {
 			if err := volume.takeOver(ctx); err != nil {
-				errs = append(errs, fmt.Errorf("kubelet may not unstage %s, whose mount could not be moved: %w", record.ID, err))
+				errs = append(errs,
+					fmt.Errorf("kubelet may not unstage %s, whose mount could not be moved: %w", record.ID, err))
 			}
 		}
 	}
@@ -41,7 +42,8 @@ func (v staged) takeOver(ctx context.Context) error {
 		if err := mounter.Unmount(ctx, v.Staging, true); err != nil {
 			return err
 		}
-		// Removing the directory ends the copies of the mount that other containers hold. Stray files prevent only that.
+		// Removing the directory ends the copies of the mount that other containers hold.
+		// Stray files prevent only that.
 		_ = mounter.RemovePoint(v.Staging)
 	}
 	below := filepath.Join(v.Staging, filesystemEntry)

@@ -35,13 +35,15 @@ func (n *Node) recover(id, path string) (Record, bool) {
 	if claimed && mount.Volume != id {
 		return Record{}, false
 	}
-	record := Record{ID: id, Staging: path, Options: mountOptions{Encrypted: true}} // closing a mapping that is not there does nothing
+	// closing a mapping that is not there does nothing
+	record := Record{ID: id, Staging: path, Options: mountOptions{Encrypted: true}}
 	record.Options.Block = !mounted(path) && mounted(filepath.Join(path, deviceEntry))
 	return record, claimed || mounted(record.mountPoint())
 }
 
 func unrecorded(path string) error {
-	return fault.NotFound.Errorf("this node has no record of it, and left the mount at %s alone; unmount that by hand if it is the volume", path)
+	return fault.NotFound.Errorf("this node has no record of it, and left the mount at %s alone; "+
+		"unmount that by hand if it is the volume", path)
 }
 
 // release undoes any part of a stage, from the top down.
@@ -75,7 +77,8 @@ func (n *Node) release(ctx context.Context, record Record, storage Storage) erro
 
 func (n *Node) unmountStaging(ctx context.Context, volume staged) error {
 	n.thawIfUnused(ctx, volume)
-	if err := errors.Join(volume.clearParking(ctx), n.unmount(ctx, volume.mountPoint(), volume.connection)); err != nil {
+	if err := errors.Join(volume.clearParking(ctx),
+		n.unmount(ctx, volume.mountPoint(), volume.connection)); err != nil {
 		return err
 	}
 	// Removing the mount point also ends the copies of the mount that other containers took as they started.
@@ -107,7 +110,8 @@ func (n *Node) lent(volume staged) bool {
 	return n.devices[volume.Device] > 1
 }
 
-// unmount detaches lazily only where waiting could mean waiting for a dead server. A device must be free before it is disconnected.
+// unmount detaches lazily only where waiting could mean waiting for a dead server.
+// A device must be free before it is disconnected.
 func (n *Node) unmount(ctx context.Context, path string, c connection) error {
 	err := mounter.Unmount(ctx, path, c.Share)
 	if errors.Is(err, fault.InUse) && !c.onDevice() && n.probes.Running(path) {

@@ -100,6 +100,8 @@ func (p *Peers) tls(ctx context.Context) (*tls.Config, error) {
 		MinVersion: tls.VersionTLS13, Certificates: []tls.Certificate{pair}, ServerName: certificateName,
 		RootCAs: authorities, ClientCAs: authorities, ClientAuth: tls.RequireAndVerifyClientCert,
 		// The authority may sign for others too.
-		VerifyConnection: func(s tls.ConnectionState) error { return s.PeerCertificates[0].VerifyHostname(certificateName) },
+		VerifyConnection: func(s tls.ConnectionState) error {
+			return s.PeerCertificates[0].VerifyHostname(certificateName)
+		},
 	}, nil
 }

@@ -29,7 +29,8 @@ func (p *Peers) Pull(ctx context.Context, id string) (io.ReadCloser, error) {
 		return nil, err
 	}
 	c := client{&http.Transport{
-		TLSClientConfig: config, DialContext: (&net.Dialer{Timeout: askLimit}).DialContext, TLSHandshakeTimeout: askLimit,
+		TLSClientConfig: config, DialContext: (&net.Dialer{Timeout: askLimit}).DialContext,
+		TLSHandshakeTimeout:   askLimit,
 		ResponseHeaderTimeout: stallLimit, DisableKeepAlives: true, DisableCompression: true,
 	}}
 	holder, err := p.find(ctx, c, id)
@@ -79,7 +80,8 @@ func (p *Peers) find(ctx context.Context, c client, id string) (holder string, e
 	case verdict != nil:
 		return "", verdict
 	}
-	err = fault.Unavailable.Errorf("the node that has its source is not among the peers that answered (%d were asked); "+
+	err = fault.Unavailable.Errorf("the node that has its source is not among the peers that answered (%d "+
+		"were asked); "+
 		"check that Hawser runs there", len(hosts))
 	return "", errors.Join(err, silent)
 }

@@ -30,16 +30,19 @@ var accessModes = map[csi.VolumeCapability_AccessMode_Mode]access{
 	csi.VolumeCapability_AccessMode_SINGLE_NODE_MULTI_WRITER:  {},
 	csi.VolumeCapability_AccessMode_SINGLE_NODE_SINGLE_WRITER: {exclusive: true},
 	csi.VolumeCapability_AccessMode_SINGLE_NODE_READER_ONLY:   {Access: backends.Access{ReadOnly: true}},
-	csi.VolumeCapability_AccessMode_MULTI_NODE_READER_ONLY:    {Access: backends.Access{ReadOnly: true, MultiNode: true}},
-	csi.VolumeCapability_AccessMode_MULTI_NODE_SINGLE_WRITER:  {Access: backends.Access{MultiNode: true}},
-	csi.VolumeCapability_AccessMode_MULTI_NODE_MULTI_WRITER:   {Access: backends.Access{MultiNode: true}},
+	csi.VolumeCapability_AccessMode_MULTI_NODE_READER_ONLY: {
+		Access: backends.Access{ReadOnly: true, MultiNode: true},
+	},
+	csi.VolumeCapability_AccessMode_MULTI_NODE_SINGLE_WRITER: {Access: backends.Access{MultiNode: true}},
+	csi.VolumeCapability_AccessMode_MULTI_NODE_MULTI_WRITER:  {Access: backends.Access{MultiNode: true}},
 }
 
 // readCapability checks a capability's form, whatever the volume.
 func readCapability(ctx context.Context, capability *csi.VolumeCapability) (access, error) {
 	a, known := accessModes[capability.GetAccessMode().GetMode()]
 	a.Block = capability.GetBlock() != nil
-	if err := require(field{"access mode", known}, field{"access type (mount or block)", a.Block || capability.GetMount() != nil}); err != nil {
+	if err := require(field{"access mode", known},
+		field{"access type (mount or block)", a.Block || capability.GetMount() != nil}); err != nil {
 		return a, err
 	}
 	flags, err := mounter.ParseFlags(capability.GetMount().GetMountFlags())
@@ -58,16 +61,19 @@ func accessOf(ctx context.Context, c catalog.Class, capability *csi.VolumeCapabi
 	a.ReadOnly = a.ReadOnly || c.ReadOnly
 	switch {
 	case a.Block && !c.Traits.Device && !c.Traits.RawBlock:
-		return a, fault.Unsupported.Errorf("these %s volumes are directories, so they cannot be raw block volumes", c.Store.Backend)
+		return a, fault.Unsupported.Errorf("these %s volumes are directories, so they cannot be raw block volumes",
+			c.Store.Backend)
 	case !a.Block && c.LimitsOnlyRaw():
 		return a, fault.Invalid.Errorf("iopsLimit and bandwidthLimitInKbps work only on raw block volumes of %s, "+
 			"which mounts its filesystems itself; leave them out, or use its own limits", c.Store.Backend)
 	case a.Block && c.SubPath != "":
 		return a, fault.Invalid.Errorf("a raw block volume has no subPath")
 	case a.MultiNode && !c.Traits.MultiNode:
-		return a, fault.Unsupported.Errorf("these %s volumes serve one node at a time, not many nodes; use ReadWriteOnce or ReadWriteOncePod", c.Store.Backend)
+		return a, fault.Unsupported.Errorf("these %s volumes serve one node at a time, not many nodes; "+
+			"use ReadWriteOnce or ReadWriteOncePod", c.Store.Backend)
 	case a.MultiNode && !a.ReadOnly && !a.Block && c.Traits.Device:
-		return a, fault.Unsupported.Errorf("ext4 and xfs are corrupted when several nodes write; use ReadWriteOnce, ReadOnlyMany, or a raw block volume")
+		return a, fault.Unsupported.Errorf("ext4 and xfs are corrupted when several nodes write; use ReadWriteOnce, " +
+			"ReadOnlyMany, or a raw block volume")
 	}
 	flags := a.filesystem.Flags
 	if !a.Block {
@@ -123,7 +129,8 @@ func sizeFor(r *csi.CapacityRange, step, floor, usual int64) (int64, error) {
 	}
 	size = max(size, floor, 1)
 	if size > limit/step*step {
-		return 0, fault.OutOfRange.Errorf("sizes here start at %d bytes and go in steps of %d, and none lies from %d to the limit of %d", max(floor, step), step, r.GetRequiredBytes(), limit)
+		return 0, fault.OutOfRange.Errorf("sizes here start at %d bytes and go in steps of %d, "+
+			"and none lies from %d to the limit of %d", max(floor, step), step, r.GetRequiredBytes(), limit)
 	}
 	return (size-1)/step*step + step, nil
 }
@@ -158,7 +165,9 @@ type volumeUse struct {
 }
 
 // volumeUseOf checks all of the attributes at every call, since a misspelt subPath would publish the whole volume.
-func (d *Driver) volumeUseOf(ctx context.Context, req volumeRequest, attachment backends.Attachment) (u volumeUse, err error) {
+func (d *Driver) volumeUseOf(
+	ctx context.Context, req volumeRequest, attachment backends.Attachment,
+) (u volumeUse, err error) {
 	if err := require(field{"volume capability", req.GetVolumeCapability() != nil}); err != nil {
 		return u, err
 	}

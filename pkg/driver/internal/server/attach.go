@@ -17,7 +17,9 @@ import (
 	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 )
 
-func (d controllerServer) ControllerPublishVolume(ctx context.Context, req *csi.ControllerPublishVolumeRequest) (*csi.ControllerPublishVolumeResponse, error) {
+func (d controllerServer) ControllerPublishVolume(
+	ctx context.Context, req *csi.ControllerPublishVolumeRequest,
+) (*csi.ControllerPublishVolumeResponse, error) {
 	if err := require(given("volume id", req.GetVolumeId()), given("node id", req.GetNodeId())); err != nil {
 		return nil, err
 	}
@@ -34,8 +36,11 @@ func (d controllerServer) ControllerPublishVolume(ctx context.Context, req *csi.
 		return nil, err
 	}
 	u.Store.Holders(ctx, req.GetVolumeId()).Add(ctx, node)
-	// The request's own readonly is ignored, as the spec allows: it is one pod's wish, and the attachment serves them all.
-	attachment, err := u.Store.Adapter.(backends.Attacher).Attach(ctx, backends.AttachRequest{Ref: ref, Node: node, Access: u.access.Access, Params: u.Params})
+	// The request's own readonly is ignored, as the spec allows:
+	// it is one pod's wish, and the attachment serves them all.
+	attachment, err := u.Store.Adapter.(backends.Attacher).Attach(ctx, backends.AttachRequest{
+		Ref: ref, Node: node, Access: u.access.Access, Params: u.Params,
+	})
 	return &csi.ControllerPublishVolumeResponse{PublishContext: publishContext(req, u, attachment)}, err
 }
 
@@ -74,7 +79,9 @@ func attachedAs(capability *csi.VolumeCapability, attachment backends.Attachment
 }
 
 // ControllerUnpublishVolume pays no heed to the request's reason: the backend shows whether the node has let go.
-func (d controllerServer) ControllerUnpublishVolume(ctx context.Context, req *csi.ControllerUnpublishVolumeRequest) (*csi.ControllerUnpublishVolumeResponse, error) {
+func (d controllerServer) ControllerUnpublishVolume(
+	ctx context.Context, req *csi.ControllerUnpublishVolumeRequest,
+) (*csi.ControllerUnpublishVolumeResponse, error) {
 	response := &csi.ControllerUnpublishVolumeResponse{}
 	s, handle, err := d.catalog.Resolve(ctx, catalog.VolumeID, req.GetVolumeId())
 	var node backends.Node // none means all

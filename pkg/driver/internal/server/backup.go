@@ -41,10 +41,14 @@ func (u upload) volumeID() string { return catalog.VolumeID.Encode(u.store.Name,
 
 // createBackup answers not-ready or a final code once the cut exists: the snapshotter will not delete a snapshot
 // while the outcome of its creation is unknown. Its retries are what resume the upload after a failure.
-func (d *Driver) createBackup(ctx context.Context, req *csi.CreateSnapshotRequest, plan snapshotPlan) (*csi.Snapshot, error) {
+func (d *Driver) createBackup(
+	ctx context.Context, req *csi.CreateSnapshotRequest, plan snapshotPlan,
+) (*csi.Snapshot, error) {
 	s := plan.store
 	u := upload{store: s, cut: plan.request, parameters: req.GetParameters()}
-	u.ID = backup.ID{Target: plan.backupTo, Store: s.Name, Repository: s.Digest(u.volumeID()), Name: s.Digest(req.GetName())}
+	u.ID = backup.ID{
+		Target: plan.backupTo, Store: s.Name, Repository: s.Digest(u.volumeID()), Name: s.Digest(req.GetName()),
+	}
 	u.cut.Handle = cutOf(s, u.ID)
 	// The second lock keeps two first backups from both making the repository.
 	if err := operation.Lock(ctx, u.String(), "the backups of "+u.volumeID()); err != nil {
@@ -122,7 +126,8 @@ func (u upload) pending(taken backends.Snapshot) *csi.Snapshot {
 
 func describeBackup(b backup.Backup) *csi.Snapshot {
 	return &csi.Snapshot{
-		SnapshotId: b.ID, SourceVolumeId: b.Volume, SizeBytes: b.SizeBytes, CreationTime: timestamppb.New(b.Created), ReadyToUse: true,
+		SnapshotId: b.ID, SourceVolumeId: b.Volume, SizeBytes: b.SizeBytes, CreationTime: timestamppb.New(b.Created),
+		ReadyToUse: true,
 	}
 }
 

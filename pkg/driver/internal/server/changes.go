@@ -23,27 +23,37 @@ type rangesRequest interface {
 	GetSecrets() map[string]string
 }
 
-func (d metadataServer) GetMetadataAllocated(req *csi.GetMetadataAllocatedRequest, stream csi.SnapshotMetadata_GetMetadataAllocatedServer) error {
-	return d.streamRanges(stream.Context(), req, "", req.GetSnapshotId(), func(size int64, ranges []*csi.BlockMetadata) error {
-		return stream.Send(&csi.GetMetadataAllocatedResponse{
-			BlockMetadataType: csi.BlockMetadataType_VARIABLE_LENGTH, VolumeCapacityBytes: size, BlockMetadata: ranges,
+func (d metadataServer) GetMetadataAllocated(
+	req *csi.GetMetadataAllocatedRequest, stream csi.SnapshotMetadata_GetMetadataAllocatedServer,
+) error {
+	return d.streamRanges(stream.Context(), req, "", req.GetSnapshotId(),
+		func(size int64, ranges []*csi.BlockMetadata) error {
+			return stream.Send(&csi.GetMetadataAllocatedResponse{
+				BlockMetadataType: csi.BlockMetadataType_VARIABLE_LENGTH, VolumeCapacityBytes: size,
+				BlockMetadata: ranges,
+			})
 		})
-	})
 }
 
-func (d metadataServer) GetMetadataDelta(req *csi.GetMetadataDeltaRequest, stream csi.SnapshotMetadata_GetMetadataDeltaServer) error {
+func (d metadataServer) GetMetadataDelta(
+	req *csi.GetMetadataDeltaRequest, stream csi.SnapshotMetadata_GetMetadataDeltaServer,
+) error {
 	if err := require(given("base snapshot id", req.GetBaseSnapshotId())); err != nil {
 		return err
 	}
-	return d.streamRanges(stream.Context(), req, req.GetBaseSnapshotId(), req.GetTargetSnapshotId(), func(size int64, ranges []*csi.BlockMetadata) error {
-		return stream.Send(&csi.GetMetadataDeltaResponse{
-			BlockMetadataType: csi.BlockMetadataType_VARIABLE_LENGTH, VolumeCapacityBytes: size, BlockMetadata: ranges,
+	return d.streamRanges(stream.Context(), req, req.GetBaseSnapshotId(), req.GetTargetSnapshotId(),
+		func(size int64, ranges []*csi.BlockMetadata) error {
+			return stream.Send(&csi.GetMetadataDeltaResponse{
+				BlockMetadataType: csi.BlockMetadataType_VARIABLE_LENGTH, VolumeCapacityBytes: size,
+				BlockMetadata: ranges,
+			})
 		})
-	})
 }
 
 // streamRanges sends at least one message, so that the caller learns the volume's size.
-func (d *Driver) streamRanges(ctx context.Context, req rangesRequest, baseID, targetID string, send func(int64, []*csi.BlockMetadata) error) error {
+func (d *Driver) streamRanges(
+	ctx context.Context, req rangesRequest, baseID, targetID string, send func(int64, []*csi.BlockMetadata) error,
+) error {
 	operation.SetSubject(ctx, fmt.Sprintf("snapshot %.200q", targetID))
 	operation.Conceal(ctx, secretsOf(req)...)
 	tracker, request, target, err := d.planChanges(ctx, req, baseID, targetID)
@@ -69,12 +79,16 @@ func (d *Driver) streamRanges(ctx context.Context, req rangesRequest, baseID, ta
 			batch = nil
 		}
 		start := max(extent.Offset, header)
-		batch = append(batch, &csi.BlockMetadata{ByteOffset: start - header, SizeBytes: extent.Offset + extent.Length - start})
+		batch = append(batch, &csi.BlockMetadata{
+			ByteOffset: start - header, SizeBytes: extent.Offset + extent.Length - start,
+		})
 	}
 	return send(size, batch)
 }
 
-func (d *Driver) planChanges(ctx context.Context, req rangesRequest, baseID, targetID string) (tracker backends.ChangeTracker, request backends.ChangesRequest, target backends.Snapshot, err error) {
+func (d *Driver) planChanges(
+	ctx context.Context, req rangesRequest, baseID, targetID string,
+) (tracker backends.ChangeTracker, request backends.ChangesRequest, target backends.Snapshot, err error) {
 	if req.GetMaxResults() < 0 {
 		return nil, request, target, fault.Invalid.Errorf("max_results cannot be negative")
 	}
@@ -87,7 +101,8 @@ func (d *Driver) planChanges(ctx context.Context, req rangesRequest, baseID, tar
 	}
 	from, header := req.GetStartingOffset(), catalog.Overhead(target.Format)
 	if size := target.Size - header; from < 0 || from > size {
-		return nil, request, target, fault.OutOfRange.Errorf("the offset %d is outside the volume's %d bytes", from, size)
+		return nil, request, target, fault.OutOfRange.Errorf("the offset %d is outside the volume's %d bytes",
+			from, size)
 	}
 	request = backends.ChangesRequest{Ref: ref, From: from + header}
 	if baseID != "" {
@@ -98,7 +113,9 @@ func (d *Driver) planChanges(ctx context.Context, req rangesRequest, baseID, tar
 	return tracker, request, target, operation.Share(ctx, targetID, cmp.Or(baseID, targetID))
 }
 
-func baseOf(ctx context.Context, s *catalog.Store, ref backends.Ref, target backends.Snapshot, baseID string) (handle string, err error) {
+func baseOf(
+	ctx context.Context, s *catalog.Store, ref backends.Ref, target backends.Snapshot, baseID string,
+) (handle string, err error) {
 	if ref.Handle, err = s.HandleIn(catalog.SnapshotID, baseID); err != nil {
 		return "", err
 	}

@@ -26,7 +26,9 @@ type creation struct {
 	modify func(context.Context, backends.Ref) error
 }
 
-func (d controllerServer) CreateVolume(ctx context.Context, req *csi.CreateVolumeRequest) (*csi.CreateVolumeResponse, error) {
+func (d controllerServer) CreateVolume(
+	ctx context.Context, req *csi.CreateVolumeRequest,
+) (*csi.CreateVolumeResponse, error) {
 	c, err := d.planCreation(ctx, req)
 	if err != nil {
 		return nil, err
@@ -53,7 +55,8 @@ func (d controllerServer) CreateVolume(ctx context.Context, req *csi.CreateVolum
 }
 
 func (d *Driver) planCreation(ctx context.Context, req *csi.CreateVolumeRequest) (c creation, err error) {
-	if err := require(given("name", req.GetName()), field{"volume capabilities", len(req.GetVolumeCapabilities()) > 0}); err != nil {
+	if err := require(given("name", req.GetName()),
+		field{"volume capabilities", len(req.GetVolumeCapabilities()) > 0}); err != nil {
 		return c, err
 	}
 	parameters := req.GetParameters()
@@ -61,7 +64,8 @@ func (d *Driver) planCreation(ctx context.Context, req *csi.CreateVolumeRequest)
 		return c, err
 	}
 	s := c.class.Store
-	if c.provisioner, err = catalog.Ability[backends.Provisioner](s, "create volumes; it serves existing ones"); err != nil {
+	if c.provisioner, err = catalog.Ability[backends.Provisioner](s,
+		"create volumes; it serves existing ones"); err != nil {
 		return c, err
 	}
 	if c.access, err = widestAccess(ctx, c.class, req.GetVolumeCapabilities()); err != nil {
@@ -73,7 +77,8 @@ func (d *Driver) planCreation(ctx context.Context, req *csi.CreateVolumeRequest)
 		}
 	}
 	c.request = backends.CreateRequest{
-		Ref: backends.Ref{Handle: c.provisioner.VolumeHandle(req.GetName())}, Name: req.GetName(), Access: c.access.Access, Params: c.class.Params,
+		Ref: backends.Ref{Handle: c.provisioner.VolumeHandle(req.GetName())}, Name: req.GetName(),
+		Access: c.access.Access, Params: c.class.Params,
 		Claim: catalog.ClaimIn(parameters),
 	}
 	if err := c.planOrigin(req.GetVolumeContentSource()); err != nil {
@@ -96,7 +101,9 @@ func planChange(s *catalog.Store, mutable map[string]string) (func(context.Conte
 	return change, p.Err()
 }
 
-func (d *Driver) createInStore(ctx context.Context, c creation, capacity *csi.CapacityRange) (_ backends.Volume, err error) {
+func (d *Driver) createInStore(
+	ctx context.Context, c creation, capacity *csi.CapacityRange,
+) (_ backends.Volume, err error) {
 	id := catalog.VolumeID.Encode(c.class.Store.Name, c.request.Handle)
 	if c.request.Writers, err = d.lockForCopy(ctx, c.class.Store, id, c.request.Origin.Volume); err != nil {
 		return backends.Volume{}, err
@@ -187,7 +194,9 @@ func (d *Driver) describeVolume(s *catalog.Store, volume backends.Volume) *csi.V
 	case origin == nil:
 	case origin.Snapshot != "":
 		described.ContentSource = &csi.VolumeContentSource{Type: &csi.VolumeContentSource_Snapshot{
-			Snapshot: &csi.VolumeContentSource_SnapshotSource{SnapshotId: catalog.SnapshotID.Encode(s.Name, origin.Snapshot)},
+			Snapshot: &csi.VolumeContentSource_SnapshotSource{
+				SnapshotId: catalog.SnapshotID.Encode(s.Name, origin.Snapshot),
+			},
 		}}
 	case origin.Volume != "":
 		described.ContentSource = &csi.VolumeContentSource{Type: &csi.VolumeContentSource_Volume{

@@ -77,12 +77,14 @@ func New(options Options) (*Driver, error) {
 	case !driverName.MatchString(options.Name):
 		return nil, fmt.Errorf("--driver-name %q must be a domain name of at most 63 characters", options.Name)
 	case !installationID.MatchString(options.Installation):
-		return nil, fmt.Errorf("--installation %.80q must be at most 64 letters, digits and dashes", options.Installation)
+		return nil, fmt.Errorf("--installation %.80q must be at most 64 letters, digits and dashes",
+			options.Installation)
 	}
 	if _, err := catalog.EncodeNodeID(backends.Node{Name: options.NodeName}); err != nil {
 		return nil, fmt.Errorf("--node-id: %w", err)
 	}
-	stores, err := catalog.Open(options.Config, options.Backends, options.NodeName, options.Installation, options.StateDir)
+	stores, err := catalog.Open(options.Config, options.Backends, options.NodeName, options.Installation,
+		options.StateDir)
 	if err != nil {
 		return nil, err
 	}

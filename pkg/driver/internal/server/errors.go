@@ -60,7 +60,8 @@ func recast(err error, from, to fault.Kind) error {
 	return err
 }
 
-// outcomeUnknown keeps a sidecar retrying a create that failed in an unforeseen way, and may have left something behind.
+// outcomeUnknown keeps a sidecar retrying a create that failed in an unforeseen way,
+// and may have left something behind.
 func outcomeUnknown(err error) error {
 	if codeOf(err) == codes.Internal {
 		return fault.Unavailable.Errorf("%w", err)

@@ -59,7 +59,9 @@ func (d *Driver) send(ctx context.Context, e exportable, to *transfer.Writer) (e
 }
 
 // cut takes a snapshot in an operation of its own, whose locks on the volume end with it.
-func (d *Driver) cut(ctx context.Context, s *catalog.Store, request backends.SnapshotRequest) (taken backends.Snapshot, err error) {
+func (d *Driver) cut(
+	ctx context.Context, s *catalog.Store, request backends.SnapshotRequest,
+) (taken backends.Snapshot, err error) {
 	spec := operation.Spec{Name: "Cut", Limit: longLimit, Background: true, Secrets: valuesOf(request.Secrets)}
 	err = d.runner.Run(ctx, spec, func(ctx context.Context) (err error) {
 		taken, err = d.takeSnapshot(ctx, s, request)

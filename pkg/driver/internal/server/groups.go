@@ -16,13 +16,16 @@ import (
 
 const takeGroups = "take group snapshots"
 
-func (d groupServer) CreateVolumeGroupSnapshot(ctx context.Context, req *csi.CreateVolumeGroupSnapshotRequest) (*csi.CreateVolumeGroupSnapshotResponse, error) {
+func (d groupServer) CreateVolumeGroupSnapshot(
+	ctx context.Context, req *csi.CreateVolumeGroupSnapshotRequest,
+) (*csi.CreateVolumeGroupSnapshotResponse, error) {
 	sources := slices.Compact(slices.Sorted(slices.Values(req.GetSourceVolumeIds())))
 	s, grouper, request, err := d.planGroup(ctx, req, sources)
 	if err != nil {
 		return nil, err
 	}
-	if request.Writers, err = d.lockForCopy(ctx, s, catalog.GroupID.Encode(s.Name, request.Handle), request.Volumes...); err != nil {
+	if request.Writers, err = d.lockForCopy(ctx, s, catalog.GroupID.Encode(s.Name, request.Handle),
+		request.Volumes...); err != nil {
 		return nil, err
 	}
 	group, err := grouper.CreateGroup(ctx, request)
@@ -36,7 +39,9 @@ func (d groupServer) CreateVolumeGroupSnapshot(ctx context.Context, req *csi.Cre
 	return &csi.CreateVolumeGroupSnapshotResponse{GroupSnapshot: described}, nil
 }
 
-func (d *Driver) planGroup(ctx context.Context, req *csi.CreateVolumeGroupSnapshotRequest, sources []string) (s *catalog.Store, grouper backends.GroupSnapshotter, request backends.GroupRequest, err error) {
+func (d *Driver) planGroup(
+	ctx context.Context, req *csi.CreateVolumeGroupSnapshotRequest, sources []string,
+) (s *catalog.Store, grouper backends.GroupSnapshotter, request backends.GroupRequest, err error) {
 	if err := require(given("name", req.GetName()), field{"source volume ids", len(sources) > 0}); err != nil {
 		return nil, nil, request, err
 	}
@@ -55,19 +60,24 @@ func (d *Driver) planGroup(ctx context.Context, req *csi.CreateVolumeGroupSnapsh
 	return s, grouper, request, checkSnapshotStore(s, params.New(req.GetParameters()))
 }
 
-func (d groupServer) GetVolumeGroupSnapshot(ctx context.Context, req *csi.GetVolumeGroupSnapshotRequest) (*csi.GetVolumeGroupSnapshotResponse, error) {
+func (d groupServer) GetVolumeGroupSnapshot(
+	ctx context.Context, req *csi.GetVolumeGroupSnapshotRequest,
+) (*csi.GetVolumeGroupSnapshotResponse, error) {
 	s, ref, err := d.catalog.ResolveRef(ctx, catalog.GroupID, req.GetGroupSnapshotId(), req.GetSecrets())
 	if err != nil {
 		return nil, err
 	}
 	group, err := d.lookUpGroup(ctx, s, ref)
-	if err == nil && len(req.GetSnapshotIds()) > 0 && !sameMembers(group, (*csi.Snapshot).GetSnapshotId, req.GetSnapshotIds()) {
+	if err == nil && len(req.GetSnapshotIds()) > 0 &&
+		!sameMembers(group, (*csi.Snapshot).GetSnapshotId, req.GetSnapshotIds()) {
 		err = fault.Invalid.Errorf("the snapshot ids given are not the group's")
 	}
 	return &csi.GetVolumeGroupSnapshotResponse{GroupSnapshot: group}, recast(err, fault.Elsewhere, fault.NotFound)
 }
 
-func (d groupServer) DeleteVolumeGroupSnapshot(ctx context.Context, req *csi.DeleteVolumeGroupSnapshotRequest) (*csi.DeleteVolumeGroupSnapshotResponse, error) {
+func (d groupServer) DeleteVolumeGroupSnapshot(
+	ctx context.Context, req *csi.DeleteVolumeGroupSnapshotRequest,
+) (*csi.DeleteVolumeGroupSnapshotResponse, error) {
 	s, ref, err := d.resolveAndLock(ctx, catalog.GroupID, req.GetGroupSnapshotId(), req.GetSecrets())
 	if err != nil {
 		return &csi.DeleteVolumeGroupSnapshotResponse{}, fault.NotFound.Ignore(err)
@@ -85,10 +95,14 @@ func (d groupServer) DeleteVolumeGroupSnapshot(ctx context.Context, req *csi.Del
 			return nil, err
 		}
 	}
-	return &csi.DeleteVolumeGroupSnapshotResponse{}, fault.NotFound.Ignore(s.Adapter.(backends.GroupSnapshotter).DeleteGroup(ctx, ref))
+	return &csi.DeleteVolumeGroupSnapshotResponse{}, fault.NotFound.Ignore(
+		s.Adapter.(backends.GroupSnapshotter).DeleteGroup(ctx, ref),
+	)
 }
 
-func (d *Driver) lookUpGroup(ctx context.Context, s *catalog.Store, ref backends.Ref) (*csi.VolumeGroupSnapshot, error) {
+func (d *Driver) lookUpGroup(
+	ctx context.Context, s *catalog.Store, ref backends.Ref,
+) (*csi.VolumeGroupSnapshot, error) {
 	grouper, err := catalog.Ability[backends.GroupSnapshotter](s, takeGroups)
 	if err != nil {
 		return nil, err
@@ -101,7 +115,10 @@ func (d *Driver) lookUpGroup(ctx context.Context, s *catalog.Store, ref backends
 }
 
 func describeGroup(s *catalog.Store, group backends.Group) *csi.VolumeGroupSnapshot {
-	described := &csi.VolumeGroupSnapshot{GroupSnapshotId: catalog.GroupID.Encode(s.Name, group.Handle), CreationTime: timestamppb.New(group.Created), ReadyToUse: true}
+	described := &csi.VolumeGroupSnapshot{
+		GroupSnapshotId: catalog.GroupID.Encode(s.Name, group.Handle), CreationTime: timestamppb.New(group.Created),
+		ReadyToUse: true,
+	}
 	for _, snapshot := range group.Snapshots {
 		described.Snapshots = append(described.Snapshots, describeSnapshot(s, snapshot))
 	}

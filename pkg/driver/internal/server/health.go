@@ -37,17 +37,23 @@ func describeHealth(ctx context.Context, id string, problems []backends.Problem)
 	health := &csi.VolumeHealth{VolumeId: id}
 	for _, problem := range problems {
 		health.HealthStatuses = append(health.HealthStatuses, &csi.VolumeHealth_VolumeHealthEntry{
-			Status: severities[problem.Severity], Reason: problem.Reason, Message: operation.Redact(ctx, problem.Message),
+			Status: severities[problem.Severity], Reason: problem.Reason,
+			Message: operation.Redact(ctx, problem.Message),
 		})
 	}
 	return health
 }
 
 func unreachable(ctx context.Context, s *catalog.Store, err error) backends.Problem {
-	return backends.Problem{Severity: backends.Inaccessible, Reason: "StoreUnreachable", Message: operation.Redact(ctx, s.Named(err).Error())}
+	return backends.Problem{
+		Severity: backends.Inaccessible, Reason: "StoreUnreachable",
+		Message: operation.Redact(ctx, s.Named(err).Error()),
+	}
 }
 
-func (d controllerServer) ControllerGetVolumeHealth(ctx context.Context, req *csi.ControllerGetVolumeHealthRequest) (*csi.ControllerGetVolumeHealthResponse, error) {
+func (d controllerServer) ControllerGetVolumeHealth(
+	ctx context.Context, req *csi.ControllerGetVolumeHealthRequest,
+) (*csi.ControllerGetVolumeHealthResponse, error) {
 	s, ref, err := d.catalog.ResolveRef(ctx, catalog.VolumeID, req.GetVolumeId(), req.GetSecrets())
 	if err != nil {
 		return nil, err
@@ -60,19 +66,25 @@ func (d controllerServer) ControllerGetVolumeHealth(ctx context.Context, req *cs
 	} else if err != nil {
 		volume.Problems = []backends.Problem{unreachable(ctx, s, err)}
 	}
-	return &csi.ControllerGetVolumeHealthResponse{VolumeHealth: describeHealth(ctx, req.GetVolumeId(), volume.Problems)}, nil
+	return &csi.ControllerGetVolumeHealthResponse{
+		VolumeHealth: describeHealth(ctx, req.GetVolumeId(), volume.Problems),
+	}, nil
 }
 
-func (d controllerServer) ControllerListVolumeHealth(ctx context.Context, req *csi.ControllerListVolumeHealthRequest) (*csi.ControllerListVolumeHealthResponse, error) {
-	entries, err := gather(ctx, d.catalog.Stores, req.GetSecrets(), func(s *catalog.Store, secrets backends.Secrets) (entries []*csi.VolumeHealth, err error) {
-		volumes, err := listVolumes(ctx, s, secrets)
-		for _, volume := range volumes {
-			if len(volume.Problems) > 0 {
-				entries = append(entries, describeHealth(ctx, catalog.VolumeID.Encode(s.Name, volume.Handle), volume.Problems))
+func (d controllerServer) ControllerListVolumeHealth(
+	ctx context.Context, req *csi.ControllerListVolumeHealthRequest,
+) (*csi.ControllerListVolumeHealthResponse, error) {
+	entries, err := gather(ctx, d.catalog.Stores, req.GetSecrets(),
+		func(s *catalog.Store, secrets backends.Secrets) (entries []*csi.VolumeHealth, err error) {
+			volumes, err := listVolumes(ctx, s, secrets)
+			for _, volume := range volumes {
+				if len(volume.Problems) > 0 {
+					entries = append(entries,
+						describeHealth(ctx, catalog.VolumeID.Encode(s.Name, volume.Handle), volume.Problems))
+				}
 			}
-		}
-		return entries, err
-	})
+			return entries, err
+		})
 	if err != nil {
 		return nil, err
 	}
@@ -80,7 +92,9 @@ func (d controllerServer) ControllerListVolumeHealth(ctx context.Context, req *c
 	return &csi.ControllerListVolumeHealthResponse{Entries: entries, NextToken: next}, err
 }
 
-func (d nodeServer) NodeGetVolumeHealth(ctx context.Context, req *csi.NodeGetVolumeHealthRequest) (*csi.NodeGetVolumeHealthResponse, error) {
+func (d nodeServer) NodeGetVolumeHealth(
+	ctx context.Context, req *csi.NodeGetVolumeHealthRequest,
+) (*csi.NodeGetVolumeHealthResponse, error) {
 	_, storage, err := d.storage(ctx, req.GetVolumeId())
 	if err != nil {
 		return nil, err
@@ -93,32 +107,43 @@ func (d nodeServer) NodeGetVolumeHealth(ctx context.Context, req *csi.NodeGetVol
 	}
 	healthCtx, cancel := withHealthTimeout(ctx)
 	defer cancel()
-	return &csi.NodeGetVolumeHealthResponse{VolumeHealth: describeHealth(ctx, record.ID, d.node.Examine(healthCtx, record, storage).Problems)}, nil
+	return &csi.NodeGetVolumeHealthResponse{
+		VolumeHealth: describeHealth(ctx, record.ID, d.node.Examine(healthCtx, record, storage).Problems),
+	}, nil
 }
 
-func (d nodeServer) NodeGetStorageHealth(ctx context.Context, req *csi.NodeGetStorageHealthRequest) (*csi.NodeGetStorageHealthResponse, error) {
+func (d nodeServer) NodeGetStorageHealth(
+	ctx context.Context, req *csi.NodeGetStorageHealthRequest,
+) (*csi.NodeGetStorageHealthResponse, error) {
 	secrets := req.GetSecrets()
 	if len(d.catalog.Stores) > 1 { // they could be for any of them
 		secrets = nil
 	}
 	var failures []error
-	for s, err := range d.pingAll(ctx, secrets, func(s *catalog.Store) bool { return s.SelfSufficient() || len(secrets) > 0 }) {
+	for s, err := range d.pingAll(ctx, secrets, func(s *catalog.Store) bool {
+		return s.SelfSufficient() || len(secrets) > 0
+	}) {
 		failures = append(failures, s.Named(err))
 	}
 	response := &csi.NodeGetStorageHealthResponse{}
 	if err := errors.Join(failures...); err != nil { // in one entry, since a reason may not repeat
 		response.BackendHealth = []*csi.NodeGetStorageHealthResponse_StorageBackendHealth{{
-			Status: csi.StorageHealthErrorType_STORAGE_UNREACHABLE, Reason: "StoreUnreachable", Message: operation.Redact(ctx, err.Error()),
+			Status: csi.StorageHealthErrorType_STORAGE_UNREACHABLE, Reason: "StoreUnreachable",
+			Message: operation.Redact(ctx, err.Error()),
 		}}
 	}
 	return response, nil
 }
 
 // pingAll returns the answer of each store that is wanted.
-func (d *Driver) pingAll(ctx context.Context, secrets map[string]string, wanted func(*catalog.Store) bool) map[*catalog.Store]error {
+func (d *Driver) pingAll(
+	ctx context.Context, secrets map[string]string, wanted func(*catalog.Store) bool,
+) map[*catalog.Store]error {
 	ctx, cancel := withHealthTimeout(ctx)
 	defer cancel()
-	stores := slices.DeleteFunc(slices.Clone(d.catalog.Stores), func(s *catalog.Store) bool { return s.Excluded || !wanted(s) })
+	stores := slices.DeleteFunc(slices.Clone(d.catalog.Stores), func(s *catalog.Store) bool {
+		return s.Excluded || !wanted(s)
+	})
 	errs := make([]error, len(stores))
 	var group sync.WaitGroup
 	for i, s := range stores {

@@ -52,7 +52,8 @@ func (d *Driver) someStore(able func(*catalog.Store) bool) bool {
 
 // everyStoreUnaided reports whether every store is able, in a call that brings no secrets.
 func (d *Driver) everyStoreUnaided(able func(*catalog.Store) bool) bool {
-	return len(d.catalog.Stores) > 0 && !d.someStore(func(s *catalog.Store) bool { return !able(s) || !s.SelfSufficient() || !d.reaches(s) })
+	return len(d.catalog.Stores) > 0 &&
+		!d.someStore(func(s *catalog.Store) bool { return !able(s) || !s.SelfSufficient() || !d.reaches(s) })
 }
 
 // attaches does not ask whether a store needs it: the attacher reads this once, and stores come and go.
@@ -72,16 +73,23 @@ func offered[T ~int32](abilities map[T]bool) []T {
 	return list
 }
 
-func (d identityServer) GetPluginCapabilities(context.Context, *csi.GetPluginCapabilitiesRequest) (*csi.GetPluginCapabilitiesResponse, error) {
+func (d identityServer) GetPluginCapabilities(
+	context.Context, *csi.GetPluginCapabilitiesRequest,
+) (*csi.GetPluginCapabilitiesResponse, error) {
 	response := &csi.GetPluginCapabilitiesResponse{Capabilities: []*csi.PluginCapability{{
-		Type: &csi.PluginCapability_VolumeExpansion_{VolumeExpansion: &csi.PluginCapability_VolumeExpansion{Type: csi.PluginCapability_VolumeExpansion_ONLINE}},
+		Type: &csi.PluginCapability_VolumeExpansion_{
+			VolumeExpansion: &csi.PluginCapability_VolumeExpansion{Type: csi.PluginCapability_VolumeExpansion_ONLINE},
+		},
 	}}}
-	// Snapshots state no topology: csi-sanity compares one by protobuf's private fields, and so fails any driver that does.
+	// Snapshots state no topology: csi-sanity compares one by protobuf's private fields,
+	// and so fails any driver that does.
 	for _, service := range offered(map[csi.PluginCapability_Service_Type]bool{
 		csi.PluginCapability_Service_CONTROLLER_SERVICE:               true,
 		csi.PluginCapability_Service_VOLUME_ACCESSIBILITY_CONSTRAINTS: d.hasTopology(),
-		csi.PluginCapability_Service_GROUP_CONTROLLER_SERVICE:         d.someStore(catalog.Has[backends.GroupSnapshotter]),
-		csi.PluginCapability_Service_SNAPSHOT_METADATA_SERVICE:        d.someStore(catalog.Has[backends.ChangeTracker]),
+		csi.PluginCapability_Service_GROUP_CONTROLLER_SERVICE: d.someStore(
+			catalog.Has[backends.GroupSnapshotter],
+		),
+		csi.PluginCapability_Service_SNAPSHOT_METADATA_SERVICE: d.someStore(catalog.Has[backends.ChangeTracker]),
 	}) {
 		response.Capabilities = append(response.Capabilities, &csi.PluginCapability{
 			Type: &csi.PluginCapability_Service_{Service: &csi.PluginCapability_Service{Type: service}},
@@ -90,23 +98,33 @@ func (d identityServer) GetPluginCapabilities(context.Context, *csi.GetPluginCap
 	return response, nil
 }
 
-func (d controllerServer) ControllerGetCapabilities(context.Context, *csi.ControllerGetCapabilitiesRequest) (*csi.ControllerGetCapabilitiesResponse, error) {
+func (d controllerServer) ControllerGetCapabilities(
+	context.Context, *csi.ControllerGetCapabilitiesRequest,
+) (*csi.ControllerGetCapabilitiesResponse, error) {
 	response := &csi.ControllerGetCapabilitiesResponse{}
 	for _, rpc := range offered(map[csi.ControllerServiceCapability_RPC_Type]bool{
 		csi.ControllerServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER: true,
 		csi.ControllerServiceCapability_RPC_CREATE_DELETE_VOLUME:     d.someStore(catalog.Has[backends.Provisioner]),
 		csi.ControllerServiceCapability_RPC_PUBLISH_UNPUBLISH_VOLUME: d.attaches(),
-		csi.ControllerServiceCapability_RPC_GET_CAPACITY:             d.someStore(func(s *catalog.Store) bool { return catalog.Has[backends.Gauge](s) && s.SelfSufficient() }),
-		csi.ControllerServiceCapability_RPC_EXPAND_VOLUME:            d.someStore(func(s *catalog.Store) bool { return catalog.Has[backends.Expander](s) && d.reaches(s) }),
-		csi.ControllerServiceCapability_RPC_MODIFY_VOLUME:            d.someStore(catalog.Has[backends.Modifier]),
-		csi.ControllerServiceCapability_RPC_CREATE_DELETE_SNAPSHOT:   d.someStore(catalog.Has[backends.Snapshotter]),
-		csi.ControllerServiceCapability_RPC_CLONE_VOLUME:             d.someStore(catalog.Has[backends.Snapshotter]),
-		csi.ControllerServiceCapability_RPC_GET_SNAPSHOT:             d.someStore(catalog.Has[backends.Snapshotter]),
-		csi.ControllerServiceCapability_RPC_GET_VOLUME:               d.everyStoreUnaided(catalog.Has[backends.Provisioner]),
-		csi.ControllerServiceCapability_RPC_GET_VOLUME_HEALTH:        d.everyStoreUnaided(catalog.Has[backends.Provisioner]),
-		csi.ControllerServiceCapability_RPC_LIST_VOLUMES:             d.everyStoreUnaided(catalog.Has[backends.Lister]),
-		csi.ControllerServiceCapability_RPC_LIST_VOLUME_HEALTH:       d.everyStoreUnaided(catalog.Has[backends.Lister]),
-		csi.ControllerServiceCapability_RPC_LIST_SNAPSHOTS:           d.everyStoreUnaided(catalog.Has[backends.SnapshotLister]),
+		csi.ControllerServiceCapability_RPC_GET_CAPACITY: d.someStore(func(s *catalog.Store) bool {
+			return catalog.Has[backends.Gauge](s) && s.SelfSufficient()
+		}),
+		csi.ControllerServiceCapability_RPC_EXPAND_VOLUME: d.someStore(func(s *catalog.Store) bool {
+			return catalog.Has[backends.Expander](s) && d.reaches(s)
+		}),
+		csi.ControllerServiceCapability_RPC_MODIFY_VOLUME:          d.someStore(catalog.Has[backends.Modifier]),
+		csi.ControllerServiceCapability_RPC_CREATE_DELETE_SNAPSHOT: d.someStore(catalog.Has[backends.Snapshotter]),
+		csi.ControllerServiceCapability_RPC_CLONE_VOLUME:           d.someStore(catalog.Has[backends.Snapshotter]),
+		csi.ControllerServiceCapability_RPC_GET_SNAPSHOT:           d.someStore(catalog.Has[backends.Snapshotter]),
+		csi.ControllerServiceCapability_RPC_GET_VOLUME: d.everyStoreUnaided(
+			catalog.Has[backends.Provisioner],
+		),
+		csi.ControllerServiceCapability_RPC_GET_VOLUME_HEALTH:  d.everyStoreUnaided(catalog.Has[backends.Provisioner]),
+		csi.ControllerServiceCapability_RPC_LIST_VOLUMES:       d.everyStoreUnaided(catalog.Has[backends.Lister]),
+		csi.ControllerServiceCapability_RPC_LIST_VOLUME_HEALTH: d.everyStoreUnaided(catalog.Has[backends.Lister]),
+		csi.ControllerServiceCapability_RPC_LIST_SNAPSHOTS: d.everyStoreUnaided(
+			catalog.Has[backends.SnapshotLister],
+		),
 	}) {
 		response.Capabilities = append(response.Capabilities, &csi.ControllerServiceCapability{
 			Type: &csi.ControllerServiceCapability_Rpc{Rpc: &csi.ControllerServiceCapability_RPC{Type: rpc}},
@@ -115,17 +133,23 @@ func (d controllerServer) ControllerGetCapabilities(context.Context, *csi.Contro
 	return response, nil
 }
 
-func (d groupServer) GroupControllerGetCapabilities(context.Context, *csi.GroupControllerGetCapabilitiesRequest) (*csi.GroupControllerGetCapabilitiesResponse, error) {
+func (d groupServer) GroupControllerGetCapabilities(
+	context.Context, *csi.GroupControllerGetCapabilitiesRequest,
+) (*csi.GroupControllerGetCapabilitiesResponse, error) {
 	response := &csi.GroupControllerGetCapabilitiesResponse{}
 	if d.someStore(catalog.Has[backends.GroupSnapshotter]) {
 		response.Capabilities = []*csi.GroupControllerServiceCapability{{Type: &csi.GroupControllerServiceCapability_Rpc{
-			Rpc: &csi.GroupControllerServiceCapability_RPC{Type: csi.GroupControllerServiceCapability_RPC_CREATE_DELETE_GET_VOLUME_GROUP_SNAPSHOT},
+			Rpc: &csi.GroupControllerServiceCapability_RPC{
+				Type: csi.GroupControllerServiceCapability_RPC_CREATE_DELETE_GET_VOLUME_GROUP_SNAPSHOT,
+			},
 		}}}
 	}
 	return response, nil
 }
 
-func (nodeInfoServer) NodeGetCapabilities(context.Context, *csi.NodeGetCapabilitiesRequest) (*csi.NodeGetCapabilitiesResponse, error) {
+func (nodeInfoServer) NodeGetCapabilities(
+	context.Context, *csi.NodeGetCapabilitiesRequest,
+) (*csi.NodeGetCapabilitiesResponse, error) {
 	response := &csi.NodeGetCapabilitiesResponse{}
 	for _, rpc := range []csi.NodeServiceCapability_RPC_Type{
 		csi.NodeServiceCapability_RPC_STAGE_UNSTAGE_VOLUME,

@@ -31,14 +31,17 @@ func (d *Driver) importVolume(ctx context.Context, c creation, capacity *csi.Cap
 		return backends.Volume{}, err
 	}
 	id := catalog.VolumeID.Encode(s.Name, c.request.Handle)
-	spec := operation.Spec{Name: "Import", Subject: "source " + c.sourceID, Limit: longLimit, Secrets: valuesOf(c.request.Secrets)}
+	spec := operation.Spec{
+		Name: "Import", Subject: "source " + c.sourceID, Limit: longLimit, Secrets: valuesOf(c.request.Secrets),
+	}
 	return d.imports.Ask(ctx, progressEvery, jobs.Job[backends.Volume]{
 		Key: id, Store: s.Name, For: c.request.Name, Spec: d.observed(spec),
 		Work: func(ctx context.Context, progress *jobs.Progress) (volume backends.Volume, err error) {
 			if err := operation.Lock(ctx, id); err != nil {
 				return volume, err
 			}
-			if volume, err = c.provisioner.Volume(ctx, c.request.Ref); fault.NotFound.Ignore(err) != nil || volume.Origin != nil {
+			if volume, err = c.provisioner.Volume(ctx, c.request.Ref); fault.NotFound.Ignore(err) != nil ||
+				volume.Origin != nil {
 				return volume, err
 			}
 			remains := jobs.Remains{ID: id}
@@ -83,7 +86,9 @@ func (d *Driver) fill(
 		Shape:      backends.Shape{Files: from.Files, SectorSize: from.SectorSize, Bytes: from.Bytes},
 		CopyBlocks: from.Blocks, CopyFiles: from.Tree,
 	}
-	return d.create(ctx, c, capacity, source{size: from.Size, format: backends.Format(from.Format), head: from.Head}, nil)
+	return d.create(ctx, c, capacity, source{
+		size: from.Size, format: backends.Format(from.Format), head: from.Head,
+	}, nil)
 }
 
 func (d *Driver) openSource(ctx context.Context, id string) (io.ReadCloser, error) {

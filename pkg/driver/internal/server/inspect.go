@@ -14,20 +14,27 @@ import (
 func (d *Driver) Inspect(ctx context.Context) []backends.Finding {
 	var findings []backends.Finding
 	if !mounter.CanMount() {
-		findings = append(findings, backends.Finding{Problem: "mounting volumes needs root", Cure: "run this with sudo, or in a privileged pod"})
+		findings = append(findings, backends.Finding{
+			Problem: "mounting volumes needs root", Cure: "run this with sudo, or in a privileged pod",
+		})
 	}
 	if !mounter.KernelIsRecent() {
-		findings = append(findings, backends.Finding{Problem: "the kernel has no mount_setattr", Cure: "use Linux 5.12 or later"})
+		findings = append(findings, backends.Finding{
+			Problem: "the kernel has no mount_setattr", Cure: "use Linux 5.12 or later",
+		})
 	}
 	if d.someStore(func(s *catalog.Store) bool { return s.Traits.Device }) {
-		findings = append(findings, deviceFindings(d.someStore(func(s *catalog.Store) bool { return s.Traits.Filesystem == mounter.XFS }))...)
+		findings = append(findings,
+			deviceFindings(d.someStore(func(s *catalog.Store) bool { return s.Traits.Filesystem == mounter.XFS }))...)
 	}
 	if _, err := backups.Program(); err != nil && len(d.backups.Names()) > 0 {
 		findings = append(findings, backends.Finding{Problem: err.Error(), Cure: "make build"})
 	}
 	if d.peers != nil {
 		if err := d.peers.Check(ctx); err != nil {
-			findings = append(findings, backends.Finding{Problem: err.Error(), Cure: "mend the Secret that peers names"})
+			findings = append(findings, backends.Finding{
+				Problem: err.Error(), Cure: "mend the Secret that peers names",
+			})
 		}
 	}
 	for _, s := range d.catalog.Stores {
@@ -63,7 +70,8 @@ func deviceFindings(xfsByDefault bool) []backends.Finding {
 	}
 	if mounter.CanMount() && !mounter.CanGrowMountedExt4() {
 		findings = append(findings, backends.Finding{
-			Problem: "without CAP_SYS_RESOURCE an ext4 grows only when it is next staged", Cure: "grant that capability, or use xfs", Warning: true,
+			Problem: "without CAP_SYS_RESOURCE an ext4 grows only when it is next staged",
+			Cure:    "grant that capability, or use xfs", Warning: true,
 		})
 	}
 	return findings

@@ -29,7 +29,8 @@ func page[T any](items []T, idOf func(T) string, req pageRequest) (entries []T, 
 	case limit < 0:
 		return nil, "", fault.Invalid.Errorf("max_entries cannot be negative")
 	case !ours && after != "":
-		return nil, "", fault.Busy.Errorf("the starting token %.200q is not one of Hawser's; list again from the start", after)
+		return nil, "", fault.Busy.Errorf("the starting token %.200q is not one of Hawser's; "+
+			"list again from the start", after)
 	}
 	items = slices.DeleteFunc(items, func(item T) bool { return idOf(item) <= after })
 	slices.SortFunc(items, func(a, b T) int { return strings.Compare(idOf(a), idOf(b)) })
@@ -41,7 +42,10 @@ func page[T any](items []T, idOf func(T) string, req pageRequest) (entries []T, 
 
 // gather asks several stores at once, and fails if any does: a short list would pass for volumes that have gone.
 // The request's secrets are used only when it is clear which store they are for.
-func gather[T any](ctx context.Context, stores []*catalog.Store, secrets map[string]string, ask func(*catalog.Store, backends.Secrets) ([]T, error)) ([]T, error) {
+func gather[T any](
+	ctx context.Context, stores []*catalog.Store, secrets map[string]string,
+	ask func(*catalog.Store, backends.Secrets) ([]T, error),
+) ([]T, error) {
 	if len(stores) > 1 {
 		secrets = nil
 	}
@@ -67,22 +71,29 @@ func listVolumes(ctx context.Context, s *catalog.Store, secrets backends.Secrets
 	return lister.Volumes(ctx, secrets)
 }
 
-func (d controllerServer) ListVolumes(ctx context.Context, req *csi.ListVolumesRequest) (*csi.ListVolumesResponse, error) {
-	entries, err := gather(ctx, d.catalog.Stores, nil, func(s *catalog.Store, secrets backends.Secrets) (entries []*csi.ListVolumesResponse_Entry, err error) {
-		volumes, err := listVolumes(ctx, s, secrets)
-		for _, volume := range volumes {
-			entries = append(entries, &csi.ListVolumesResponse_Entry{Volume: d.describeVolume(s, volume)})
-		}
-		return entries, err
-	})
+func (d controllerServer) ListVolumes(
+	ctx context.Context, req *csi.ListVolumesRequest,
+) (*csi.ListVolumesResponse, error) {
+	entries, err := gather(ctx, d.catalog.Stores, nil,
+		func(s *catalog.Store, secrets backends.Secrets) (entries []*csi.ListVolumesResponse_Entry, err error) {
+			volumes, err := listVolumes(ctx, s, secrets)
+			for _, volume := range volumes {
+				entries = append(entries, &csi.ListVolumesResponse_Entry{Volume: d.describeVolume(s, volume)})
+			}
+			return entries, err
+		})
 	if err != nil {
 		return nil, err
 	}
-	entries, next, err := page(entries, func(e *csi.ListVolumesResponse_Entry) string { return e.GetVolume().GetVolumeId() }, req)
+	entries, next, err := page(entries, func(e *csi.ListVolumesResponse_Entry) string {
+		return e.GetVolume().GetVolumeId()
+	}, req)
 	return &csi.ListVolumesResponse{Entries: entries, NextToken: next}, err
 }
 
-func (d controllerServer) ListSnapshots(ctx context.Context, req *csi.ListSnapshotsRequest) (*csi.ListSnapshotsResponse, error) {
+func (d controllerServer) ListSnapshots(
+	ctx context.Context, req *csi.ListSnapshotsRequest,
+) (*csi.ListSnapshotsResponse, error) {
 	snapshots, err := d.candidateSnapshots(ctx, req)
 	if fault.NotFound.Ignore(err) != nil {
 		return nil, err
@@ -93,7 +104,9 @@ func (d controllerServer) ListSnapshots(ctx context.Context, req *csi.ListSnapsh
 			entries = append(entries, &csi.ListSnapshotsResponse_Entry{Snapshot: snapshot})
 		}
 	}
-	entries, next, err := page(entries, func(e *csi.ListSnapshotsResponse_Entry) string { return e.GetSnapshot().GetSnapshotId() }, req)
+	entries, next, err := page(entries, func(e *csi.ListSnapshotsResponse_Entry) string {
+		return e.GetSnapshot().GetSnapshotId()
+	}, req)
 	return &csi.ListSnapshotsResponse{Entries: entries, NextToken: next}, err
 }
 
@@ -114,17 +127,19 @@ func (d *Driver) candidateSnapshots(ctx context.Context, req *csi.ListSnapshotsR
 		}
 		stores = []*catalog.Store{s}
 	}
-	return gather(ctx, stores, req.GetSecrets(), func(s *catalog.Store, secrets backends.Secrets) (described []*csi.Snapshot, err error) {
-		lister, err := catalog.Ability[backends.SnapshotLister](s, "list its snapshots")
-		if err != nil {
-			return nil, err
-		}
-		snapshots, err := lister.Snapshots(ctx, secrets)
-		for _, snapshot := range snapshots {
-			if one := describeSnapshot(s, snapshot); !d.journal.Has(one.GetSnapshotId()) { // which are the driver's own
-				described = append(described, one)
+	return gather(ctx, stores, req.GetSecrets(),
+		func(s *catalog.Store, secrets backends.Secrets) (described []*csi.Snapshot, err error) {
+			lister, err := catalog.Ability[backends.SnapshotLister](s, "list its snapshots")
+			if err != nil {
+				return nil, err
 			}
-		}
-		return described, recast(err, fault.NotFound, fault.Precondition)
-	})
+			snapshots, err := lister.Snapshots(ctx, secrets)
+			for _, snapshot := range snapshots {
+				// The snapshots in the journal are the driver's own.
+				if one := describeSnapshot(s, snapshot); !d.journal.Has(one.GetSnapshotId()) {
+					described = append(described, one)
+				}
+			}
+			return described, recast(err, fault.NotFound, fault.Precondition)
+		})
 }

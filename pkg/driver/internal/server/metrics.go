@@ -94,7 +94,8 @@ func (m *metrics) copying(progress *jobs.Progress) func(bytes int64) {
 func (m *metrics) handler() http.Handler {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(m.duration, m.fences, m.trims, m.copied, m.keyUses)
-	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	registry.MustRegister(collectors.NewGoCollector(),
+		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	// The registry runs its collectors side by side, so dead mounts and dead stores share one wait.
 	registry.MustRegister(scraper{m.driver, m.collectCalls}, scraper{m.driver, m.collectVolumes},
 		scraper{m.driver, m.collectStores})

@@ -59,7 +59,9 @@ func storageOf(ctx context.Context, s *catalog.Store, handle string) node.Storag
 	}
 }
 
-func (d nodeServer) NodeStageVolume(ctx context.Context, req *csi.NodeStageVolumeRequest) (*csi.NodeStageVolumeResponse, error) {
+func (d nodeServer) NodeStageVolume(
+	ctx context.Context, req *csi.NodeStageVolumeRequest,
+) (*csi.NodeStageVolumeResponse, error) {
 	path, err := d.lockPath(ctx, req.GetVolumeId(), "staging path", req.GetStagingTargetPath())
 	if err != nil {
 		return nil, err
@@ -84,17 +86,21 @@ func (d nodeServer) stage(ctx context.Context, req *csi.NodeStageVolumeRequest, 
 	}
 	err = d.node.Stage(ctx, node.StageRequest{
 		ID: req.GetVolumeId(), Store: u.Store.Name, Backend: u.Store.Backend, Path: path,
-		Node: filepath.Join(d.options.Config.Cluster, d.options.NodeName), Claim: catalog.ClaimIn(req.GetVolumeContext()),
+		Node:    filepath.Join(d.options.Config.Cluster, d.options.NodeName),
+		Claim:   catalog.ClaimIn(req.GetVolumeContext()),
 		Storage: storageOf(ctx, u.Store, u.handle), Filesystem: u.access.filesystem,
 		Device: u.Traits.Device, Encrypted: u.Encrypted, Encryption: encryption,
 		Connect: backends.ConnectRequest{
-			Ref: ref, Access: u.access.Access, Params: u.Params, Attachment: req.GetPublishContext(), MountFlags: u.access.filesystem.Flags,
+			Ref: ref, Access: u.access.Access, Params: u.Params, Attachment: req.GetPublishContext(),
+			MountFlags: u.access.filesystem.Flags,
 		},
 	})
 	return recast(err, fault.Elsewhere, fault.NotFound)
 }
 
-func (d nodeServer) NodeUnstageVolume(ctx context.Context, req *csi.NodeUnstageVolumeRequest) (*csi.NodeUnstageVolumeResponse, error) {
+func (d nodeServer) NodeUnstageVolume(
+	ctx context.Context, req *csi.NodeUnstageVolumeRequest,
+) (*csi.NodeUnstageVolumeResponse, error) {
 	path, err := d.lockPath(ctx, req.GetVolumeId(), "staging path", req.GetStagingTargetPath())
 	if err != nil {
 		return nil, err
@@ -106,7 +112,9 @@ func (d nodeServer) NodeUnstageVolume(ctx context.Context, req *csi.NodeUnstageV
 	return &csi.NodeUnstageVolumeResponse{}, d.node.Unstage(ctx, req.GetVolumeId(), path, storage)
 }
 
-func (d nodeServer) NodePublishVolume(ctx context.Context, req *csi.NodePublishVolumeRequest) (*csi.NodePublishVolumeResponse, error) {
+func (d nodeServer) NodePublishVolume(
+	ctx context.Context, req *csi.NodePublishVolumeRequest,
+) (*csi.NodePublishVolumeResponse, error) {
 	target, err := d.lockPath(ctx, req.GetVolumeId(), "target path", req.GetTargetPath())
 	if err != nil {
 		return nil, err
@@ -135,7 +143,9 @@ func (d nodeServer) publish(ctx context.Context, req *csi.NodePublishVolumeReque
 	})
 }
 
-func (d nodeServer) NodeUnpublishVolume(ctx context.Context, req *csi.NodeUnpublishVolumeRequest) (*csi.NodeUnpublishVolumeResponse, error) {
+func (d nodeServer) NodeUnpublishVolume(
+	ctx context.Context, req *csi.NodeUnpublishVolumeRequest,
+) (*csi.NodeUnpublishVolumeResponse, error) {
 	target, err := d.lockPath(ctx, req.GetVolumeId(), "target path", req.GetTargetPath())
 	if err != nil {
 		return nil, err
@@ -144,7 +154,9 @@ func (d nodeServer) NodeUnpublishVolume(ctx context.Context, req *csi.NodeUnpubl
 	return &csi.NodeUnpublishVolumeResponse{}, d.node.Unpublish(ctx, req.GetVolumeId(), target, err == nil)
 }
 
-func (d nodeServer) NodeGetVolumeStats(ctx context.Context, req *csi.NodeGetVolumeStatsRequest) (*csi.NodeGetVolumeStatsResponse, error) {
+func (d nodeServer) NodeGetVolumeStats(
+	ctx context.Context, req *csi.NodeGetVolumeStatsRequest,
+) (*csi.NodeGetVolumeStatsResponse, error) {
 	if err := require(given("volume id", req.GetVolumeId()), given("volume path", req.GetVolumePath())); err != nil {
 		return nil, err
 	}
@@ -152,7 +164,9 @@ func (d nodeServer) NodeGetVolumeStats(ctx context.Context, req *csi.NodeGetVolu
 		return nil, err
 	}
 	usage, raw, err := d.node.Usage(ctx, req.GetVolumeId(), filepath.Clean(req.GetVolumePath()))
-	response := &csi.NodeGetVolumeStatsResponse{Usage: []*csi.VolumeUsage{describeAmount(csi.VolumeUsage_BYTES, usage.Bytes)}}
+	response := &csi.NodeGetVolumeStatsResponse{
+		Usage: []*csi.VolumeUsage{describeAmount(csi.VolumeUsage_BYTES, usage.Bytes)},
+	}
 	if !raw {
 		response.Usage = append(response.Usage, describeAmount(csi.VolumeUsage_INODES, usage.Inodes))
 	}
@@ -163,9 +177,12 @@ func describeAmount(unit csi.VolumeUsage_Unit, amount mounter.Amount) *csi.Volum
 	return &csi.VolumeUsage{Unit: unit, Total: amount.Total, Used: amount.Used, Available: amount.Available}
 }
 
-func (d nodeServer) NodeExpandVolume(ctx context.Context, req *csi.NodeExpandVolumeRequest) (*csi.NodeExpandVolumeResponse, error) {
+func (d nodeServer) NodeExpandVolume(
+	ctx context.Context, req *csi.NodeExpandVolumeRequest,
+) (*csi.NodeExpandVolumeResponse, error) {
 	id := req.GetVolumeId()
-	if err := cmp.Or(require(given("volume id", id), given("volume path", req.GetVolumePath())), operation.Lock(ctx, id, node.ContentsKey(id))); err != nil {
+	if err := cmp.Or(require(given("volume id", id), given("volume path", req.GetVolumePath())),
+		operation.Lock(ctx, id, node.ContentsKey(id))); err != nil {
 		return nil, err
 	}
 	s, storage, err := d.storage(ctx, id)
@@ -179,9 +196,11 @@ func (d nodeServer) NodeExpandVolume(ctx context.Context, req *csi.NodeExpandVol
 	if err == nil {
 		size, err = d.node.Grow(ctx, id, size, storage)
 	}
-	// FailedPrecondition is the one failure after which kubelet starts the pod. It then tries again only at the next mount.
+	// FailedPrecondition is the one failure after which kubelet starts the pod.
+	// It then tries again only at the next mount.
 	if d.node.KeepsPodWaiting(id, err) || lasting(err, req.GetCapacityRange()) {
-		err = fault.Precondition.Errorf("%w; the volume serves at its old size, and growth is tried again when its pod next starts", err)
+		err = fault.Precondition.Errorf("%w; the volume serves at its old size, "+
+			"and growth is tried again when its pod next starts", err)
 	}
 	return &csi.NodeExpandVolumeResponse{CapacityBytes: size}, err
 }
@@ -202,7 +221,8 @@ func (d nodeServer) findToGrow(ctx context.Context, req *csi.NodeExpandVolumeReq
 // lasting reports whether a sound request for growth met a failure that a retry will not mend.
 func lasting(err error, capacity *csi.CapacityRange) bool {
 	code := codeOf(err)
-	return code == codes.ResourceExhausted || code == codes.Internal || code == codes.OutOfRange && capacity.GetLimitBytes() == 0
+	return code == codes.ResourceExhausted || code == codes.Internal ||
+		code == codes.OutOfRange && capacity.GetLimitBytes() == 0
 }
 
 // expandIfLocal grows a volume that no controller can reach, and returns the size that the node must see.

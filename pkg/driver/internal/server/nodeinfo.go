@@ -58,7 +58,8 @@ func (d *Driver) lastTags() map[string]string {
 func (d nodeServer) NodeGetInfo(ctx context.Context, _ *csi.NodeGetInfoRequest) (*csi.NodeGetInfoResponse, error) {
 	tags, err := d.identify(ctx)
 	if err != nil {
-		klog.FromContext(ctx).Error(err, "A store cannot identify this node, so its volumes may not attach here; mend that and restart the driver")
+		klog.FromContext(ctx).Error(err,
+			"A store cannot identify this node, so its volumes may not attach here; mend that and restart the driver")
 		fresh := tags
 		tags = map[string]string{}
 		maps.Copy(tags, d.lastTags())

@@ -14,7 +14,8 @@ import (
 
 const registrationPoll = 2 * time.Second
 
-// registrar announces the driver to kubelet, which calls each socket that it finds in its registry, also when it restarts.
+// registrar announces the driver to kubelet, which calls each socket that it finds in its registry,
+// also when it restarts.
 type registrar struct {
 	registration.UnimplementedRegistrationServer
 	name     string
@@ -22,10 +23,14 @@ type registrar struct {
 }
 
 func (r registrar) GetInfo(context.Context, *registration.InfoRequest) (*registration.PluginInfo, error) {
-	return &registration.PluginInfo{Type: registration.CSIPlugin, Name: r.name, Endpoint: r.endpoint, SupportedVersions: []string{"1.0.0"}}, nil
+	return &registration.PluginInfo{
+		Type: registration.CSIPlugin, Name: r.name, Endpoint: r.endpoint, SupportedVersions: []string{"1.0.0"},
+	}, nil
 }
 
-func (registrar) NotifyRegistrationStatus(_ context.Context, status *registration.RegistrationStatus) (*registration.RegistrationStatusResponse, error) {
+func (registrar) NotifyRegistrationStatus(
+	_ context.Context, status *registration.RegistrationStatus,
+) (*registration.RegistrationStatusResponse, error) {
 	if status.GetPluginRegistered() {
 		klog.InfoS("Registered with kubelet")
 	} else {

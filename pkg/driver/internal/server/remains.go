@@ -47,7 +47,9 @@ func (d *Driver) sweep(ctx context.Context, left []jobs.Remains) {
 	for pause := time.Second; len(left) > 0; pause = min(2*pause, time.Hour) {
 		left = slices.DeleteFunc(left, func(remains jobs.Remains) bool {
 			spec := operation.Spec{Name: "Sweep", Subject: remains.ID, Limit: longLimit, Background: true}
-			err := d.runner.Run(ctx, spec, func(ctx context.Context) error { return d.removeRemains(ctx, remains, nil) })
+			err := d.runner.Run(ctx, spec, func(ctx context.Context) error {
+				return d.removeRemains(ctx, remains, nil)
+			})
 			if fault.Busy.Ignore(err) != nil {
 				klog.ErrorS(err, "Could not remove what a copy left")
 			}

@@ -16,7 +16,9 @@ import (
 
 const takeSnapshots = "take snapshots"
 
-func (d controllerServer) CreateSnapshot(ctx context.Context, req *csi.CreateSnapshotRequest) (*csi.CreateSnapshotResponse, error) {
+func (d controllerServer) CreateSnapshot(
+	ctx context.Context, req *csi.CreateSnapshotRequest,
+) (*csi.CreateSnapshotResponse, error) {
 	plan, err := d.planSnapshot(ctx, req)
 	if err != nil {
 		return nil, err
@@ -86,7 +88,9 @@ func checkSnapshotStore(s *catalog.Store, p *params.Set) error {
 	return p.Err()
 }
 
-func (d controllerServer) DeleteSnapshot(ctx context.Context, req *csi.DeleteSnapshotRequest) (*csi.DeleteSnapshotResponse, error) {
+func (d controllerServer) DeleteSnapshot(
+	ctx context.Context, req *csi.DeleteSnapshotRequest,
+) (*csi.DeleteSnapshotResponse, error) {
 	if id, ok := backup.ParseID(req.GetSnapshotId()); ok {
 		return &csi.DeleteSnapshotResponse{}, d.deleteBackup(ctx, id, req.GetSecrets())
 	}
@@ -100,13 +104,16 @@ func (d controllerServer) DeleteSnapshot(ctx context.Context, req *csi.DeleteSna
 	}
 	if catalog.Has[backends.GroupSnapshotter](s) {
 		if snapshot, err := snapshotter.Snapshot(ctx, ref); err == nil && snapshot.Group != "" {
-			return nil, fault.Invalid.Errorf("it is part of the group %s; delete the group", catalog.GroupID.Encode(s.Name, snapshot.Group))
+			return nil, fault.Invalid.Errorf("it is part of the group %s; delete the group",
+				catalog.GroupID.Encode(s.Name, snapshot.Group))
 		}
 	}
 	return &csi.DeleteSnapshotResponse{}, fault.NotFound.Ignore(snapshotter.DeleteSnapshot(ctx, ref))
 }
 
-func (d controllerServer) GetSnapshot(ctx context.Context, req *csi.GetSnapshotRequest) (*csi.GetSnapshotResponse, error) {
+func (d controllerServer) GetSnapshot(
+	ctx context.Context, req *csi.GetSnapshotRequest,
+) (*csi.GetSnapshotResponse, error) {
 	described, err := d.describeByID(ctx, req.GetSnapshotId(), req.GetSecrets())
 	return &csi.GetSnapshotResponse{Snapshot: described}, err
 }
@@ -123,7 +130,9 @@ func (d *Driver) describeByID(ctx context.Context, id string, secrets map[string
 	return describeSnapshot(s, snapshot), nil
 }
 
-func (d *Driver) lookUpSnapshot(ctx context.Context, id string, secrets map[string]string) (s *catalog.Store, ref backends.Ref, snapshot backends.Snapshot, err error) {
+func (d *Driver) lookUpSnapshot(
+	ctx context.Context, id string, secrets map[string]string,
+) (s *catalog.Store, ref backends.Ref, snapshot backends.Snapshot, err error) {
 	if s, ref, err = d.catalog.ResolveRef(ctx, catalog.SnapshotID, id, secrets); err != nil {
 		return nil, ref, snapshot, err
 	}
@@ -136,9 +145,10 @@ func (d *Driver) lookUpSnapshot(ctx context.Context, id string, secrets map[stri
 
 func describeSnapshot(s *catalog.Store, snapshot backends.Snapshot) *csi.Snapshot {
 	described := &csi.Snapshot{
-		SnapshotId: catalog.SnapshotID.Encode(s.Name, snapshot.Handle), SourceVolumeId: catalog.VolumeID.Encode(s.Name, snapshot.Volume),
-		SizeBytes:    max(0, snapshot.Size-catalog.Overhead(snapshot.Format)),
-		CreationTime: timestamppb.New(snapshot.Created), ReadyToUse: true,
+		SnapshotId:     catalog.SnapshotID.Encode(s.Name, snapshot.Handle),
+		SourceVolumeId: catalog.VolumeID.Encode(s.Name, snapshot.Volume),
+		SizeBytes:      max(0, snapshot.Size-catalog.Overhead(snapshot.Format)),
+		CreationTime:   timestamppb.New(snapshot.Created), ReadyToUse: true,
 	}
 	if snapshot.Group != "" {
 		described.GroupSnapshotId = catalog.GroupID.Encode(s.Name, snapshot.Group)

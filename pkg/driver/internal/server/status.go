@@ -26,7 +26,9 @@ func (d *Driver) status(ctx context.Context, classes []operator.Class) (operator
 		for _, report := range d.examineAll(ctx) {
 			for _, p := range report.Problems {
 				message := operation.Redact(ctx, p.Message)
-				status.Problems = append(status.Problems, operator.Problem{ID: report.ID, Reason: p.Reason, Message: message})
+				status.Problems = append(status.Problems, operator.Problem{
+					ID: report.ID, Reason: p.Reason, Message: message,
+				})
 			}
 		}
 	}

@@ -30,7 +30,8 @@ func Survey(ctx context.Context, stateDir string, kinds []backends.Backend) ([]n
 		return nil, err
 	}
 	d, err := New(Options{
-		Config: last.Config, Backends: kinds, Name: DefaultName, Mode: ModeNode, NodeName: last.Node, StateDir: stateDir,
+		Config: last.Config, Backends: kinds, Name: DefaultName, Mode: ModeNode, NodeName: last.Node,
+		StateDir: stateDir,
 	})
 	if err != nil {
 		return nil, err

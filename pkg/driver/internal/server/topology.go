@@ -23,7 +23,8 @@ func topologyValue(node string) string {
 	return fmt.Sprintf("%s-%x", node[:54], sum[:4])
 }
 
-// hasTopology holds for a server with no stores too, since the static local volumes that it serves are pinned by the label.
+// hasTopology holds for a server with no stores too,
+// since the static local volumes that it serves are pinned by the label.
 func (d *Driver) hasTopology() bool {
 	return len(d.catalog.Stores) == 0 || d.someStore((*catalog.Store).NodeLocal)
 }
@@ -50,8 +51,10 @@ func (d *Driver) checkPlacement(s *catalog.Store, requirement *csi.TopologyRequi
 	if s.Excluded {
 		return fault.NoSpace.Errorf("the node %s is not in the store's key nodes", d.options.NodeName)
 	}
-	if requisite := requirement.GetRequisite(); s.NodeLocal() && len(requisite) > 0 && !slices.ContainsFunc(requisite, d.includesHere) {
-		return fault.NoSpace.Errorf("this server keeps local data on the node %s, which the request does not allow", d.options.NodeName)
+	if requisite := requirement.GetRequisite(); s.NodeLocal() && len(requisite) > 0 &&
+		!slices.ContainsFunc(requisite, d.includesHere) {
+		return fault.NoSpace.Errorf("this server keeps local data on the node %s, which the request does not allow",
+			d.options.NodeName)
 	}
 	return nil
 }

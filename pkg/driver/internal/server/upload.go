@@ -83,7 +83,9 @@ func (u upload) base(ctx context.Context, taken backends.Snapshot, earlier []bac
 // Any other that stays by some failure goes with its backup.
 func (d *Driver) settleCuts(ctx context.Context, u upload, finished []backup.Backup) {
 	slices.SortFunc(finished, func(a, b backup.Backup) int { return b.Created.Compare(a.Created) })
-	_, err := u.store.Adapter.(backends.Provisioner).Volume(ctx, backends.Ref{Handle: u.cut.Volume, Secrets: u.cut.Secrets})
+	_, err := u.store.Adapter.(backends.Provisioner).Volume(ctx, backends.Ref{
+		Handle: u.cut.Volume, Secrets: u.cut.Secrets,
+	})
 	if fault.Of(err) == fault.Elsewhere {
 		return
 	}

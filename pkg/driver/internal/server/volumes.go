@@ -13,7 +13,9 @@ import (
 	"github.com/hawser-csi/hawser/pkg/mounter"
 )
 
-func (d controllerServer) DeleteVolume(ctx context.Context, req *csi.DeleteVolumeRequest) (*csi.DeleteVolumeResponse, error) {
+func (d controllerServer) DeleteVolume(
+	ctx context.Context, req *csi.DeleteVolumeRequest,
+) (*csi.DeleteVolumeResponse, error) {
 	s, ref, err := d.resolveAndLock(ctx, catalog.VolumeID, req.GetVolumeId(), req.GetSecrets())
 	if err != nil {
 		return &csi.DeleteVolumeResponse{}, fault.NotFound.Ignore(err)
@@ -42,17 +44,24 @@ func lookUpVolume(ctx context.Context, s *catalog.Store, ref backends.Ref) (back
 	return volume, recast(err, fault.Elsewhere, fault.NotFound)
 }
 
-func (d controllerServer) ControllerGetVolume(ctx context.Context, req *csi.ControllerGetVolumeRequest) (*csi.ControllerGetVolumeResponse, error) {
+func (d controllerServer) ControllerGetVolume(
+	ctx context.Context, req *csi.ControllerGetVolumeRequest,
+) (*csi.ControllerGetVolumeResponse, error) {
 	s, ref, err := d.catalog.ResolveRef(ctx, catalog.VolumeID, req.GetVolumeId(), nil)
 	if err != nil {
 		return nil, err
 	}
 	volume, err := lookUpVolume(ctx, s, ref)
-	return &csi.ControllerGetVolumeResponse{Volume: d.describeVolume(s, volume), Status: &csi.ControllerGetVolumeResponse_VolumeStatus{}}, err
+	return &csi.ControllerGetVolumeResponse{
+		Volume: d.describeVolume(s, volume), Status: &csi.ControllerGetVolumeResponse_VolumeStatus{},
+	}, err
 }
 
-func (d controllerServer) ValidateVolumeCapabilities(ctx context.Context, req *csi.ValidateVolumeCapabilitiesRequest) (*csi.ValidateVolumeCapabilitiesResponse, error) {
-	if err := require(given("volume id", req.GetVolumeId()), field{"volume capabilities", len(req.GetVolumeCapabilities()) > 0}); err != nil {
+func (d controllerServer) ValidateVolumeCapabilities(
+	ctx context.Context, req *csi.ValidateVolumeCapabilitiesRequest,
+) (*csi.ValidateVolumeCapabilitiesResponse, error) {
+	if err := require(given("volume id", req.GetVolumeId()),
+		field{"volume capabilities", len(req.GetVolumeCapabilities()) > 0}); err != nil {
 		return nil, err
 	}
 	c, handle, err := d.catalog.VolumeClass(ctx, req.GetVolumeId(), req.GetVolumeContext())
@@ -77,8 +86,11 @@ func (d controllerServer) ValidateVolumeCapabilities(ctx context.Context, req *c
 }
 
 // objection says why the volume cannot be used as asked. Its own attributes decide, where the request leaves them out.
-func (d *Driver) objection(ctx context.Context, req *csi.ValidateVolumeCapabilitiesRequest, volume backends.Volume) error {
-	c, _, err := d.catalog.VolumeClass(ctx, req.GetVolumeId(), catalog.AttributesOf(catalog.AttributesOf(req.GetParameters(), req.GetVolumeContext()), volume.Attributes))
+func (d *Driver) objection(
+	ctx context.Context, req *csi.ValidateVolumeCapabilitiesRequest, volume backends.Volume,
+) error {
+	c, _, err := d.catalog.VolumeClass(ctx, req.GetVolumeId(),
+		catalog.AttributesOf(catalog.AttributesOf(req.GetParameters(), req.GetVolumeContext()), volume.Attributes))
 	if err == nil {
 		_, err = widestAccess(ctx, c, req.GetVolumeCapabilities())
 	}
@@ -88,7 +100,9 @@ func (d *Driver) objection(ctx context.Context, req *csi.ValidateVolumeCapabilit
 	return err
 }
 
-func (d controllerServer) ControllerExpandVolume(ctx context.Context, req *csi.ControllerExpandVolumeRequest) (*csi.ControllerExpandVolumeResponse, error) {
+func (d controllerServer) ControllerExpandVolume(
+	ctx context.Context, req *csi.ControllerExpandVolumeRequest,
+) (*csi.ControllerExpandVolumeResponse, error) {
 	if err := require(field{"capacity range", req.GetCapacityRange() != nil}); err != nil {
 		return nil, err
 	}
@@ -126,12 +140,15 @@ func expand(ctx context.Context, s *catalog.Store, ref backends.Ref, capacity *c
 	}
 	size -= overhead
 	if !withinRange(size, capacity) {
-		return 0, fault.OutOfRange.Errorf("it has %d bytes, which is outside the range asked for, and volumes do not shrink", size)
+		return 0, fault.OutOfRange.Errorf("it has %d bytes, which is outside the range asked for, "+
+			"and volumes do not shrink", size)
 	}
 	return size, nil
 }
 
-func (d controllerServer) ControllerModifyVolume(ctx context.Context, req *csi.ControllerModifyVolumeRequest) (*csi.ControllerModifyVolumeResponse, error) {
+func (d controllerServer) ControllerModifyVolume(
+	ctx context.Context, req *csi.ControllerModifyVolumeRequest,
+) (*csi.ControllerModifyVolumeResponse, error) {
 	s, ref, err := d.resolveAndLock(ctx, catalog.VolumeID, req.GetVolumeId(), req.GetSecrets())
 	if err != nil {
 		return nil, err
@@ -143,7 +160,9 @@ func (d controllerServer) ControllerModifyVolume(ctx context.Context, req *csi.C
 	return &csi.ControllerModifyVolumeResponse{}, change(ctx, ref)
 }
 
-func (d controllerServer) GetCapacity(ctx context.Context, req *csi.GetCapacityRequest) (*csi.GetCapacityResponse, error) {
+func (d controllerServer) GetCapacity(
+	ctx context.Context, req *csi.GetCapacityRequest,
+) (*csi.GetCapacityResponse, error) {
 	c, err := d.catalog.Class(ctx, req.GetParameters())
 	if err != nil {
 		return nil, err

@@ -76,7 +76,8 @@ func (d *decoder) value(node *yaml.Node, t reflect.Type) (_ any, err error) {
 	fields := make(map[string]any, len(node.Content)/2)
 	for key, value := range yamldoc.Pairs(node) {
 		if d.room -= len(key); key == "lun" && t.Kind() == reflect.Struct && yamldoc.IsNull(value) {
-			return nil, fmt.Errorf("the lun on line %d is empty, and 0 may be another disk; give its number", value.Line)
+			return nil, fmt.Errorf("the lun on line %d is empty, and 0 may be another disk; give its number",
+				value.Line)
 		}
 		if fields[key], err = d.value(value, memberType(t, key)); err != nil {
 			return nil, err

@@ -63,22 +63,23 @@ func (c *Cluster) Objects(ctx context.Context) (*manifest.Objects, error) {
 func (c *Cluster) Installation(ctx context.Context) (convert.Installation, error) {
 	installed := convert.Installation{}
 	configMaps := kube.In[corev1.ConfigMap](c.api.Core, "configmaps", "")
-	return installed, configMaps.Each(ctx, metav1.ListOptions{LabelSelector: configSelector}, func(m *corev1.ConfigMap) error {
-		name, text := m.Annotations[driverAnnotation], m.Data[configKey]
-		if name == "" {
+	return installed, configMaps.Each(ctx, metav1.ListOptions{LabelSelector: configSelector},
+		func(m *corev1.ConfigMap) error {
+			name, text := m.Annotations[driverAnnotation], m.Data[configKey]
+			if name == "" {
+				return nil
+			}
+			if _, twice := installed[name]; twice {
+				return fmt.Errorf("the ConfigMap %s/%s is a second config of %s; delete the one that is not in use",
+					m.Namespace, m.Name, name)
+			}
+			driver, err := readDriver(text, m.Annotations[staticAnnotation])
+			if err != nil {
+				return fmt.Errorf("the ConfigMap %s/%s: %w", m.Namespace, m.Name, err)
+			}
+			installed[name] = driver
 			return nil
-		}
-		if _, twice := installed[name]; twice {
-			return fmt.Errorf("the ConfigMap %s/%s is a second config of %s; delete the one that is not in use",
-				m.Namespace, m.Name, name)
-		}
-		driver, err := readDriver(text, m.Annotations[staticAnnotation])
-		if err != nil {
-			return fmt.Errorf("the ConfigMap %s/%s: %w", m.Namespace, m.Name, err)
-		}
-		installed[name] = driver
-		return nil
-	})
+		})
 }
 
 func readDriver(configText, staticJSON string) (convert.Driver, error) {

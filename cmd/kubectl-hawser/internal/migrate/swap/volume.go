@@ -65,7 +65,8 @@ func (j *job) remove(ctx context.Context, live *corev1.PersistentVolume) (state,
 		_, err := j.cluster.api.Volumes().Update(ctx, retained(live), metav1.UpdateOptions{})
 		return j.did(err, "set the reclaim policy to Retain")
 	case live.DeletionTimestamp == nil:
-		return j.did(j.cluster.api.Volumes().Delete(ctx, live.Name, exactly(live)), "deleted the object, and kept the data")
+		return j.did(j.cluster.api.Volumes().Delete(ctx, live.Name, exactly(live)),
+			"deleted the object, and kept the data")
 	}
 	return j.release(ctx, live)
 }

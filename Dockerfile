@@ -19,7 +19,7 @@ WORKDIR /src
 COPY . .
 RUN --mount=type=cache,target=/root/.cache/go-build --mount=type=cache,target=/go/pkg/mod \
     export CGO_ENABLED=0 GOARCH=${TARGETARCH} \
- && go build -trimpath -ldflags="-s -w -X github.com/hawser-csi/hawser/internal/base/version.release=${VERSION}" \
+ && go build -tags grpcnotrace -trimpath -ldflags="-s -w -X github.com/hawser-csi/hawser/internal/base/version.release=${VERSION}" \
       -o /out/usr/local/bin/ ./cmd/hawser... \
  && deploy/image/go-licenses.sh /out/usr/share/doc/hawser ./cmd/hawser...
 

@@ -8,8 +8,9 @@ HOST_PACKAGES := util-linux mount e2fsprogs xfsprogs
 .PHONY: build run test lint bench bench-lab lab test-lab test-lab-brief manifests cluster-setup cluster-up cluster-test cluster-down test-cluster test-e2e
 .PHONY: pods-up pods-test test-pods bench-cluster test-arm64 bench-copies test-backups
 
+# gRPC's tracing page is never served, and its templates keep the linker from dropping 3 MB of unused methods.
 build:
-	CGO_ENABLED=0 go build -trimpath -ldflags '-s -w -X github.com/hawser-csi/hawser/internal/base/version.release=$(VERSION)' \
+	CGO_ENABLED=0 go build -tags grpcnotrace -trimpath -ldflags '-s -w -X github.com/hawser-csi/hawser/internal/base/version.release=$(VERSION)' \
 		-o $(BIN)/ $(or $(PROGRAMS),./cmd/...)
 
 run:

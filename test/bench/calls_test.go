@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"golang.org/x/sync/errgroup"
@@ -24,7 +25,9 @@ func BenchmarkPublish(b *testing.B) {
 			v := d.Volume(b, harness.Claim{})
 			harness.Must(b, v.Stage(b.Context(), d.Node))
 			staging, target := v.StagingPath(d.Node), v.Target(d.Node, harness.Pod{}).Path
-			publish := &csi.NodePublishVolumeRequest{VolumeId: v.ID, StagingTargetPath: staging, TargetPath: target, VolumeCapability: v.Capability()}
+			publish := &csi.NodePublishVolumeRequest{
+				VolumeId: v.ID, StagingTargetPath: staging, TargetPath: target, VolumeCapability: v.Capability(),
+			}
 			unpublish := &csi.NodeUnpublishVolumeRequest{VolumeId: v.ID, TargetPath: target}
 			harness.Compare(b, 2000, "ms", func() float64 {
 				return harness.Timed(b, func() error {
@@ -34,7 +37,8 @@ func BenchmarkPublish(b *testing.B) {
 				})
 			}, func() float64 {
 				return harness.Timed(b, func() error {
-					return errors.Join(probe(b, d), unix.Mkdir(target, 0o750), unix.Mount(staging, target, "", unix.MS_BIND, ""),
+					return errors.Join(probe(b, d), unix.Mkdir(target, 0o750),
+						unix.Mount(staging, target, "", unix.MS_BIND, ""),
 						probe(b, d), unix.Unmount(target, 0), unix.Rmdir(target))
 				})
 			})
@@ -64,7 +68,13 @@ func BenchmarkThousandVolumes(b *testing.B) {
 	b.ReportMetric(last, "hawser-ms")
 	b.ReportMetric(first, "baseline-ms")
 	b.ReportMetric(last/first, "ratio")
-	b.ReportMetric(peakRSS(b, d), "peak-MiB")
+	b.ReportMetric(memory(b, d, "VmHWM"), "peak-MiB")
+	b.ReportMetric(memory(b, d, "RssAnon"), "own-MiB")
+	b.ReportMetric(memory(b, d, "RssFile"), "executable-MiB")
+	time.Sleep(5 * time.Second)
+	before := cpuTime(b, d)
+	time.Sleep(30 * time.Second)
+	b.ReportMetric(cpuTime(b, d)-before, "idle-cpu-ms")
 	d.Node.Kill(b)
 	b.ReportMetric(harness.Timed(b, func() error { d.Node.Start(b); return nil }), "restart-ms")
 }

@@ -1,4 +1,5 @@
-// Package bench measures the built binary over gRPC. Each figure stands beside a baseline that takes turns with it in the same run.
+// Package bench measures the built binary over gRPC.
+// Each figure stands beside a baseline that takes turns with it in the same run.
 package bench
 
 import (
@@ -48,7 +49,8 @@ func bringUp(b *testing.B, d *harness.Driver, claim harness.Claim) (*harness.Tar
 }
 
 func tearDown(b *testing.B, target *harness.Target) error {
-	return errors.Join(target.Unpublish(b.Context()), target.Volume.CallUnstage(b.Context(), target.Node), target.Volume.Delete(b.Context()))
+	return errors.Join(target.Unpublish(b.Context()), target.Volume.CallUnstage(b.Context(), target.Node),
+		target.Volume.Delete(b.Context()))
 }
 
 func probe(b *testing.B, d *harness.Driver) error {
@@ -56,8 +58,15 @@ func probe(b *testing.B, d *harness.Driver) error {
 	return err
 }
 
-func peakRSS(b *testing.B, d *harness.Driver) (mebibytes float64) {
-	_, err := fmt.Sscan(shell(b, `awk '/VmHWM/ {print $2 / 1024}' /proc/$1/status`, d.Node.PID(b)), &mebibytes)
+func memory(b *testing.B, d *harness.Driver, field string) (mebibytes float64) {
+	_, err := fmt.Sscan(shell(b, `awk "/$2/"' {print $2 / 1024}' /proc/$1/status`, d.Node.PID(b), field), &mebibytes)
 	harness.Must(b, err)
 	return mebibytes
+}
+
+func cpuTime(b *testing.B, d *harness.Driver) (milliseconds float64) {
+	const sum = `cat /proc/$1/task/*/schedstat | awk '{total += $1} END {printf "%f", total / 1e6}'`
+	_, err := fmt.Sscan(shell(b, sum, d.Node.PID(b)), &milliseconds)
+	harness.Must(b, err)
+	return milliseconds
 }

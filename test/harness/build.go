@@ -47,11 +47,14 @@ func BackupBinary(t testing.TB) string {
 	return Binary(t) + "-backup"
 }
 
-var buildBackupBinary = sync.OnceValue(func() error { return BuildStatic("./cmd/hawser-backup", filepath.Join(scratch, "hawser-backup")) })
+var buildBackupBinary = sync.OnceValue(func() error {
+	return BuildStatic("./cmd/hawser-backup", filepath.Join(scratch, "hawser-backup"))
+})
 
 // Build builds a program of the module, with the race detector if the tests have it.
 func Build(pkg, output string) error {
-	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+	if info, ok := debug.ReadBuildInfo(); ok &&
+		slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
 		return build(pkg, output, "CGO_ENABLED=1", "-race")
 	}
 	return build(pkg, output, "")
@@ -80,7 +83,9 @@ func build(pkg, output, env string, flags ...string) error {
 		return err
 	}
 	cached := filepath.Join(dir, path.Base(pkg))
-	compile := exec.Command("go", slices.Concat([]string{"build", "-buildvcs=false", "-ldflags=-s -w", "-o", cached}, flags, []string{pkg})...)
+	compile := exec.Command("go", slices.Concat([]string{
+		"build", "-buildvcs=false", "-tags=grpcnotrace", "-ldflags=-s -w", "-o", cached,
+	}, flags, []string{pkg})...)
 	compile.Dir, compile.Env = root, append(os.Environ(), env)
 	// A copy made by this process could be open for writing in a child, and then cannot be run.
 	for _, cmd := range []*exec.Cmd{compile, exec.Command("cp", cached, output)} {

@@ -9,10 +9,12 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+
+	"github.com/hawser-csi/hawser/internal/base/bounded"
 )
 
 var (
-	hostName = regexp.MustCompile(`^[a-z0-9_][a-z0-9._-]{0,252}$`)
+	hostName = bounded.Pattern(`^[a-z0-9_][a-z0-9._-]*$`, 253)
 	zoneName = regexp.MustCompile(`^[\w.-]{0,15}$`)
 )
 

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/hawser-csi/hawser/internal/base/address"
+	"github.com/hawser-csi/hawser/internal/base/bounded"
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends/params"
 )
@@ -21,7 +22,7 @@ const (
 
 // These values become lines of open-iscsi's records and names of files, so each is held to its own alphabet.
 var (
-	iscsiName     = regexp.MustCompile(`^(iqn|eui|naa)\.[!-.0-~]{1,219}$`)
+	iscsiName     = bounded.Pattern(`^(iqn|eui|naa)\.[!-.0-~]+$`, 223)
 	interfaceName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._:-]{0,63}$`)
 )
 

@@ -4,9 +4,9 @@ package lvm
 
 import (
 	"context"
-	"regexp"
 	"sync/atomic"
 
+	"github.com/hawser-csi/hawser/internal/base/bounded"
 	"github.com/hawser-csi/hawser/internal/base/flight"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/internal/reserve"
@@ -64,7 +64,7 @@ func Open(env backends.Env, keys *params.Set, home Home) backends.Store {
 	}
 }
 
-var validName = regexp.MustCompile(`^[\w+.][\w+.-]{0,126}$`)
+var validName = bounded.Pattern(`^[\w+.][\w+.-]*$`, 127)
 
 func readName(keys *params.Set, key, wanted string) string {
 	name := keys.Required(key, wanted)

@@ -4,11 +4,11 @@ package rbd
 import (
 	"context"
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/hawser-csi/hawser/internal/base/address"
+	"github.com/hawser-csi/hawser/internal/base/bounded"
 	"github.com/hawser-csi/hawser/internal/base/flight"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/internal/lease"
@@ -77,7 +77,7 @@ func open(env backends.Env, keys *params.Set) backends.Store {
 func (s *store) Close() error { return s.controller.Close() }
 
 // plainName matches the names that pass unchanged through an image spec, a command line and the kernel's map request.
-var plainName = regexp.MustCompile(`^[^-/@,\pZ\pC][^/@,\pZ\pC]{0,127}$`)
+var plainName = bounded.Pattern(`^[^-/@,\pZ\pC][^/@,\pZ\pC]*$`, 128)
 
 func readName(p *params.Set, key, fallback string) string {
 	name := p.String(key, fallback)

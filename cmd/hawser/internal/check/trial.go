@@ -71,7 +71,8 @@ func (t *trial) run(ctx context.Context, conn *grpc.ClientConn) error {
 	if err := t.perform(ctx, "connect", t.connect); err != nil {
 		return err
 	}
-	const create, snapshot = csi.ControllerServiceCapability_RPC_CREATE_DELETE_VOLUME, csi.ControllerServiceCapability_RPC_CREATE_DELETE_SNAPSHOT
+	const create = csi.ControllerServiceCapability_RPC_CREATE_DELETE_VOLUME
+	const snapshot = csi.ControllerServiceCapability_RPC_CREATE_DELETE_SNAPSHOT
 	var err error
 	for _, s := range []step{
 		{"create", create, func(ctx context.Context) error { return t.create(ctx, &t.original, "a", volumeSize, nil) }},

@@ -102,6 +102,7 @@ func (d controllerServer) ControllerGetCapabilities(
 	context.Context, *csi.ControllerGetCapabilitiesRequest,
 ) (*csi.ControllerGetCapabilitiesResponse, error) {
 	response := &csi.ControllerGetCapabilitiesResponse{}
+	all := d.everyStoreUnaided
 	for _, rpc := range offered(map[csi.ControllerServiceCapability_RPC_Type]bool{
 		csi.ControllerServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER: true,
 		csi.ControllerServiceCapability_RPC_CREATE_DELETE_VOLUME:     d.someStore(catalog.Has[backends.Provisioner]),
@@ -116,15 +117,11 @@ func (d controllerServer) ControllerGetCapabilities(
 		csi.ControllerServiceCapability_RPC_CREATE_DELETE_SNAPSHOT: d.someStore(catalog.Has[backends.Snapshotter]),
 		csi.ControllerServiceCapability_RPC_CLONE_VOLUME:           d.someStore(catalog.Has[backends.Snapshotter]),
 		csi.ControllerServiceCapability_RPC_GET_SNAPSHOT:           d.someStore(catalog.Has[backends.Snapshotter]),
-		csi.ControllerServiceCapability_RPC_GET_VOLUME: d.everyStoreUnaided(
-			catalog.Has[backends.Provisioner],
-		),
-		csi.ControllerServiceCapability_RPC_GET_VOLUME_HEALTH:  d.everyStoreUnaided(catalog.Has[backends.Provisioner]),
-		csi.ControllerServiceCapability_RPC_LIST_VOLUMES:       d.everyStoreUnaided(catalog.Has[backends.Lister]),
-		csi.ControllerServiceCapability_RPC_LIST_VOLUME_HEALTH: d.everyStoreUnaided(catalog.Has[backends.Lister]),
-		csi.ControllerServiceCapability_RPC_LIST_SNAPSHOTS: d.everyStoreUnaided(
-			catalog.Has[backends.SnapshotLister],
-		),
+		csi.ControllerServiceCapability_RPC_GET_VOLUME:             all(catalog.Has[backends.Provisioner]),
+		csi.ControllerServiceCapability_RPC_GET_VOLUME_HEALTH:      all(catalog.Has[backends.Provisioner]),
+		csi.ControllerServiceCapability_RPC_LIST_VOLUMES:           all(catalog.Has[backends.Lister]),
+		csi.ControllerServiceCapability_RPC_LIST_VOLUME_HEALTH:     all(catalog.Has[backends.Lister]),
+		csi.ControllerServiceCapability_RPC_LIST_SNAPSHOTS:         all(catalog.Has[backends.SnapshotLister]),
 	}) {
 		response.Capabilities = append(response.Capabilities, &csi.ControllerServiceCapability{
 			Type: &csi.ControllerServiceCapability_Rpc{Rpc: &csi.ControllerServiceCapability_RPC{Type: rpc}},
@@ -138,11 +135,12 @@ func (d groupServer) GroupControllerGetCapabilities(
 ) (*csi.GroupControllerGetCapabilitiesResponse, error) {
 	response := &csi.GroupControllerGetCapabilitiesResponse{}
 	if d.someStore(catalog.Has[backends.GroupSnapshotter]) {
-		response.Capabilities = []*csi.GroupControllerServiceCapability{{Type: &csi.GroupControllerServiceCapability_Rpc{
+		snapshots := &csi.GroupControllerServiceCapability_Rpc{
 			Rpc: &csi.GroupControllerServiceCapability_RPC{
 				Type: csi.GroupControllerServiceCapability_RPC_CREATE_DELETE_GET_VOLUME_GROUP_SNAPSHOT,
 			},
-		}}}
+		}
+		response.Capabilities = []*csi.GroupControllerServiceCapability{{Type: snapshots}}
 	}
 	return response, nil
 }

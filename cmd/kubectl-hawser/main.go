@@ -22,7 +22,7 @@ func main() {
 		SilenceUsage:      true,
 		SilenceErrors:     true,
 	}
-	root.AddCommand(migrateCommand(), moveCommand(), statusCommand(), orphansCommand())
+	root.AddCommand(migrateCommand(), moveCommand(), backupCommand(), statusCommand(), orphansCommand())
 	if err := root.Execute(); err != nil {
 		root.PrintErrln(root.ErrPrefix(), bounded.Text(err.Error()))
 		os.Exit(1)

@@ -15,7 +15,7 @@ installation: ""
 
 checks:
   values: true # refuse a wrong class parameter or mount option, a missing Secret, and two stores in one place
-  dropStores: [] # the stores that an upgrade may drop though they still have volumes
+  dropStores: [] # the stores and backup targets that an upgrade may drop though they are still in use
 
 # The stores, as in the driver's config file. A store may also have two keys that only the chart reads:
 #

@@ -53,7 +53,8 @@ func newCluster(t *testing.T, schedules string) *cluster {
 	for _, node := range []string{"a", "b"} {
 		c.set("nodes/"+node, `{metadata: {labels: {local.csi.hawser.io/node: %s}},
 			status: {conditions: [{type: Ready, status: "True"}]}}`, node)
-		c.set("pods/"+node, `{spec: {nodeName: %s}, status: {containerStatuses: [{name: local-snapshotter, ready: true}]}}`, node)
+		c.set("pods/"+node, `{spec: {nodeName: %s},
+			status: {containerStatuses: [{name: local-snapshotter, ready: true}]}}`, node)
 	}
 	c.set("volumesnapshotclasses/far", `{metadata: {labels: {app.kubernetes.io/name: hawser}},
 		driver: local.csi.hawser.io, deletionPolicy: Delete, parameters: {backupTo: far}}`)

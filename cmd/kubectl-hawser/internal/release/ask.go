@@ -7,8 +7,10 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net/http"
 	"slices"
+	"strconv"
 	"strings"
 
 	"golang.org/x/sync/errgroup"
@@ -42,29 +44,46 @@ func (s Server) Running() bool {
 	return running && (is(corev1.PodReady) || !is(corev1.ContainersReady))
 }
 
-// ByExec asks as kubectl exec would.
-func ByExec(config *rest.Config, api kube.API) Asker {
-	return func(ctx context.Context, s Server, method operator.Method, question, answer any) error {
+// Executor runs a command in a server's container. Its error is what the command said on standard error.
+type Executor func(ctx context.Context, s Server, stdin io.Reader, stdout io.Writer, command ...string) error
+
+// Exec runs commands as kubectl exec would.
+func Exec(config *rest.Config, api kube.API) Executor {
+	return func(ctx context.Context, s Server, stdin io.Reader, stdout io.Writer, command ...string) error {
 		if !s.Running() {
 			return errors.New("it is not running")
 		}
-		text, err := json.Marshal(question)
-		if err != nil {
-			return err
-		}
 		request := api.Core.Get().Namespace(s.Pod.Namespace).Resource("pods").Name(s.Pod.Name).SubResource("exec").
-			Param("container", s.Container.Name).Param("stdin", "true").Param("stdout", "true").Param("stderr", "true")
-		for _, word := range []string{"hawser", "ask", s.endpoint(), string(method)} {
+			Param("container", s.Container.Name).Param("stdin", strconv.FormatBool(stdin != nil)).
+			Param("stdout", "true").Param("stderr", "true")
+		for _, word := range command {
 			request.Param("command", word)
 		}
 		executor, err := remotecommand.NewSPDYExecutor(config, http.MethodPost, request.URL())
 		if err != nil {
 			return err
 		}
-		var stdout, stderr bytes.Buffer
-		streams := remotecommand.StreamOptions{Stdin: bytes.NewReader(text), Stdout: &stdout, Stderr: &stderr}
+		var stderr bytes.Buffer
+		streams := remotecommand.StreamOptions{Stdin: stdin, Stdout: stdout, Stderr: &stderr}
 		if err := executor.StreamWithContext(ctx, streams); err != nil {
-			return errors.New(cmp.Or(strings.TrimSpace(strings.TrimPrefix(stderr.String(), "hawser: ")), err.Error()))
+			said := strings.TrimPrefix(strings.TrimPrefix(stderr.String(), "hawser: "), "Error: ")
+			return errors.New(cmp.Or(strings.TrimSpace(said), err.Error()))
+		}
+		return nil
+	}
+}
+
+// ByExec asks through Exec.
+func ByExec(config *rest.Config, api kube.API) Asker {
+	return func(ctx context.Context, s Server, method operator.Method, question, answer any) error {
+		text, err := json.Marshal(question)
+		if err != nil {
+			return err
+		}
+		var stdout bytes.Buffer
+		err = Exec(config, api)(ctx, s, bytes.NewReader(text), &stdout, "hawser", "ask", s.endpoint(), string(method))
+		if err != nil {
+			return err
 		}
 		if err := json.Unmarshal(stdout.Bytes(), answer); err != nil {
 			return fmt.Errorf("its answer cannot be read; use the plugin of its release: %w", err)

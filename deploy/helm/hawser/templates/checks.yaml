@@ -8,6 +8,11 @@
 {{- if dig "values" true $checks }}
   {{- $names := .Files.Get "mount-options.yaml" | fromYaml }}
   {{- range $driver := $plan }}
+    {{- range $secret := without (values .copySecrets) "hawser-peer-certificates" }}
+      {{- if and $live (not (lookup "v1" "Secret" $.Release.Namespace $secret)) }}
+        {{- include "hawser.mistake" (list $found "the Secret %s is not in the namespace %s; create it first" $secret $.Release.Namespace) }}
+      {{- end }}
+    {{- end }}
     {{- range $name, $store := .stores }}
       {{- $one := dict "found" $found "name" $name "store" $store "kind" (get $driver.kinds $name) "names" $names }}
       {{- $_ := set $one "class" (get $driver.classes $name | default dict) }}
@@ -38,6 +43,12 @@
   {{- end }}
   {{- $dropped := dict }}
   {{- range $held }}
+    {{- with regexFind `^(local\.)?csi\.hawser\.io b1:[a-z0-9-]+:` . }}
+      {{- $target := index (splitList ":" .) 1 }}
+      {{- if not (or (get ($.Values.backups | default dict) $target) (has $target ($checks.dropStores | default list))) }}
+        {{- fail (printf "these values lack the backup target %s, which VolumeSnapshotContents still refer to. They could be neither restored nor deleted. Put it back, or insist with --set 'checks.dropStores={%s}'" $target $target) }}
+      {{- end }}
+    {{- end }}
     {{- with regexFind `^(local\.)?csi\.hawser\.io [sv]1:[a-z0-9-]+:` . }}
       {{- $store := index (splitList ":" .) 1 }}
       {{- $kept := dig (ternary "local" "network" (hasPrefix "local." .)) "stores" $store nil $plan }}

@@ -1,0 +1,200 @@
+// Package backups lists, verifies and imports what backup targets hold. Hawser's pods read the targets for it,
+// so the user needs neither their keys nor a way to them.
+package backups
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+
+	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/release"
+	"github.com/hawser-csi/hawser/internal/backup"
+	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/snapshots"
+)
+
+// Where the chart puts these in a driver's container.
+const (
+	configFlag = "--config=/etc/hawser/config/config.yaml"
+	secretsDir = "/etc/hawser/backups/"
+)
+
+// Client works on one cluster.
+type Client struct {
+	API  kube.API
+	Exec release.Executor
+	Out  io.Writer
+}
+
+// Filter chooses backups. An empty field chooses all.
+type Filter struct {
+	Target, Namespace, Claim string
+	IDs                      []string
+	// Latest keeps only the newest of each claim.
+	Latest bool
+}
+
+// List is in the order of namespace, claim and time.
+type List []backup.Backup
+
+func namespaceOf(b backup.Backup) string { return cmp.Or(b.Namespace, b.SnapshotNamespace) }
+
+// sourceOf is the same for the backups of one claim.
+func sourceOf(b backup.Backup) string { return namespaceOf(b) + " " + cmp.Or(b.Claim, b.Volume) }
+
+func (f Filter) choose(all List) (List, error) {
+	for _, id := range f.IDs {
+		if !slices.ContainsFunc(all, func(b backup.Backup) bool { return b.ID == id }) {
+			return nil, fmt.Errorf("there is no backup %.140q; kubectl hawser backup list shows the ids", id)
+		}
+	}
+	chosen := slices.DeleteFunc(append(List{}, all...), func(b backup.Backup) bool {
+		claimed := b.Claim == f.Claim || b.Claim == "" && strings.HasPrefix(b.SnapshotName, f.Claim+"-")
+		return f.Claim != "" && !claimed || f.Namespace != "" && f.Namespace != namespaceOf(b) ||
+			len(f.IDs) > 0 && !slices.Contains(f.IDs, b.ID)
+	})
+	slices.SortFunc(chosen, func(a, b backup.Backup) int {
+		return cmp.Or(cmp.Compare(sourceOf(a), sourceOf(b)), a.Created.Compare(b.Created), cmp.Compare(a.ID, b.ID))
+	})
+	if f.Latest {
+		slices.Reverse(chosen)
+		chosen = slices.CompactFunc(chosen, func(a, b backup.Backup) bool { return sourceOf(a) == sourceOf(b) })
+		slices.Reverse(chosen)
+	}
+	return chosen, nil
+}
+
+// server finds a running one of a driver, or of either, that has a target, or any.
+func server(installed release.Release, driver, target string) (release.Server, error) {
+	var targets []string
+	for _, s := range append(installed.Servers("node"), installed.Servers("controller")...) {
+		for _, mount := range s.Container.VolumeMounts {
+			name, isTarget := strings.CutPrefix(mount.MountPath, secretsDir)
+			if !isTarget || driver != "" && driver != s.Driver {
+				continue
+			} else if (target == "" || target == name) && s.Running() {
+				return s, nil
+			}
+			targets = append(targets, name)
+		}
+	}
+	slices.Sort(targets)
+	switch {
+	case len(targets) == 0:
+		return release.Server{}, fmt.Errorf("%s has no backup target; set backups in the chart", cmp.Or(driver, "Hawser"))
+	case target != "" && !slices.Contains(targets, target):
+		return release.Server{}, fmt.Errorf("there is no target %.64q; the chart's backups has %s",
+			target, strings.Join(slices.Compact(targets), ", "))
+	}
+	return release.Server{}, errors.New("none of Hawser's pods that have backup targets is running")
+}
+
+// List reads the targets. If a part of them cannot be read, it returns the rest with the error.
+func (c Client) List(ctx context.Context, filter Filter) (List, error) {
+	installed, err := release.Find(ctx, c.API)
+	if err != nil {
+		return nil, err
+	}
+	return c.list(ctx, installed, "", filter)
+}
+
+func (c Client) list(ctx context.Context, installed release.Release, driver string, filter Filter) (List, error) {
+	s, err := server(installed, driver, filter.Target)
+	if err != nil {
+		return nil, err
+	}
+	command := []string{"hawser-backup", "list", configFlag, "-o", "json"}
+	if filter.Target != "" {
+		command = append(command, "--target="+filter.Target)
+	}
+	var text bytes.Buffer
+	failure := c.Exec(ctx, s, nil, &text, command...)
+	var all List
+	if err := json.Unmarshal(text.Bytes(), &all); err != nil {
+		return nil, fmt.Errorf("%s gave no list: %w", s, cmp.Or(failure, err))
+	} else if failure != nil {
+		failure = fmt.Errorf("not all backups could be listed: %w", failure)
+	}
+	chosen, err := filter.choose(all)
+	return chosen, errors.Join(err, failure)
+}
+
+// Print writes a table.
+func (l List) Print(out io.Writer) error {
+	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "NAMESPACE\tCLAIM\tCREATED\tSIZE\tFORM\tSNAPSHOT\tID")
+	for _, b := range l {
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\n", cmp.Or(namespaceOf(b), "-"), cmp.Or(b.Claim, "-"),
+			b.Created.UTC().Format(time.RFC3339), sizeOf(b), formOf(b), cmp.Or(b.SnapshotName, "-"), b.ID)
+	}
+	return table.Flush()
+}
+
+func sizeOf(b backup.Backup) string {
+	return resource.NewQuantity(b.SizeBytes, resource.BinarySI).String()
+}
+
+func formOf(b backup.Backup) string {
+	form := cmp.Or(b.Filesystem, "device")
+	if b.Files {
+		form = "files"
+	} else if b.Block {
+		form = "block"
+	}
+	if b.Encrypted {
+		form += ",encrypted"
+	}
+	return form
+}
+
+func modeOf(b backup.Backup) corev1.PersistentVolumeMode {
+	if b.Block {
+		return corev1.PersistentVolumeBlock
+	}
+	return corev1.PersistentVolumeFilesystem
+}
+
+// Verify reads a backup back. It is named by its id, or by its VolumeSnapshot in namespace.
+func (c Client) Verify(ctx context.Context, namespace, name string) (err error) {
+	id := name
+	if !strings.Contains(name, ":") {
+		if id, err = c.idOf(ctx, namespace, strings.TrimPrefix(name, "volumesnapshot/")); err != nil {
+			return err
+		}
+	}
+	parsed, ok := backup.ParseID(id)
+	if !ok {
+		return fmt.Errorf("%.140q is not a backup; kubectl hawser backup list shows their ids", name)
+	}
+	installed, err := release.Find(ctx, c.API)
+	if err != nil {
+		return err
+	}
+	s, err := server(installed, "", parsed.Target)
+	if err != nil {
+		return err
+	}
+	return c.Exec(ctx, s, nil, c.Out, "hawser-backup", "verify", configFlag, id)
+}
+
+func (c Client) idOf(ctx context.Context, namespace, name string) (string, error) {
+	snapshot, err := snapshots.In(c.API, namespace).Read(ctx, name)
+	if err != nil {
+		return "", err
+	} else if !snapshot.Status.Ready {
+		return "", fmt.Errorf("the VolumeSnapshot %s is not ready yet", name)
+	}
+	content, err := snapshots.Contents(c.API).Read(ctx, snapshot.Status.Content)
+	return content.ID(), err
+}

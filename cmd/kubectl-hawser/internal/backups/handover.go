@@ -1,0 +1,66 @@
+package backups
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/release"
+	"github.com/hawser-csi/hawser/internal/snapshots"
+)
+
+// HandOver gives the local backups of the node from to the node to.
+// With no from it takes those of every node that is gone or not ready, and with no to it spreads them.
+func (c Client) HandOver(ctx context.Context, from, to string) error {
+	installed, err := release.Find(ctx, c.API)
+	if err != nil {
+		return err
+	}
+	classes, err := snapshots.Classes(c.API).All(ctx)
+	if err != nil {
+		return err
+	}
+	contents, err := snapshots.Contents(c.API).All(ctx)
+	if err != nil {
+		return err
+	}
+	nodes, err := snapshots.ReadNodes(ctx, c.API, installed.Namespace)
+	if err != nil {
+		return err
+	}
+	nodes.Heirs = slices.DeleteFunc(nodes.Heirs, func(node string) bool { return node == from })
+	if slices.Contains(nodes.Heirs, to) {
+		nodes.Heirs = []string{to}
+	} else if to != "" {
+		return fmt.Errorf("--to must be another ready node that runs Hawser's local snapshotter: [%s]",
+			strings.Join(nodes.Heirs, " "))
+	}
+	contents = slices.DeleteFunc(contents, func(content snapshots.Content) bool {
+		node := content.Labels[snapshots.ManagedBy]
+		leaves := node == from || from == "" && nodes.Lost(node, 0)
+		return !leaves || content.Spec.Driver != release.LocalDriver || content.Target(classes) == ""
+	})
+	if len(contents) == 0 {
+		fmt.Fprintln(c.Out, "There is no backup to hand over.")
+	}
+	var failures []error
+	for _, content := range contents {
+		name := content.Spec.Snapshot.Namespace + "/" + content.Spec.Snapshot.Name
+		if !content.Portable(classes) {
+			fmt.Fprintln(c.Out, name, "stays, since only its node can finish it; to give it up, delete it and run this again")
+			continue
+		}
+		heir, err := nodes.Heir(content.Name)
+		if err != nil {
+			return err
+		}
+		if err := snapshots.HandOver(ctx, c.API, content, heir); err != nil {
+			failures = append(failures, err)
+			continue
+		}
+		fmt.Fprintln(c.Out, name, "handed to", heir)
+	}
+	return errors.Join(failures...)
+}

@@ -1,0 +1,121 @@
+package backups
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/release"
+	"github.com/hawser-csi/hawser/internal/backup"
+	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/snapshots"
+)
+
+// importedLabel is on both objects of an import, for tidying up.
+const importedLabel = "csi.hawser.io/imported"
+
+type importer struct {
+	kube.API
+	driver string
+	nodes  snapshots.Nodes
+}
+
+// Import makes a VolumeSnapshot of each backup, from which claims of a StorageClass can be restored.
+// They go in namespace, or else in those that they came from.
+func (c Client) Import(ctx context.Context, filter Filter, className, namespace string) error {
+	class, err := c.API.Classes().Read(ctx, className)
+	if err != nil {
+		return fmt.Errorf("--for-class: %w", err)
+	} else if !release.IsDriver(class.Provisioner) {
+		return fmt.Errorf("the class %s is of %s; only Hawser's classes can restore backups", className, class.Provisioner)
+	}
+	installed, err := release.Find(ctx, c.API)
+	if err != nil {
+		return err
+	}
+	chosen, unread := c.list(ctx, installed, class.Provisioner, filter)
+	if len(chosen) == 0 {
+		return cmp.Or(unread, errors.New("no backup matches; kubectl hawser backup list shows what there is"))
+	}
+	into := importer{API: c.API, driver: class.Provisioner}
+	if into.nodes, err = snapshots.ReadNodes(ctx, c.API, installed.Namespace); err != nil {
+		return err
+	}
+	var failures []error
+	table := tabwriter.NewWriter(c.Out, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "NAMESPACE\tVOLUMESNAPSHOT\tCLAIM\tCREATED\tSIZE\tFORM")
+	for _, b := range chosen {
+		ref := corev1.ObjectReference{Namespace: cmp.Or(namespace, namespaceOf(b)), Name: importName(b, into.driver)}
+		if err := into.add(ctx, b, ref); err != nil {
+			failures = append(failures, fmt.Errorf("%s: %w", b.ID, err))
+			continue
+		}
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\n", ref.Namespace, ref.Name, cmp.Or(b.Claim, "-"),
+			b.Created.UTC().Format(time.RFC3339), sizeOf(b), formOf(b))
+	}
+	if len(failures) > 0 {
+		err = fmt.Errorf("%d of %d were not imported; the first is %w", len(failures), len(chosen), failures[0])
+	}
+	return errors.Join(table.Flush(), err, unread)
+}
+
+// importName is never that of the VolumeSnapshot which made the backup, and whose deletion would delete it.
+func importName(b backup.Backup, driver string) string {
+	name, sum := cmp.Or(b.SnapshotName, b.Claim, "backup"), sha256.Sum256([]byte(driver+b.ID))
+	return fmt.Sprintf("%s-import-%x", strings.TrimRight(name[:min(len(name), 200)], ".-"), sum[:4])
+}
+
+func (i importer) add(ctx context.Context, b backup.Backup, ref corev1.ObjectReference) error {
+	if ref.Namespace == "" {
+		return errors.New("it does not say which namespace it came from; give --to-namespace")
+	}
+	if found, err := kube.In[corev1.Namespace](i.Core, "namespaces", "").Find(ctx, ref.Namespace); found == nil {
+		return cmp.Or(err, fmt.Errorf("there is no namespace %s; create it, or give --to-namespace", ref.Namespace))
+	}
+	if old, err := snapshots.In(i.API, ref.Namespace).Read(ctx, ref.Name); err == nil {
+		return i.checkSame(ctx, old, b)
+	} else if kube.IgnoreMissing(err) != nil {
+		return err
+	}
+	// An earlier import's content outlives its VolumeSnapshot and cannot be bound again, so each has a new name.
+	content := snapshots.NewContent(metav1.ObjectMeta{
+		GenerateName: "hawser-import-", Labels: map[string]string{importedLabel: "true"},
+	})
+	content.Spec.Driver, content.Spec.DeletionPolicy, content.Spec.Snapshot = i.driver, snapshots.Retain, ref
+	content.Spec.Source.ID, content.Spec.VolumeMode = b.ID, modeOf(b)
+	if i.driver == release.LocalDriver {
+		node, err := i.nodes.Heir(ref.Name)
+		if err != nil {
+			return err
+		}
+		content.Labels[snapshots.ManagedBy] = node
+	}
+	content, err := snapshots.Contents(i.API).Create(ctx, content)
+	if err != nil {
+		return err
+	}
+	snapshot := snapshots.NewSnapshot(metav1.ObjectMeta{Name: ref.Name, Labels: map[string]string{importedLabel: "true"}})
+	snapshot.Spec.Source.Content = content.Name
+	if _, err = snapshots.In(i.API, ref.Namespace).Create(ctx, snapshot); err != nil {
+		return errors.Join(err, snapshots.Contents(i.API).Remove(ctx, content.ObjectMeta))
+	}
+	return nil
+}
+
+func (i importer) checkSame(ctx context.Context, old snapshots.Snapshot, b backup.Backup) error {
+	if old.DeletionTimestamp == nil && old.Spec.Source.Content != "" {
+		content, err := snapshots.Contents(i.API).Read(ctx, old.Spec.Source.Content)
+		if kube.IgnoreMissing(err) != nil || content.ID() == b.ID && content.DeletionTimestamp == nil {
+			return err
+		}
+	}
+	return fmt.Errorf("the VolumeSnapshot %s/%s is in the way; delete it, and import again", old.Namespace, old.Name)
+}

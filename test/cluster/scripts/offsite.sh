@@ -1,0 +1,8 @@
+#!/bin/bash
+# Runs SeaweedFS at 10.0.0.254:8333 until the cluster ends. Its data stays in $WORK/offsite, for the next cluster.
+. "$(dirname "$0")/lib.sh"
+tools=$("$REPO/test/s3/install.sh")
+mkdir -p "$WORK/offsite/s3"
+named_daemon control weed env AWS_ACCESS_KEY_ID=access AWS_SECRET_ACCESS_KEY=secret TMPDIR=/run \
+  "$tools/weed" -logtostderr server -dir "$WORK/offsite/s3" -ip 10.0.0.254 -ip.bind 10.0.0.254 \
+  -master.telemetry=false -master.volumeSizeLimitMB 2000 -volume.max 40 -s3 -s3.port.iceberg 0

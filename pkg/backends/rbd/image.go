@@ -232,7 +232,13 @@ func (c cli) unbranch(ctx context.Context, child image) error {
 }
 
 func (c cli) resize(ctx context.Context, name string, size int64) error {
-	if _, err := c.rbd(ctx, "resize", "--no-progress", "--size", sizeArgument(size), c.spec(name)); err != nil {
+	_, err := c.rbd(ctx, "resize", "--no-progress", "--size", sizeArgument(size), c.spec(name))
+	if errors.Is(err, syscall.EINVAL) { // as when another controller has grown it first
+		if img, infoErr := c.info(ctx, name); infoErr == nil && img.Size >= size {
+			return nil
+		}
+	}
+	if err != nil {
 		return fmt.Errorf("growing to %d bytes: %w", size, err)
 	}
 	return nil

@@ -73,3 +73,17 @@ func TestADeleteKilledInItsRenameIsFinished(t *testing.T) {
 		}
 	}
 }
+
+func TestAGrowthThatAnotherControllerMadeFirstIsKept(t *testing.T) {
+	setup, bin := newPlace(t).setup(t), harness.Dir(t)+"/bin"
+	const twice = `#!/bin/sh
+		key=$(cat)
+		[ "$1" != resize ] || printf %s "$key" | /usr/bin/rbd "$@"
+		printf %s "$key" | /usr/bin/rbd "$@"`
+	admin(t, `mkdir "$1"; printf '%s\n' "$2" >"$1/rbd"; chmod +x "$1/rbd"`, bin, twice)
+	setup.Nodes = []harness.Host{{Env: []string{"PATH=" + bin + ":/usr/sbin:/usr/bin"}}}
+	v := harness.Start(t, setup).Volume(t, harness.Claim{})
+	if _, err := v.Expand(harness.Once(t.Context()), 2*v.Size); err != nil || v.Capacity != 2*v.Size {
+		t.Errorf("the volume has %d bytes, error %v", v.Capacity, err)
+	}
+}

@@ -39,7 +39,7 @@ func (l fileLease) Take(ctx context.Context) error {
 			}
 		}
 		if err == nil {
-			err = l.checkAlone(top, now)
+			err = l.awaitAlone(top, now)
 		}
 		if errors.Is(err, fault.Busy) {
 			return errors.Join(err, top.RemoveAll(ctx, l.file()))
@@ -48,11 +48,28 @@ func (l fileLease) Take(ctx context.Context) error {
 	})
 }
 
-// checkAlone also removes the leases that have run out, whatever they were for.
-func (l fileLease) checkAlone(top tree.Dir, now time.Time) error {
+// awaitAlone breaks a tie. Two that keep meeting would both give way each time, so the one whose name sorts first
+// looks again while the other withdraws.
+func (l fileLease) awaitAlone(top tree.Dir, now time.Time) error {
+	const looks, pause = 4, 20 * time.Millisecond
+	for look := 1; ; look++ {
+		rival, err := l.findRival(top, now)
+		switch {
+		case err != nil || rival == "":
+			return err
+		case rival < l.host.holder.Name() || look == looks:
+			return fault.Busy.Errorf("another controller is working on it, or was until less than %v ago", lease.Term)
+		}
+		time.Sleep(pause)
+	}
+}
+
+// findRival returns another holder of the lease, if there is one. It also removes the leases that have run out,
+// whatever they were for.
+func (l fileLease) findRival(top tree.Dir, now time.Time) (string, error) {
 	names, err := top.Names(leaseDir)
 	if err != nil {
-		return err
+		return "", err
 	}
 	for _, name := range names {
 		file := leaseDir + "/" + name
@@ -63,16 +80,16 @@ func (l fileLease) checkAlone(top tree.Dir, now time.Time) error {
 		switch {
 		case errors.Is(err, os.ErrNotExist), errors.Is(err, unix.ESTALE): // released meanwhile
 		case err != nil:
-			return err
+			return "", err
 		case now.Sub(time.Unix(stat.Mtim.Unix())) > lease.Term:
 			if err := top.RemoveFile(file); err != nil {
-				return err
+				return "", err
 			}
 		case strings.HasPrefix(name, l.subject):
-			return fault.Busy.Errorf("another controller is working on it, or was until less than %v ago", lease.Term)
+			return strings.TrimPrefix(name, l.subject), nil
 		}
 	}
-	return nil
+	return "", nil
 }
 
 func (l fileLease) Release(ctx context.Context) error {

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
@@ -88,4 +89,22 @@ func TestTwoControllersAgreeOnANewExportsMarker(t *testing.T) {
 			must(t, f.Ping(t.Context(), nil))
 		}
 	}
+}
+
+func TestOfTwoControllersThatMeetOneGoesOn(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := newFixture(t)
+		first, second := f.lease("volume"), f.rival().lease("volume")
+		if first.host.holder.Name() > second.host.holder.Name() {
+			first, second = second, first
+		}
+		must(t, second.Take(t.Context())) // it has its file, and has yet to look
+		taken := make(chan error)
+		go func() { taken <- first.Take(t.Context()) }()
+		synctest.Wait()
+		refusal := second.Take(t.Context())
+		if err := <-taken; err != nil || !errors.Is(refusal, fault.Busy) {
+			t.Errorf("the first got %v, and the second %v", err, refusal)
+		}
+	})
 }

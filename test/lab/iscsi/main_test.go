@@ -40,8 +40,8 @@ func multipathNode(t testing.TB) *lab.Guest {
 	t.Helper()
 	guest := lab.Node(t, 1)
 	guest.AtBoot(t, lab.QuickCryptsetup)
-	guest.AtBoot(t, `printf '%s\n' 'defaults {' 'find_multipaths strict' 'no_path_retry queue' \
-			'polling_interval 1' 'fast_io_fail_tmo 1' '}' >/etc/multipath.conf
+	guest.AtBoot(t, `printf '%s\n' 'defaults {' 'find_multipaths strict' 'polling_interval 1' \
+			'fast_io_fail_tmo 1' '}' 'overrides {' 'no_path_retry queue' '}' >/etc/multipath.conf
 		multipathd
 		until multipathd show daemon >/dev/null; do sleep 0.5; done`)
 	return withoutRecords(t, guest)

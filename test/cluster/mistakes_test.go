@@ -5,6 +5,7 @@ package cluster
 import (
 	"encoding/json"
 	"fmt"
+	"path"
 	"regexp"
 	"strings"
 	"testing"
@@ -50,16 +51,19 @@ func TestMistakesAreToldWhereTheUserLooks(t *testing.T) {
 	}
 
 	// The disk is on one node only, and no node has the volume group.
-	onNode(t, "node2", "mkdir -p /var/lib/nvme; mountpoint -q /var/lib/nvme || mount -t tmpfs -o size=200M nvme /var/lib/nvme")
+	onNode(t, "node2",
+		"mkdir -p /var/lib/nvme; mountpoint -q /var/lib/nvme || mount -t tmpfs -o size=200M nvme /var/lib/nvme")
 	nvme := append(values, `--set-json=stores.nvme={"backend": "local", "path": "/var/lib/nvme/hawser",
 		"requireMount": "/var/lib/nvme", "reserve": "50%", "storageClass": {"parameters": {"layout": "directory"}}}`)
 	check(t, install(append(nvme, `--set-json=stores.thin={"backend": "local", "volumeGroup": "none", "thinPool": "p"}`,
 		"--set=stores.scratch.nodes={node3}",
 		"--set=stores.xfs.storageClass.mountOptions={logbufs=many}")...))
 	check(t, says(helmTest, "node1: store nvme: /var/lib/nvme is not a mount point", "ok .*node2: store nvme",
-		"node2: store thin: .*volume group none", "store scratch: .*matches no node", `class hawser-xfs: .*"logbufs"`)())
+		"node2: store thin: .*volume group none", "store scratch: .*matches no node",
+		`class hawser-xfs: .*"logbufs"`)())
 	metrics := onNode(t, "node1", "busybox wget -qO- http://10.0.0.1:9820/metrics")
-	for _, line := range []string{`hawser_store_reachable{store="nvme"} 0`, `hawser_class_valid{class="hawser-xfs"} 0`} {
+	for _, line := range []string{`hawser_store_reachable{store="nvme"} 0`,
+		`hawser_class_valid{class="hawser-xfs"} 0`} {
 		if !strings.Contains(metrics, line) {
 			t.Errorf("the metrics lack %s", line)
 		}
@@ -72,7 +76,8 @@ func TestMistakesAreToldWhereTheUserLooks(t *testing.T) {
 		run(t, fmt.Sprintf(handWritten, name, text), "kubectl", "apply", "--filename=-")
 	}
 	check(t, says(statusCommand, `class typo: .*unknown key "layot"`, `class stranger: .*"nvmee" is not configured`,
-		`class vague: .*"store" is required`, `class option: .*"noatim"`, "store nvme on node1: .*not a mount point.*\n  cure:",
+		`class vague: .*"store" is required`, `class option: .*"noatim"`,
+		"store nvme on node1: .*not a mount point.*\n  cure:",
 		`nvme +local +node2 +9\d\.\dMi +ok`, "store thin on node2: ", "store scratch: StoreOnNoNode")())
 	kubectl(t, "delete", "storageclasses", "--selector=test=mistakes")
 
@@ -89,7 +94,8 @@ func TestMistakesAreToldWhereTheUserLooks(t *testing.T) {
 
 func dropStore(ns namespace, without, with []string) {
 	t := ns.t
-	if err := install(without...); err == nil || !strings.Contains(err.Error(), "lack the store nvme, which still has 1") {
+	if err := install(without...); err == nil ||
+		!strings.Contains(err.Error(), "lack the store nvme, which still has 1") {
 		t.Fatalf("dropping a store gave %v", err)
 	}
 	check(t, install(append(without, "--set=checks.dropStores={nvme}")...))
@@ -98,7 +104,8 @@ func dropStore(ns namespace, without, with []string) {
 		Problems []struct{ About, Reason, Cure string }
 	}
 	check(t, json.Unmarshal([]byte(out), &report))
-	if err == nil || !strings.Contains(fmt.Sprint(report), "{claim "+ns.name+"/data StoreNotConfigured put the store back") {
+	if err == nil ||
+		!strings.Contains(fmt.Sprint(report), "{claim "+ns.name+"/data StoreNotConfigured put the store back") {
 		t.Fatalf("status gave %v and %s", err, out)
 	}
 	check(t, install(with...))
@@ -130,7 +137,8 @@ func TestARetainedVolumeIsFoundAdoptedAndDeleted(t *testing.T) {
 	listed(id + ` +node2 +64.0Mi +\w+ +` + ns.name + `/data +this cluster +-`)
 	adopted := run(t, orphans.run("--adopt", id), "kubectl", "create", "--filename=-", "--output=name")
 	ns.apply(`{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: data}, spec: {storageClassName: "",
-  volumeName: %s, accessModes: [ReadWriteOnce], resources: {requests: {storage: 64Mi}}}}`, adopted[len("persistentvolume/"):])
+  volumeName: %s, accessModes: [ReadWriteOnce], resources: {requests: {storage: 64Mi}}}}`,
+		path.Base(adopted))
 	ns.start(pod{name: "second", claim: "data"})
 	expect(t, "the file", ns.sh("second", "cat /data/file"), "kept")
 	ns.remove("pod/second", "pvc/data", adopted)

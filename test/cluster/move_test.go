@@ -105,7 +105,8 @@ func expectNoMove(ns namespace) {
 // hostPathClaim binds the claim "old" to a directory of node2 that has some files, and returns its volume.
 func hostPathClaim(ns namespace) string {
 	dir := "/var/lib/" + ns.name
-	onNode(ns.t, "node2", "mkdir -p "+dir+"/sub; cd "+dir+"; echo hello >sub/file; chown 12:34 sub/file; ln -s sub link")
+	onNode(ns.t, "node2",
+		"mkdir -p "+dir+"/sub; cd "+dir+"; echo hello >sub/file; chown 12:34 sub/file; ln -s sub link")
 	pv := inTree(ns, "", "hostPath: {path: "+dir+"}")
 	ns.kubectl("patch", pv, `--patch={"spec":{"persistentVolumeReclaimPolicy":"Retain"}}`)
 	return pv

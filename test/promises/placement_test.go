@@ -71,9 +71,11 @@ func TestTheKernelJudgesAClassesMountOptions(t *testing.T) {
 		name := fsType + " " + strings.Join(options, " ")
 		return operator.Class{Name: name, Parameters: map[string]string{"fsType": fsType}, MountOptions: options}
 	}
-	good := r.status(class("ext4", "noatime,commit=30", "ro", "sync", "defaults", "lazytime", `context="a,b"`, "x-mine"),
+	good := r.status(class("ext4", "noatime,commit=30", "ro", "sync", "defaults",
+		"lazytime", `context="a,b"`, "x-mine"),
 		class("xfs", "nouuid", "logbufs=4", "nodev")).Classes
-	bad := r.status(class("ext4", "noatim"), class("xfs", "commit=30"), class("xfs", "logbufs=x"), class("ext4", "bg")).Classes
+	bad := r.status(class("ext4", "noatim"), class("xfs", "commit=30"),
+		class("xfs", "logbufs=x"), class("ext4", "bg")).Classes
 	for name, mistake := range good {
 		if mistake != "" {
 			t.Errorf("%s: %s", name, mistake)

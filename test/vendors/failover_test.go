@@ -39,7 +39,9 @@ func TestAnotherControllerFencesByTheVolumeAttachment(t *testing.T) {
 		} else if r.URL.Path != path {
 			w.WriteHeader(http.StatusNotFound)
 		}
-		_ = json.NewEncoder(w).Encode(sim.Object{"status": sim.Object{"attachmentMetadata": attached.GetPublishContext()}})
+		_ = json.NewEncoder(w).Encode(sim.Object{
+			"status": sim.Object{"attachmentMetadata": attached.GetPublishContext()},
+		})
 	}))
 	authority, account := sim.NewAuthority(t), t.TempDir()
 	api.TLS = authority.Serve("api", "127.0.0.1")

@@ -135,7 +135,8 @@ func (p *pair) finish() (copied int64) {
 	copied = p.pass(Options{Final: true})
 	p.sh(`pack() { tar -C "$1" -c --sort=name --numeric-owner --xattrs --xattrs-include='*' --format=posix \
 		--pax-option=exthdr.name=x,delete=atime,delete=ctime . | tee "$1.tar" | cksum; }
-		[ "$(pack "$1")" = "$(pack "$2")" ] || { tar -tvvf "$1.tar" --xattrs; tar -tvvf "$2.tar" --xattrs; exit 1; } >&2`)
+		[ "$(pack "$1")" = "$(pack "$2")" ] ||
+			{ tar -tvvf "$1.tar" --xattrs; tar -tvvf "$2.tar" --xattrs; exit 1; } >&2`)
 	return copied
 }
 
@@ -151,8 +152,10 @@ func TestEverythingAboutAFileSurvives(t *testing.T) {
 	p := newPair(t, "")
 	p.change(`mkdir -p dir/empty shared; echo hello >dir/file; ln dir/file hard; ln -s /etc/passwd link; mkfifo fifo
 		mknod null c 1 3; : >empty; echo x >"$(printf 'odd\n\377 name')"; echo x >tool; chown -h 12:34 tool link dir .
-		chmod 6755 tool; chmod 1777 dir; chmod 0 dir/empty; chmod 750 .; touch -h -d '1969-07-20 20:17:40.123456789' link hard
-		truncate -s 200M sparse; echo middle | dd of=sparse bs=1M seek=130 conv=notrunc status=none; echo x >shared/older`)
+		chmod 6755 tool; chmod 1777 dir; chmod 0 dir/empty; chmod 750 .
+		touch -h -d '1969-07-20 20:17:40.123456789' link hard
+		truncate -s 200M sparse; echo middle | dd of=sparse bs=1M seek=130 conv=notrunc status=none
+		echo x >shared/older`)
 	p.setXattr("dir/file", "user.colour", "red\x00")
 	p.setXattr("tool", "security.capability", "\x01\x00\x00\x02\x00\x20"+strings.Repeat("\x00", 14))
 	p.setXattr("empty", "system.posix_acl_access", acl)
@@ -216,13 +219,15 @@ func TestAnyChangesBetweenPassesEndInEqualTrees(t *testing.T) {
 	path := rapid.SampledFrom([]string{"a", "b", "c", "a/a", "a/b", "b/a", "a/a/a"})
 	step := rapid.Custom(func(t *rapid.T) string {
 		format := rapid.SampledFrom([]string{
-			"rm -rf %s # %s", "rm -f %[1]s; mkdir -p %[1]s %[2]s", "echo %s >>%s", "ln -Tf %s %s", "ln -Tsf nowhere/%s %s",
+			"rm -rf %s # %s", "rm -f %[1]s; mkdir -p %[1]s %[2]s", "echo %s >>%s",
+			"ln -Tf %s %s", "ln -Tsf nowhere/%s %s",
 			"mv -T %s %s", "cp -T %[1]s new && mv -T new %[1]s # %[2]s", "truncate -s 5000 %s %s", "chown -h 5 %s %s",
 		}).Draw(t, "step")
 		return "(" + fmt.Sprintf(format, path.Draw(t, "first"), path.Draw(t, "second")) + "\n) 2>/dev/null || :"
 	})
 	property.Check(t, func(t *rapid.T) {
-		p.change(`find "$1" "$2" -mindepth 1 -delete; ` + strings.Join(rapid.SliceOfN(step, 4, 12).Draw(t, "before"), "\n"))
+		p.sh(`find "$1" "$2" -mindepth 1 -delete`)
+		p.change(strings.Join(rapid.SliceOfN(step, 4, 12).Draw(t, "before"), "\n"))
 		p.pass(Options{})
 		p.sh(`cd "$1"; ` + strings.Join(rapid.SliceOfN(step, 1, 8).Draw(t, "after"), "\n"))
 		p.finish()
@@ -262,7 +267,8 @@ func TestAWriterFailsOnlyTheFinalPass(t *testing.T) {
 	go func() {
 		defer close(stopped)
 		for size := int64(20 << 20); ctx.Err() == nil; size++ {
-			_ = errors.Join(os.Truncate(p.from+"/file", size), os.Mkdir(p.from+"/brief", 0o700), os.Remove(p.from+"/brief"))
+			_ = errors.Join(os.Truncate(p.from+"/file", size), os.Mkdir(p.from+"/brief", 0o700),
+				os.Remove(p.from+"/brief"))
 		}
 	}()
 	p.pass(Options{})

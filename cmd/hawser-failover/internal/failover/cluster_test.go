@@ -66,7 +66,9 @@ func newWorld(t *testing.T, nodes int) *world {
 			Name: "hawser-node", Namespace: "kube-system",
 			Labels: map[string]string{nameLabel: "hawser", componentLabel: "node"},
 		},
-		Spec:   corev1.PodSpec{NodeName: lost, Containers: []corev1.Container{{Ports: []corev1.ContainerPort{{Name: portName}}}}},
+		Spec: corev1.PodSpec{
+			NodeName: lost, Containers: []corev1.Container{{Ports: []corev1.ContainerPort{{Name: portName}}}},
+		},
 		Status: corev1.PodStatus{PodIP: "192.0.2.1"},
 	}}
 	return w
@@ -105,7 +107,9 @@ func (w *world) addPod(name string, claims ...string) *corev1.Pod {
 		Spec: corev1.PodSpec{NodeName: lost},
 	}
 	for _, claim := range claims {
-		source := corev1.VolumeSource{PersistentVolumeClaim: &corev1.PersistentVolumeClaimVolumeSource{ClaimName: claim}}
+		source := corev1.VolumeSource{
+			PersistentVolumeClaim: &corev1.PersistentVolumeClaimVolumeSource{ClaimName: claim},
+		}
 		pod.Spec.Volumes = append(pod.Spec.Volumes, corev1.Volume{Name: claim, VolumeSource: source})
 		if w.volumes[claim] != nil {
 			continue

@@ -38,7 +38,8 @@ func inWorld(t *testing.T, nodes int, test func(w *world, db *corev1.Pod)) {
 
 func (w *world) metrics() string {
 	reply := httptest.NewRecorder()
-	promhttp.HandlerFor(w.registry, promhttp.HandlerOpts{}).ServeHTTP(reply, httptest.NewRequest(http.MethodGet, "/", nil))
+	promhttp.HandlerFor(w.registry, promhttp.HandlerOpts{}).ServeHTTP(reply,
+		httptest.NewRequest(http.MethodGet, "/", nil))
 	return reply.Body.String()
 }
 
@@ -88,15 +89,21 @@ func TestAPodThatCannotMoveSafelyStaysAndIsToldWhy(t *testing.T) {
 		"replace it": func(_ *world, p *corev1.Pod) { p.OwnerReferences[0].Kind = "DaemonSet" },
 		"tolerates":  func(_ *world, p *corev1.Pod) { p.Spec.Tolerations = []corev1.Toleration{{Operator: "Exists"}} },
 		"nodeName": func(_ *world, p *corev1.Pod) {
-			p.ManagedFields = []metav1.ManagedFieldsEntry{{FieldsV1: metav1.NewFieldsV1(`{"f:spec":{"f:nodeName":{}}}`)}}
+			p.ManagedFields = []metav1.ManagedFieldsEntry{
+				{FieldsV1: metav1.NewFieldsV1(`{"f:spec":{"f:nodeName":{}}}`)},
+			}
 		},
 		"volume share": func(_ *world, p *corev1.Pod) {
 			share := corev1.VolumeSource{NFS: &corev1.NFSVolumeSource{}}
 			p.Spec.Volumes = append(p.Spec.Volumes, corev1.Volume{Name: "share", VolumeSource: share})
 			p.Spec.Containers = []corev1.Container{{VolumeMounts: []corev1.VolumeMount{{Name: "share"}}}}
 		},
-		"not on a network store": func(w *world, _ *corev1.Pod) { w.volumes["data"].Spec.CSI.Driver = "local." + driver },
-		"cannot cut off":         func(w *world, _ *corev1.Pod) { w.attachments["data"].Status.AttachmentMetadata = nil },
+		"not on a network store": func(w *world, _ *corev1.Pod) {
+			w.volumes["data"].Spec.CSI.Driver = "local." + driver
+		},
+		"cannot cut off": func(w *world, _ *corev1.Pod) {
+			w.attachments["data"].Status.AttachmentMetadata = nil
+		},
 		"many nodes": func(w *world, _ *corev1.Pod) {
 			w.volumes["data"].Spec.AccessModes = []corev1.PersistentVolumeAccessMode{"ReadWriteOnce", "ReadWriteMany"}
 		},

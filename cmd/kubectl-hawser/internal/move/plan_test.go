@@ -21,7 +21,8 @@ import (
 // objects are by the end of their path. test/cluster makes moves on a real Kubernetes.
 func objects() map[string]string {
 	return map[string]string{
-		"data": `{kind: PersistentVolumeClaim, metadata: {name: data}, spec: {volumeName: pv1}, status: {phase: Bound}}`,
+		"data": `{kind: PersistentVolumeClaim, metadata: {name: data}, spec: {volumeName: pv1},
+			status: {phase: Bound}}`,
 		"pv1": `{kind: PersistentVolume, metadata: {name: pv1}, spec: {storageClassName: old, capacity: {storage: 1Gi},
 			csi: {driver: other, volumeAttributes: {" Encrypted": "TRUE"}}}}`,
 		"plain":  `{kind: StorageClass, metadata: {name: plain}, parameters: {encrypted: "false"}}`,
@@ -29,7 +30,8 @@ func objects() map[string]string {
 		"nodes":  `{kind: NodeList, items: [{metadata: {name: n1, labels: {at: n1}}}, {metadata: {name: n2}}]}`,
 		"csistoragecapacities": `{kind: CSIStorageCapacityList,
 			items: [{storageClassName: sealed, capacity: 2Gi, nodeTopology: {matchLabels: {at: n1}}}]}`,
-		"pods": `{kind: PodList, items: [{metadata: {name: db-2, namespace: ns, labels: {apps.kubernetes.io/pod-index: "2"},
+		"pods": `{kind: PodList, items: [{metadata: {name: db-2, namespace: ns,
+			labels: {apps.kubernetes.io/pod-index: "2"},
 			ownerReferences: [{kind: StatefulSet, name: db, controller: true}]},
 			spec: {nodeName: n1, volumes: [{persistentVolumeClaim: {claimName: data}}]}}]}`,
 	}
@@ -102,7 +104,8 @@ func TestAPlanRefusesWhatCannotWork(t *testing.T) {
 func TestEachClaimHasValidNamesOfItsOwn(t *testing.T) {
 	property.Check(t, func(t *rapid.T) {
 		label := `[ab]([ab-]{0,50}[ab])?`
-		names := rapid.SliceOfNDistinct(rapid.StringMatching(label+`(\.`+label+`){0,3}`), 2, 2, rapid.ID).Draw(t, "claims")
+		names := rapid.SliceOfNDistinct(rapid.StringMatching(label+`(\.`+label+`){0,3}`),
+			2, 2, rapid.ID).Draw(t, "claims")
 		for i, claim := range names {
 			names[i] = (&move{Command: Command{Claim: claim}}).podName(sending, finalPass)
 		}

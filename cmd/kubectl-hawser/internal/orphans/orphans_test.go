@@ -29,7 +29,8 @@ var kinds = map[string]string{
 	"nodes": "Node", "volumesnapshotcontents": "VolumeSnapshotContent",
 }
 
-const controller = `{metadata: {labels: {app.kubernetes.io/component: controller}}, spec: {containers: [{name: network}]},
+const controller = `{metadata: {labels: {app.kubernetes.io/component: controller}},
+  spec: {containers: [{name: network}]},
   status: {containerStatuses: [{name: network, state: {running: {}}}]}}`
 
 // tryDelete has a cluster with one object, and a store with one holding. It returns "deleted", or the refusal.
@@ -43,7 +44,8 @@ func tryDelete(t *testing.T, resource, object string, held operator.Holding, unk
 		}
 		text := fmt.Sprintf("{apiVersion: v1, kind: %sList, items: [%s]}", kinds[asked], items)
 		if release.IsDriver(asked) {
-			text = "{apiVersion: storage.k8s.io/v1, kind: CSIDriver, metadata: {annotations: {csi.hawser.io/namespace: ns}}}"
+			text = "{apiVersion: storage.k8s.io/v1, kind: CSIDriver, " +
+				"metadata: {annotations: {csi.hawser.io/namespace: ns}}}"
 		}
 		reply, err := yaml.YAMLToJSON([]byte(text))
 		if err != nil {

@@ -40,14 +40,16 @@ func troubled() map[string][2]string {
 		"persistentvolumes": {"PersistentVolume", `{metadata: {name: pv1}, status: {phase: Bound},
   spec: {claimRef: {namespace: shop, name: db}, csi: {driver: local.csi.hawser.io, volumeHandle: "v1:disk:a"}}}`},
 		"persistentvolumeclaims": {"PersistentVolumeClaim", `
-  {metadata: {namespace: shop, name: copy, uid: "7", annotations: &a {volume.kubernetes.io/storage-provisioner: csi.hawser.io}},
-    status: {phase: Pending}},
+  {metadata: {namespace: shop, name: copy, uid: "7",
+    annotations: &a {volume.kubernetes.io/storage-provisioner: csi.hawser.io}}, status: {phase: Pending}},
   {metadata: {namespace: shop, name: new, uid: "8", annotations: *a}, status: {phase: Pending}},
-  {metadata: {namespace: shop, name: held, uid: "9", deletionTimestamp: ` + old + `, finalizers: [csi.hawser.io/move]}}`},
+  {metadata: {namespace: shop, name: held, uid: "9", deletionTimestamp: ` + old + `,
+    finalizers: [csi.hawser.io/move]}}`},
 		"volumeattachments": {"VolumeAttachment", `
   {metadata: {deletionTimestamp: ` + old + `}, status: {attached: true, detachError: {message: no gateway}},
     spec: {attacher: csi.hawser.io, nodeName: node0, source: {persistentVolumeName: pv1}}},
-  {metadata: {name: fresh, creationTimestamp: ` + time.Now().UTC().Format(time.RFC3339) + `}, spec: {attacher: csi.hawser.io}},
+  {metadata: {name: fresh, creationTimestamp: ` + time.Now().UTC().Format(time.RFC3339) + `},
+    spec: {attacher: csi.hawser.io}},
   {metadata: {name: foreign, creationTimestamp: ` + old + `}, spec: {attacher: example.com}}`},
 	}
 }
@@ -60,17 +62,21 @@ func ask(_ context.Context, s release.Server, _ operator.Method, _, answer any) 
 		return errors.New("exec is forbidden")
 	case "node2":
 		status.Problems = []operator.Problem{{ID: "v1:disk:a", Reason: "MountBroken", Message: "input/output error"}}
-		status.Work = []operator.Work{{Name: "CreateVolume", Subject: `volume "pvc-7"`, Began: time.Now(), Progress: "40%"}}
+		status.Work = []operator.Work{
+			{Name: "CreateVolume", Subject: `volume "pvc-7"`, Began: time.Now(), Progress: "40%"},
+		}
 	}
 	return nil
 }
 
 func TestEachTroubleIsNamedByItsClaimOnOneScreen(t *testing.T) {
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		list, version := troubled()[path.Base(r.URL.Path)], regexp.MustCompile(`(storage.k8s.io/)?v1`).FindString(r.URL.Path)
+		list := troubled()[path.Base(r.URL.Path)]
+		version := regexp.MustCompile(`(storage.k8s.io/)?v1`).FindString(r.URL.Path)
 		text := fmt.Sprintf("{apiVersion: %s, kind: %sList, items: [%s]}", version, list[0], list[1])
 		if list[0] == "" {
-			text = "{apiVersion: storage.k8s.io/v1, kind: CSIDriver, metadata: {annotations: {csi.hawser.io/namespace: ns}}}"
+			text = "{apiVersion: storage.k8s.io/v1, kind: CSIDriver, " +
+				"metadata: {annotations: {csi.hawser.io/namespace: ns}}}"
 		}
 		reply, err := yaml.YAMLToJSON([]byte(text))
 		if err != nil {
@@ -92,7 +98,8 @@ func TestEachTroubleIsNamedByItsClaimOnOneScreen(t *testing.T) {
 		"claim shop/db on node0: DetachStuck: .*no gateway", "claim shop/new: ClaimPending: the pool is full",
 		"claim shop/held: Moving",
 	}
-	for _, pattern := range append(problems, "CreateVolume +claim shop/copy +node2 .*40%", "disk +local +13 more +13.0Gi") {
+	for _, pattern := range append(problems, "CreateVolume +claim shop/copy +node2 .*40%",
+		"disk +local +13 more +13.0Gi") {
 		if !regexp.MustCompile(pattern).MatchString(screen.String()) {
 			t.Errorf("nothing is like %q", pattern)
 		}

@@ -15,6 +15,7 @@ import (
 	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/release"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/operator"
+	"github.com/hawser-csi/hawser/internal/snapshots"
 )
 
 // references are all the ways in which Kubernetes can reach a holding.
@@ -115,24 +116,12 @@ func (r *references) noteNode(node *corev1.Node) error {
 
 // readSnapshots finds none in a cluster without their CRDs.
 func (r *references) readSnapshots(ctx context.Context, api kube.API) error {
-	var contents struct {
-		Items []struct {
-			Spec struct {
-				Source            struct{ SnapshotHandle string }
-				VolumeSnapshotRef struct{ UID string }
-			}
-			Status struct{ SnapshotHandle string }
-		}
-	}
-	text, err := api.Core.Get().AbsPath("/apis/snapshot.storage.k8s.io/v1/volumesnapshotcontents").DoRaw(ctx)
-	if err == nil {
-		err = json.Unmarshal(text, &contents)
-	}
-	for _, content := range contents.Items {
-		if id := cmp.Or(content.Status.SnapshotHandle, content.Spec.Source.SnapshotHandle); id != "" {
+	contents, err := snapshots.Contents(api).All(ctx)
+	for _, content := range contents {
+		if id := cmp.Or(content.Status.ID, content.Spec.Source.ID); id != "" {
 			r.handles[handleOf(id)] = true
 		} else {
-			r.pending = append(r.pending, "snapshot-"+content.Spec.VolumeSnapshotRef.UID)
+			r.pending = append(r.pending, "snapshot-"+string(content.Spec.Snapshot.UID))
 		}
 	}
 	return kube.IgnoreMissing(err)

@@ -63,7 +63,7 @@ func Find(ctx context.Context, api kube.API) (r Release, err error) {
 			"install or upgrade the chart")
 	}
 	r.Pods, err = api.Pods(r.Namespace).List(ctx, metav1.ListOptions{
-		LabelSelector: NameLabel + "=hawser," + ComponentLabel + " in (node,controller,failover)",
+		LabelSelector: NameLabel + "=hawser," + ComponentLabel + " in (node,controller,failover,backups)",
 	})
 	return r, err
 }

@@ -120,7 +120,7 @@ func (s *survey) checkClaims(ctx context.Context) error {
 			s.Work = append(s.Work, Work{What: "Move", About: about, Began: claim.CreationTimestamp.Time})
 		case claim.Status.Phase == corev1.ClaimPending &&
 			release.IsDriver(claim.Annotations["volume.kubernetes.io/storage-provisioner"]) &&
-			!slices.ContainsFunc(s.Work, func(w Work) bool { return w.About == about }):
+			!s.busy(about):
 			warning, err := s.api.LastWarning(ctx, &claim)
 			if err != nil {
 				return err

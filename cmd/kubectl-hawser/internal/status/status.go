@@ -92,7 +92,8 @@ func Gather(ctx context.Context, api kube.API, ask release.Asker) (Report, error
 	s.checkPods()
 	s.askServers(ctx, ask)
 	s.checkDrivers()
-	err := errors.Join(s.checkAttachments(ctx), s.checkNodes(ctx), s.checkClaims(ctx))
+	err := errors.Join(s.checkAttachments(ctx), s.checkNodes(ctx), s.checkClaims(ctx), s.checkSnapshots(ctx))
+	s.checkSchedules(ctx)
 	slices.SortStableFunc(s.Stores, func(a, b Store) int {
 		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Node, b.Node))
 	})
@@ -195,6 +196,11 @@ func (s *survey) noteAnswer(server release.Server, answer operator.Status) {
 	for _, work := range answer.Work {
 		s.Work = append(s.Work, Work{work.Name, s.nameOf(work.Subject), server.Node(), work.Began, work.Progress})
 	}
+}
+
+// busy is true while a copy runs, whose retries show its progress as errors.
+func (s *survey) busy(about string) bool {
+	return slices.ContainsFunc(s.Work, func(w Work) bool { return w.About == about })
 }
 
 // nameOf finds the claim of a text that has a volume's id, or the name that it is being made under.

@@ -27,7 +27,8 @@ const nodePod = `{metadata: {name: pod%d, labels: {app.kubernetes.io/component: 
 
 // troubled is a cluster of twenty nodes, with what test/cluster cannot bring about at will.
 func troubled() map[string][2]string {
-	pods := fmt.Sprintf(nodePod, 0, "False")
+	pods := fmt.Sprintf(nodePod, 0, "False") + `{metadata: {name: b, labels: {app.kubernetes.io/component: backups}},
+  status: {phase: Running, conditions: [{type: Ready, status: "True"}]}},`
 	for i := 1; i < 20; i++ {
 		pods += fmt.Sprintf(nodePod, i, "True")
 	}
@@ -45,6 +46,8 @@ func troubled() map[string][2]string {
   {metadata: {namespace: shop, name: new, uid: "8", annotations: *a}, status: {phase: Pending}},
   {metadata: {namespace: shop, name: held, uid: "9", deletionTimestamp: ` + old + `,
     finalizers: [csi.hawser.io/move]}}`},
+		"volumesnapshots": {"VolumeSnapshot", `{metadata: {namespace: shop, name: nightly},
+  spec: {source: {persistentVolumeClaimName: db}}, status: {error: {message: no such bucket}}}`},
 		"volumeattachments": {"VolumeAttachment", `
   {metadata: {deletionTimestamp: ` + old + `}, status: {attached: true, detachError: {message: no gateway}},
     spec: {attacher: csi.hawser.io, nodeName: node0, source: {persistentVolumeName: pv1}}},
@@ -71,6 +74,11 @@ func ask(_ context.Context, s release.Server, _ operator.Method, _, answer any) 
 
 func TestEachTroubleIsNamedByItsClaimOnOneScreen(t *testing.T) {
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if path.Base(r.URL.Path) == "metrics" {
+			fmt.Fprintln(w, `hawser_backup_overdue_seconds{claim="db",claim_namespace="shop",schedule="daily"} 1.8e+04`)
+			fmt.Fprintln(w, `hawser_backup_overdue_seconds{claim="new",claim_namespace="shop",schedule="daily"} 60`)
+			return
+		}
 		list := troubled()[path.Base(r.URL.Path)]
 		version := regexp.MustCompile(`(storage.k8s.io/)?v1`).FindString(r.URL.Path)
 		text := fmt.Sprintf("{apiVersion: %s, kind: %sList, items: [%s]}", version, list[0], list[1])
@@ -96,7 +104,8 @@ func TestEachTroubleIsNamedByItsClaimOnOneScreen(t *testing.T) {
 		"pod pod0 on node0: PodNotReady", "pod pod1 on node1: NoAnswer: exec is forbidden", "node node0: FailedOver",
 		"claim shop/db on node2: MountBroken: input/output error\n  cure: see the node's kernel log",
 		"claim shop/db on node0: DetachStuck: .*no gateway", "claim shop/new: ClaimPending: the pool is full",
-		"claim shop/held: Moving",
+		"claim shop/held: Moving", "claim shop/db: BackupLate: .*daily was due 5 hours ago",
+		"claim shop/db: SnapshotFailing: nightly: no such bucket",
 	}
 	for _, pattern := range append(problems, "CreateVolume +claim shop/copy +node2 .*40%",
 		"disk +local +13 more +13.0Gi") {

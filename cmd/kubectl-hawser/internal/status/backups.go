@@ -1,0 +1,72 @@
+package status
+
+import (
+	"context"
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/release"
+	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/snapshots"
+)
+
+// lateAfter is that of the chart's alert HawserBackupOverdue.
+const lateAfter = 3 * time.Hour
+
+// checkSnapshots finds none in a cluster without their CRDs.
+func (s *survey) checkSnapshots(ctx context.Context) error {
+	made, err := snapshots.In(s.api, "").All(ctx)
+	for _, snapshot := range made {
+		about := nameOfClaim(snapshot.Namespace, snapshot.Spec.Source.Claim)
+		ours := func(pv corev1.PersistentVolume) bool {
+			return pv.Spec.CSI != nil && release.IsDriver(pv.Spec.CSI.Driver) && nameOfVolume(&pv) == about
+		}
+		failure := snapshot.Status.Error.Message
+		if failure != "" && !snapshot.Status.Ready && !s.busy(about) && slices.ContainsFunc(s.volumes, ours) {
+			s.add(about, "SnapshotFailing", "mend what the message names, or delete that VolumeSnapshot",
+				"%s: %s", snapshot.Name, failure)
+		}
+	}
+	return kube.IgnoreMissing(err)
+}
+
+// overdue matches a series of the scheduler's. No name in Kubernetes needs an escape, and labels are in order.
+var overdue = regexp.MustCompile(
+	`(?m)^hawser_backup_overdue_seconds\{claim="(.*)",claim_namespace="(.*)",schedule="(.*)"\} (\S+)$`)
+
+// checkSchedules asks the pod that keeps them, which alone knows when each backup was due.
+func (s *survey) checkSchedules(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, askLimit)
+	defer cancel()
+	for _, pod := range s.Pods {
+		if pod.Labels[release.ComponentLabel] != "backups" || pod.Status.Phase != corev1.PodRunning {
+			continue
+		}
+		metrics, err := s.api.Core.Get().Namespace(pod.Namespace).Resource("pods").
+			Name(fmt.Sprint(pod.Name, ":", firstPort(&pod))).SubResource("proxy").Suffix("metrics").DoRaw(ctx)
+		if err != nil {
+			s.add("pod "+release.Server{Pod: &pod}.String(), "NoAnswer", s.logsOf(&pod), "%v", err)
+		}
+		for _, series := range overdue.FindAllStringSubmatch(string(metrics), -1) {
+			if seconds, _ := strconv.ParseFloat(series[4], 64); seconds > lateAfter.Seconds() {
+				s.add(nameOfClaim(series[2], series[1]), "BackupLate",
+					"see its newest VolumeSnapshot, or else the log of "+pod.Name,
+					"its backup by the schedule %s was due %.0f hours ago", series[3], seconds/3600)
+			}
+		}
+	}
+}
+
+func firstPort(pod *corev1.Pod) int32 {
+	for _, container := range pod.Spec.Containers {
+		if len(container.Ports) > 0 {
+			return container.Ports[0].ContainerPort
+		}
+	}
+	return 0
+}

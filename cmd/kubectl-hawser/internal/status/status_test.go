@@ -27,7 +27,8 @@ const nodePod = `{metadata: {name: pod%d, labels: {app.kubernetes.io/component: 
 
 // troubled is a cluster of twenty nodes, with what test/cluster cannot bring about at will.
 func troubled() map[string][2]string {
-	pods := fmt.Sprintf(nodePod, 0, "False") + `{metadata: {name: b, labels: {app.kubernetes.io/component: backups}},
+	pods := fmt.Sprintf(nodePod, 0, "False") + `{metadata: {name: b, namespace: ns,
+  labels: {app.kubernetes.io/component: backups}},
   status: {phase: Running, conditions: [{type: Ready, status: "True"}]}},`
 	for i := 1; i < 20; i++ {
 		pods += fmt.Sprintf(nodePod, i, "True")

@@ -1,9 +1,25 @@
 package operator
 
 import (
+	"fmt"
 	"maps"
+	"path"
 	"slices"
+	"strings"
 )
+
+// Excludes reports whether a store's key nodes leaves a node out. An empty list does not.
+func Excludes(patterns []string, node string) (bool, error) {
+	excluded := len(patterns) > 0
+	for _, pattern := range patterns {
+		matches, err := path.Match(strings.ToLower(pattern), strings.ToLower(node))
+		if err != nil {
+			return false, fmt.Errorf("%q is neither a node's name nor a pattern such as db-*", pattern)
+		}
+		excluded = excluded && !matches
+	}
+	return excluded, nil
+}
 
 // HomelessAdvice is about a store that Homeless returns.
 const HomelessAdvice = "its key nodes matches no node that runs Hawser; compare it with kubectl get nodes"

@@ -52,6 +52,10 @@ func TestAStoreForOtherNodesMakesNothingAndServesWhatItHas(t *testing.T) {
 		t.Errorf("it has room for %d bytes, and the stores on no node are %v", room, homeless)
 	}
 	v.Mount(t, r.Node).Unmount(t)
+	out, err := r.Node.Hawser("check", "--config", r.Node.ConfigFile)
+	if err != nil || !strings.Contains(out, "skipped") {
+		t.Errorf("hawser check gave %v:\n%s", err, out)
+	}
 }
 
 func TestAReserveIsKeptFromVolumesAndGrowth(t *testing.T) {

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/hawser-csi/hawser/internal/operator"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/params"
 	"github.com/hawser-csi/hawser/pkg/driver/config"
@@ -65,7 +66,7 @@ func (s *Store) open(kinds []backends.Backend, keys *params.Set) error {
 		return fmt.Errorf(`key "backend": %q is not one of %s`, asked, strings.Join(names, ", "))
 	}
 	s.Backend, s.secretDir = names[i], keys.String("secretDir", "")
-	s.Excluded = !includes(keys, s.env.Node)
+	s.Excluded = excludes(keys, s.env.Node)
 	if s.secretDir != "" && !filepath.IsAbs(s.secretDir) {
 		keys.Fail("secretDir", "%q is not an absolute path", s.secretDir)
 	}
@@ -90,16 +91,12 @@ func readTrimEvery(keys *params.Set) time.Duration {
 
 const nodesKey = "nodes"
 
-// includes reports whether a store is for this node. It is for all, unless it lists names or patterns.
-func includes(keys *params.Set, node string) bool {
-	included := !keys.Has(nodesKey)
-	for _, pattern := range keys.List(nodesKey) {
-		matches, err := filepath.Match(strings.ToLower(pattern), strings.ToLower(node))
-		if included = included || matches; err != nil {
-			keys.Fail(nodesKey, "%q is neither a node's name nor a pattern such as db-*", pattern)
-		}
+func excludes(keys *params.Set, node string) bool {
+	excluded, err := operator.Excludes(keys.List(nodesKey), node)
+	if err != nil {
+		keys.Fail(nodesKey, "%v", err)
 	}
-	return included
+	return excluded
 }
 
 // Close closes the adapters that ask for it.

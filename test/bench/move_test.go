@@ -62,7 +62,10 @@ func compareFinalPass(b *testing.B, write func(dir string, share int)) {
 		free, err := net.Listen("tcp", "127.0.0.1:0")
 		harness.Must(b, err)
 		harness.Must(b, free.Close())
-		shell(b, `"$1" mover "$2" --key "$4" --listen $5 & "$1" mover "$3" --key "$4" --from $5 --final=$6; wait $!`,
+		// A final pass removes its receipts, without which the next round would begin by comparing every file.
+		shell(b, `[ $6 = true ] || [ ! -e "$3.receipts" ] || cp "$3.receipts" "$3/.hawser-move"
+			"$1" mover "$2" --key "$4" --listen $5 & "$1" mover "$3" --key "$4" --from $5 --final=$6; wait $!
+			[ $6 = true ] || cp "$3/.hawser-move" "$3.receipts"`,
 			harness.Binary(b), from, ours, keyFile, free.Addr().String(), fmt.Sprint(final))
 	}
 	rsync := func(bool) { // as between two hosts

@@ -1,6 +1,7 @@
 package repository
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -34,7 +35,10 @@ func (t *Target) Store(ctx context.Context, request backup.Request, stream io.Re
 				u := newUploader(ctx, w)
 				defer u.failed(nil)
 				go u.checkpoint(t.checkpointEvery)
-				return t.store(u, request, from)
+				if err := t.store(u, request, from); err != nil {
+					return cmp.Or(context.Cause(u.ctx), err)
+				}
+				return nil
 			})
 	})
 }

@@ -50,8 +50,7 @@ func (d *Driver) createBackup(
 		Target: plan.backupTo, Store: s.Name, Repository: s.Digest(u.volumeID()), Name: s.Digest(req.GetName()),
 	}
 	u.cut.Handle = cutOf(s, u.ID)
-	// The second lock keeps two first backups from both making the repository.
-	if err := operation.Lock(ctx, u.String(), "the backups of "+u.volumeID()); err != nil {
+	if err := operation.Lock(ctx, u.String()); err != nil {
 		return nil, err
 	}
 	if taken, running, err := d.uploads.Await(ctx, u.String(), readyWait); running {
@@ -61,7 +60,12 @@ func (d *Driver) createBackup(
 		}
 		return described, final(err)
 	}
-	earlier, prepareErr := d.backups.Prepare(ctx, u.ID)
+	var earlier []backup.Backup
+	// The lock keeps two first backups from both making the repository.
+	prepareErr := operation.Lock(ctx, "the backups of "+u.volumeID())
+	if prepareErr == nil {
+		earlier, prepareErr = d.backups.Prepare(ctx, u.ID)
+	}
 	if i := slices.IndexFunc(earlier, func(b backup.Backup) bool { return b.ID == u.String() }); i >= 0 {
 		d.settleCuts(ctx, u, earlier)
 		return describeBackup(earlier[i]), nil

@@ -94,6 +94,9 @@ func exportLUNs(t *testing.T, _ round) func() []string {
 		onNode(t, "lab", fmt.Sprintf(`truncate --size 64M /tmp/lun%d
 			tgtadm --mode logicalunit --op new --tid 1 --lun %[1]d --backing-store /tmp/lun%[1]d`, lun))
 	}
+	// Unless it pings, tgt keeps the sessions of a node that lost power for hours.
+	onNode(t, "lab", `tgtadm --mode target --op update --tid 1 --name nop_interval --value 10
+		tgtadm --mode target --op update --tid 1 --name nop_count --value 60`)
 	onNode(t, "lab", "tgtadm --mode target --op bind --tid 1 --initiator-address ALL")
 	return nil
 }

@@ -53,14 +53,18 @@ func Start(t testing.TB) Server {
 	}
 	process, err := machine.Local.Start(machine.Command{Args: args, Env: []string{"TMPDIR=" + dir}}, dir+".log")
 	harness.Must(t, err)
-	t.Cleanup(func() { _, _ = process.Kill() })
+	t.Cleanup(func() {
+		_, _ = process.Kill()
+		if log, _ := os.ReadFile(dir + ".log"); t.Failed() {
+			t.Logf("end of the log of weed:\n%s", log[max(0, len(log)-3000):])
+		}
+	})
 
 	s.Client, err = minio.New(s.Address, &minio.Options{Creds: credentials.NewStaticV4(AccessKey, SecretKey, ""), MaxRetries: 1})
 	harness.Must(t, err)
 	harness.Eventually(t, func() error {
 		if status, _ := process.Status(); status != "" {
-			log, _ := os.ReadFile(dir + ".log")
-			t.Fatalf("weed ended with %s:\n%s", status, log)
+			t.Fatalf("weed ended with %s", status)
 		}
 		_ = s.MakeBucket(t.Context(), Bucket, minio.MakeBucketOptions{}) // the put shows whether it is there
 		_, err := s.PutObject(t.Context(), Bucket, "ready", strings.NewReader("yes"), 3, minio.PutObjectOptions{})

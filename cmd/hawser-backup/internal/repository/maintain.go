@@ -1,6 +1,7 @@
 package repository
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -97,8 +98,17 @@ func (t *Target) maintain(ctx context.Context, repository string) error {
 	return t.within(ctx, repository, readWrite, func(in repo.DirectRepository) error {
 		return repo.DirectWriteSession(ctx, in, repo.WriteSessionOptions{},
 			func(ctx context.Context, w repo.DirectRepositoryWriter) error {
-				const ownerIsSettled = true
-				return snapshotmaintenance.Run(ctx, w, maintenance.ModeAuto, ownerIsSettled, maintenance.SafetyFull)
+				// Every server is the same user to kopia, which runs nothing for a repository that has no owner.
+				if owned, err := maintenance.IsOwnedByThisUser(ctx, w); err != nil {
+					return err
+				} else if !owned {
+					params := maintenance.DefaultParams()
+					params.Owner = w.ClientOptions().UsernameAtHost()
+					if err := cmp.Or(maintenance.SetParams(ctx, w, &params), w.Flush(ctx)); err != nil {
+						return err
+					}
+				}
+				return snapshotmaintenance.Run(ctx, w, maintenance.ModeAuto, false, maintenance.SafetyFull)
 			})
 	})
 }

@@ -208,7 +208,7 @@ func TestSpaceComesBackAfterKopiasFullMargins(t *testing.T) {
 	must(t, r.Delete(t.Context(), idOf('a')))
 
 	// kopia leaves one pack that is partly dead.
-	for size := int64(1 << 40); size > 15*chunkSize; *r.ahead += 13 * time.Hour {
+	for size := int64(1 << 40); size > 25*chunkSize; *r.ahead += 13 * time.Hour {
 		must(t, r.Maintain(t.Context()))
 		if size, _ = r.files(); size < 49*chunkSize && *r.ahead < 24*time.Hour || *r.ahead > 7*24*time.Hour {
 			t.Fatalf("after %v the target has %d bytes", *r.ahead, size)

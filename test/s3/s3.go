@@ -45,13 +45,15 @@ func Start(t testing.TB) Server {
 	identities := fmt.Sprintf(`{"identities": [{"name": "test", "actions": ["Admin", "Read", "Write", "List"],
 		"credentials": [{"accessKey": %q, "secretKey": %q}]}]}`, AccessKey, SecretKey)
 	harness.Must(t, os.Mkdir(dir, 0o700))
-	harness.Must(t, os.WriteFile(dir+".json", []byte(identities), 0o600))
+	harness.Must(t, os.WriteFile(dir+"/identities.json", []byte(identities), 0o600))
 	args := []string{
-		filepath.Join(Tools(t), "weed"), "-logtostderr", "server", "-dir", dir, "-ip", ip, "-ip.bind", ip,
+		// weed names its sockets in /tmp after its ports alone, so each gets a /tmp of its own.
+		"unshare", "--mount", "sh", "-ec", `cd "$1"; mount --bind "$0" /tmp; shift; exec ./weed "$@"`, dir, Tools(t),
+		"-logtostderr", "server", "-dir", "/tmp", "-ip", ip, "-ip.bind", ip,
 		"-master.telemetry=false", "-master.volumeSizeLimitMB", "2000", "-volume.max", "40",
-		"-s3", "-s3.config", dir + ".json", "-volume.port", "8340", "-s3.port.iceberg", "0",
+		"-s3", "-s3.config", "/tmp/identities.json", "-volume.port", "8340", "-s3.port.iceberg", "0",
 	}
-	process, err := machine.Local.Start(machine.Command{Args: args, Env: []string{"TMPDIR=" + dir}}, dir+".log")
+	process, err := machine.Local.Start(machine.Command{Args: args, Env: []string{"TMPDIR=/tmp"}}, dir+".log")
 	harness.Must(t, err)
 	t.Cleanup(func() {
 		_, _ = process.Kill()

@@ -108,7 +108,8 @@ func TestImageMakesFilesystemsThatTheOldestKernelMounts(t *testing.T) {
 		magic     string
 		knownBits map[int]uint32 // by the offset of a word of the superblock
 	}{
-		{"hawser-local", binary.LittleEndian, 0x438, "\x53\xef", map[int]uint32{0x45c: 0xfff, 0x460: 0x3e7d6, 0x464: 0xa77f}},
+		{"hawser-local", binary.LittleEndian, 0x438, "\x53\xef",
+			map[int]uint32{0x45c: 0xfff, 0x460: 0x3e7d6, 0x464: 0xa77f}},
 		{"hawser-xfs", binary.BigEndian, 0, "XFSB", map[int]uint32{208: 0, 212: 0xf, 216: 0x1f, 220: 0}},
 	} {
 		ns.claim(claim{name: fs.class, class: fs.class, size: "320Mi"})

@@ -18,7 +18,8 @@ import (
 const (
 	// LocalDriver has a snapshotter on each node, which sees only the contents whose ManagedBy label names that node.
 	LocalDriver = "local.csi.hawser.io"
-	ManagedBy   = "snapshot.storage.kubernetes.io/managed-by"
+	// ManagedBy is that label.
+	ManagedBy = "snapshot.storage.kubernetes.io/managed-by"
 
 	// beingCreated keeps a snapshotter from deleting a content until its CreateSnapshot has had a final answer.
 	beingCreated = "snapshot.storage.kubernetes.io/volumesnapshot-being-created"

@@ -11,11 +11,11 @@ import (
 // A tree's are an Enter and a Leave for each entry, around what is in it. Zeros may be left out of either.
 type Receiver = tree.Receiver
 
-// Entry is a file of any kind, without its data. Xattr is one of its extended attributes.
-type (
-	Entry = tree.Entry
-	Xattr = tree.Xattr
-)
+// Entry is a file of any kind, without its data.
+type Entry = tree.Entry
+
+// Xattr is an extended attribute of an Entry.
+type Xattr = tree.Xattr
 
 // Shape is what must be known of contents before they are copied.
 type Shape struct {

@@ -80,7 +80,7 @@ func (m Mapping) Unlock(ctx context.Context, device string, e Encryption) (strin
 	if marked, err := d.formatMark().present(); err != nil || !marked || e.ReadOnly {
 		return plain, err
 	}
-	return plain, blankPlaintext(ctx, plain, d)
+	return plain, blankPlaintext(plain, d)
 }
 
 // keysFor encrypts the device if it is vacant, and returns the passphrases that may open it.
@@ -176,7 +176,7 @@ func hasNoKey(ctx context.Context, d *disk) (bool, error) {
 
 // blankPlaintext zeroes the ends of a new mapping, which reads as noise. The two devices end together,
 // so the last write replaces the mark beneath, and that completes the format.
-func blankPlaintext(ctx context.Context, plain string, raw *disk) error {
+func blankPlaintext(plain string, raw *disk) error {
 	d, err := openDisk(plain)
 	if err != nil {
 		return err

@@ -1,6 +1,6 @@
 package lab
 
-// QuickCryptsetup, a script for AtBoot, cheapens the key derivation, which takes an emulator many seconds.
+// QuickCryptsetup is a script for AtBoot. It cheapens the key derivation, which takes an emulator many seconds.
 const QuickCryptsetup = `cat >/usr/local/bin/cryptsetup <<'END'
 #!/bin/sh
 [ "$1" != luksFormat ] || set -- "$@" --pbkdf-memory 32 --luks2-keyslots-size 1M

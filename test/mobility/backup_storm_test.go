@@ -62,7 +62,7 @@ func TestStormOfBackups(t *testing.T) {
 	harness.Must(t, unix.Mount("nas", nas, "tmpfs", 0, "size=1G"))
 	t.Cleanup(func() { harness.Must(t, machine.Local.Unmount(nas)) })
 	link := wireTo(t, s3.Start(t).Address)
-	mountXFS(t, "n")
+	mountXFS(t)
 	n := startNode(t, "n", fmt.Sprintf("backups: {s3: %s, nas: {path: %s, secretDir: %s}}",
 		s3Target(t, link.Addr().String(), s3.Bucket, s3Secret()), nas, harness.SecretDir(t, s3Secret())))
 

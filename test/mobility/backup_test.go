@@ -213,17 +213,17 @@ func TestBackupInProgressIsOneInstantAndCanBeCancelled(t *testing.T) {
 	}
 }
 
-// mountXFS puts the node's stores on a filesystem with reflinks. It comes before startNode.
-func mountXFS(t testing.TB, name string) {
+// mountXFS puts the stores of the node n on a filesystem with reflinks. It comes before startNode.
+func mountXFS(t testing.TB) {
 	t.Helper()
-	dir := filepath.Join(harness.Dir(t), "disks-"+name)
+	dir := filepath.Join(harness.Dir(t), "disks-n")
 	shell(t, `mkdir "$1"; truncate -s 30G "$1.img"; mkfs.xfs -q "$1.img"; mount -o loop "$1.img" "$1"`, dir)
 	t.Cleanup(func() { harness.Must(t, machine.Local.Unmount(dir)) })
 }
 
 func TestOnlyChangedBlocksAreRead(t *testing.T) {
 	config, _ := directoryTarget(t)
-	mountXFS(t, "n")
+	mountXFS(t)
 	metrics := harness.FreeAddress()
 	n := startNode(t, "n", config, "--http-endpoint", metrics)
 	image, _ := n.large(t, 80)

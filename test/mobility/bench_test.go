@@ -101,7 +101,7 @@ func BenchmarkBackup(b *testing.B) {
 			target := s3Target(b, server.Address, s3.Bucket, s3Secret())
 			config += fmt.Sprintf("  t%d: %s\n", i, strings.Replace(target, "prod", fmt.Sprint("t", i), 1))
 		}
-		mountXFS(b, "n")
+		mountXFS(b)
 		return startNode(b, "n", config, "--v", "0")
 	}
 	eachSample(b, start, func(b *testing.B, n node, s sample) {
@@ -182,7 +182,7 @@ func peakOfChild(b *testing.B, work func()) (peak float64) {
 }
 
 func BenchmarkBackupMemory(b *testing.B) {
-	mountXFS(b, "n")
+	mountXFS(b)
 	n := startNode(b, "n", "backups: {s3: "+s3Target(b, s3.Start(b).Address, s3.Bucket, s3Secret())+"}")
 	pod := n.Volume(b, harness.Claim{Block: true, Size: 10 * harness.GiB}).Mount(b, n.Node)
 	shell(b, halfText, pod.Path, "10240")

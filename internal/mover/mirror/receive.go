@@ -122,7 +122,8 @@ func (r *Receiver) pass(ctx context.Context) error {
 
 // admit refuses a source that will not fit, before anything is written.
 func (r *Receiver) admit(ctx context.Context, source entry) error {
-	need, room := source.Size, int64(0)
+	need := source.Size
+	var room int64
 	var err error
 	switch {
 	case r.device != (source.kind() == unix.S_IFBLK):

@@ -22,7 +22,6 @@ func checkCommand() *cobra.Command {
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			options := driver.Options{
 				Backends: all.Backends(), Name: driver.DefaultName, Version: version.String(), Mode: driver.ModeAll,
-
 				NodeName: cmp.Or(os.Getenv("NODE_NAME"), hostname()), // which the chart sets
 			}
 			if configFile != "" {

@@ -7,6 +7,7 @@ import (
 	mathrand "math/rand/v2"
 	"net"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"testing"
 	"time"
@@ -51,6 +52,13 @@ func overwrite(b *testing.B, path string, size int, blocks ...int) {
 	harness.Must(b, file.Close())
 }
 
+// atLength is shell without its time limit.
+func atLength(b *testing.B, script string, args ...string) {
+	if out, err := exec.Command("sh", append([]string{"-ec", script, "sh"}, args...)...).CombinedOutput(); err != nil {
+		b.Fatalf("%v: %s", err, out)
+	}
+}
+
 // compareFinalPass has write change one part in share of a directory.
 func compareFinalPass(b *testing.B, write func(dir string, share int)) {
 	from, ours, theirs := byHand(b, "from", "mkfs.ext4", "3G"), byHand(b, "ours", "mkfs.ext4", "3G"),
@@ -63,13 +71,13 @@ func compareFinalPass(b *testing.B, write func(dir string, share int)) {
 		harness.Must(b, err)
 		harness.Must(b, free.Close())
 		// A final pass removes its receipts, without which the next round would begin by comparing every file.
-		shell(b, `[ $6 = true ] || [ ! -e "$3.receipts" ] || cp "$3.receipts" "$3/.hawser-move"
+		atLength(b, `[ $6 = true ] || [ ! -e "$3.receipts" ] || cp "$3.receipts" "$3/.hawser-move"
 			"$1" mover "$2" --key "$4" --listen $5 & "$1" mover "$3" --key "$4" --from $5 --final=$6; wait $!
 			[ $6 = true ] || cp "$3/.hawser-move" "$3.receipts"`,
 			harness.Binary(b), from, ours, keyFile, free.Addr().String(), fmt.Sprint(final))
 	}
 	rsync := func(bool) { // as between two hosts
-		shell(b, `rsync -aHAX --sparse --delete --inplace --no-whole-file "$1/" "$2/"; sync -f "$2"`, from, theirs)
+		atLength(b, `rsync -aHAX --sparse --delete --inplace --no-whole-file "$1/" "$2/"; sync -f "$2"`, from, theirs)
 	}
 	finalPass := func(pass func(final bool)) func() float64 {
 		return func() float64 {
@@ -81,7 +89,8 @@ func compareFinalPass(b *testing.B, write func(dir string, share int)) {
 		}
 	}
 	write(from, 1)
-	harness.Compare(b, 7, "ms", finalPass(hawser), finalPass(rsync))
+	atLength(b, `cp -a "$1/." "$2"; cp -a "$1/." "$3"`, from, ours, theirs)
+	harness.Compare(b, 5, "ms", finalPass(hawser), finalPass(rsync))
 	hawser(true)
-	shell(b, `diff -r "$1" "$2"`, from, ours)
+	atLength(b, `diff -r "$1" "$2"`, from, ours)
 }

@@ -48,7 +48,9 @@ func filterFlags(cmd *cobra.Command) *backups.Filter {
 }
 
 func backupListCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "list", Short: "Show what the targets hold, whichever cluster made it", Args: cobra.NoArgs}
+	cmd := &cobra.Command{
+		Use: "list", Short: "Show what the targets hold, whichever cluster made it", Args: cobra.NoArgs,
+	}
 	filter, output := filterFlags(cmd), outputFlag(cmd)
 	runWithClient(cmd, connectionFlags(cmd, false), func(client backups.Client, _ []string) error {
 		list, err := client.List(cmd.Context(), *filter)

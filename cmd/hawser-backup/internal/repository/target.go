@@ -87,7 +87,8 @@ func (t *Target) explain(err error) error {
 		return fault.Precondition.Errorf("%s has no bucket %q; create it", t.Host, t.Bucket)
 	case errors.Is(err, blob.ErrInvalidCredentials), refusal.StatusCode == http.StatusForbidden:
 		return fault.Denied.Errorf("%s refused the keys; check %s and %s: %w", t.Where(), accessKey, secretKey, err)
-	case errors.Is(err, syscall.ENOSPC), errors.Is(err, syscall.EDQUOT), refusal.StatusCode == http.StatusInsufficientStorage:
+	case errors.Is(err, syscall.ENOSPC), errors.Is(err, syscall.EDQUOT),
+		refusal.StatusCode == http.StatusInsufficientStorage:
 		return fault.NoSpace.Errorf("%s is full; make room there: %w", t.Where(), err)
 	}
 	return fault.Unavailable.Errorf("%s: %w", t.Where(), err)

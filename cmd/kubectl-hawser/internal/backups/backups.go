@@ -92,7 +92,8 @@ func server(installed release.Release, driver, target string) (release.Server, e
 	slices.Sort(targets)
 	switch {
 	case len(targets) == 0:
-		return release.Server{}, fmt.Errorf("%s has no backup target; set backups in the chart", cmp.Or(driver, "Hawser"))
+		return release.Server{}, fmt.Errorf("%s has no backup target; set backups in the chart",
+			cmp.Or(driver, "Hawser"))
 	case target != "" && !slices.Contains(targets, target):
 		return release.Server{}, fmt.Errorf("there is no target %.64q; the chart's backups has %s",
 			target, strings.Join(slices.Compact(targets), ", "))

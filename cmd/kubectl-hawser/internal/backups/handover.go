@@ -49,7 +49,8 @@ func (c Client) HandOver(ctx context.Context, from, to string) error {
 	for _, content := range contents {
 		name := content.Spec.Snapshot.Namespace + "/" + content.Spec.Snapshot.Name
 		if !content.Portable(classes) {
-			fmt.Fprintln(c.Out, name, "stays, since only its node can finish it; to give it up, delete it and run this again")
+			fmt.Fprintln(c.Out, name,
+				"stays, since only its node can finish it; to give it up, delete it and run this again")
 			continue
 		}
 		heir, err := nodes.Heir(content.Name)

@@ -35,7 +35,8 @@ func (c Client) Import(ctx context.Context, filter Filter, className, namespace 
 	if err != nil {
 		return fmt.Errorf("--for-class: %w", err)
 	} else if !release.IsDriver(class.Provisioner) {
-		return fmt.Errorf("the class %s is of %s; only Hawser's classes can restore backups", className, class.Provisioner)
+		return fmt.Errorf("the class %s is of %s; only Hawser's classes can restore backups",
+			className, class.Provisioner)
 	}
 	installed, err := release.Find(ctx, c.API)
 	if err != nil {
@@ -102,7 +103,9 @@ func (i importer) add(ctx context.Context, b backup.Backup, ref corev1.ObjectRef
 	if err != nil {
 		return err
 	}
-	snapshot := snapshots.NewSnapshot(metav1.ObjectMeta{Name: ref.Name, Labels: map[string]string{importedLabel: "true"}})
+	snapshot := snapshots.NewSnapshot(metav1.ObjectMeta{
+		Name: ref.Name, Labels: map[string]string{importedLabel: "true"},
+	})
 	snapshot.Spec.Source.Content = content.Name
 	if _, err = snapshots.In(i.API, ref.Namespace).Create(ctx, snapshot); err != nil {
 		return errors.Join(err, snapshots.Contents(i.API).Remove(ctx, content.ObjectMeta))

@@ -185,8 +185,11 @@ program_image() {
 
 # save_image SET NAME: add an image to a set, which is a directory of archives.
 save_image() {
+  local archive
+  archive=$WORK/images/$1/$(basename "${2%:*}").tar
   mkdir -p "$WORK/images/$1"
-  buildah push -q "$2" "docker-archive:$WORK/images/$1/$(basename "${2%:*}").tar:$2"
+  rm -f "$archive" # buildah replaces none
+  buildah push -q "$2" "docker-archive:$archive:$2"
 }
 
 # load_images SET: import a set of images into both native nodes.

@@ -72,8 +72,8 @@ func TestSecondClusterKeepsItsScheduleAndLosesANode(t *testing.T) {
 	ns.await("volumesnapshot/"+first, ".status.readyToUse", "true")
 
 	t.Log("The plugin hands a backup over, and the node that takes it prunes it.")
-	said := kubectl(t, "hawser", "backup", "hand-over", "--from=node2")
-	expect(t, "the plugin", said, ns.name+"/"+first+" handed to node1")
+	// The next one may have been started by now, and has a line too.
+	check(t, prints(first+" handed to node1", "hawser", "backup", "hand-over", "--from=node2")())
 	awaitStored(ns, 2, "")
 	eventually(t, prints(`^$`, "get", "volumesnapshot", first, "--namespace", ns.name, "--ignore-not-found", "-oname"))
 	if slices.Contains(stored(ns), first) {

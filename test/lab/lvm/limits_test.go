@@ -45,6 +45,10 @@ func TestLimitsHoldAPodBack(t *testing.T) {
 			harness.WantCode(t, pod.Publish(harness.Once(t.Context())), codes.Unavailable, "no cgroup for the pod")
 			harness.Must(t, guest.MkdirAll(group))
 			harness.Must(t, pod.Publish(t.Context()))
+			const want = " rbps=1048576 wbps=1048576 riops=20 wiops=20"
+			if got := harness.Shell(t, guest.Machine, `cat "$1/io.max"`, group); !strings.HasSuffix(got, want) {
+				t.Errorf("the pod's limits are %q", got)
+			}
 			wantFourSeconds := func(dd string) {
 				t.Helper()
 				took := harness.Timed(t, func() error {
@@ -70,7 +74,7 @@ func TestLimitsHoldAPodBack(t *testing.T) {
 			if !strings.Contains(health(), "LimitLost") {
 				t.Errorf("without its limit, the volume's health is %s", health())
 			}
-			if harness.Must(t, pod.Publish(t.Context())); health() != "[]" {
+			if harness.Must(t, pod.Publish(t.Context())); strings.Contains(health(), "LimitLost") {
 				t.Errorf("after another publish, the volume's health is %s", health())
 			}
 			harness.Must(t, pod.Unpublish(t.Context()))

@@ -25,7 +25,7 @@ type optionRule struct {
 // safeMapOptions only tune a mapping. Left out are those that would weaken a fence (share, exclusive), name another
 // user or image, turn checks off (nocrc), or make a slow cluster an I/O error (osd_request_timeout).
 var safeMapOptions = map[string]optionRule{
-	"notrim": {}, "rxbounce": {}, "lock_on_read": {}, "notcp_nodelay": {}, "cephx_require_signatures": {},
+	"notrim": {}, "rxbounce": {}, "notcp_nodelay": {},
 	"queue_depth":       between(1, 10240),
 	"lock_timeout":      between(0, 86400),
 	"osdkeepalive":      between(1, 86400),

@@ -15,7 +15,8 @@ import (
 
 func TestUnsafeMapOptionsAreNamed(t *testing.T) {
 	for option, want := range map[string]string{
-		"share": "not one of", "exclusive": "not one of", "osd_request_timeout=1": "not one of", "name=a": "not one of",
+		"lock_on_read": "not one of", // it would keep an image without exclusive-lock from being mapped
+		"share":        "not one of", "exclusive": "not one of", "osd_request_timeout=1": "not one of", "name=a": "not one of",
 		"notrim=1": "no value", "queue_depth": "a number", "queue_depth=010": "a number", "queue_depth=1 a": "a number",
 		"alloc_size=1000": "one of", "crush_location=a": "pairs", "ms_mode=secure": "port 3300",
 		strings.Repeat("notrim,", 200): "limit",

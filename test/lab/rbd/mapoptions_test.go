@@ -17,7 +17,7 @@ func TestMapOptionsReachTheKernel(t *testing.T) {
 	d := harness.Start(t, setup)
 	for options, want := range map[string]string{
 		"": "16 65536",
-		"queue_depth=32,alloc_size=4096,notrim,rxbounce,lock_on_read,notcp_nodelay,cephx_require_signatures," +
+		"queue_depth=32,alloc_size=4096,notrim,rxbounce,notcp_nodelay," +
 			"lock_timeout=5,osdkeepalive=9,osd_idle_ttl=90,read_from_replica=localize,compression_hint=none," +
 			"crush_location=zone:a|region:b": "32 4096",
 	} {

@@ -56,6 +56,7 @@ func Convert(t *testing.T, text string, secrets Secrets) Volume {
 func (v Volume) Config(t *testing.T, filledIn map[string]any) string {
 	t.Helper()
 	for _, store := range v.stores {
+		delete(store, "storageClass") // which is the chart's
 		maps.Copy(store, filledIn)
 	}
 	text, err := json.Marshal(map[string]any{"stores": v.stores})

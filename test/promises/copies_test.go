@@ -15,6 +15,11 @@ import (
 	"github.com/hawser-csi/hawser/test/harness/machine"
 )
 
+// holdFrozenCopies stops each copy at its first write. It hides tracefs, so that the whole copy is under the freeze.
+func (r rig) holdFrozenCopies() (resume func() string) {
+	return r.trace("-e", "trace=pwrite64,fsopen", "-e", "inject=pwrite64:delay_enter=300s", "-e", "inject=fsopen:error=ENODEV")
+}
+
 func TestPodsStartAndStopWhileTheirVolumeIsCopied(t *testing.T) {
 	for _, layout := range []string{"image", "directory"} {
 		t.Run(layout, func(t *testing.T) {
@@ -28,7 +33,7 @@ func TestPodsStartAndStopWhileTheirVolumeIsCopied(t *testing.T) {
 			pod := v.Mount(t, r.Node)
 			pod.Write(t, "copied")
 
-			resume := r.trace("-e", "trace=pwrite64", "-e", "inject=pwrite64:delay_enter=300s")
+			resume := r.holdFrozenCopies()
 			var copies errgroup.Group
 			var snapshot string
 			var clone *harness.Volume

@@ -92,17 +92,15 @@ func TestSIGTERMLetsWorkFinish(t *testing.T) {
 }
 
 func TestRestartThawsASnapshotThatWasCutShort(t *testing.T) {
-	r := start(t)
+	r, _ := startOnPool(t, "ext4", "1G", "")
 	v := r.Volume(t, harness.Claim{})
 	target := v.Mount(t, r.Node)
 
-	// Holding up the server's first look into the image stops it in the middle of the copy.
-	image := r.shell(`losetup -n -O BACK-FILE "$(findmnt -n -o SOURCE "$1")"`, target.Path)
-	stop := r.trace("-P", image, "-e", "trace=ioctl,lseek", "-e", "inject=ioctl,lseek:delay_enter=1000s")
+	stop := r.holdFrozenCopies()
 	ended := make(chan error)
 	go func() { _, err := v.Snapshot(r.once, "cut-short"); ended <- err }()
 	harness.Eventually(t, func() error {
-		_, err := machine.Local.Shell(`grep -q -e ioctl -e lseek "$1"`, r.path("trace"))
+		_, err := machine.Local.Shell(`grep -q pwrite64 "$1"`, r.path("trace"))
 		return err
 	})
 	harness.Must(t, r.Node.Process().Signal(syscall.SIGKILL))

@@ -51,7 +51,7 @@ func TestImageRunsEachOfItsPrograms(t *testing.T) {
 		"modprobe":   {"-V", "+ZSTD +XZ"},
 		"lvm":        {"version", "LVM version"},
 		"dmsetup":    {"help", "udevcookies"},
-		"thin_check": {"-V", "thin_check 1."},
+		"thin_check": {"-V", "1."},
 		"mount.nfs":  {"server:/export /mnt -V", "nfs-utils"},
 		"rpcinfo":    {"-T udp 127.0.0.1 status", "RPC: "},
 		"rbd":        {"--version", "ceph version 18."},

@@ -150,9 +150,9 @@ rbd:
     iopsLimit: ""
     keyService: ""
     keyring: ""
-    mapOptions: alloc_size, cephx_require_signatures, compression_hint, crush_location,
-      lock_on_read, lock_timeout, ms_mode, notcp_nodelay, notrim, osd_idle_ttl, osdkeepalive,
-      queue_depth, read_from_replica, rxbounce
+    mapOptions: alloc_size, compression_hint, crush_location, lock_timeout, ms_mode,
+      notcp_nodelay, notrim, osd_idle_ttl, osdkeepalive, queue_depth, read_from_replica,
+      rxbounce
     mkfsOptions: ""
     monitors: ""
     pool: ""

@@ -2,6 +2,7 @@ package repository
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"os"
@@ -13,6 +14,7 @@ import (
 	"github.com/kopia/kopia/repo/blob"
 	"github.com/kopia/kopia/repo/blob/readonly"
 	"github.com/kopia/kopia/repo/format"
+	"golang.org/x/crypto/scrypt"
 
 	"github.com/hawser-csi/hawser/internal/backup"
 	"github.com/hawser-csi/hawser/internal/base/fault"
@@ -171,8 +173,17 @@ func (t *Target) initialize(ctx context.Context, repository string) error {
 	if err != nil {
 		return err
 	}
+	// A server may finish the write of a killed try after the next try's. So every try must have the same keys,
+	// and they come from the passphrase, at the cost that kopia sets for a guess at it.
+	const keySize = 32
+	keys, err := scrypt.Key([]byte(t.secrets[passphraseKey]), []byte(dirOf(repository)), 1<<16, 8, 1, 2*keySize)
+	if err != nil {
+		return err
+	}
+	salt := sha256.Sum256([]byte(repository))
 	return repo.Initialize(ctx, storage, &repo.NewRepositoryOptions{
-		BlockFormat:  format.ContentFormat{Hash: "BLAKE3-256-128"},
+		UniqueID:     salt[:],
+		BlockFormat:  format.ContentFormat{Hash: "BLAKE3-256-128", MasterKey: keys[:keySize], HMACSecret: keys[keySize:]},
 		ObjectFormat: format.ObjectFormat{Splitter: "FIXED-1M"},
 	}, t.secrets[passphraseKey])
 }

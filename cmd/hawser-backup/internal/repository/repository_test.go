@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/kopia/kopia/repo"
+	"github.com/kopia/kopia/repo/format"
 	"github.com/kopia/kopia/snapshot"
 	"github.com/kopia/kopia/snapshot/policy"
 	"golang.org/x/sys/unix"
@@ -133,6 +134,19 @@ func TestChangesAtAnyOffsetOfASparseImageComeBack(t *testing.T) {
 		must(t, r.store(idOf(letter), base, transfer.Header{Size: size}, changes.send))
 		r.want(idOf(letter), model)
 		base = idOf(letter).Name
+	}
+}
+
+func TestLateWritesOfAKilledFirstTryDoNoHarm(t *testing.T) {
+	r, data := start(t), image{0: string(noise(1, tree.BlockSize))}
+	must(t, r.store(idOf('a'), "", transfer.Header{Size: chunkSize}, data.send))
+	killed := *r.Target
+	killed.Path = t.TempDir()
+	must(t, killed.initialize(t.Context(), volume))
+	for _, name := range []string{format.KopiaRepositoryBlobID, format.KopiaBlobCfgBlobID} {
+		file := filepath.Join(dirOf(volume), name+blobSuffix)
+		must(t, os.Rename(filepath.Join(killed.Path, file), filepath.Join(r.Path, file)))
+		r.want(idOf('a'), data)
 	}
 }
 

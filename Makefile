@@ -6,7 +6,7 @@ BIN := bin
 HOST_PACKAGES := util-linux mount e2fsprogs xfsprogs
 
 .PHONY: build run test lint bench bench-lab lab test-lab test-lab-brief manifests cluster-setup cluster-up cluster-test cluster-down test-cluster test-e2e
-.PHONY: pods-up pods-test test-pods test-two-clusters bench-cluster test-arm64 bench-copies test-backups test-cluster-brief
+.PHONY: pods-up pods-test test-pods test-two-clusters bench-cluster test-arm64 bench-copies test-backups test-chart
 
 # gRPC's tracing page is never served, and its templates keep the linker from dropping 3 MB of unused methods.
 build:
@@ -81,9 +81,8 @@ bench-cluster: cluster-setup
 cluster-down:
 	$(CLUSTER)/down.sh
 
-# These take minutes each.
-test-cluster-brief:
-	$(MAKE) --no-print-directory test-cluster TESTFLAGS='-skip=Moves\|AMoveThat\|ADatabaseComesBack\|MistakesAreTold'
+test-chart:
+	$(CLUSTER)/chart.sh
 
 test-cluster: cluster-setup
 	$(CLUSTER)/with-cluster.sh $(MAKE) --no-print-directory cluster-test

@@ -44,7 +44,7 @@ func open(t *testing.T, store config.Store) (backends.Store, error) {
 	return nil, nil
 }
 
-func TestSchemaHasEachAdaptersKeys(t *testing.T) {
+func TestChartSchemaHasEachAdaptersKeys(t *testing.T) {
 	var schema struct {
 		Definitions map[string]struct{ Properties map[string]struct{} }
 	}

@@ -9,7 +9,7 @@ import (
 
 const withTarget = "snapshots: {enabled: true}\nbackups: {far: {path: /mnt/far, secretName: far-keys}}\n"
 
-func TestOnlyServersThatCopyGetPeersAndTargets(t *testing.T) {
+func TestChartGivesPeersAndTargetsOnlyToServersThatCopy(t *testing.T) {
 	objects := render(t, withTarget+"peers: {secretName: peer-keys}\nstores: {nas: {backend: nfs, server: a, path: /e}}")
 	node, controller := find(objects, "DaemonSet", "hawser-node"), find(objects, "StatefulSet", "hawser-controller")
 	for _, c := range []struct {
@@ -35,7 +35,7 @@ func TestOnlyServersThatCopyGetPeersAndTargets(t *testing.T) {
 	}
 }
 
-func TestPeersAndBackupsCostNothingUntilTheyAreSet(t *testing.T) {
+func TestChartAddsNothingForPeersAndBackupsUntilTheyAreSet(t *testing.T) {
 	without, err := template("snapshots: {enabled: true}")
 	check(t, err)
 	off, err := template("snapshots: {enabled: true}\npeers: {enabled: false, secretName: a}\nbackups: {far: null}")

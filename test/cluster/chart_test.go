@@ -85,7 +85,7 @@ func (o object) containers() string {
 	return strings.Join(names, " ")
 }
 
-func TestManifestsAreTheRenderedChart(t *testing.T) {
+func TestChartRendersTheManifests(t *testing.T) {
 	if run(t, "", "scripts/manifests.sh") != strings.TrimSpace(readFile(t, manifests+"/hawser.yaml")) {
 		t.Error("deploy/kubernetes/hawser.yaml differs from the chart; run make manifests")
 	}
@@ -120,7 +120,7 @@ func TestChartRunsOnlyWhatItsStoresNeed(t *testing.T) {
 	}
 }
 
-func TestOnlyTheNetworkControllerMayReadSecrets(t *testing.T) {
+func TestChartLetsOnlyTheNetworkControllerReadSecrets(t *testing.T) {
 	const ceph = "stores: {ceph: {backend: rbd, monitors: [192.0.2.1], secretName: c}}\n"
 	for values, want := range map[string]string{
 		"":   "",
@@ -140,7 +140,7 @@ func TestOnlyTheNetworkControllerMayReadSecrets(t *testing.T) {
 	}
 }
 
-func TestOnlyNodesGetAKeyServicesSecret(t *testing.T) {
+func TestChartGivesOnlyNodesAKeyServicesSecret(t *testing.T) {
 	objects := render(t, readFile(t, "testdata/every-backend.yaml"))
 	var holders []string
 	for _, o := range objects {
@@ -203,7 +203,7 @@ func TestChartRefusesWhatWouldFailOnlyAtAClaim(t *testing.T) {
   storageClass: {parameters: {imageFeatures: "layering, exclusive-lock", mapOptions: queue_depth=64}}}}`)
 }
 
-func TestChartWithEverythingOnSuitsTheAPIServer(t *testing.T) {
+func TestEverythingInTheChartSuitsTheAPIServer(t *testing.T) {
 	hawser(t)
 	objects := render(t, readFile(t, "testdata/every-backend.yaml"))
 	expect(t, "a large number", find(objects, "StorageClass", "hawser-flex").Parameters["iopsLimit"], "1000000")

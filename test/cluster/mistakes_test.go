@@ -99,16 +99,29 @@ func dropStore(ns namespace, without, with []string) {
 		t.Fatalf("dropping a store gave %v", err)
 	}
 	check(t, install(append(without, "--set=checks.dropStores={nvme}")...))
-	out, err := try("", "kubectl", "hawser", "status", "--output=json")
-	var report struct {
-		Problems []struct{ About, Reason, Cure string }
+	expectDropped := func() {
+		t.Helper()
+		out, err := try("", "kubectl", "hawser", "status", "--output=json")
+		var report struct {
+			Problems []struct{ About, Reason, Cure string }
+		}
+		check(t, json.Unmarshal([]byte(out), &report))
+		if err == nil ||
+			!strings.Contains(fmt.Sprint(report), "{claim "+ns.name+"/data StoreNotConfigured put the store back") {
+			t.Fatalf("status gave %v and %s", err, out)
+		}
 	}
-	check(t, json.Unmarshal([]byte(out), &report))
-	if err == nil ||
-		!strings.Contains(fmt.Sprint(report), "{claim "+ns.name+"/data StoreNotConfigured put the store back") {
-		t.Fatalf("status gave %v and %s", err, out)
-	}
+	expectDropped()
 	check(t, install(with...))
+
+	run(t, "", "helm", "rollback", "hawser", "--namespace=kube-system")
+	check(t, awaitDriver())
+	expectDropped()
+	check(t, install(with...))
+	ns.sh("db", "echo kept >/data/file")
+	ns.remove("pod/db")
+	ns.start(pod{name: "db", claim: "data"})
+	expect(t, "the file after a rollback and an upgrade", ns.sh("db", "cat /data/file"), "kept")
 	volume := ns.volume("data")
 	ns.remove("pod/db", "pvc/data")
 	ns.kubectl("wait", "--for=delete", volume, timeoutFlag)

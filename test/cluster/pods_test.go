@@ -19,9 +19,18 @@ var (
 	resume = flag.Bool("resume", false, "leave out the backends that passed when they were last tested")
 )
 
+// trials are chosen and resumed as backends are, but have steps of their own.
+var trials = []struct {
+	name string
+	run  func(*testing.T)
+}{{"failover", failover}, {"limits", limits}}
+
 func TestPods(t *testing.T) {
-	names, lostNodes := strings.Fields(*chosen), backend{name: "failover"}
-	known := []string{lostNodes.name}
+	names := strings.Fields(*chosen)
+	var known []string
+	for _, trial := range trials {
+		known = append(known, trial.name)
+	}
 	for _, r := range rounds {
 		for _, b := range r.backends {
 			known = append(known, b.name)
@@ -37,15 +46,20 @@ func TestPods(t *testing.T) {
 	for i, r := range due {
 		due[i].backends = slices.DeleteFunc(slices.Clone(r.backends), leftOut)
 	}
-	failoverDue := !leftOut(lostNodes)
+	trialDue := map[string]bool{}
+	for _, trial := range trials {
+		trialDue[trial.name] = !leftOut(backend{name: trial.name})
+	}
 
 	for _, r := range due {
 		if len(r.backends) > 0 {
 			t.Run(r.name, r.run)
 		}
 	}
-	if failoverDue && t.Run(lostNodes.name, failover) {
-		check(t, os.WriteFile(lostNodes.mark(), nil, 0o644))
+	for _, trial := range trials {
+		if trialDue[trial.name] && t.Run(trial.name, trial.run) {
+			check(t, os.WriteFile(backend{name: trial.name}.mark(), nil, 0o644))
+		}
 	}
 }
 

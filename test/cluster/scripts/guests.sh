@@ -33,6 +33,8 @@ patient_sidecars() {
     buildah config --entrypoint '["/program", "--leader-election-lease-duration=6m",
       "--leader-election-renew-deadline=5m", "--leader-election-retry-period=30s"]' "$container" 2>/dev/null
     buildah commit -q --rm "$container" "docker-archive:$STATE/sidecar.tar:$name" >/dev/null
+    # Were the old image only replaced, its layer could be collected while the new one is unpacked on it.
+    on control ctr -n k8s.io images remove --sync "$name" >/dev/null
     on control ctr -n k8s.io images import "$STATE/sidecar.tar" >/dev/null
     rm "$STATE/sidecar.tar"
   done

@@ -95,9 +95,10 @@ func backupsOutliveTheirVolumeAndEachOther(t *testing.T, r rig) {
 type keys map[string]any
 
 type configFile struct {
-	Cluster string          `json:"cluster,omitempty"`
-	Stores  map[string]keys `json:"stores"`
-	Backups map[string]keys `json:"backups,omitempty"`
+	Cluster     string          `json:"cluster,omitempty"`
+	Stores      map[string]keys `json:"stores"`
+	Backups     map[string]keys `json:"backups,omitempty"`
+	KeyServices map[string]keys `json:"keyServices,omitempty"`
 }
 
 func parseConfig(t *testing.T, server *harness.Server) (config configFile) {

@@ -76,12 +76,18 @@ func backupsOutliveTheirVolumeAndEachOther(t *testing.T, r rig) {
 	source := r.mount(t, d, "first")
 	const rest = 3*harness.MiB + 5000 // which the second backup can take from the first
 	harness.Must(t, d.Node.Machine.WriteAt(source.DataPath(), rest, harness.Pattern("rest", 9000)))
-	first, err := source.Volume.BackUp(t.Context(), "", backupTarget)
+	first, err := source.Volume.BackUp(t.Context(), "first", backupTarget)
 	harness.Must(t, err)
 	source.Write(t, "second")
-	second, err := source.Volume.BackUp(t.Context(), "", backupTarget)
+	second, err := source.Volume.BackUp(t.Context(), "second", backupTarget)
 	harness.Must(t, err)
 	source.Write(t, "third")
+	for name, id := range map[string]string{"first": first.GetSnapshotId(), "second": second.GetSnapshotId()} {
+		again, err := source.Volume.BackUp(t.Context(), name, backupTarget)
+		if err != nil || again.GetSnapshotId() != id {
+			t.Errorf("asked again, the %s backup is %s and not %s: %v", name, again.GetSnapshotId(), id, err)
+		}
+	}
 	source.Unmount(t)
 	harness.Must(t, source.Volume.Delete(t.Context()))
 	d.WantNoLeftovers(t)

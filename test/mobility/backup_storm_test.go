@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
+	"strings"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -151,7 +152,7 @@ func (u backupUser) restoreAndDelete(ctx context.Context, ready map[string]strin
 		if err := errors.Join(v.Stage(ctx, u.Node), pod.Publish(ctx)); err != nil {
 			return err
 		} else if got, err := os.ReadFile(pod.DataPath()); string(got) != want {
-			return errors.Join(fmt.Errorf("%s restores other bytes than it was given", id), err)
+			return errors.Join(fmt.Errorf("%s restores %d bytes of %d, and %s", id, len(got), len(want), wrongPages(string(got), want)), err)
 		}
 		u.restored.Add(1)
 		delete(ready, id)
@@ -160,4 +161,19 @@ func (u backupUser) restoreAndDelete(ctx context.Context, ready map[string]strin
 		}
 	}
 	return nil
+}
+
+func wrongPages(got, want string) string {
+	const page = 4 * harness.KiB
+	var wrong, zeros []int
+	for i := range min(len(got), len(want)) / page {
+		if found := got[i*page:][:page]; found == want[i*page:][:page] {
+			continue
+		} else if strings.Trim(found, "\x00") == "" {
+			zeros = append(zeros, i)
+		} else {
+			wrong = append(wrong, i)
+		}
+	}
+	return fmt.Sprintf("has lost the pages %v and has other data in %v", zeros, wrong)
 }

@@ -82,7 +82,9 @@ func (u upload) base(ctx context.Context, taken backends.Snapshot, earlier []bac
 // settleCuts follows a finished backup. Only the cut of a volume's latest stays, and only if it can be a base.
 // Any other that stays by some failure goes with its backup.
 func (d *Driver) settleCuts(ctx context.Context, u upload, finished []backup.Backup) {
-	slices.SortFunc(finished, func(a, b backup.Backup) int { return b.Created.Compare(a.Created) })
+	newestFirst := slices.SortedFunc(slices.Values(finished), func(a, b backup.Backup) int {
+		return b.Created.Compare(a.Created)
+	})
 	_, err := u.store.Adapter.(backends.Provisioner).Volume(ctx, backends.Ref{
 		Handle: u.cut.Volume, Secrets: u.cut.Secrets,
 	})
@@ -90,7 +92,7 @@ func (d *Driver) settleCuts(ctx context.Context, u upload, finished []backup.Bac
 		return
 	}
 	keep := err == nil && u.store.Adapter.(backends.Exporter).ExportsChanges(ctx, u.cut.Volume)
-	for age, b := range finished {
+	for age, b := range newestFirst {
 		other := u
 		other.ID, _ = backup.ParseID(b.ID)
 		other.cut.Handle = cutOf(u.store, other.ID)

@@ -56,6 +56,12 @@ func (d Dir) CanReflink(name string) bool {
 	return reflink(files[0], files[1]) == nil
 }
 
+// reflink names the length. Otherwise xfs, before Linux 6.13, calls a clone that ran out of space a success.
 func reflink(source, target *os.File) error {
-	return unix.IoctlFileClone(int(target.Fd()), int(source.Fd()))
+	info, err := source.Stat()
+	if err != nil {
+		return err
+	}
+	whole := unix.FileCloneRange{Src_fd: int64(source.Fd()), Src_length: uint64(info.Size())}
+	return unix.IoctlFileCloneRange(int(target.Fd()), &whole)
 }

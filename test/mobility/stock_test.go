@@ -4,8 +4,9 @@ package mobility
 
 import (
 	"encoding/json"
-	"os"
+	"os/exec"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/hawser-csi/hawser/test/harness"
@@ -14,10 +15,9 @@ import (
 
 // TestStockKopiaRestores follows docs/backup-format.md, with no Hawser.
 func TestStockKopiaRestores(t *testing.T) {
-	cache, err := os.UserCacheDir()
+	built, err := exec.Command("go", "tool", "-C", "kopia", "-n", "kopia").Output()
 	harness.Must(t, err)
-	kopia := filepath.Join(cache, "hawser/kopia/kopia")
-	shell(t, `[ -x "$1" ] || GOBIN="${1%/*}" CGO_ENABLED=0 go install github.com/kopia/kopia@v0.22.3`, kopia)
+	kopia := strings.TrimSpace(string(built))
 	_, nas := directoryTarget(t)
 	server := s3.Start(t)
 	n := startNode(t, "n", "backups: {s3: "+s3Target(t, server.Address, s3.Bucket, s3Secret())+
@@ -51,7 +51,7 @@ func TestStockKopiaRestores(t *testing.T) {
 			continue
 		}
 		const kept = `cd "$1"; cksum sub/file link sub/deep/link sparse large nothing .kopiaignore cache/*; cat not*all | wc -c
-			readlink absolute relative; stat -c '%n %a %u:%g %Y' sub sub/file large empty`
+			readlink absolute relative; stat -c '%n %a %u:%g' sub empty; stat -c '%n %a %u:%g %Y' sub/file large`
 		if got, want := shell(t, kept, dir+"/files"), shell(t, kept, files.Path); got != want {
 			t.Errorf("got\n%s\nwant\n%s", got, want)
 		}

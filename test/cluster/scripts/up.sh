@@ -42,7 +42,7 @@ box control
 [ ${#guests[@]} = 0 ] || echo 4096 >"$(grep -E '^/sys/fs/cgroup/cpu[,/]' control/cgroups)/cpu.shares"
 on control sh -ec "
   ip addr add $API/32 dev lo
-  ip link add boxes up type bridge
+  ip link add boxes up address 02:00:00:00:00:fe type bridge # or it would change when a node loses power
   ip addr add 10.0.0.254/24 dev boxes"
 daemon control etcd --data-dir /run/etcd --logger zap \
   --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379

@@ -10,6 +10,7 @@ import (
 	"runtime/debug"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
 
 	"github.com/hawser-csi/hawser/cmd/hawser-backup/internal/repository"
 	"github.com/hawser-csi/hawser/internal/backup"
@@ -17,11 +18,16 @@ import (
 	"github.com/hawser-csi/hawser/internal/transfer"
 )
 
-// memoryGoal has the collector keep the program within what the chart allows for it.
-const memoryGoal = 150 << 20
+const (
+	// memoryGoal has the collector keep the program near 200 MiB. It rests until then.
+	memoryGoal = 150 << 20
+	// pipeSize lets a whole chunk pass between this program and the driver without either waiting.
+	pipeSize = 1 << 20
+)
 
 func main() {
 	debug.SetMemoryLimit(memoryGoal)
+	debug.SetGCPercent(-1)
 	root := &cobra.Command{
 		Use: "hawser-backup", Short: "List and verify Hawser's backups", Version: version.String(), SilenceUsage: true,
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
@@ -40,6 +46,9 @@ func work(ctx context.Context, argument string) error {
 	var request backup.Request
 	if err := json.Unmarshal([]byte(argument), &request); err != nil {
 		return err
+	}
+	for _, pipe := range []*os.File{os.Stdin, os.Stdout} {
+		_, _ = unix.FcntlInt(pipe.Fd(), unix.F_SETPIPE_SZ, pipeSize) // the usual size works too
 	}
 	target, err := repository.Reach(request.Target, request.Dir)
 	if request.Verb == backup.Restore {

@@ -123,14 +123,23 @@ func BenchmarkBackup(b *testing.B) {
 			})
 		})
 		b.Run("restore", func(sub *testing.B) {
+			b.Cleanup(func() { harness.Must(b, os.RemoveAll(n.dir+"/restic")) })
 			harness.Compare(sub, rounds, "ms", func() float64 {
 				return settled(b, func() { n.Volume(b, s.from(ids[0])) })
 			}, func() float64 {
-				to := filepath.Join(n.dir, harness.NewName("restic"))
+				to := filepath.Join(n.dir, "restic", harness.NewName("round"))
 				return settled(b, func() { restic(`restic -q restore latest --sparse --target "$1"; sync -f "$1"`, to) })
 			})
 		})
-		if !s.Block {
+		if !s.Block { // restic reads the files as they change, and Hawser first takes one instant of them
+			b.Run("instant", func(sub *testing.B) {
+				harness.Compare(sub, 3, "ms", func() float64 {
+					return settled(b, func() { harness.Must(b, n.DeleteSnapshot(b.Context(), snapshot(b, s.Volume))) })
+				}, func() float64 {
+					const instant = `cp -a --reflink=always "$1" "$2"; sync -f "$2"; rm -r "$2"`
+					return settled(b, func() { shell(b, instant, s.path, n.dir+"/.instant") })
+				})
+			})
 			return
 		}
 		b.Run("second", func(sub *testing.B) {

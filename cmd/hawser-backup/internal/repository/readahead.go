@@ -1,6 +1,7 @@
 package repository
 
 import (
+	"bytes"
 	"context"
 	"slices"
 	"sync"
@@ -10,12 +11,11 @@ import (
 
 const (
 	windowSize = 1 << 20
-	windows    = 16
-	// A read of up to smallRead is served from windows.
-	smallRead = 128 << 10
+	// windows has room for both ends of each chunk that a restore reads ahead.
+	windows = 2 * readsAhead
 )
 
-// readAhead saves a request for each small file, since files lie in a pack in about the order in which they are read.
+// readAhead saves a request for each chunk, since those lie in a pack in about the order in which they are read.
 type readAhead struct {
 	blob.Storage
 
@@ -27,11 +27,12 @@ type readAhead struct {
 type window struct {
 	blob  blob.ID
 	start int64
+	pack  func() (blob.Metadata, error)
 	data  func() ([]byte, error)
 }
 
 func (r *readAhead) GetBlob(ctx context.Context, id blob.ID, offset, length int64, to blob.OutputBuffer) error {
-	if length <= 0 || length > smallRead {
+	if length <= 0 {
 		return r.Storage.GetBlob(ctx, id, offset, length, to)
 	}
 	to.Reset()
@@ -58,16 +59,29 @@ func (r *readAhead) window(ctx context.Context, id blob.ID, start int64) (w *win
 		w = r.held[i]
 		r.held = slices.Delete(r.held, i, i+1)
 	} else {
-		w = &window{id, start, sync.OnceValues(func() ([]byte, error) {
-			pack, err := r.GetMetadata(ctx, id)
-			var data buffer
-			if err == nil && start < pack.Length {
-				err = r.Storage.GetBlob(ctx, id, start, min(windowSize, pack.Length-start), &data)
-			}
-			return data.Bytes(), err
-		})}
+		w = r.newWindow(ctx, id, start)
 		r.held = slices.Delete(r.held, 0, max(0, len(r.held)-windows+1))
 	}
 	r.held = append(r.held, w)
+	return w
+}
+
+func (r *readAhead) newWindow(ctx context.Context, id blob.ID, start int64) *window {
+	w := &window{blob: id, start: start}
+	w.pack = sync.OnceValues(func() (blob.Metadata, error) { return r.GetMetadata(ctx, id) })
+	if i := slices.IndexFunc(r.held, func(w *window) bool { return w.blob == id }); i >= 0 {
+		w.pack = r.held[i].pack
+	}
+	w.data = sync.OnceValues(func() ([]byte, error) {
+		pack, err := w.pack()
+		if err != nil || start >= pack.Length {
+			return nil, err
+		}
+		var data buffer
+		length := min(windowSize, pack.Length-start)
+		data.Grow(int(length) + bytes.MinRead)
+		err = r.Storage.GetBlob(ctx, id, start, length, &data)
+		return data.Bytes(), err
+	})
 	return w
 }

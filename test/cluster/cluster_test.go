@@ -102,10 +102,12 @@ func eventually(t testing.TB, condition func() error) {
 func prints(pattern string, args ...string) func() error {
 	return func() error {
 		out, err := try("", "kubectl", args...)
-		if err == nil && !regexp.MustCompile(pattern).MatchString(out) {
+		if err != nil {
+			return fmt.Errorf("%w\n%s", err, out)
+		} else if !regexp.MustCompile(pattern).MatchString(out) {
 			return fmt.Errorf("kubectl %s printed nothing like %q:\n%s", strings.Join(args, " "), pattern, out)
 		}
-		return err
+		return nil
 	}
 }
 

@@ -19,7 +19,7 @@ import (
 )
 
 const (
-	// memoryGoal has the collector keep the program near 200 MiB. It rests until then.
+	// memoryGoal has the collector keep the program near 200 MiB.
 	memoryGoal = 150 << 20
 	// pipeSize lets a whole chunk pass between this program and the driver without either waiting.
 	pipeSize = 1 << 20
@@ -27,7 +27,6 @@ const (
 
 func main() {
 	debug.SetMemoryLimit(memoryGoal)
-	debug.SetGCPercent(-1)
 	root := &cobra.Command{
 		Use: "hawser-backup", Short: "List and verify Hawser's backups", Version: version.String(), SilenceUsage: true,
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},

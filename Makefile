@@ -23,10 +23,11 @@ test:
 	go test -timeout 20m $(TESTFLAGS) ./...
 
 # In a user namespace the tests are not root, so those that would start this machine's programs on real mounts skip.
+# The NFS package needs openat2, which Debian 12's qemu-user lacks.
 test-arm64:
 	@scripts/need-packages "make test-arm64" qemu-user
 	CI= CGO_ENABLED=0 GOARCH=arm64 go test -trimpath -vet=off -exec 'unshare --user qemu-aarch64' $(TESTFLAGS) \
-		./cmd/... ./internal/... ./pkg/...
+		$$(go list ./cmd/... ./internal/... ./pkg/... | grep -v /backends/nfs)
 
 # The linter's cache keeps absolute paths, so one shared with another clone defeats the exclusions.
 lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/bin/.lint-cache

@@ -155,42 +155,12 @@ func (t *Targets) Store(
 }
 
 // Restore returns a backup's contents as a stream of package transfer.
-func (t *Targets) Restore(ctx context.Context, id backup.ID) (io.ReadCloser, error) {
-	input, output, err := os.Pipe()
-	if err != nil {
-		return nil, err
-	}
-	ctx, stop := context.WithCancel(ctx)
-	context.AfterFunc(ctx, func() { _ = input.Close() })
-	outcome := sync.OnceValue(func() error {
-		defer output.Close()
+func (t *Targets) Restore(ctx context.Context, id backup.ID) io.ReadCloser {
+	return transfer.Pipe(ctx, func(ctx context.Context, out io.Writer) error {
 		_, err := t.run(ctx, backup.Request{Verb: backup.Restore, ID: id},
-			command.Command{Output: output, Limit: longLimit})
+			command.Command{Output: out, Limit: longLimit})
 		return err
 	})
-	go func() { _ = outcome() }()
-	return childOutput{input, stop, outcome}, nil
-}
-
-// childOutput ends with the child's failure, if there is one. Closing it stops the child.
-type childOutput struct {
-	pipe    io.Reader
-	stop    func()
-	outcome func() error
-}
-
-func (c childOutput) Read(data []byte) (int, error) {
-	n, err := c.pipe.Read(data)
-	if err != nil {
-		err = cmp.Or(c.outcome(), err)
-	}
-	return n, err
-}
-
-func (c childOutput) Close() error {
-	c.stop()
-	_ = c.outcome()
-	return nil
 }
 
 // Maintain frees the space of deleted backups.

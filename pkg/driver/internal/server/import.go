@@ -93,7 +93,7 @@ func (d *Driver) fill(
 
 func (d *Driver) openSource(ctx context.Context, id string) (io.ReadCloser, error) {
 	if backupID, ok := backup.ParseID(id); ok {
-		return d.backups.Restore(ctx, backupID)
+		return d.backups.Restore(ctx, backupID), nil
 	}
 	e, err := d.findExportable(ctx, id)
 	if d.peers != nil && (fault.Of(err) == fault.Elsewhere || e.store == nil && fault.Of(err) == fault.Precondition) {

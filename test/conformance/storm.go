@@ -88,8 +88,10 @@ type storm struct {
 	// progress tells whoever listens that a call has succeeded.
 	progress chan struct{}
 	over     atomic.Bool
-	// edges counts the starts and ends of outages, so it is odd during one.
+	// edges counts the starts and ends of faults, so it is odd during one.
 	edges atomic.Int64
+	// overdue counts the calls that hold the next fault back.
+	overdue atomic.Int64
 
 	// node is held for writing while the node boots. power ends when its power is cut.
 	node     sync.RWMutex
@@ -100,15 +102,28 @@ type storm struct {
 	refusals                         sync.Map
 }
 
-// persist makes a call, and gives it its full time again if an outage took a part.
+// persist makes a call. If faults took a part of its time, it has the whole again without any:
+// on a slow machine a copy can last longer than the calm between two kills.
 func (s *storm) persist(ctx context.Context, rpc action) error {
-	for {
+	for first := true; ; first = false {
 		before := s.edges.Load()
-		if err := rpc(ctx); err == nil || ctx.Err() != nil || before%2 == 0 && s.edges.Load() == before {
+		err := rpc(ctx)
+		if !errors.Is(err, harness.ErrGaveUp) || ctx.Err() != nil || before%2 == 0 && s.edges.Load() == before {
 			return err
+		}
+		if first {
+			s.t.Logf("holding faults back after: %v", err)
+			s.overdue.Add(1)
+			defer s.overdue.Add(-1)
 		}
 		time.Sleep(100 * time.Millisecond)
 	}
+}
+
+func (s *storm) inject(fault func(testing.TB)) {
+	s.edges.Add(1)
+	fault(s.t)
+	s.edges.Add(1)
 }
 
 // noteRefusal logs the first error of each kind that is not a mere sign of a kill.
@@ -126,15 +141,13 @@ func (s *storm) injectFaults(ctx context.Context, weather Weather) (killed int) 
 		outages = append([]func(testing.TB){s.reboot}, outages...)
 	}
 	for period := min(20, total); killed < total && s.awaitProgress(ctx, random); killed++ {
-		servers[random.IntN(len(servers))].Restart(s.t)
+		s.inject(servers[random.IntN(len(servers))].Restart)
 		if killed > 0 && killed%period == 0 {
 			s.t.Logf("%d of %d kills", killed, total)
 		}
 		for i, outage := range outages {
 			if killed%period == (i+1)*period/(len(outages)+1) && s.awaitProgress(ctx, random) {
-				s.edges.Add(1)
-				outage(s.t)
-				s.edges.Add(1)
+				s.inject(outage)
 			}
 		}
 	}
@@ -153,7 +166,10 @@ func (s *storm) awaitProgress(ctx context.Context, random *rand.Rand) bool {
 		}
 	}
 	time.Sleep(time.Duration(random.Float64() * 2 * float64(time.Since(start)) / float64(calls)))
-	return true
+	for s.overdue.Load() > 0 && ctx.Err() == nil {
+		time.Sleep(100 * time.Millisecond)
+	}
+	return ctx.Err() == nil
 }
 
 func (s *storm) reboot(t testing.TB) {

@@ -2,6 +2,7 @@ package harness
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -34,6 +35,9 @@ func Transient(err error) bool {
 	return code == codes.Aborted || code == codes.Unavailable || code == codes.DeadlineExceeded
 }
 
+// ErrGaveUp marks the error of a call whose time ran out.
+var ErrGaveUp = errors.New("gave up")
+
 // Retry makes a call as an orchestrator does: again and again while its error is Transient,
 // for two minutes or until the context ends. Every method of Driver and Volume calls this way.
 func Retry[Request, Reply any](ctx context.Context, call RPC[Request, Reply], request Request) (Reply, error) {
@@ -47,7 +51,7 @@ func Retry[Request, Reply any](ctx context.Context, call RPC[Request, Reply], re
 	for pause := 10 * time.Millisecond; ; pause = min(pause*2, 500*time.Millisecond) {
 		reply, err := call(ctx, request)
 		if err != nil && previous != nil && ctx.Err() != nil {
-			return reply, fmt.Errorf("%T: gave up after: %w", request, previous)
+			return reply, fmt.Errorf("%T: %w after: %w", request, ErrGaveUp, previous)
 		}
 		if err == nil || !again(err) {
 			return reply, err

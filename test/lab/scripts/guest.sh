@@ -11,6 +11,9 @@ fi
 # With no_timer_check the kernel does not take a starved emulator for a broken timer.
 # With norandmaps a program has the same addresses at each start, so QEMU reuses its translations.
 kernel="console=ttyS0 quiet panic=-1 no_timer_check norandmaps mitigations=off cryptomgr.notests net.ifnames=0 node=$n"
+# A starved guest can mistime the TSC, and its clock then runs ten times too fast. It reads the host's TSC,
+# whose rate in MHz is half the host's BogoMIPS.
+kernel+=" tsc_early_khz=$(awk '/^bogomips/ { printf "%d", $3 * 500; exit }' /proc/cpuinfo)"
 
 exec qemu-system-x86_64 -accel tcg -cpu Nehalem,+rdrand -m 1024 -nodefaults -display none -no-reboot -serial stdio \
   -kernel /boot/lab/vmlinux -initrd /boot/lab/initrd -append "$kernel ${KERNEL_OPTIONS:-}" \

@@ -19,7 +19,7 @@ run:
 	bin/hawser serve $(SERVEFLAGS)
 
 test:
-	@scripts/need-packages "make test" $(HOST_PACKAGES) strace btrfs-progs acl attr
+	@scripts/need-packages "make test" $(HOST_PACKAGES) strace btrfs-progs acl attr util-linux-extra
 	go test -timeout 20m $(TESTFLAGS) ./...
 
 # In a user namespace the tests are not root, so those that would start this machine's programs on real mounts skip.
@@ -37,7 +37,7 @@ lint:
 	golangci-lint run
 
 bench:
-	@scripts/need-packages "make bench" $(HOST_PACKAGES) fio rsync
+	@scripts/need-packages "make bench" $(HOST_PACKAGES) fio rsync util-linux-extra
 	go test ./test/bench -run '^$$' -bench . -benchtime 1x -timeout 30m
 
 bench-copies:
@@ -45,7 +45,7 @@ bench-copies:
 	go test ./test/mobility -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x -timeout 2h
 
 test-backups:
-	@scripts/need-packages "make test-backups" $(HOST_PACKAGES) acl attr
+	@scripts/need-packages "make test-backups" $(HOST_PACKAGES) acl attr util-linux-extra
 	go test -tags long ./test/mobility -v -timeout 2h -args -storm.kills 100
 
 bench-lab: lab

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -219,6 +220,19 @@ func mountXFS(t testing.TB) {
 	dir := filepath.Join(harness.Dir(t), "disks-n")
 	shell(t, `mkdir "$1"; truncate -s 30G "$1.img"; mkfs.xfs -q "$1.img"; mount -o loop "$1.img" "$1"`, dir)
 	t.Cleanup(func() { harness.Must(t, machine.Local.Unmount(dir)) })
+}
+
+func TestARestoreLeavesLittleInThePageCache(t *testing.T) {
+	config, _ := directoryTarget(t)
+	mountXFS(t)
+	n := startNode(t, "n", config)
+	image, _ := n.large(t, 64)
+	restored := n.Volume(t, harness.Claim{FromSnapshot: backUp(t, image, "nas"), Block: true, Size: image.Capacity})
+	file := n.dir + "/disk/" + strings.TrimPrefix(restored.ID, "v1:disk:")
+	cached, err := strconv.Atoi(strings.TrimSpace(shell(t, `fincore --noheadings --bytes --output RES "$1"`, file)))
+	if harness.Must(t, err); cached > 32*harness.MiB {
+		t.Errorf("%d bytes of 64 MiB are cached, which its loop device will never read", cached)
+	}
 }
 
 func TestOnlyChangedBlocksAreRead(t *testing.T) {

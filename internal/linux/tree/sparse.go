@@ -140,8 +140,10 @@ func Runs(data []byte, offset int64, visit func(offset int64, data []byte) error
 // WriteBehind sends a file's data to disk as it goes. The final sync then has little left to do,
 // and others' syncs on the same disk never wait behind much.
 type WriteBehind struct {
-	File  *os.File
-	dirty int
+	File *os.File
+	// Uncached drops what has reached the disk from the page cache. A volume's pods do not read it through this file.
+	Uncached bool
+	dirty    int
 }
 
 // WriteAt implements io.WriterAt.
@@ -152,6 +154,9 @@ func (w *WriteBehind) WriteAt(data []byte, offset int64) (int, error) {
 			offset, unix.SYNC_FILE_RANGE_WAIT_BEFORE|unix.SYNC_FILE_RANGE_WRITE)
 		if err != nil { // which the sync would not report again
 			return 0, err
+		}
+		if w.Uncached {
+			_ = unix.Fadvise(int(w.File.Fd()), 0, offset, unix.FADV_DONTNEED) // only advice
 		}
 	}
 	return w.File.WriteAt(data, offset)

@@ -109,7 +109,7 @@ func (o opened) receive(contents *backends.Contents) error {
 			"use an image store",
 			contents.SectorSize, o.sectorSize)
 	}
-	return cmp.Or(contents.CopyBlocks(&tree.WriteBehind{File: o.File}), o.Sync())
+	return cmp.Or(contents.CopyBlocks(&tree.WriteBehind{File: o.File, Uncached: true}), o.Sync())
 }
 
 func (s *store) Abandon(ctx context.Context, ref backends.Ref) error {

@@ -84,7 +84,8 @@ func (s openStore) receive(handle, work string, contents *backends.Contents) err
 	if err != nil {
 		return err
 	}
-	return errors.Join(contents.CopyBlocks(watched{&tree.WriteBehind{File: image}, watch}), image.Sync(), image.Close())
+	out := watched{&tree.WriteBehind{File: image, Uncached: true}, watch}
+	return errors.Join(contents.CopyBlocks(out), image.Sync(), image.Close())
 }
 
 type watched struct {

@@ -69,7 +69,7 @@ func (m Mapping) Unlock(ctx context.Context, device string, e Encryption) (strin
 		}
 	}
 	if !m.covers(d) {
-		if err := m.Close(ctx); err != nil { // one left on a device that has gone
+		if err := m.Close(ctx); err != nil { // one that is unfinished, or left on a device that has gone
 			return "", err
 		}
 		if err := m.open(ctx, d, e); err != nil {
@@ -224,8 +224,8 @@ func explainSectors(err error) error {
 
 // Close removes the mapping, if there is one.
 func (m Mapping) Close(ctx context.Context) error {
-	if m.device() == "" {
-		return nil
+	if err := devmapper.RemoveUnfinished(string(m)); err != nil || m.device() == "" {
+		return err
 	}
 	_, err := cryptsetup(ctx, "", "close", string(m))
 	switch {
@@ -243,12 +243,12 @@ func (m Mapping) Close(ctx context.Context) error {
 func (m Mapping) device() devmapper.Device { return devmapper.Named(string(m)) }
 
 func (m Mapping) covers(d *disk) bool {
-	name := string(m.device())
+	plain := m.device()
 	id, err := IdentifyDevice(d.path)
 	if err == nil {
-		_, err = os.Stat(id.sysfs() + "/holders/" + name)
+		_, err = os.Stat(id.sysfs() + "/holders/" + string(plain))
 	}
-	return name != "" && err == nil
+	return plain.Live() && err == nil
 }
 
 func cryptsetup(ctx context.Context, input string, args ...string) ([]byte, error) {

@@ -1,4 +1,4 @@
-// Package devmapper finds device-mapper devices through sysfs, which needs no udev.
+// Package devmapper finds device-mapper devices without udev.
 package devmapper
 
 import (
@@ -43,6 +43,9 @@ func (d Device) Path() string { return "/dev/" + string(d) }
 
 // Attribute returns the text of a file in the device's sysfs directory, or "" if the device has gone.
 func (d Device) Attribute(name string) string { return sysfs.Read("/sys/block", string(d), name) }
+
+// Live reports whether the device exists and its first table has taken effect.
+func (d Device) Live() bool { return d != "" && d.Attribute("size") != "0" }
 
 // Suspended reports whether the device is holding back its I/O.
 func (d Device) Suspended() bool { return d.Attribute("dm/suspended") == "1" }

@@ -29,7 +29,7 @@ func (s *store) Connect(ctx context.Context, req backends.ConnectRequest) (backe
 		if err != nil {
 			return backends.Source{}, err
 		}
-		if gate := devmapper.Named(s.gate(req.Handle)); gate != "" && gate.Attribute("size") != "0" {
+		if gate := devmapper.Named(s.gate(req.Handle)); gate.Live() {
 			return backends.Source{Device: gate.Path()}, nil
 		}
 		// A volume that the host activated stays active afterwards.
@@ -71,12 +71,11 @@ func (s *store) openGate(ctx context.Context, v volume, readOnly bool) (devmappe
 		return "", s.errInactive(v)
 	}
 	name := s.gate(v.handle())
-	// With a UUID that starts like its own, LVM does not look for physical volumes in what users write.
-	create := append([]string{"create", name, "--uuid", "LVM-" + name}, gateTable(v, readOnly)...)
-	err := dmsetup(ctx, create...)
-	if err != nil && dmsetup(ctx, "remove", name) == nil { // a killed dmsetup had left one with no table
-		err = dmsetup(ctx, create...)
+	if err := devmapper.RemoveUnfinished(name); err != nil {
+		return "", err
 	}
+	// With a UUID that starts like its own, LVM does not look for physical volumes in what users write.
+	err := dmsetup(ctx, append([]string{"create", name, "--uuid", "LVM-" + name}, gateTable(v, readOnly)...)...)
 	if v.Open == yes && err != nil {
 		err = fault.InUse.Errorf("the host is using %s: %w", s.path(v.Name), err)
 	}

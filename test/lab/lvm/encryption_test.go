@@ -114,6 +114,9 @@ func TestFirstEncryptionSurvivesKills(t *testing.T) {
 		{"luksFormat", `dd if=/dev/urandom of="$device" bs=32K seek=1 count=8 conv=fsync`},
 		// Before the first key.
 		{"luksFormat", `/usr/local/bin/cryptsetup "$@"; /usr/local/bin/cryptsetup erase -q "$device"`},
+		// Before the mapping has a table, and before that is live.
+		{"open", `dmsetup create --notable "$device"`},
+		{"open", `dmsetup create --notable "$device"; dmsetup load "$device" --table "0 8 linear $7 0"`},
 		// Before the plaintext is blanked.
 		{"open", `/usr/local/bin/cryptsetup "$@"`},
 	} {

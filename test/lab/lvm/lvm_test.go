@@ -114,6 +114,20 @@ func TestRestartResumesWhatWasSuspended(t *testing.T) {
 		d.Node).Want(t, "resumed")
 }
 
+func TestAGateThatAKillLeftUnfinishedIsMadeAgain(t *testing.T) {
+	d := harness.Start(t, setup(t))
+	v := d.Volume(t, harness.Claim{Block: true})
+	target := v.Mount(t, d.Node)
+	target.Write(t, "kept")
+	gate := harness.Shell(t, d.Node.Machine, `grep -h '^hawser\.v1' /sys/block/dm-*/dm/name`)
+	for _, load := range []string{"", `; dmsetup load "$1" --table '0 8 error'`} {
+		target.Unmount(t)
+		harness.Shell(t, d.Node.Machine, noUdev+`dmsetup create --notable "$1"`+load, gate)
+		target = v.Mount(t, d.Node)
+		target.Want(t, "kept")
+	}
+}
+
 func TestFailedGroupLeavesNothing(t *testing.T) {
 	s := setup(t)
 	node, dir := s.Nodes[0].Machine, harness.Dir(t)+"/bin"

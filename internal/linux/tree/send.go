@@ -18,7 +18,11 @@ const xattrMax = 64 << 10
 func (d Dir) Send(ctx context.Context, name string, to Receiver) (Seal, error) {
 	s := sender{to: to, linked: map[inode]linked{}, buffer: make([]byte, xattrMax)}
 	enter := func(parent Dir, name string) (bool, error) { return s.enter(ctx, parent, name) }
-	if err := d.walk(ctx, name, visitor{enter: enter, leave: s.leave}); err != nil {
+	v := visitor{enter: enter, leave: s.leave}
+	if _, local := to.(*Builder); !local { // which may share blocks, and so read none
+		v.expect = Dir.readAhead
+	}
+	if err := d.walk(ctx, name, v); err != nil {
 		return Seal{}, err
 	}
 	_, err := d.Lstat(name)
@@ -110,6 +114,27 @@ func (d Dir) pin(name string) (*os.File, *unix.Stat_t, error) {
 	return entry, &stat, nil
 }
 
+// readAhead has the kernel fetch a small file meanwhile. A snapshot's files are not in the page cache,
+// and each would cost a wait for the disk. The read that follows reports any failure.
+func (d Dir) readAhead(name string) {
+	pinned, stat, err := d.pin(name)
+	if err != nil {
+		return
+	}
+	defer pinned.Close()
+	if stat.Mode&unix.S_IFMT != unix.S_IFREG || stat.Size > chunkSize {
+		return
+	}
+	if fd, err := openPinned(pinned); err == nil {
+		_ = unix.Fadvise(fd, 0, stat.Size, unix.FADV_WILLNEED)
+		unix.Close(fd)
+	}
+}
+
+func openPinned(pinned *os.File) (fd int, err error) {
+	return unix.Open(procPath(int(pinned.Fd())), unix.O_RDONLY|unix.O_NOATIME|unix.O_CLOEXEC, 0)
+}
+
 func (s *sender) sendOther(pinned *os.File, e Entry, found *facts) (err error) {
 	if e.Type() == unix.S_IFLNK {
 		n, err := unix.Readlinkat(int(pinned.Fd()), "", s.buffer)
@@ -127,7 +152,7 @@ func (s *sender) sendOther(pinned *os.File, e Entry, found *facts) (err error) {
 }
 
 func (s *sender) sendFile(ctx context.Context, pinned *os.File, e Entry, found *facts) error {
-	fd, err := unix.Open(procPath(int(pinned.Fd())), unix.O_RDONLY|unix.O_NOATIME|unix.O_CLOEXEC, 0)
+	fd, err := openPinned(pinned)
 	if err != nil {
 		return failed("read", pinned.Name(), err)
 	}

@@ -83,13 +83,20 @@ type visitor struct {
 	enter func(parent Dir, name string) (bool, error)
 	// leave, if set, follows each enter that said so, also if the directory has gone meanwhile.
 	leave func(parent Dir, name string) error
+	// expect, if set, is told of an entry up to lookAhead entries before it is entered.
+	expect func(parent Dir, name string)
 }
+
+// lookAhead is enough reads at once to keep a disk busy.
+const lookAhead = 64
 
 // walk visits name and all that is in it. It does not recurse, since a pod chooses the depth.
 func (d Dir) walk(ctx context.Context, name string, v visitor) error {
 	type frame struct {
 		name string
 		todo []string
+		// expected is how many of todo the visitor has been told of.
+		expected int
 	}
 	t, frames := trailFrom(d), []frame{{todo: []string{name}}}
 	defer t.close()
@@ -109,7 +116,7 @@ func (d Dir) walk(ctx context.Context, name string, v visitor) error {
 			return errors.Join(IgnoreMissing(err), leave(name))
 		}
 		names, err := t.here().file.Readdirnames(0)
-		frames = append(frames, frame{name, slices.DeleteFunc(names, t.here().isServersOwn)})
+		frames = append(frames, frame{name: name, todo: slices.DeleteFunc(names, t.here().isServersOwn)})
 		return IgnoreMissing(err)
 	}
 	for {
@@ -117,8 +124,11 @@ func (d Dir) walk(ctx context.Context, name string, v visitor) error {
 		switch {
 		case err != nil:
 		case len(top.todo) > 0:
+			for ; v.expect != nil && top.expected < min(lookAhead, len(top.todo)); top.expected++ {
+				v.expect(t.here(), top.todo[top.expected])
+			}
 			next := top.todo[0]
-			top.todo = top.todo[1:]
+			top.todo, top.expected = top.todo[1:], top.expected-1
 			err = visit(next)
 		case len(frames) == 1:
 			return nil

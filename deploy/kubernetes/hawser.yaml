@@ -317,6 +317,8 @@ spec:
             - --kube-api-capacity-qps=10
             - --kube-api-capacity-burst=20
             - --capacity-ownerref-level=0
+            - --kube-api-qps=50
+            - --kube-api-burst=100
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
@@ -458,6 +460,8 @@ spec:
             - --v=2
             - --leader-election
             - --handle-volume-inuse-error=false
+            - --kube-api-qps=50
+            - --kube-api-burst=100
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}

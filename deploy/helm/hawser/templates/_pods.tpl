@@ -102,6 +102,11 @@ resources: {{- toYaml $values.resources | nindent 2 }}
     - --timeout={{ $root.Values.sidecars.timeout }}
     - --v={{ $root.Values.logLevel }}
     {{- slice . 3 | toYaml | nindent 4 }}
+    {{- if has $sidecar (list "provisioner" "attacher" "resizer" "snapshotter") }}
+    {{- /* At the default of five requests a second, a sidecar is the slowest part of making many volumes. */}}
+    - --kube-api-qps=50
+    - --kube-api-burst=100
+    {{- end }}
     {{- if has $sidecar (list "provisioner" "snapshotter") }}{{ include "hawser.polling" (list $driver $sidecar) }}{{ end }}
   env:
     - name: NODE_NAME

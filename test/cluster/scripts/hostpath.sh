@@ -9,7 +9,7 @@ for name in $(sed -n 's/^ *image: //p' "$1"/*.yaml | sort -u); do
   program=$(basename "${name%:*}")
   [ ! -e "$WORK/images/tools/$program.tar" ] || continue
   install -D "$1/$program" "$root/program"
-  image "$name" localhost/debian:dev "$root" --entrypoint '["/program"]' --cmd '' # the driver runs mount
+  image "$name" localhost/hawser-tools:dev "$root" --entrypoint '["/program"]' --cmd '' # the driver runs mount
   save_image peer "$name"
 done
 load_images peer

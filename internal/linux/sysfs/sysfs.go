@@ -8,8 +8,10 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
+	"k8s.io/klog/v2"
 )
 
 // sectorBytes is the unit of a block device's size, whatever its own sectors are.
@@ -36,7 +38,9 @@ func Write(file, text string) error {
 	if err != nil {
 		return err
 	}
+	start := time.Now()
 	_, err = attribute.WriteString(text)
+	klog.V(4).InfoS("Wrote to the kernel", "name", filepath.Base(file), "took", time.Since(start)) // text may hold a key
 	return errors.Join(err, attribute.Close())
 }
 

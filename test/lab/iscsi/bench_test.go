@@ -30,4 +30,5 @@ func BenchmarkStage(b *testing.B) {
 		lab.CompareStage(b, v, d.Node, login+probe+mount+remove+logout, target.iqn, lab.IP)
 	})
 	b.Run("bare-steps", func(b *testing.B) { lab.CompareStage(b, v, d.Node, login+mount+logout, target.iqn, lab.IP) })
+	b.Run("profile", func(b *testing.B) { lab.ProfileStage(b, v, d.Node) })
 }

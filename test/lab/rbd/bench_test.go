@@ -29,4 +29,5 @@ func BenchmarkStage(b *testing.B) {
 	harness.Must(b, v.Attach(b.Context(), d.Node))
 	b.Run("same-steps", func(b *testing.B) { lab.CompareStage(b, v, d.Node, sameSteps, p.spec(imageOf(v.ID)), p.name) })
 	b.Run("bare-steps", func(b *testing.B) { lab.CompareStage(b, v, d.Node, bareSteps, p.spec(imageOf(v.ID))) })
+	b.Run("profile", func(b *testing.B) { lab.ProfileStage(b, v, d.Node) })
 }

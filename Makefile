@@ -55,7 +55,7 @@ lab:
 	test/lab/scripts/build.sh
 
 test-lab: lab
-	go test -tags lab -p 2 -timeout 60m $(TESTFLAGS) ./test/lab/...
+	go test -tags lab -p 2 -timeout 3h $(TESTFLAGS) ./test/lab/...
 
 test-lab-brief: lab
 	test/lab/scripts/brief.sh

@@ -134,5 +134,6 @@ func writeSecret(t *testing.T, server *harness.Server, name string, secret map[s
 	for key, value := range secret {
 		harness.Must(t, server.Machine.WriteFile(filepath.Join(dir, key), []byte(value), 0o600))
 	}
+	harness.Must(t, server.Machine.Sync(dir)) // kubelet would write it again after a power cut
 	return dir
 }

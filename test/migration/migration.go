@@ -3,7 +3,6 @@ package migration
 
 import (
 	"encoding/json"
-	"errors"
 	"maps"
 	"os"
 	"os/exec"
@@ -46,10 +45,17 @@ func Convert(t *testing.T, text string, secrets Secrets) Volume {
 	}
 	values, err := os.ReadFile(valuesFile)
 	harness.Must(t, err)
-	var pv corev1.PersistentVolume
 	var parsed struct{ Stores map[string]map[string]any }
-	harness.Must(t, errors.Join(yaml.Unmarshal(converted, &pv), yaml.Unmarshal(values, &parsed)))
-	return Volume{&pv, parsed.Stores, secrets}
+	harness.Must(t, yaml.Unmarshal(values, &parsed))
+	for document := range strings.SplitSeq(string(converted), "---\n") {
+		var pv corev1.PersistentVolume
+		harness.Must(t, yaml.Unmarshal([]byte(document), &pv))
+		if pv.Spec.CSI != nil {
+			return Volume{&pv, parsed.Stores, secrets}
+		}
+	}
+	t.Fatalf("no volume was converted:\n%s%s", converted, &report)
+	return Volume{}
 }
 
 // Config is the driver's config: the stores as they were written, with the keys that an operator fills in.

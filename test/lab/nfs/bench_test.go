@@ -20,4 +20,8 @@ func BenchmarkStage(b *testing.B) {
 			lab.CompareStage(b, v, d.Node, `mount -t nfs -o "nfsvers=$1" "$2" /mnt; umount /mnt`, version, address)
 		})
 	}
+	b.Run("profile", func(b *testing.B) {
+		d := start(b, newExport(b).setup(b, "4.1"))
+		lab.ProfileStage(b, d.Volume(b, harness.Claim{}), d.Node)
+	})
 }

@@ -45,7 +45,7 @@ var sharedFiles = &csi.VolumeCapability{
 	},
 }
 
-func startContenders(b *testing.B) (hawser, peer contender) {
+func startContenders(b *testing.B) (guest *lab.Guest, hawser, peer contender) {
 	if os.Getenv(lab.PeerVariable) == "" {
 		b.Skip(lab.PeerVariable + " names no binary of csi-driver-nfs")
 	}
@@ -70,7 +70,7 @@ func startContenders(b *testing.B) (hawser, peer contender) {
 	})
 	_, err = harness.Retry(b.Context(), csi.NewIdentityClient(conn).Probe, &csi.ProbeRequest{})
 	must(b, errors.Join(err, guest.MkdirAll(d.Node.Dir+"/pods")))
-	return contender{d.Node, d.Node, ours, nil, d.Node.Dir + "/pods", d.Node.NodeID},
+	return guest, contender{d.Node, d.Node, ours, nil, d.Node.Dir + "/pods", d.Node.NodeID},
 		contender{
 			csi.NewControllerClient(conn), csi.NewNodeClient(conn), theirs,
 			keys{"server": lab.IP, "share": theirs.path()}, d.Node.Dir + "/pods", "",
@@ -137,17 +137,39 @@ func (c contender) unmount(b *testing.B, v *csi.Volume) {
 	}
 }
 
-// stopwatch keeps the milliseconds that each step took in each round.
-type stopwatch map[string][]float64
+// stopwatch keeps the milliseconds that each step took in each round, and its requests to the server in the last.
+type stopwatch struct {
+	guest    *lab.Guest
+	took     map[string][]float64
+	requests map[string]float64
+}
+
+func newStopwatch(guest *lab.Guest) stopwatch {
+	return stopwatch{guest, map[string][]float64{}, map[string]float64{}}
+}
 
 func (s stopwatch) time(b *testing.B, step string, work func()) {
-	s[step] = append(s[step], harness.Timed(b, func() error { work(); return nil }))
+	before := s.requestsSoFar(b)
+	s.took[step] = append(s.took[step], harness.Timed(b, func() error { work(); return nil }))
+	s.requests[step] = s.requestsSoFar(b) - before
+}
+
+func (s stopwatch) requestsSoFar(b *testing.B) (count float64) {
+	stats, err := s.guest.ReadFile("/proc/net/rpc/nfs")
+	if errors.Is(err, os.ErrNotExist) { // the first mount loads the module
+		return 0
+	}
+	must(b, err)
+	_, line, _ := strings.Cut(string(stats), "\nrpc ")
+	_, err = fmt.Sscan(line, &count)
+	must(b, err)
+	return count
 }
 
 // compareSteps has the two take turns at whole rounds, and then reports each step by itself.
 func compareSteps(b *testing.B, round func(contender, stopwatch), steps ...string) {
-	hawser, peer := startContenders(b)
-	sides, watches := []contender{hawser, peer}, []stopwatch{{}, {}}
+	guest, hawser, peer := startContenders(b)
+	sides, watches := []contender{hawser, peer}, []stopwatch{newStopwatch(guest), newStopwatch(guest)}
 	for i := range 2 * *peerRounds {
 		side := (i + i/2) % 2
 		round(sides[side], watches[side])
@@ -160,7 +182,9 @@ func compareSteps(b *testing.B, round func(contender, stopwatch), steps ...strin
 			}
 		}
 		b.Run(step, func(b *testing.B) {
-			harness.Compare(b, *peerRounds, "ms", replay(watches[0][step]), replay(watches[1][step]))
+			harness.Compare(b, *peerRounds, "ms", replay(watches[0].took[step]), replay(watches[1].took[step]))
+			b.ReportMetric(watches[0].requests[step], "hawser-requests")
+			b.ReportMetric(watches[1].requests[step], "baseline-requests")
 		})
 	}
 }

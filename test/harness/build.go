@@ -11,7 +11,6 @@ import (
 	"path/filepath"
 	"runtime/debug"
 	"slices"
-	"strings"
 	"sync"
 	"testing"
 
@@ -84,12 +83,8 @@ func build(pkg, output, env string, flags ...string) error {
 		return err
 	}
 	cached := filepath.Join(dir, path.Base(pkg))
-	verb := []string{"build"}
-	if tested, ok := strings.CutSuffix(pkg, ".test"); ok { // the name that go gives to a package's tests
-		verb, pkg = []string{"test", "-c", "-vet=off"}, tested
-	}
-	compile := exec.Command("go", slices.Concat(verb, []string{
-		"-buildvcs=false", "-tags=grpcnotrace", "-ldflags=-s -w", "-o", cached,
+	compile := exec.Command("go", slices.Concat([]string{
+		"build", "-buildvcs=false", "-tags=grpcnotrace", "-ldflags=-s -w", "-o", cached,
 	}, flags, []string{pkg})...)
 	compile.Dir, compile.Env = root, append(os.Environ(), env)
 	// A copy made by this process could be open for writing in a child, and then cannot be run.

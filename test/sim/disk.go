@@ -95,6 +95,9 @@ func (p *Pool) Copy(sources ...*Disk) (copies []*Disk, err error) {
 	return copies, err
 }
 
+// Path is the disk's file.
+func (d *Disk) Path() string { return d.path }
+
 // Resize sets the disk's size. Its devices keep theirs until they are refreshed.
 func (d *Disk) Resize(size int64) error { return os.Truncate(d.path, size) }
 

@@ -2,7 +2,6 @@
 package vendors
 
 import (
-	"flag"
 	"os"
 	"path/filepath"
 	"reflect"
@@ -20,8 +19,6 @@ import (
 )
 
 func TestMain(m *testing.M) { harness.Main(m) }
-
-var encrypted = flag.Bool("encrypted", false, "encrypt every volume, which needs dm-crypt; test/lab/scaleio sets it")
 
 // A vendor is one backend, with what the shared tests need to know of it.
 type vendor struct {
@@ -177,7 +174,7 @@ func nodeHealth(t *testing.T, target *harness.Target) string {
 
 // backend sends the credentials in requests as well, which the suites spoil to see that they do not leak.
 func (v vendor) backend() conformance.Backend {
-	return conformance.Backend{Features: v.features, OnlyEncrypted: *encrypted, New: func(t *testing.T) harness.Setup {
+	return conformance.Backend{Features: v.features, New: func(t *testing.T) harness.Setup {
 		s := v.start(t)
 		s.Secrets = s.system.Secrets()
 		return s.Setup
@@ -198,11 +195,9 @@ func storm(t *testing.T, twoControllers bool) {
 			s.SetCondition(sim.Down)
 			time.AfterFunc(200*time.Millisecond, func() { s.SetCondition(sim.Up) })
 		}
-		backend := v.backend()
-		backend.New = func(*testing.T) harness.Setup { return s.Setup }
+		backend := conformance.Backend{Features: v.features, New: func(*testing.T) harness.Setup { return s.Setup }}
 		conformance.Storm(t, backend, conformance.Weather{
-			Kills: 5, Outages: []func(testing.TB){outage}, TwoControllers: twoControllers,
-			PowerCuts: !*encrypted, // a simulated one leaves LUKS mappings open
+			Kills: 5, PowerCuts: true, Outages: []func(testing.TB){outage}, TwoControllers: twoControllers,
 		})
 	})
 }

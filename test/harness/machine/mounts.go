@@ -3,9 +3,7 @@ package machine
 import (
 	"errors"
 	"os"
-	"path/filepath"
 	"slices"
-	"strings"
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
@@ -18,8 +16,6 @@ var (
 	callMount     = define[mount]()
 	callUnmount   = define[unmount]()
 	callThaw      = define[thaw]()
-	callLoops     = define[loops]()
-	callDetach    = define[detach]()
 )
 
 // Mounts lists the mounts at or beneath a path, oldest first.
@@ -97,60 +93,4 @@ func (path thaw) run() (frozen []string, _ error) {
 		}
 	}
 	return frozen, err
-}
-
-// A Loop is a loop device and the file or device behind it.
-type Loop struct{ Device, Backing string }
-
-// Loops lists the loop devices backed by files beneath dir, and then those stacked on them.
-// Loop devices are machine-wide, so all others are someone else's.
-func (m *Machine) Loops(dir string) ([]Loop, error) { return callLoops(m, loops(dir)) }
-
-type loops string
-
-func (dir loops) run() ([]Loop, error) {
-	var found, others []Loop
-	paths, err := filepath.Glob("/sys/block/loop*")
-	for _, path := range paths {
-		loop := Loop{Device: "/dev/" + filepath.Base(path)}
-		if loop.Backing = backing(loop.Device); strings.HasPrefix(loop.Backing, string(dir)+"/") {
-			found = append(found, loop)
-		} else {
-			others = append(others, loop)
-		}
-	}
-	for i := 0; i < len(found); i++ {
-		for _, loop := range others {
-			if loop.Backing == found[i].Device {
-				found = append(found, loop)
-			}
-		}
-	}
-	return found, err
-}
-
-func backing(device string) string {
-	text, _ := os.ReadFile(filepath.Join("/sys/block", filepath.Base(device), "loop/backing_file"))
-	return strings.TrimSpace(string(text))
-}
-
-// Detach detaches a loop device as soon as nothing uses it, unless it has another backing by now.
-func (m *Machine) Detach(loop Loop) error {
-	_, err := callDetach(m, detach(loop))
-	return err
-}
-
-type detach Loop
-
-func (d detach) run() (done, error) {
-	err := with(d.Device, os.O_RDONLY, func(f *os.File) error {
-		if backing(d.Device) != d.Backing { // While it is open it cannot change hands.
-			return nil
-		}
-		return unix.IoctlSetInt(int(f.Fd()), unix.LOOP_CLR_FD, 0)
-	})
-	if errors.Is(err, unix.ENXIO) {
-		return true, nil
-	}
-	return true, err
 }

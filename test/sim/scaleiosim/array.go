@@ -13,6 +13,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/hawser-csi/hawser/test/harness/machine"
 	"github.com/hawser-csi/hawser/test/sim"
 )
 
@@ -61,6 +62,9 @@ type sdc struct {
 	id, guid, name, ip string
 	dir                string
 	disconnected       bool
+	// guest is nil for a node that shares the simulator's kernel.
+	guest *machine.Machine
+	off   bool
 }
 
 // Start runs an array until the test ends. It needs root.
@@ -170,7 +174,11 @@ func (a *Array) ExpireTokens() { a.Locked(func() { clear(a.tokens) }) }
 func (a *Array) SetConnected(node string, connected bool) {
 	a.Lock()
 	defer a.Unlock()
-	a.sdcs[slices.IndexFunc(a.sdcs, func(s *sdc) bool { return s.name == node })].disconnected = !connected
+	a.sdcOf(node).disconnected = !connected
+}
+
+func (a *Array) sdcOf(node string) *sdc {
+	return a.sdcs[slices.IndexFunc(a.sdcs, func(s *sdc) bool { return s.name == node })]
 }
 
 // TokenPrefix starts every login token, so that a test can look for one that has leaked.

@@ -16,8 +16,44 @@ type Mapping struct {
 
 type mapping struct {
 	Mapping
-	device *sim.Device
+	device device
 	link   string
+}
+
+// A device is a node's view of a volume.
+type device interface {
+	Refresh() error
+	Cut() error
+}
+
+// attach gives the SDC's node a device for the volume, and soon after a link to it.
+func (a *Array) attach(v *volume, s *sdc, m *mapping) error {
+	device, path, err := s.newDevice(v.disk, m.ReadOnly)
+	if err != nil {
+		return err
+	}
+	m.device = device
+	a.Later(func() {
+		if v.mappings[s] == m && m.device == device && !s.off {
+			a.Check(os.Symlink(path, m.link))
+		}
+	})
+	return nil
+}
+
+func (s *sdc) newDevice(disk *sim.Disk, readOnly bool) (_ device, path string, _ error) {
+	switch {
+	case s.off:
+		return noDevice{}, "", nil
+	case s.guest != nil:
+		loop, err := s.guest.Attach(disk.Path(), readOnly)
+		return &guestDevice{s.guest, loop}, loop.Device, err
+	}
+	device, err := disk.Attach(readOnly)
+	if err != nil {
+		return nil, "", err
+	}
+	return device, device.Path, nil
 }
 
 func (a *Array) sdc(id string) *sdc {
@@ -62,16 +98,10 @@ func (a *Array) addMapping(v *volume, req struct {
 		Mapping: Mapping{ReadOnly: v.readOnly || req.AccessMode == "ReadOnly"},
 		link:    filepath.Join(s.dir, "emc-vol-"+systemID+"-"+v.id),
 	}
-	var err error
-	if m.device, err = v.disk.Attach(m.ReadOnly); !a.Check(err) {
+	if !a.Check(a.attach(v, s, m)) {
 		return a.refuse(internalError)
 	}
 	v.mappings[s] = m
-	a.Later(func() {
-		if v.mappings[s] == m {
-			a.Check(os.Symlink(m.device.Path, m.link))
-		}
-	})
 	return sim.OK(sim.None{})
 }
 

@@ -24,8 +24,18 @@ const (
 	maxClerks  = 4
 )
 
-// controllerOptions suit a client that takes no locks, and must see at once what other clients did.
-var controllerOptions = []string{"retry=0", "nolock", "actimeo=0", "timeo=50", "nosuid", "nodev", "noexec"}
+// controllerOptions suit a client that takes no locks.
+var controllerOptions = []string{"retry=0", "nolock", "timeo=50", "nosuid", "nodev", "noexec"}
+
+// caching is the mount option that says what a view of the export keeps.
+type caching string
+
+const (
+	// noCache sees at once what other clients did.
+	noCache caching = "actimeo=0"
+	// ownCache keeps what this one mount has seen.
+	ownCache caching = "nosharecache"
+)
 
 // controller is the pathstore.Host for an export.
 //
@@ -33,7 +43,7 @@ var controllerOptions = []string{"retry=0", "nolock", "actimeo=0", "timeo=50", "
 // that callers can walk away from, and that finish when the server is back.
 type controller struct {
 	where   string
-	mount   func(context.Context) (tree.Dir, error)
+	mount   func(context.Context, caching) (tree.Dir, error)
 	workers flight.Slots
 	// changing holds the handles that workers are changing.
 	changing sync.Map
@@ -46,10 +56,13 @@ type controller struct {
 }
 
 func newController(e export, stateDir string) *controller {
+	var point sync.Mutex
 	return &controller{
 		where: e.address(""),
-		mount: func(ctx context.Context) (tree.Dir, error) {
-			return mountUnseen(ctx, e, filepath.Join(stateDir, "export"))
+		mount: func(ctx context.Context, cache caching) (tree.Dir, error) {
+			point.Lock()
+			defer point.Unlock()
+			return mountUnseen(ctx, e, cache, filepath.Join(stateDir, "export"))
 		},
 		workers: flight.NewSlots(maxWorkers, e.address("")),
 		clerks:  flight.NewSlots(maxClerks, e.address("")),
@@ -59,7 +72,7 @@ func newController(e export, stateDir string) *controller {
 
 // mountUnseen mounts the export, opens it and takes it out of the mount table.
 // It then ends with this process, and nobody who clears out the state directory can reach it.
-func mountUnseen(ctx context.Context, e export, point string) (tree.Dir, error) {
+func mountUnseen(ctx context.Context, e export, cache caching, point string) (tree.Dir, error) {
 	// A driver that was killed here left a mount, which may be dead.
 	if err := mounter.Unmount(ctx, point, true); err != nil {
 		return tree.Dir{}, err
@@ -68,7 +81,8 @@ func mountUnseen(ctx context.Context, e export, point string) (tree.Dir, error) 
 		return tree.Dir{}, err
 	}
 	var top tree.Dir
-	err := mounter.MountShare(ctx, "nfs", e.address(""), slices.Concat(controllerOptions, e.options), point)
+	options := slices.Concat(controllerOptions, e.options, []string{string(cache)})
+	err := mounter.MountShare(ctx, "nfs", e.address(""), options, point)
 	if err = explainMount(err); err == nil {
 		top, err = tree.OpenDir(point)
 	}
@@ -85,6 +99,15 @@ func (c *controller) Enter(ctx context.Context, changing string, work func(tree.
 		}
 		return c.run(ctx, work)
 	})
+}
+
+func (c *controller) Afresh(ctx context.Context, work func(tree.Dir) error) error {
+	top, err := c.mount(ctx, ownCache)
+	if err != nil {
+		return err
+	}
+	defer top.Close()
+	return work(top)
 }
 
 func (c *controller) aside(ctx context.Context, work func(tree.Dir) error) error {
@@ -112,7 +135,7 @@ func (c *controller) open(ctx context.Context) (tree.Dir, error) {
 		return tree.Dir{}, err
 	}
 	if c.mounted == nil {
-		top, err := c.mount(ctx)
+		top, err := c.mount(ctx, noCache)
 		if err != nil {
 			return tree.Dir{}, err
 		}

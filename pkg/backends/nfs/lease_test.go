@@ -21,7 +21,7 @@ import (
 func (f fixture) rival() fixture {
 	other := newFixture(f.t)
 	other.dir = f.dir
-	other.controller().mount = func(context.Context) (tree.Dir, error) { return tree.OpenDir(f.dir) }
+	other.controller().mount = func(context.Context, caching) (tree.Dir, error) { return tree.OpenDir(f.dir) }
 	return other
 }
 

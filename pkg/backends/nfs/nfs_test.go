@@ -42,7 +42,7 @@ func newFixture(t *testing.T) fixture {
 	s, _ := open(backends.Env{Store: "shares", Dir: t.TempDir()}, set).(store)
 	must(t, set.Err())
 	f := fixture{s, t, t.TempDir()}
-	f.controller().mount = func(context.Context) (tree.Dir, error) { return tree.OpenDir(f.dir) }
+	f.controller().mount = func(context.Context, caching) (tree.Dir, error) { return tree.OpenDir(f.dir) }
 	return f
 }
 
@@ -313,7 +313,7 @@ func TestSilentServerHoldsFewWorkersAndNoCaller(t *testing.T) {
 func TestStaleExportIsMountedAgain(t *testing.T) {
 	f := newFixture(t)
 	c, mounts := f.controller(), 0
-	c.mount = func(context.Context) (tree.Dir, error) { mounts++; return tree.OpenDir(f.dir) }
+	c.mount = func(context.Context, caching) (tree.Dir, error) { mounts++; return tree.OpenDir(f.dir) }
 	for _, answer := range []error{nil, nil, unix.ESTALE, nil} {
 		if err := c.Enter(t.Context(), "", func(tree.Dir) error { return answer }); errors.Is(err,
 			fault.Unavailable) != (answer != nil) {

@@ -5,7 +5,10 @@ package nfs_test
 import (
 	"testing"
 
+	"google.golang.org/grpc/codes"
+
 	"github.com/hawser-csi/hawser/test/harness"
+	"github.com/hawser-csi/hawser/test/harness/machine"
 )
 
 func TestCopiesKeepMetadataAndHoles(t *testing.T) {
@@ -29,4 +32,25 @@ func TestCopiesKeepMetadataAndHoles(t *testing.T) {
 			}
 		})
 	}
+}
+
+// The controller never opens a fifo, so only a look past its cache shows that one has changed.
+func TestCopyOfAChangingVolume(t *testing.T) {
+	onEachVersion(t, func(t *testing.T, version string) {
+		d := start(t, newExport(t).setup(t, version))
+		snapshotDuring := func(class keys, change string) error {
+			pod := d.Volume(t, harness.Claim{Parameters: class}).Mount(t, d.Node)
+			harness.Shell(t, d.Node.Machine, `mkfifo "$1/fifo"`, pod.Path)
+			writer, err := d.Node.Machine.Start(machine.Command{
+				Args: []string{"sh", "-ec", `cd "$0"; while :; do ` + change + `; : >>started; done`, pod.Path},
+			}, d.Node.Dir+"/writer.log")
+			must(t, err)
+			defer func() { _, err := writer.Kill(); must(t, err) }()
+			harness.Eventually(t, func() error { _, err := d.Node.Machine.Stat(pod.Path + "/started"); return err })
+			_, err = pod.Volume.Snapshot(t.Context(), "")
+			return err
+		}
+		harness.WantCode(t, snapshotDuring(nil, "touch fifo"), codes.FailedPrecondition, "allowFuzzyCopy")
+		must(t, snapshotDuring(keys{"allowFuzzyCopy": "true"}, "echo text >new; mv new file"))
+	})
 }

@@ -62,19 +62,31 @@ func (s openStore) volumeSource(handle string) (source, error) {
 	return source{Shape: e.Shape, path: e.Path, live: true, fuzzy: e.Fuzzy}, err
 }
 
+// copying runs work that reads all of a source. A cache hides changes, so it has one only if they show afterwards:
+// in a second survey, or against a seal.
+func (s openStore) copying(ctx context.Context, from source, work func(openStore) error) error {
+	if from.live && !from.fuzzy || from.seal != nil {
+		return s.afresh(ctx, work)
+	}
+	return work(s)
+}
+
 // capture makes durable copies that show their sources at one instant.
 // They go in the handle's work, which prepare sets up for each try.
 func (s openStore) capture(
 	ctx context.Context, handle string, writers backends.Writers, prepare func() error, transfers []transfer,
 ) error {
+	try := func(in openStore) error {
+		if err := in.tryCapture(ctx, handle, writers, transfers); err != nil {
+			return err
+		}
+		return in.syncCopies(transfers)
+	}
 	for range captureTries {
 		if err := prepare(); err != nil {
 			return err
 		}
-		err := s.tryCapture(ctx, handle, writers, transfers)
-		if err == nil {
-			return s.syncCopies(transfers)
-		}
+		err := s.copying(ctx, transfers[0].source, try)
 		if !errors.Is(err, errMoved) && !errors.Is(err, tree.ErrMoved) {
 			return err
 		}
@@ -131,7 +143,11 @@ func (s openStore) copyIfStill(
 	ctx context.Context, transfers []transfer, options tree.CopyOptions, before tree.Survey,
 ) error {
 	copyErr := s.copyAll(ctx, transfers, options)
-	after, err := s.survey(ctx, transfers)
+	var after tree.Survey
+	err := s.afresh(ctx, func(in openStore) (err error) {
+		after, err = in.survey(ctx, transfers)
+		return err
+	})
 	if err == nil && after.Stamp != before.Stamp && !errors.Is(copyErr, fault.NoSpace) {
 		return errMoved
 	}

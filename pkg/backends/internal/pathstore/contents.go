@@ -20,25 +20,29 @@ func (s *Store) Export(ctx context.Context, req backends.ExportRequest) error {
 		if err != nil {
 			return err
 		}
-		survey, err := in.top.Survey(ctx, from.path)
-		if err != nil {
-			return err
-		}
-		to, err := req.Begin(backends.Shape{
-			Files: from.Layout == Directory, SectorSize: from.SectorSize, Bytes: survey.Bytes,
-		})
-		if err != nil {
-			return err
-		}
-		if from.Layout == Image {
-			to = dataOnly{to}
-		}
-		found, err := in.top.Send(ctx, from.path, to)
-		if err != nil {
-			return err
-		}
-		return from.verify(found)
+		return in.copying(ctx, from, func(in openStore) error { return in.export(ctx, from, req) })
 	})
+}
+
+func (s openStore) export(ctx context.Context, from source, req backends.ExportRequest) error {
+	survey, err := s.top.Survey(ctx, from.path)
+	if err != nil {
+		return err
+	}
+	to, err := req.Begin(backends.Shape{
+		Files: from.Layout == Directory, SectorSize: from.SectorSize, Bytes: survey.Bytes,
+	})
+	if err != nil {
+		return err
+	}
+	if from.Layout == Image {
+		to = dataOnly{to}
+	}
+	found, err := s.top.Send(ctx, from.path, to)
+	if err != nil {
+		return err
+	}
+	return from.verify(found)
 }
 
 // ExportsChanges implements backends.Exporter.
@@ -68,17 +72,19 @@ func (s *Store) Abandon(ctx context.Context, ref backends.Ref) error {
 }
 
 // receive makes contents durable at work, which for a directory exists already.
-func (s openStore) receive(handle, work string, contents *backends.Contents) error {
+func (s openStore) receive(ctx context.Context, handle, work string, contents *backends.Contents) error {
 	if err := s.checkRoom(contents.Bytes); err != nil {
 		return err
 	}
 	watch := s.roomWatch(handle, contents.Bytes)
 	if contents.Files {
-		builder := s.top.NewBuilder(work, tree.CopyOptions{BeforeWrite: watch})
-		if err := cmp.Or(contents.CopyFiles(builder), builder.Close()); err != nil {
-			return err
-		}
-		return unix.Syncfs(s.top.Fd())
+		return s.afresh(ctx, func(in openStore) error {
+			builder := in.top.NewBuilder(work, tree.CopyOptions{BeforeWrite: watch})
+			if err := cmp.Or(contents.CopyFiles(builder), builder.Close()); err != nil {
+				return err
+			}
+			return unix.Syncfs(in.top.Fd())
+		})
 	}
 	image, err := s.top.Open(work, os.O_WRONLY|os.O_CREATE|os.O_EXCL)
 	if err != nil {

@@ -142,7 +142,7 @@ func (s openStore) fillVolume(
 	if from != nil {
 		err = s.capture(ctx, r.Handle, req.Writers, prepare, []transfer{{source: *from, to: work}})
 	} else if err = prepare(); err == nil && req.Contents != nil {
-		err = s.receive(r.Handle, work, req.Contents)
+		err = s.receive(ctx, r.Handle, work, req.Contents)
 	}
 	if err == nil {
 		err = s.resize(*r, work)

@@ -50,6 +50,12 @@ type Host interface {
 	Release(top tree.Dir, e Entry) error
 }
 
+// A Remote is a Host whose top directory caches nothing, so that each look at a file is a request to a server.
+type Remote interface {
+	// Afresh runs work in a new view of the top directory, which starts with an empty cache and keeps what it sees.
+	Afresh(ctx context.Context, work func(top tree.Dir) error) error
+}
+
 // Sizing says which sizes a store agrees to.
 type Sizing int
 
@@ -100,6 +106,14 @@ const (
 type openStore struct {
 	*Store
 	top tree.Dir
+}
+
+// afresh is for work on a whole tree. It sees every change made before it began, and perhaps none that others make later.
+func (s openStore) afresh(ctx context.Context, work func(openStore) error) error {
+	if remote, ok := s.Host.(Remote); ok {
+		return remote.Afresh(ctx, func(top tree.Dir) error { return work(openStore{s.Store, top}) })
+	}
+	return work(s)
 }
 
 // within runs work in a store that is known to be the right one.

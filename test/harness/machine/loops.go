@@ -77,7 +77,10 @@ func (m *Machine) Refresh(loop Loop) error {
 
 type refresh Loop
 
-func (r refresh) run() (done, error) { return true, loop.Refresh(r.Device) }
+func (r refresh) run() (done, error) {
+	_, err := loop.Stat(r.Device) // which makes a shared filesystem fetch the file's size again
+	return true, errors.Join(err, loop.Refresh(r.Device))
+}
 
 // Cut takes a loop device away, as an array does: whoever still has it open or mounted gets I/O errors.
 func (m *Machine) Cut(loop Loop) error {

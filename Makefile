@@ -95,6 +95,7 @@ pods-up: cluster-setup lab
 	$(CLUSTER)/up.sh --guests
 
 pods-test:
+	@scripts/need-packages "The test of I/O limits" fio
 	go test -tags pods -exec $(CLUSTER)/run.sh -count 1 -parallel 8 -timeout 3h -v $(TESTFLAGS) ./test/cluster \
 		-args -backends '$(BACKENDS)' $(if $(RESUME),-resume)
 

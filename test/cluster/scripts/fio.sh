@@ -1,7 +1,6 @@
 #!/bin/bash
 # Gives a guest the image localhost/fio:dev, which has this machine's fio. Usage: fio.sh NODE
 . "$(dirname "$0")/lib.sh"
-"$REPO/scripts/need-packages" "The test of I/O limits" fio
 root=$WORK/rootfs-fio
 rm -rf "$root"
 install -D /usr/bin/fio "$root/bin/fio"

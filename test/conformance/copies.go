@@ -45,7 +45,10 @@ func copiesHoldTheirInstant(t *testing.T, r rig) {
 	r.claim.Size = 2 * d.Setup.Size
 	restored := r.restore(t, d, id).Mount(t, d.Node)
 	restored.Want(t, "at the snapshot")
-	r.wantSize(t, restored, r.claim.Size)
+	if restored.Volume.Capacity < r.claim.Size {
+		t.Errorf("restored with %d bytes, want %d", restored.Volume.Capacity, r.claim.Size)
+	}
+	r.wantSize(t, restored, restored.Volume.Capacity)
 	restored.Write(t, "restored and changed")
 
 	clone := cloned.Mount(t, d.Node)

@@ -66,7 +66,11 @@ type attach struct {
 
 func (a attach) run() (Loop, error) {
 	device, err := loop.Attach(a.File, loop.Options{ReadOnly: a.ReadOnly, SectorSize: 512})
-	return Loop{device, a.File}, err
+	attached := Loop{device, a.File}
+	if err == nil {
+		_, err = refresh(attached).run()
+	}
+	return attached, err
 }
 
 // Refresh makes a loop device show its file's present size.

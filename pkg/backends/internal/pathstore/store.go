@@ -108,7 +108,7 @@ type openStore struct {
 	top tree.Dir
 }
 
-// afresh is for work on a whole tree. It sees every change made before it began, and perhaps none that others make later.
+// afresh is for work on a whole tree. It sees every earlier change, and may miss those that others make meanwhile.
 func (s openStore) afresh(ctx context.Context, work func(openStore) error) error {
 	if remote, ok := s.Host.(Remote); ok {
 		return remote.Afresh(ctx, func(top tree.Dir) error { return work(openStore{s.Store, top}) })

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"strings"
 	"sync"
 	"time"
@@ -53,6 +54,28 @@ const (
 
 func (o Outcome) Error() string { return string(o) }
 
+// Err returns nothing if no writer can have written during the pause, and otherwise the cause and the cure.
+func (o Outcome) Err() error {
+	kind, why := fault.Unavailable, "the log of its node has the cause"
+	switch o {
+	case Clean, NotStaged:
+		return nil
+	case RawBlock:
+		kind, why = fault.Precondition, "a raw block volume cannot be frozen; back it up by itself"
+	case Busy:
+		why = "it was being staged, unstaged or expanded; try again"
+	case SlowFlush:
+		why = fmt.Sprintf("its node took over %v to write it out; try again when it is less busy", FlushLimit)
+	case TimedOut:
+		why = fmt.Sprintf("a pause lasts at most %v; try again when the store is less busy", PauseLimit)
+	case Thawed:
+		why = "another process ended the pause; try again"
+	case Unreachable:
+		why = "a node that may have it does not answer the controller; kubectl hawser status says more"
+	}
+	return kind.Errorf("a volume's writers were not held back for all of the copy (%w): %s", o, why)
+}
+
 // pauseKey is the lock that the pauses of a volume share. A backup has ContentsKey for much longer than its pause.
 func pauseKey(id string) string { return "the writers of " + id }
 
@@ -85,7 +108,8 @@ func (n *Node) noteStagedChange() {
 // a flush. Each step returns within a bound, whatever the volumes' devices do. After a failure the rest do nothing.
 type Pause interface {
 	// Freeze freezes the volumes' filesystems, until Thaw or for PauseLimit.
-	Freeze()
+	// It returns Clean while the pause stands, and otherwise what Thaw will return.
+	Freeze() Outcome
 	// Thaw ends the pause.
 	Thaw() Outcome
 }
@@ -122,11 +146,14 @@ func (n *Node) Flush(ctx context.Context, runner *operation.Runner, ids []string
 	return p
 }
 
-func (p *pause) Freeze() {
+func (p *pause) Freeze() Outcome {
 	limit := time.AfterFunc(PauseLimit, func() { p.end(TimedOut) })
 	context.AfterFunc(p.ctx, func() { limit.Stop() })
 	close(p.freeze)
-	p.await(p.frozen)
+	if p.await(p.frozen); p.ctx.Err() != nil {
+		return outcomeOf(context.Cause(p.ctx))
+	}
+	return Clean
 }
 
 func (p *pause) Thaw() Outcome {

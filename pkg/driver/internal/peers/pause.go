@@ -1,6 +1,7 @@
 package peers
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/binary"
@@ -84,8 +85,7 @@ func (s *Server) pause(req pauseRequest, stream grpc.ServerStream) error {
 		}
 	}
 	pause := s.staged.Flush(ctx, req.IDs)
-	if next() == freezeStep {
-		pause.Freeze()
+	if next() == freezeStep && pause.Freeze() == node.Clean {
 		next()
 	}
 	return stream.SendMsg(stepDone{Outcome: pause.Thaw()})
@@ -126,10 +126,47 @@ func (n *Nodes) Flush(ctx context.Context, ids []string) []node.Pause {
 	return pauses
 }
 
+// Roster notes which nodes have the volumes staged, ahead of a Flush. The check that it returns says why the pauses
+// of that Flush may have missed a writer, or returns node.Clean.
+func (n *Nodes) Roster(ctx context.Context, ids []string) (check func() node.Outcome) {
+	var before []writer
+	_ = n.await(ctx, func() (all bool) {
+		before, all, _ = n.writersOf(ids)
+		return all
+	})
+	return func() node.Outcome {
+		n.mu.Lock()
+		defer n.mu.Unlock()
+		now, all, _ := n.writersOf(ids)
+		switch {
+		case !all && !n.allAnswer(): // a node may stage a volume while it is cut off from the controller
+			return node.Unreachable
+		case slices.ContainsFunc(now, func(w writer) bool { return !slices.ContainsFunc(before, w.within) }):
+			return node.Busy
+		}
+		return node.Clean
+	}
+}
+
+// allAnswer reports whether every node is connected. The caller holds mu.
+func (n *Nodes) allAnswer() bool {
+	for _, l := range n.links {
+		if l.node == nil && !n.answersElsewhere(l) {
+			return false
+		}
+	}
+	return n.untried == 0 && n.lookup == nil
+}
+
 // writer is a node, and those of a snapshot's volumes that it has staged.
 type writer struct {
 	node *Node
 	ids  []string
+}
+
+func (w writer) within(other writer) bool {
+	return w.node.instance == other.node.instance &&
+		!slices.ContainsFunc(w.ids, func(id string) bool { return !slices.Contains(other.ids, id) })
 }
 
 // writersOf also reports whether each volume has a living node, and whether one that has none had a silent node.
@@ -204,7 +241,10 @@ func (p *remotePause) send(ctx context.Context) {
 	}
 }
 
-func (p *remotePause) Freeze() { p.take(freezeStep) }
+func (p *remotePause) Freeze() node.Outcome {
+	p.take(freezeStep)
+	return cmp.Or(p.outcome, node.Clean)
+}
 
 func (p *remotePause) Thaw() node.Outcome {
 	p.take(thawStep)

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+
+	"github.com/hawser-csi/hawser/pkg/driver/internal/node"
 )
 
 type stagedList struct {
@@ -80,6 +82,31 @@ func TestOnlyTheLivingNodesThatListAVolumeAreAsked(t *testing.T) {
 		slices.Sort(asked)
 		if got := fmt.Sprintf("%v, all %t, silent %t", asked, all, silent); got != want {
 			t.Errorf("%s: got %s, want %s", ids, got, want)
+		}
+	}
+}
+
+func TestARosterDoubtsAPauseThatMayHaveMissedAWriter(t *testing.T) {
+	stage := func(id string) func(*link) { return func(l *link) { l.staged = fingerprints([]string{id}) } }
+	for name, c := range map[string]struct {
+		id     string
+		change func(other *link)
+		want   node.Outcome
+	}{
+		"nothing changes":                     {"a", func(*link) {}, node.Clean},
+		"no node has the volume":              {"b", func(*link) {}, node.Clean},
+		"a bystander falls silent":            {"a", func(other *link) { other.node = nil }, node.Clean},
+		"only a silent node could have it":    {"b", func(other *link) { other.node = nil }, node.Unreachable},
+		"a node stages it for the first time": {"b", stage("b"), node.Busy},
+		"a second node stages it":             {"a", stage("a"), node.Busy},
+	} {
+		n := &Nodes{links: map[string]*link{
+			"first": {node: &Node{instance: "1"}, staged: fingerprints([]string{"a"})},
+			"other": {node: &Node{instance: "2"}},
+		}}
+		check := n.Roster(t.Context(), []string{c.id})
+		if c.change(n.links["other"]); check() != c.want {
+			t.Errorf("%s: got %s, want %s", name, check(), c.want)
 		}
 	}
 }

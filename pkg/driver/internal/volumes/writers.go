@@ -1,10 +1,13 @@
 package volumes
 
 import (
+	"cmp"
 	"context"
+	"slices"
 
 	"k8s.io/klog/v2"
 
+	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/base/flight"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
@@ -17,6 +20,9 @@ type Writers struct {
 	Node *node.Node
 	// Flush begins a pause on each node that may have one of these volumes of a network store staged.
 	Flush func(ctx context.Context, ids []string) []node.Pause
+	// Roster precedes a Flush. Its check returns node.Clean unless a node that was not paused may have a volume.
+	// Roster fails if this server cannot reach nodes at all.
+	Roster func(ctx context.Context, ids []string) (check func() node.Outcome, err error)
 	// Paused is told how each pause for a network store went.
 	Paused func(store string, outcome node.Outcome)
 }
@@ -37,53 +43,93 @@ func (w *Writers) LockForCopy(
 	if s.NodeLocal() {
 		return w.Node.Writers(ctx, sources...)
 	}
-	network := networkWriters{Writers: w, ctx: ctx, store: s.Name}
+	network := networkWriters{Writers: w, ctx: ctx, store: s}
 	for _, source := range sources {
 		if err := operation.Share(ctx, node.ContentsKey(source.ID)); err != nil {
 			return nil, err
 		}
-		if s.Traits.Device {
-			network.ids = append(network.ids, source.ID)
-		}
+		network.ids = append(network.ids, source.ID)
 	}
 	return network, nil
 }
 
-// networkWriters never fail a snapshot, since a network store takes it at one instant with or without a pause.
+// Strict returns writers whose Pause fails unless every writer, on every node, was held back for all of the work.
+// It may fail after the work has succeeded. The error wraps the node.Outcome, if the pause began.
+// The writers of a local store are strict already, except for raw volumes, of which Raw tells.
+func Strict(w backends.Writers) backends.Writers {
+	if network, ok := w.(networkWriters); ok {
+		network.strict = true
+		return network
+	}
+	return w
+}
+
+// networkWriters fail no snapshot unless they are strict, since a network store takes it at one instant
+// with or without a pause.
 type networkWriters struct {
 	*Writers
-	ctx   context.Context
-	store string
-	ids   []string
+	ctx    context.Context
+	store  *catalog.Store
+	ids    []string
+	strict bool
 }
 
 func (networkWriters) Raw() bool { return false }
 
-// Pause freezes only when every node has flushed, so that one node's flush does not lengthen another's pause.
 func (w networkWriters) Pause(work func() error) error {
-	if len(w.ids) == 0 {
+	switch {
+	case len(w.ids) == 0, !w.store.Traits.Device && !w.strict:
 		return work()
+	case !w.store.Traits.Device:
+		return fault.Precondition.Errorf("the volumes of the store %s cannot be paused; back them up one by one",
+			w.store.Name)
+	case w.strict:
+		return w.pauseStrictly(work)
 	}
-	pauses := w.Flush(w.ctx, w.ids)
-	defer w.thaw(pauses)
-	_ = flight.Each(pauses, func(_ int, p node.Pause) error { p.Freeze(); return nil })
-	return work()
+	outcome, err := w.pause(work)
+	if gravity(outcome) > gravity(node.RawBlock) {
+		klog.FromContext(w.ctx).Info("The volume was not frozen for all of its snapshot, which is crash-consistent",
+			"outcome", string(outcome))
+	}
+	w.Paused(w.store.Name, outcome)
+	return err
 }
 
-func (w networkWriters) thaw(pauses []node.Pause) {
-	outcomes := make([]node.Outcome, len(pauses))
-	_ = flight.Each(pauses, func(i int, p node.Pause) error { outcomes[i] = p.Thaw(); return nil })
-	worst := node.NotStaged
-	for _, outcome := range outcomes {
-		if gravity(outcome) > gravity(worst) {
-			worst = outcome
+func (w networkWriters) pauseStrictly(work func() error) error {
+	check, err := w.Roster(w.ctx, w.ids)
+	if err != nil {
+		return err
+	}
+	outcome := check()
+	if outcome == node.Clean {
+		outcome, err = w.pause(work)
+		if missed := check(); missed != node.Clean {
+			outcome = worst(outcome, missed)
 		}
 	}
-	if gravity(worst) > gravity(node.RawBlock) {
-		klog.FromContext(w.ctx).Info("The volume was not frozen for all of its snapshot, which is crash-consistent",
-			"outcome", string(worst))
+	w.Paused(w.store.Name, outcome)
+	return cmp.Or(err, outcome.Err())
+}
+
+// pause freezes only when every node has flushed, so that one node's flush does not lengthen another's pause.
+func (w networkWriters) pause(work func() error) (outcome node.Outcome, err error) {
+	pauses := w.Flush(w.ctx, w.ids)
+	defer func() { outcome = each(pauses, node.Pause.Thaw) }()
+	if frozen := each(pauses, node.Pause.Freeze); w.strict && gravity(frozen) > gravity(node.RawBlock) {
+		return frozen, nil
 	}
-	w.Paused(w.store, worst)
+	return "", work()
+}
+
+// each takes a step in every pause at once, and returns the worst outcome.
+func each(pauses []node.Pause, step func(node.Pause) node.Outcome) node.Outcome {
+	outcomes := make([]node.Outcome, len(pauses))
+	_ = flight.Each(pauses, func(i int, p node.Pause) error { outcomes[i] = step(p); return nil })
+	return worst(append(outcomes, node.NotStaged)...)
+}
+
+func worst(outcomes ...node.Outcome) node.Outcome {
+	return slices.MaxFunc(outcomes, func(a, b node.Outcome) int { return gravity(a) - gravity(b) })
 }
 
 func gravity(outcome node.Outcome) int {

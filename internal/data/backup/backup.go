@@ -59,6 +59,9 @@ type Backup struct {
 	Filesystem string    `json:"filesystem,omitempty"`
 	Encrypted  bool      `json:"encrypted"`
 
+	// Set is nil for a backup that was taken alone.
+	Set *Set `json:"set,omitempty"`
+
 	// Damage says why the backup cannot be restored, and is empty if nothing is known to be missing or damaged.
 	// It is found anew each time that the backup is listed, and the target does not keep it.
 	Damage string `json:"damage,omitempty"`

@@ -27,13 +27,33 @@ const (
 
 // Delete removes a backup's snapshot. Maintain frees its space later.
 func (t *Target) Delete(ctx context.Context, id backup.ID) error {
-	err := t.withSession(ctx, id.Repository, writing, func(ctx context.Context, s *session) error {
+	all, err := t.repositoriesOf(ctx, id.Repository)
+	if err != nil {
+		return err
+	}
+	// A repository that is locked may hold the backup, unless another does.
+	holder, _ := t.holder(ctx, id)
+	var locked error
+	for _, repository := range all { // a damaged backup may have been made again in a later one
+		if err := t.deleteFrom(ctx, repository, id); errors.Is(err, errPassphrase) {
+			if holder == "" || holder == repository {
+				locked = err
+			}
+		} else if err != nil {
+			return err
+		}
+	}
+	return locked
+}
+
+func (t *Target) deleteFrom(ctx context.Context, repository string, id backup.ID) error {
+	err := t.withSession(ctx, repository, writing, func(ctx context.Context, s *session) error {
 		return s.write(ctx, func(ctx context.Context, w repo.DirectRepositoryWriter) error {
 			return s.deleteSnapshots(ctx, w, id.Name)
 		})
 	})
 	if fault.Of(err) == fault.NoSpace {
-		return t.withReserve(ctx, func() error { return t.note(ctx, id.Repository, deletedNote+id.Name) })
+		return t.withReserve(ctx, func() error { return t.note(ctx, repository, deletedNote+id.Name) })
 	}
 	return ignoreEmpty(err)
 }

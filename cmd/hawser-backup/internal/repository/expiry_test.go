@@ -27,7 +27,7 @@ func TestBackupsGoOnAfterTheOldestObjectsExpire(t *testing.T) {
 				oldest = append(oldest, r.blobs(pattern)...)
 			}
 			r.backUp('b', chunks(1, 3))
-			each(t, oldest, os.Remove)
+			each(t, oldest, os.RemoveAll) // the second backup has replaced the spare format
 			r.loseCatalog()
 			if all, _ := r.List(t.Context()); len(all) != 1 || all[0].Damage == "" {
 				t.Errorf("the target lists %+v", all)

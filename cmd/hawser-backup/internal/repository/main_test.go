@@ -18,5 +18,6 @@ var keyDerivers map[string]interface{ deriveKeyFromPassword() }
 func TestMain(m *testing.M) {
 	cost := reflect.ValueOf(keyDerivers[format.DefaultKeyDerivationAlgorithm]).Elem().FieldByName("n")
 	reflect.NewAt(cost.Type(), cost.Addr().UnsafePointer()).Elem().SetInt(16)
+	scryptCost = 16
 	harness.Main(m)
 }

@@ -57,7 +57,7 @@ func (t *Target) records(ctx context.Context, s *session, tags map[string]string
 		}
 		id, _ := backup.ParseID(r.ID)
 		id.Target = t.Name // another cluster may have given the target another name
-		r.ID, r.Target, r.Repository = id.String(), t.Name, dirOf(id.Repository)
+		r.ID, r.Target, r.Repository = id.String(), t.Name, dirOf(s.name)
 		r.name, r.top = id.Name, saved.RootObjectID()
 		records = append(records, r)
 	}
@@ -107,8 +107,12 @@ func (t *Target) list(ctx context.Context, repository string) (backups []backup.
 // recentCount is how many of the latest backups Prepare checks. Store checks a base of any age.
 const recentCount = 3
 
-func (t *Target) recent(ctx context.Context, id backup.ID) (backups []backup.Backup, err error) {
-	err = t.withSession(ctx, id.Repository, reading, func(ctx context.Context, s *session) error {
+// recent also returns the passphrase that opened the repository.
+func (t *Target) recent(
+	ctx context.Context, repository string, id backup.ID,
+) (backups []backup.Backup, passphrase string, err error) {
+	err = t.withSession(ctx, repository, reading, func(ctx context.Context, s *session) error {
+		passphrase = s.passphrase
 		records, err := t.records(ctx, s, nil)
 		first := max(0, len(records)-recentCount)
 		if own := slices.IndexFunc(records, func(r record) bool { return r.name == id.Name }); own >= 0 {
@@ -118,7 +122,7 @@ func (t *Target) recent(ctx context.Context, id backup.ID) (backups []backup.Bac
 		backups = backupsOf(records)
 		return err
 	})
-	return backups, err
+	return backups, passphrase, err
 }
 
 // List returns every backup that can be read, and says why others cannot.
@@ -143,43 +147,68 @@ func (t *Target) List(ctx context.Context) (all []backup.Backup, err error) {
 // Check returns these backups, and reports one that does not exist as damaged. It leaves out the backups
 // that it cannot check, and its error says why.
 func (t *Target) Check(ctx context.Context, ids []backup.ID) (all []backup.Backup, err error) {
-	byRepository := map[string][]backup.ID{}
+	byVolume := map[string][]backup.ID{}
 	for _, id := range ids {
-		byRepository[id.Repository] = append(byRepository[id.Repository], id)
+		byVolume[id.Repository] = append(byVolume[id.Repository], id)
 	}
-	for repository, ids := range byRepository {
-		var records []record
-		failure := t.withSession(ctx, repository, reading, func(ctx context.Context, s *session) (err error) {
-			records, err = t.records(ctx, s, nil)
-			records = slices.DeleteFunc(records, func(r record) bool {
-				return !slices.ContainsFunc(ids, func(id backup.ID) bool { return id.Name == r.name })
-			})
-			return cmp.Or(err, s.check(ctx, records))
-		})
+	for volume, ids := range byVolume {
+		found, failure := t.checkVolume(ctx, volume, ids)
 		if fault.Of(failure) == fault.Unavailable { // each other repository would fail too, after as long a wait
 			return all, errors.Join(err, failure)
-		} else if fault.NotFound.Ignore(failure) != nil && !errors.Is(failure, errDamaged) {
+		}
+		unknown := fault.NotFound.Ignore(failure) != nil && !errors.Is(failure, errDamaged)
+		if unknown && slices.ContainsFunc(ids, func(id backup.ID) bool { return found[id.Name].ID == "" }) {
 			err = errors.Join(err, failure)
-			continue
 		}
 		for _, id := range ids {
-			found := backup.Backup{Damage: cmp.Or(failure, t.noSuchBackup()).Error()}
-			for _, r := range records {
-				if r.name == id.Name {
-					found = r.Backup
-				}
+			b, exists := found[id.Name]
+			if !exists && unknown {
+				continue
+			} else if !exists {
+				b = backup.Backup{Repository: dirOf(volume), Damage: cmp.Or(failure, t.noSuchBackup()).Error()}
 			}
-			found.ID, found.Target, found.Repository = id.String(), t.Name, dirOf(repository)
-			all = append(all, found)
+			b.ID, b.Target = id.String(), t.Name
+			all = append(all, b)
 		}
 	}
 	return all, err
 }
 
+// checkVolume returns by name those of one volume's backups that it finds, and any reason why it may have missed others.
+func (t *Target) checkVolume(ctx context.Context, volume string, ids []backup.ID) (map[string]backup.Backup, error) {
+	found := map[string]backup.Backup{}
+	repositories, failure := t.repositoriesOf(ctx, volume)
+	if failure != nil {
+		return nil, failure
+	}
+	for _, repository := range repositories {
+		var records []record
+		err := t.withSession(ctx, repository, reading, func(ctx context.Context, s *session) (err error) {
+			records, err = t.records(ctx, s, nil)
+			records = slices.DeleteFunc(records, func(r record) bool {
+				return found[r.name].ID != "" || !slices.ContainsFunc(ids, func(id backup.ID) bool { return id.Name == r.name })
+			})
+			return cmp.Or(err, s.check(ctx, records))
+		})
+		if err != nil {
+			failure = gravest(failure, err)
+			continue
+		}
+		for _, r := range records {
+			found[r.name] = r.Backup
+		}
+	}
+	return found, failure
+}
+
 // Find returns one backup.
 func (t *Target) Find(ctx context.Context, id backup.ID) (backup.Backup, error) {
+	repository, err := t.holder(ctx, id)
+	if err != nil {
+		return backup.Backup{}, err
+	}
 	var found [1]record
-	err := t.withSession(ctx, id.Repository, reading, func(ctx context.Context, s *session) (err error) {
+	err = t.withSession(ctx, repository, reading, func(ctx context.Context, s *session) (err error) {
 		if found[0], err = t.record(ctx, s, id.Name); err != nil {
 			return err
 		}

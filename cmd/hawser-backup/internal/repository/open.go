@@ -59,7 +59,9 @@ func (t *Target) configFile() (string, error) {
 // session is an open repository.
 type session struct {
 	repo.DirectRepository
-	blobs *blobListing
+	// name is the repository's, and passphrase is the one that opened it.
+	name, passphrase string
+	blobs            *blobListing
 	// now is kopia's clock, to which shift is added.
 	now   func() time.Time
 	shift atomic.Int64
@@ -115,13 +117,13 @@ func (t *Target) withSession(
 	if mode == reading {
 		storage = newOverlay(storage)
 	}
-	s := &session{blobs: &blobListing{Storage: storage}, now: t.now}
+	s := &session{name: repository, blobs: &blobListing{Storage: storage}, now: t.now}
 	if mode == writing {
 		// The times in an index decide which entry wins and when it is collected, so a writer goes by the target's
 		// clock. It reads that clock from the marker with which kopia begins to write.
 		s.now = func() time.Time { return t.now().Add(time.Duration(target.skew.Load())) }
 	}
-	if err = t.open(ctx, repository, s); err == nil {
+	if err = t.open(ctx, s); err == nil {
 		defer s.Close(ctx)
 		err = s.begin(ctx, mode)
 	}
@@ -131,24 +133,39 @@ func (t *Target) withSession(
 	switch {
 	case ctx.Err() != nil:
 		return t.explain(context.Cause(ctx))
-	case errors.Is(err, errNoFormat) && errors.Is(err, repo.ErrInvalidPassword):
-		return fault.Denied.Errorf("%w in %s, or else nothing is left of %s, since %w; "+
-			"put their passphrase in the Secret, or remove that directory",
-			errPassphrase, t.Where(), dirOf(repository), errNoFormat)
+	case errors.Is(err, repo.ErrInvalidPassword):
+		return t.locked(repository, err)
 	case errors.Is(err, errNoFormat):
 		return t.explainMissing(ctx, repository)
-	case errors.Is(err, repo.ErrInvalidPassword):
-		return fault.Denied.Errorf("%w in %s; put their passphrase in the Secret", errPassphrase, t.Where())
 	case err != nil && fault.Of(err) == "": // the storage and the stream give their own failures a kind
 		return t.damaged(repository, err)
 	}
 	return err
 }
 
-func (t *Target) open(ctx context.Context, repository string, s *session) error {
+// open tries the passphrase, and then the earlier ones.
+func (t *Target) open(ctx context.Context, s *session) error {
 	if err := repairEpoch(ctx, s.blobs); err != nil {
 		return err
 	}
+	s.passphrase = t.secrets[passphraseKey]
+	refusal := t.unlock(ctx, s)
+	if !errors.Is(refusal, repo.ErrInvalidPassword) {
+		return refusal
+	}
+	all, err := t.passphrases(ctx)
+	if err != nil {
+		return err
+	}
+	for _, s.passphrase = range all[1:] {
+		if err := t.unlock(ctx, s); !errors.Is(err, repo.ErrInvalidPassword) {
+			return err
+		}
+	}
+	return refusal
+}
+
+func (t *Target) unlock(ctx context.Context, s *session) error {
 	file, err := t.configFile()
 	if err != nil {
 		return fault.Unavailable.Errorf("%w", err)
@@ -158,10 +175,10 @@ func (t *Target) open(ctx context.Context, repository string, s *session) error 
 		TimeNowFunc:          func() time.Time { return s.now().Add(time.Duration(s.shift.Load())) },
 		DisableRepositoryLog: true, DoNotWaitForUpgrade: true,
 	}
-	opened, err := repo.Open(ctx, file, t.secrets[passphraseKey], options)
+	opened, err := repo.Open(ctx, file, s.passphrase, options)
 	if err != nil {
-		if err = t.repairBlobs(ctx, repository, s.blobs, err); err == nil {
-			opened, err = repo.Open(ctx, file, t.secrets[passphraseKey], options)
+		if err = repairBlobs(ctx, s.name, s.blobs, s.passphrase); err == nil {
+			opened, err = repo.Open(ctx, file, s.passphrase, options)
 		}
 	}
 	direct, ok := opened.(repo.DirectRepository)
@@ -176,6 +193,17 @@ var (
 	errDamaged    = errors.New("is damaged")
 	errPassphrase = errors.New("the passphrase does not open the backups")
 )
+
+// locked explains a repository that no passphrase opens. Its backups are not damaged, and nothing may delete them.
+func (t *Target) locked(repository string, cause error) error {
+	if errors.Is(cause, errNoFormat) {
+		return fault.Denied.Errorf("%w in %s, or else nothing is left of %s, since %w; "+
+			"put their passphrase in the Secret, or remove that directory",
+			errPassphrase, t.Where(), dirOf(repository), errNoFormat)
+	}
+	return fault.Denied.Errorf("%w in %s; put their passphrase in the Secret, as %s or %s",
+		errPassphrase, t.Where(), passphraseKey, previousKey)
+}
 
 func (t *Target) damaged(repository string, cause error) error {
 	return fault.Precondition.Errorf("%s in %s %w; use another backup, or put its files back: %w",

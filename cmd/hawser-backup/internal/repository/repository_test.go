@@ -17,7 +17,6 @@ import (
 	"time"
 
 	"github.com/kopia/kopia/repo"
-	"github.com/kopia/kopia/repo/format"
 	"github.com/kopia/kopia/snapshot"
 	"github.com/kopia/kopia/snapshot/policy"
 	"golang.org/x/sys/unix"
@@ -141,19 +140,6 @@ func TestChangesAtAnyOffsetOfASparseImageComeBack(t *testing.T) {
 		must(t, r.store(idOf(letter), base, transfer.Header{Size: size}, changes.send))
 		r.want(idOf(letter), model)
 		base = idOf(letter).Name
-	}
-}
-
-func TestLateWritesOfAKilledFirstTryDoNoHarm(t *testing.T) {
-	r, data := start(t), image{0: string(noise(1, blockSize))}
-	must(t, r.store(idOf('a'), "", transfer.Header{Size: chunkSize}, data.send))
-	killed := *r.Target
-	killed.Path = t.TempDir()
-	must(t, killed.create(t.Context(), catalog{}, volume))
-	for _, name := range []string{format.KopiaRepositoryBlobID, format.KopiaBlobCfgBlobID} {
-		file := filepath.Join(dirOf(volume), name+blobSuffix)
-		must(t, os.Rename(filepath.Join(killed.Path, file), filepath.Join(r.Path, file)))
-		r.want(idOf('a'), data)
 	}
 }
 
@@ -289,12 +275,13 @@ func TestARepositoryUnderAnotherPassphraseHidesNoOther(t *testing.T) {
 	r := start(t)
 	r.backUp('a', chunks(1))
 	r.secrets[passphraseKey] = "mistyped"
-	must(t, r.create(t.Context(), catalog{}, strings.Repeat("a", 24)))
+	_, err := r.create(t.Context(), place{volume: strings.Repeat("a", 24)})
+	must(t, err)
 	must(t, os.WriteFile(filepath.Join(r.Path, catalogDir, strings.Repeat("a", 24)+blobSuffix), nil, 0o600))
 	r.secrets[passphraseKey] = "secret"
 	if all, err := r.List(t.Context()); len(all) != 1 || fault.Of(err) != fault.Denied {
 		t.Errorf("the target lists %v, error %v", all, err)
 	}
-	_, err := r.Prepare(t.Context(), backup.ID{Repository: strings.Repeat("w", 24)})
+	_, err = r.Prepare(t.Context(), backup.ID{Repository: strings.Repeat("w", 24)})
 	must(t, err)
 }

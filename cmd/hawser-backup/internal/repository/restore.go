@@ -35,7 +35,11 @@ func (t *Target) Verify(ctx context.Context, id backup.ID, to *transfer.Writer) 
 // read leaves a note of any rot that made it fail, so that the next backup will not reuse the rotten content.
 func (t *Target) read(ctx context.Context, id backup.ID, to *transfer.Writer, onlyToRestore bool) error {
 	var rotten *content.ID
-	err := t.withSession(ctx, id.Repository, reading, func(ctx context.Context, s *session) error {
+	repository, err := t.holder(ctx, id)
+	if err != nil {
+		return err
+	}
+	err = t.withSession(ctx, repository, reading, func(ctx context.Context, s *session) error {
 		defer func() { rotten = s.rotten.Load() }()
 		r, err := t.record(ctx, s, id.Name)
 		if err != nil {
@@ -53,7 +57,7 @@ func (t *Target) read(ctx context.Context, id backup.ID, to *transfer.Writer, on
 	if rotten == nil || !errors.Is(err, errDamaged) {
 		return err
 	}
-	note := func() error { return t.note(ctx, id.Repository, suspectNote+rotten.String()) }
+	note := func() error { return t.note(ctx, repository, suspectNote+rotten.String()) }
 	if failure := t.withReserve(ctx, note); failure != nil {
 		return fmt.Errorf("%w; later backups may reuse that data until `hawser-backup verify` can write there: %w",
 			err, failure)

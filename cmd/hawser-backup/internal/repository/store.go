@@ -31,7 +31,7 @@ func (t *Target) Store(ctx context.Context, request backup.Request, stream io.Re
 	if err != nil {
 		return err
 	}
-	return t.withSession(ctx, request.ID.Repository, writing, func(ctx context.Context, s *session) error {
+	return t.withNewest(ctx, request.ID, func(ctx context.Context, s *session) error {
 		if err := s.discardLostContents(ctx, false); err != nil {
 			return err
 		}

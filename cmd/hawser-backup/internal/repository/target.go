@@ -1,8 +1,9 @@
-// Package repository keeps backups in a target, with a kopia repository for each volume.
+// Package repository keeps backups in a target, in kopia repositories that each hold one volume.
 //
-//	volumes/<repository>/              a repository, which stock kopia can open
+//	volumes/<repository>/              a repository, which stock kopia can open; see place for its name
 //	catalog/<repository>               says that it exists
 //	catalog/<repository>-<maintainer>  a bid to maintain it
+//	keys/<generation>.<random>         a change of the passphrase
 //
 // It writes kopia's snapshots itself. kopia's uploader obeys files that a pod wrote, trusts sizes and times,
 // leaves out what it has no place for, and applies a retention policy at each checkpoint.
@@ -14,6 +15,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -31,6 +33,8 @@ type Target struct {
 	backup.Target
 	dir     string
 	secrets map[string]string
+	// ciphers has the cipher.AEAD of each salt and passphrase that has been tried on a change.
+	ciphers sync.Map
 
 	now func() time.Time
 	// diskNow stands in for the clock of a path's filesystem in tests, and is otherwise nil.
@@ -39,7 +43,10 @@ type Target struct {
 	checkpointEvery time.Duration
 }
 
-const passphraseKey, accessKey, secretKey = "passphrase", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
+const (
+	passphraseKey, previousKey = "passphrase", "previousPassphrase"
+	accessKey, secretKey       = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
+)
 
 // NewTarget reads the target's Secret. dir is for this program's own files.
 func NewTarget(target backup.Target, dir string) (*Target, error) {

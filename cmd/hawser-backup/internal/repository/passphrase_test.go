@@ -1,0 +1,214 @@
+package repository
+
+import (
+	"bytes"
+	"errors"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/kopia/kopia/repo/format"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/data/backup"
+	"github.com/hawser-csi/hawser/internal/data/transfer"
+)
+
+func (r rig) holds(passphrase, previous string) {
+	r.secrets[passphraseKey], r.secrets[previousKey] = passphrase, previous
+}
+
+// changed has the backup a under the passphrase "secret", and b under "second".
+func changed(t *testing.T) rig {
+	r := start(t)
+	r.backUp('a', chunks(1))
+	r.holds("second", "secret")
+	r.backUp('b', chunks(1, 2))
+	return r
+}
+
+func (r rig) glob(pattern string) []string {
+	files, err := filepath.Glob(filepath.Join(r.Path, pattern))
+	must(r.t, err)
+	return files
+}
+
+// wantRefused checks that neither the rig's volume nor a new one can be backed up, and that nothing is written.
+func (r rig) wantRefused(words string) {
+	r.t.Helper()
+	_, before := r.files()
+	for _, volume := range []string{volume, strings.Repeat("w", 24)} {
+		_, err := r.Prepare(r.t.Context(), backup.ID{Repository: volume})
+		if fault.Of(err) != fault.Denied || !strings.Contains(err.Error(), words) {
+			r.t.Errorf("got %v, want %q", err, words)
+		}
+	}
+	if _, after := r.files(); after != before {
+		r.t.Error("a refused backup changed the target")
+	}
+}
+
+// wantLocked checks that a backup cannot be reached, and that nothing takes it for damaged, deleted or unused.
+func (r rig) wantLocked(letter rune) {
+	r.t.Helper()
+	ctx, id := r.t.Context(), idOf(letter)
+	checked, unchecked := r.Check(ctx, []backup.ID{id})
+	_, notFound := r.Find(ctx, id)
+	unread := r.read(id, func(from *transfer.Reader) error { return from.Blocks(image{}) })
+	for i, err := range []error{unchecked, notFound, unread, r.Delete(ctx, id)} {
+		if fault.Of(err) != fault.Denied || len(checked) > 0 {
+			r.t.Errorf("call %d gave %v, and the check %+v", i, err, checked)
+		}
+	}
+	for range 12 {
+		_ = r.Maintain(ctx) // which reports the repository that it cannot open
+		*r.ahead += 25 * time.Hour
+	}
+}
+
+func (r rig) keysOf(repository, passphrase string) ([]byte, error) {
+	storage, err := r.storage(r.t.Context(), dirOf(repository))
+	must(r.t, err)
+	found, err := format.NewManager(r.t.Context(), storage, "", 0, passphrase, time.Now)
+	if err != nil {
+		return nil, err
+	}
+	return found.GetMasterKey(), nil
+}
+
+func TestTheOldPassphraseOpensOnlyTheOldBackups(t *testing.T) {
+	r := changed(t)
+	r.wantListed("ab")
+	old, err := r.keysOf(volume, "secret")
+	must(t, err)
+	later, err := r.keysOf(volume+".1.0", "second")
+	if _, refusal := r.keysOf(volume+".1.0", "secret"); err != nil || refusal == nil || bytes.Equal(old, later) {
+		t.Errorf("the later repository gave %v and %v; the same keys: %v", err, refusal, bytes.Equal(old, later))
+	}
+
+	r.holds("secret", "") // as does a node that has not seen the new Secret yet
+	r.want(idOf('a'), chunks(1))
+	r.wantRefused("since its passphrase was changed")
+	if err := r.store(idOf('c'), "", small, chunks(3).send); fault.Of(err) != fault.Denied {
+		t.Errorf("a backup that was prepared before the change gave %v", err)
+	}
+	if all, err := r.List(t.Context()); len(all) != 1 || all[0].Damage != "" || fault.Of(err) != fault.Denied {
+		t.Errorf("the target lists %+v, error %v", all, err)
+	}
+	r.wantLocked('b')
+
+	r.holds("second", "secret")
+	r.want(idOf('a'), chunks(1))
+	r.want(idOf('b'), chunks(1, 2))
+}
+
+func TestABackupThatWasPreparedBeforeAnotherVolumeSawTheChangeIsRefused(t *testing.T) {
+	r := start(t)
+	r.holds("second", "secret")
+	_, err := r.Prepare(t.Context(), backup.ID{Repository: strings.Repeat("w", 24)})
+	must(t, err)
+	if err := r.store(idOf('a'), "", small, chunks(1).send); fault.Of(err) != fault.Unavailable {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestTheLatestPassphraseAloneOpensEveryBackup(t *testing.T) {
+	r := changed(t)
+	r.holds("second", "")
+	r.wantListed("ab")
+	r.holds("third\xff", "second")
+	r.backUp('c', chunks(3))
+	r.holds("fourth", "third\xff")
+	r.backUp('d', chunks(4))
+	r.holds("fourth", "")
+	r.wantListed("abcd")
+	r.want(idOf('a'), chunks(1))
+	r.want(idOf('c'), chunks(3))
+	found, err := r.Prepare(t.Context(), idOf('a'))
+	if len(found) != 4 || err != nil {
+		t.Errorf("a repeated request finds %+v, error %v", found, err)
+	}
+	checked, err := r.Check(t.Context(), []backup.ID{idOf('b'), idOf('z')})
+	if err != nil || checked[0].Repository != dirOf(volume+".1.0") || checked[0].Damage != "" || checked[1].Damage == "" {
+		t.Errorf("the check gave %+v, error %v", checked, err)
+	}
+	must(t, errors.Join(r.Delete(t.Context(), idOf('a')), r.Delete(t.Context(), idOf('a')), r.Delete(t.Context(), idOf('c'))))
+	r.wantListed("bd")
+}
+
+func TestChangesToABaseUnderTheOldPassphraseAreRefused(t *testing.T) {
+	r := changed(t)
+	if err := r.store(idOf('c'), idOf('a').Name, small, chunks(3).send); fault.Of(err) != fault.Busy {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestMistakesInTheSecretWriteNothing(t *testing.T) {
+	for name, c := range map[string]struct{ passphrase, previous, words string }{
+		"Swapped":                {"secret", "second", "swap the two"},
+		"Mistyped":               {"secnod", "", "since its passphrase was changed"},
+		"MistypedBesideTheOld":   {"secnod", "secret", "since its passphrase was changed"},
+		"NextBesideAMistypedOne": {"third", "secnod", "since its passphrase was changed"},
+	} {
+		for _, lost := range []string{"Nothing", keysDir} {
+			t.Run(name+"Without"+lost, func(t *testing.T) {
+				r := changed(t)
+				must(t, os.RemoveAll(filepath.Join(r.Path, lost)))
+				r.holds(c.passphrase, c.previous)
+				r.wantRefused(c.words)
+				r.holds("second", "secret")
+				r.wantListed("ab")
+			})
+		}
+	}
+}
+
+func TestANewPassphraseNeedsTheOldOne(t *testing.T) {
+	r := start(t)
+	r.backUp('a', chunks(1))
+	for _, previous := range []string{"", "secert"} {
+		r.holds("second", previous)
+		r.wantRefused("as passphrase or previousPassphrase")
+		r.wantLocked('a')
+	}
+	r.holds("secret", "")
+	r.want(idOf('a'), chunks(1))
+}
+
+func TestTheNextPassphraseIsNeverSealedByTheCurrentOne(t *testing.T) {
+	r := changed(t)
+	r.holds("second", "third") // swapped before the change
+	r.backUp('c', chunks(3))
+	r.holds("third", "second")
+	r.backUp('d', chunks(4))
+	r.holds("second", "")
+	r.want(idOf('c'), chunks(3))
+	r.wantLocked('d')
+}
+
+func TestALostRecordOfAChangeIsWrittenAgain(t *testing.T) {
+	r := changed(t)
+	r.holds("second", "")
+	each(t, r.glob(keysDir + "/1.*")[:1], flip)
+	r.wantListed("ab")
+	each(t, r.glob(keysDir+"/1.*"), halve)
+	r.backUp('c', chunks(3))
+	must(t, r.Delete(t.Context(), idOf('b')))
+	r.wantLocked('a')
+	r.holds("second", "secret")
+	must(t, r.prepare())
+	r.holds("second", "")
+	r.wantListed("ac")
+}
+
+func TestAChangeToAPassphraseThatNobodyHasCanBeUndone(t *testing.T) {
+	r := changed(t)
+	for _, pattern := range []string{"keys/1.*", "volumes/*.1.*", "catalog/*.1.*"} { // as the docs say
+		each(t, r.glob(pattern), os.RemoveAll)
+	}
+	r.holds("third", "secret")
+	r.backUp('c', chunks(3))
+	r.wantListed("ac")
+}

@@ -74,6 +74,16 @@ func (s openStore) readingAllOf(ctx context.Context, from source, work func(open
 func (s openStore) capture(
 	ctx context.Context, handle string, writers backends.Writers, prepare func() error, transfers []transfer,
 ) error {
+	if needPasses(transfers) {
+		return s.captureTrees(ctx, handle, writers, prepare, transfers)
+	}
+	return s.captureWhole(ctx, handle, writers, prepare, transfers)
+}
+
+// captureWhole starts afresh if a source changes during its copy.
+func (s openStore) captureWhole(
+	ctx context.Context, handle string, writers backends.Writers, prepare func() error, transfers []transfer,
+) error {
 	try := func(in openStore) error {
 		if err := in.tryCapture(ctx, handle, writers, transfers); err != nil {
 			return err

@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 
 	"github.com/kopia/kopia/repo"
 	"github.com/kopia/kopia/repo/blob"
@@ -74,16 +75,19 @@ func (t *Target) changes(ctx context.Context) (history, error) {
 	})
 }
 
+// ciphers has the cipher.AEAD of each salt and passphrase that has been tried on a change.
+var ciphers sync.Map
+
 // unseal returns the passphrases that came before this one, if it is that of these changes.
-func (t *Target) unseal(changes []change, passphrase string) (earlier []string, opened bool) {
+func unseal(changes []change, passphrase string) (earlier []string, opened bool) {
 	for _, c := range changes {
 		// Each repository of an earlier generation asks again, and a cipher costs as much as opening one.
 		key := [2]string{c.Salt, passphrase}
-		if _, known := t.ciphers.Load(key); !known {
+		if _, known := ciphers.Load(key); !known {
 			made, _ := c.cipher(passphrase)
-			t.ciphers.Store(key, made)
+			ciphers.Store(key, made)
 		}
-		known, _ := t.ciphers.Load(key)
+		known, _ := ciphers.Load(key)
 		var held [][]byte // JSON's strings cannot hold every passphrase
 		if sealer, ok := known.(cipher.AEAD); !ok {
 			continue
@@ -99,14 +103,14 @@ func (t *Target) unseal(changes []change, passphrase string) (earlier []string, 
 }
 
 // lineage returns these passphrases and all that they replaced, once each.
-func (t *Target) lineage(h history, passphrases ...string) (all []string) {
+func lineage(h history, passphrases ...string) (all []string) {
 	for _, passphrase := range passphrases {
 		if passphrase == "" || slices.Contains(all, passphrase) {
 			continue
 		}
 		var earlier []string
 		for generation, opened := h.latest(), false; generation > 0 && !opened; generation-- {
-			earlier, opened = t.unseal(h[generation], passphrase)
+			earlier, opened = unseal(h[generation], passphrase)
 		}
 		for _, one := range append([]string{passphrase}, earlier...) {
 			if !slices.Contains(all, one) {
@@ -120,7 +124,7 @@ func (t *Target) lineage(h history, passphrases ...string) (all []string) {
 // passphrases returns all that may open a repository, starting with the Secret's passphrase.
 func (t *Target) passphrases(ctx context.Context) ([]string, error) {
 	h, err := t.changes(ctx)
-	return t.lineage(h, t.secrets[passphraseKey], t.secrets[previousKey]), err
+	return lineage(h, t.secrets[passphraseKey], t.secrets[previousKey]), err
 }
 
 // keyring tells which passphrase belongs to which generation. The repositories tell it too, should keys/ be lost.
@@ -145,7 +149,7 @@ func (t *Target) keyring(ctx context.Context, repositories []string) (k keyring,
 	passphrase, previous := t.secrets[passphraseKey], t.secrets[previousKey]
 	if previous == "" || previous == passphrase {
 		return k, nil
-	} else if earlier, _ := t.unseal(k.history[k.generation], passphrase); slices.Contains(earlier, previous) {
+	} else if earlier, _ := unseal(k.history[k.generation], passphrase); slices.Contains(earlier, previous) {
 		return k, nil
 	}
 	// previousPassphrase is sealed only once it is shown to be older. Otherwise it might be the next passphrase.
@@ -153,7 +157,7 @@ func (t *Target) keyring(ctx context.Context, repositories []string) (k keyring,
 	if err != nil || from < 0 {
 		return k, err
 	}
-	earlier := t.lineage(k.history, previous)
+	earlier := lineage(k.history, previous)
 	if used, err := k.lastOpened(ctx, passphrase, from-1); err != nil {
 		return k, err
 	} else if used >= 0 || slices.Contains(earlier, passphrase) {
@@ -205,7 +209,7 @@ func (k keyring) lastOpened(ctx context.Context, passphrase string, generation i
 var errNothingToOpen = errors.New("there is nothing to try the passphrase on")
 
 func (k keyring) opens(ctx context.Context, passphrase string, generation int) error {
-	if _, opened := k.unseal(k.history[generation], passphrase); opened {
+	if _, opened := unseal(k.history[generation], passphrase); opened {
 		return nil
 	}
 	own := slices.DeleteFunc(slices.Clone(k.repositories), func(name string) bool {

@@ -15,7 +15,6 @@ import (
 	"net/http"
 	"slices"
 	"strings"
-	"sync"
 	"syscall"
 	"time"
 
@@ -33,8 +32,6 @@ type Target struct {
 	backup.Target
 	dir     string
 	secrets map[string]string
-	// ciphers has the cipher.AEAD of each salt and passphrase that has been tried on a change.
-	ciphers sync.Map
 
 	now func() time.Time
 	// diskNow stands in for the clock of a path's filesystem in tests, and is otherwise nil.

@@ -7,7 +7,7 @@ out=$1
 # Missing on purpose: start-statd. A statd that mount.nfs started in the pod would end with it, and NFS 3's locks too.
 programs=(
   blkid mount mkfs.ext4 e2fsck resize2fs mkfs.xfs xfs_growfs cryptsetup modprobe
-  lvm dmsetup thin_check
+  lvm dmsetup thin_check thin_delta
   mount.nfs rpcinfo
   rbd rados ceph python3
   sh # for a drv_cfg that is a script, and for modprobe's install rules

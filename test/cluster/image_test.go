@@ -52,6 +52,7 @@ func TestImageRunsEachOfItsPrograms(t *testing.T) {
 		"lvm":        {"version", "LVM version"},
 		"dmsetup":    {"help", "udevcookies"},
 		"thin_check": {"-V", "1."},
+		"thin_delta": {"-V", "1."},
 		"mount.nfs":  {"server:/export /mnt -V", "nfs-utils"},
 		"rpcinfo":    {"-T udp 127.0.0.1 status", "RPC: "},
 		"rbd":        {"--version", "ceph version 18."},

@@ -54,6 +54,7 @@ local:
   trims: true
 lvm:
   can:
+  - changedBlocks
   - groupSnapshot
   - grow
   - provision

@@ -6,8 +6,6 @@ import (
 	"errors"
 	"os"
 
-	"k8s.io/klog/v2"
-
 	"github.com/hawser-csi/hawser/internal/data/changes"
 	"github.com/hawser-csi/hawser/internal/linux/sysfs"
 	"github.com/hawser-csi/hawser/pkg/backends"
@@ -41,34 +39,6 @@ func (s *store) closeVolume(ctx context.Context, o opened) error {
 	return errors.Join(o.Close(), s.changeSlot.Await(context.WithoutCancel(ctx), func() error {
 		return s.deactivate(ctx, o.volume.Name)
 	}))
-}
-
-func (*store) ExportsChanges(context.Context, string) bool { return false }
-
-func (s *store) Export(ctx context.Context, req backends.ExportRequest) error {
-	o, err := change(ctx, s, func(in inventory) (opened, error) {
-		v, err := in.snapshot(req.Handle)
-		if err != nil {
-			return opened{}, err
-		}
-		return in.open(ctx, v, os.O_RDONLY)
-	})
-	if err != nil {
-		return err
-	}
-	defer func() {
-		if err := s.closeVolume(ctx, o); err != nil {
-			klog.FromContext(ctx).V(2).Info("A snapshot stays active, perhaps for another copy", "err", err)
-		}
-	}()
-	to, err := req.BeginBlocks(backends.Shape{
-		SectorSize: o.sectorSize, Bytes: int64(float64(o.Size) * percent(o.Full) / 100),
-	})
-	if err != nil {
-		return err
-	}
-	// LVM does not say what changed or what is allocated, so all of the device is read.
-	return changes.Of(changes.Extent{Length: o.Size}).Copy(ctx, o.File, to)
 }
 
 // fill gives a volume that has the fillingTag its contents, or removes it.

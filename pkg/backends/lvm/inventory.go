@@ -48,7 +48,8 @@ func (t tag) remove(value string) string { return "--deltag=" + string(t) + "=" 
 const (
 	yes     = "1"
 	columns = "lv_name,lv_uuid,vg_uuid,lv_size,lv_time,lv_tags,pool_lv,segtype,lv_active_locally," +
-		"lv_device_open,lv_suspended,data_percent,metadata_percent,zero,lv_health_status,vg_missing_pv_count"
+		"lv_device_open,lv_suspended,data_percent,metadata_percent,zero,lv_health_status,vg_missing_pv_count," +
+		"thin_id,lv_when_full"
 )
 
 // volume is a logical volume as lvs reports it.
@@ -71,6 +72,9 @@ type volume struct {
 	Health       string `json:"lv_health_status"`
 	// MissingDisks counts the physical volumes of the group that lvm did not see.
 	MissingDisks string `json:"vg_missing_pv_count"`
+	// ThinID is a thin volume's number in its pool. WhenFull is a pool's, and is "queue" or "error".
+	ThinID   string `json:"thin_id"`
+	WhenFull string `json:"lv_when_full"`
 }
 
 func (v volume) tag(key tag) string {

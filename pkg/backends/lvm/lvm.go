@@ -37,6 +37,8 @@ type store struct {
 	overcommit bool
 	// changeSlot admits one change at a time, as LVM's own lock would. A change goes on if its caller leaves.
 	changeSlot flight.Slots
+	// metadataSlot is held along with the pool's only metadata snapshot.
+	metadataSlot flight.Slots
 	// disks holds the group's physical volumes, as --devices takes them, once they are known.
 	disks   atomic.Pointer[string]
 	monitor monitor
@@ -48,6 +50,7 @@ var _ interface {
 	backends.CapacityReporter
 	backends.SnapshotLister
 	backends.GroupSnapshotter
+	backends.ChangeTracker
 	backends.Rescanner
 	backends.HealthChecker
 	backends.Locator
@@ -64,7 +67,8 @@ func Open(env backends.Env, keys *params.Set, home Home) backends.Store {
 		group: readName(keys, "volumeGroup", "the LVM volume group that holds the thin pool"),
 		pool:  readName(keys, "thinPool", "the thin pool's name within the volume group"),
 
-		overcommit: keys.Bool("overcommit", false),
+		metadataSlot: flight.NewSlots(1, "the thin pool's metadata"),
+		overcommit:   keys.Bool("overcommit", false),
 	}
 }
 
@@ -90,6 +94,13 @@ func (s *store) Ping(ctx context.Context, _ backends.Secrets) error {
 func (s *store) CheckHost(ctx context.Context) []backends.Finding {
 	findings := append(backends.NeedPrograms("lvm2", "lvm", "dmsetup"),
 		backends.NeedPrograms("thin-provisioning-tools", "thin_check")...)
+	if err := checkDelta(ctx); err != nil {
+		findings = append(findings, backends.Finding{
+			Problem: "changed blocks cannot be listed, so each backup reads its whole volume: " + err.Error(),
+			Cure:    "apt-get install thin-provisioning-tools",
+			Warning: true,
+		})
+	}
 	// Ping reports a pool that cannot be read.
 	if in, err := s.readInventory(ctx); err == nil && in.pool.Zeroes != yes {
 		findings = append(findings, backends.Finding{

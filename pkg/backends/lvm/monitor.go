@@ -2,6 +2,8 @@ package lvm
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"time"
@@ -42,7 +44,7 @@ func (m *monitor) start(look func(context.Context) error) {
 				m.failure = ""
 			} else if err.Error() != m.failure && ctx.Err() == nil {
 				m.failure = err.Error()
-				klog.FromContext(ctx).Error(err, "Could not extend the thin pool as lvm.conf asks")
+				klog.FromContext(ctx).Error(err, "Could not tend the thin pool")
 			}
 		}
 	}()
@@ -53,6 +55,14 @@ func (s *store) Close() error {
 		s.monitor.stop()
 	}
 	return nil
+}
+
+// tend is the monitor's work.
+func (s *store) tend(ctx context.Context) error {
+	if err := s.releaseLeftover(ctx); err != nil {
+		return errors.Join(fmt.Errorf("releasing its metadata snapshot: %w", err), s.extendByPolicy(ctx))
+	}
+	return s.extendByPolicy(ctx)
 }
 
 // extendByPolicy starts no program while none of the store's volumes is staged.

@@ -158,7 +158,7 @@ func (s *store) whileSuspended(ctx context.Context, handles []string, work func(
 
 // Recover resumes the volumes and gates that a killed driver left suspended, and starts the pool's monitor.
 func (s *store) Recover(ctx context.Context) error {
-	s.monitor.start(s.extendByPolicy)
+	s.monitor.start(s.tend)
 	var err error
 	var stuck bool
 	for _, device := range devmapper.All() {

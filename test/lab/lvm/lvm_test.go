@@ -55,7 +55,9 @@ func withController(t *testing.T) harness.Setup {
 var backend = conformance.Backend{
 	New: withController,
 	Features: conformance.RawBlock | conformance.OwnFilesystem | conformance.Snapshots | conformance.Growth |
-		conformance.GuardsDelete | conformance.Groups | conformance.Encryption | conformance.Portable,
+		conformance.GuardsDelete | conformance.Groups | conformance.Encryption | conformance.Portable |
+		conformance.ChangedBlocks,
+	TrackedBlock: 64 * harness.KiB, // the pool's chunk
 }
 
 func TestConformance(t *testing.T) { conformance.Run(t, backend) }

@@ -26,6 +26,8 @@ type Shape struct {
 	SectorSize uint32
 	// Bytes is about how much data there is, or zero if the store cannot tell.
 	Bytes int64
+	// Head is the start of a device that holds data, from an Exporter that is no Sampler and keeps no Format.
+	Head []byte
 }
 
 // Exporter is a Snapshotter whose snapshots can be read, for a copy to another store or for a backup.
@@ -45,6 +47,11 @@ type TemporarySnapshotter interface {
 	// MarkTemporary says, with no I/O, that an existing or future snapshot is temporary, until it is deleted.
 	// The store needs only free room to take such a snapshot, and counts its room as free for everything else.
 	MarkTemporary(handle string)
+	RoomChecker
+}
+
+// RoomChecker is a store whose temporary snapshots must yield their room to pods.
+type RoomChecker interface {
 	// CheckRoom returns an ErrNoSpace if temporary snapshots must be deleted.
 	// Otherwise it returns how long the driver may wait before it asks again.
 	CheckRoom(ctx context.Context, secrets Secrets) (time.Duration, error)
@@ -80,6 +87,8 @@ type Importer interface {
 // Contents are what to fill a new volume with. They are blocks or files, as the volume's Traits require.
 type Contents struct {
 	Shape
+	// Size is the source's.
+	Size int64
 	// CopyBlocks or CopyFiles can be called once. Their target must read as zeros, or be empty.
 	CopyBlocks func(to io.WriterAt) error
 	CopyFiles  func(to Receiver) error

@@ -25,6 +25,9 @@ type Volume struct {
 	// Attributes, which only Create returns,
 	// replace the class's parameters of the same keys in the volume's attributes.
 	Attributes map[string]string
+	// Zeroed, which only Create returns, means that an empty scratch volume reads as zeros wherever it is not written.
+	// The driver reads any other through, and erases what it finds.
+	Zeroed bool
 }
 
 // Format records, in letters, digits and dots, the filesystem and encryption that a volume's class chose.

@@ -64,6 +64,7 @@ func (d *Driver) Serve(ctx context.Context, endpoints Endpoints) error {
 	parts := d.assemble(records)
 	rpc := parts.NewGRPCServer()
 	group, ctx := errgroup.WithContext(ctx)
+	worker := d.startRelays(ctx, group, parts)
 	parts.Copies.Start(ctx, group)
 	group.Go(func() error { return rpc.Serve(listener) })
 	servers := []*grpc.Server{rpc}
@@ -71,6 +72,7 @@ func (d *Driver) Serve(ctx context.Context, endpoints Endpoints) error {
 		group.Go(func() error { parts.Router.Nodes.Run(ctx); return nil })
 	} else if d.peers != nil {
 		channel := parts.NewChannelServer(d.peers)
+		channel.Relay = worker.Serve
 		servers = append(servers, channel.Server)
 		group.Go(func() error { return channel.Listen(ctx) })
 	}

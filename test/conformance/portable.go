@@ -60,7 +60,7 @@ func (r rig) inSpare(d *harness.Driver, claim harness.Claim) harness.Claim {
 		}
 	}
 	claim.Parameters["store"] = spareStore
-	if !r.has(OwnFilesystem) {
+	if !r.has(OwnFilesystem) && !r.has(RawBlock) {
 		claim.Parameters["layout"] = "directory"
 	}
 	return claim

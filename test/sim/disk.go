@@ -101,6 +101,20 @@ func (d *Disk) Path() string { return d.path }
 // Resize sets the disk's size. Its devices keep theirs until they are refreshed.
 func (d *Disk) Resize(size int64) error { return os.Truncate(d.path, size) }
 
+// Soil puts old data at the start, the middle and the end of a disk of this size, as a thick volume may have.
+func (d *Disk) Soil(size int64) error {
+	file, err := os.OpenFile(d.path, os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	old := []byte(strings.Repeat("old data", 1<<18))
+	for _, offset := range []int64{0, size / 2, size - int64(len(old))} {
+		_, writeErr := file.WriteAt(old, offset)
+		err = errors.Join(err, writeErr)
+	}
+	return errors.Join(err, file.Close())
+}
+
 // Remove destroys the disk.
 func (d *Disk) Remove() error { return os.Remove(d.path) }
 

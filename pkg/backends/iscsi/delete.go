@@ -22,7 +22,7 @@ func (s targetdStore) Delete(ctx context.Context, ref backends.Ref) error {
 		return cmp.Or(s.exporting.Do(ctx, func() error { return a.checkGone(ctx, ref.Handle) }), err)
 	case err != nil:
 		return err
-	case !ours:
+	case !ours && !strings.HasPrefix(ref.Handle, s.ScratchPrefix()):
 		return fault.Precondition.Errorf("the volume was not made by Hawser; " +
 			"give its PersistentVolume the reclaim policy Retain, and delete it on the server")
 	}

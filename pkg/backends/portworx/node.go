@@ -38,6 +38,9 @@ type nodeOptions struct {
 	KeyName    string `json:"secret_name,omitzero"`
 	DeletePath bool   `json:"delete_mount_path,omitzero"`
 	NoDelay    bool   `json:"no_delay_before_deleting_mount_path,omitzero"`
+	// Redirect sends a detach on to the node that has the volume.
+	Redirect bool `json:"redirect,omitzero"`
+	Force    bool `json:"force,omitzero"`
 }
 
 func (a api) onNode(ctx context.Context, verb string, req nodeRequest, result any) error {

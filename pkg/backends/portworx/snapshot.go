@@ -36,11 +36,13 @@ func (s *store) CreateSnapshot(ctx context.Context, req backends.SnapshotRequest
 			return err
 		}
 		own := map[string]string{sourceLabel: req.Volume}
-		return a.call(ctx, http.MethodPost, "/v1/volumes/snapshots", struct {
-			Source string            `json:"volume_id"`
-			Name   string            `json:"name"`
-			Labels map[string]string `json:"labels"`
-		}{source.ID, req.Handle, labels.New(s.env, backends.Claim{}, own)}, nil)
+		return req.Writers.Pause(func() error {
+			return a.call(ctx, http.MethodPost, "/v1/volumes/snapshots", struct {
+				Source string            `json:"volume_id"`
+				Name   string            `json:"name"`
+				Labels map[string]string `json:"labels"`
+			}{source.ID, req.Handle, labels.New(s.env, backends.Claim{}, own)}, nil)
+		})
 	})
 	return v.asSnapshot(), err
 }
@@ -53,7 +55,7 @@ func (s *store) DeleteSnapshot(ctx context.Context, ref backends.Ref) error {
 		if err != nil || v.ID == removed {
 			return err
 		}
-		if err := a.remove(ctx, v); err != nil {
+		if err := a.discard(ctx, v); err != nil {
 			return err
 		}
 		removed = v.ID

@@ -8,6 +8,7 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 
 	"k8s.io/klog/v2"
 
@@ -45,6 +46,8 @@ func (s *store) owned(ctx context.Context, secrets backends.Secrets, name *regex
 func (v volume) describe(handle string) backends.Volume {
 	described := backends.Volume{Handle: handle, Size: v.Spec.Size, Problems: v.problems()}
 	switch source := v.Locator.Labels[sourceLabel]; {
+	case strings.HasPrefix(source, importedFrom):
+		described.Origin = &backends.Origin{Import: strings.TrimPrefix(source, importedFrom)}
 	case snapshotName.MatchString(source):
 		described.Origin = &backends.Origin{Snapshot: source}
 	case v.Locator.Labels[labels.FormatKey] == labels.FormatVersion:
@@ -82,10 +85,11 @@ func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backend
 	if err != nil {
 		return backends.Volume{}, err
 	}
-	maps.Copy(c.labels, labels.New(s.env, req.Claim, map[string]string{
-		sourceLabel: sourceHandle(req.Origin), unfinishedLabel: strconv.FormatBool(req.Origin != backends.Origin{}),
-	}))
-	v, err := a.ensure(ctx, req.Handle, func() error { return a.begin(ctx, req, wanted, c.labels) })
+	if isScratch(req.Handle) { // a shared volume's device may be on another node than the one that attaches it
+		wanted.Shared, wanted.SharedV4 = false, false
+	}
+	own := s.labels(c, req.Claim, sourceHandle(req.Origin), req.Origin != backends.Origin{})
+	v, err := a.ensure(ctx, req.Handle, func() error { return a.begin(ctx, req, wanted, own) })
 	if err != nil || v.Locator.Labels[unfinishedLabel] != "true" ||
 		v.Locator.Labels[sourceLabel] != sourceHandle(req.Origin) {
 		return v.describe(req.Handle), err
@@ -94,6 +98,14 @@ func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backend
 		return backends.Volume{}, err
 	}
 	return s.Volume(ctx, req.Ref)
+}
+
+// labels returns those of a new volume.
+func (s *store) labels(c class, claim backends.Claim, source string, unfinished bool) map[string]string {
+	maps.Copy(c.labels, labels.New(s.env, claim, map[string]string{
+		sourceLabel: source, unfinishedLabel: strconv.FormatBool(unfinished),
+	}))
+	return c.labels
 }
 
 func sourceHandle(origin backends.Origin) string { return cmp.Or(origin.Snapshot, origin.Volume) }
@@ -117,24 +129,32 @@ func (a api) begin(ctx context.Context, req backends.CreateRequest, wanted spec,
 	if !source.Spec.formatted() && !req.Access.Block {
 		return fault.Invalid.Errorf("the source is a raw block volume, so its copy needs volumeMode: Block")
 	}
+	return a.clone(ctx, source, req.Handle, labels)
+}
+
+func (a api) clone(ctx context.Context, source volume, name string, labels map[string]string) error {
 	return a.call(ctx, http.MethodPost, "/v1/volumes/clone", struct {
 		Name   string            `json:"name"`
 		Parent string            `json:"parent_id"`
 		Labels map[string]string `json:"additional_labels"`
-	}{req.Handle, source.ID, labels}, nil)
+	}{name, source.ID, labels}, nil)
 }
 
-// finishClone gives a clone, which starts with its source's spec, its own size and sharing. It removes a clone that
-// Portworx refuses to change.
-func (a api) finishClone(ctx context.Context, v volume, wanted spec) error {
-	var c change
+// changeTo returns what gives the volume the wanted size and sharing.
+func (v volume) changeTo(wanted spec) (c change) {
 	if wanted.Size > v.Spec.Size {
 		c.Size = wanted.Size
 	}
 	if wanted.shared() != v.Spec.shared() {
 		c.Shared, c.SharedV4 = changed(v.Spec.Shared, wanted.Shared), changed(v.Spec.SharedV4, wanted.SharedV4)
 	}
-	err := a.update(ctx, v, c, map[string]string{unfinishedLabel: "false"})
+	return c
+}
+
+// finishClone gives a clone, which starts with its source's spec, its own size and sharing. It removes a clone that
+// Portworx refuses to change.
+func (a api) finishClone(ctx context.Context, v volume, wanted spec) error {
+	err := a.update(ctx, v, v.changeTo(wanted), map[string]string{unfinishedLabel: "false"})
 	if err == nil || fault.Transient(err) {
 		return err
 	}
@@ -163,6 +183,8 @@ func (s *store) Delete(ctx context.Context, ref backends.Ref) error {
 	v, err := a.findVolume(ctx, ref.Handle)
 	if err != nil {
 		return err
+	} else if isScratch(v.Locator.Name) {
+		return a.discard(ctx, v)
 	}
 	return a.remove(ctx, v)
 }

@@ -59,6 +59,7 @@ type change struct {
 	Priority string    `json:"cos,omitzero"`
 	Shared   *bool     `json:"shared,omitzero"`
 	SharedV4 *bool     `json:"sharedv4,omitzero"`
+	Sticky   *bool     `json:"sticky,omitzero"`
 	Throttle *throttle `json:"io_throttle,omitzero"`
 }
 

@@ -22,12 +22,10 @@ func (*store) MarkTemporary(string) {}
 // CheckRoom must not be late, since nothing can be deleted from a full pool. Ceph renews its figures every 5 seconds.
 func (s *store) CheckRoom(ctx context.Context, secrets backends.Secrets) (time.Duration, error) {
 	free, stored, err := s.poolSpace(ctx, secrets)
-	spare := free - reserve.Margin(free+stored)
-	if err == nil && spare < 0 {
-		err = fault.NoSpace.Errorf("the pool %s has only %d bytes free; make room there",
-			cmp.Or(s.dataPool, s.pool), free)
+	if err != nil {
+		return 0, err
 	}
-	return min(max(reserve.Lasts(spare), 5*time.Second), 5*time.Minute), err
+	return reserve.CheckPool(cmp.Or(s.dataPool, s.pool), free, free+stored)
 }
 
 func (s *store) poolSpace(ctx context.Context, secrets backends.Secrets) (free, stored int64, err error) {

@@ -90,6 +90,7 @@ func (s *store) Close() error { return s.gateway.client.Close() }
 //	he<owner>-<digest>           the same, with room for an encryption header
 //	hs<owner>-<digest>           a snapshot
 //	hg<owner><digest>-<index>    a snapshot in a group, whose handle is the part before the dash
+//	ht<tag>-<random>             a scratch volume
 //
 // The owner is four characters that stand for the cluster and the store. A later scheme must start with other letters.
 var (

@@ -85,7 +85,13 @@ func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backend
 	if err := create(ctx, s.gateway.as(req.Secrets), req); err != nil {
 		return backends.Volume{}, err
 	}
-	return s.Volume(ctx, req.Ref)
+	made, err := s.Volume(ctx, req.Ref)
+	if err == nil && req.Origin == (backends.Origin{}) && strings.HasPrefix(req.Handle, s.ScratchPrefix()) {
+		var pool object
+		pool, err = s.gateway.as(req.Secrets).findPool(ctx, s.domain, s.pool)
+		made.Zeroed = pool.ZeroPaddingEnabled
+	}
+	return made, err
 }
 
 func (s *store) createEmpty(ctx context.Context, a api, req backends.CreateRequest) error {
@@ -201,21 +207,26 @@ func (s *store) Expand(ctx context.Context, ref backends.Ref, size int64) (int64
 	return v.size(), err
 }
 
-func (s *store) Available(ctx context.Context, p *params.Set, secrets backends.Secrets) (int64, error) {
+// poolRoom is in KiB.
+type poolRoom struct {
+	Size  int64  `json:"maxCapacityInKb"`
+	Thick int64  `json:"capacityAvailableForVolumeAllocationInKb"`
+	Thin  *int64 `json:"volumeAllocationLimitInKb"`
+}
+
+func (s *store) room(ctx context.Context, secrets backends.Secrets) (room poolRoom, _ error) {
 	a := s.gateway.as(secrets)
 	pool, err := a.findPool(ctx, s.domain, s.pool)
-	if err != nil {
-		return 0, err
+	if err == nil {
+		err = a.get(ctx, instance("StoragePool", pool.ID)+"/relationships/Statistics", &room)
 	}
-	var free struct {
-		Thick int64  `json:"capacityAvailableForVolumeAllocationInKb"`
-		Thin  *int64 `json:"volumeAllocationLimitInKb"`
-	}
-	if err := a.get(ctx, instance("StoragePool", pool.ID)+"/relationships/Statistics", &free); err != nil {
-		return 0, err
-	}
+	return room, err
+}
+
+func (s *store) Available(ctx context.Context, p *params.Set, secrets backends.Secrets) (int64, error) {
+	free, err := s.room(ctx, secrets)
 	if s.readClass(p).mode == thin && free.Thin != nil {
-		return *free.Thin * kib, nil
+		return *free.Thin * kib, err
 	}
-	return free.Thick * kib, nil
+	return free.Thick * kib, err
 }

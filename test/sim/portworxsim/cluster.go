@@ -153,6 +153,9 @@ func (c *Cluster) Volume(name string) Volume {
 // SetStatus gives a volume a status such as VOLUME_STATUS_DEGRADED.
 func (c *Cluster) SetStatus(name, status string) { c.Locked(func() { c.find(name).status = status }) }
 
+// Unstick does what `pxctl volume update --sticky off` does.
+func (c *Cluster) Unstick(name string) { c.Locked(func() { c.find(name).Spec.Sticky = false }) }
+
 // Crowd makes every list of several volumes too long for the gateway.
 func (c *Cluster) Crowd() { c.Locked(func() { c.crowded = true }) }
 

@@ -31,6 +31,11 @@ type unmountOptions struct {
 	NoDelay    bool `json:"no_delay_before_deleting_mount_path"`
 }
 
+type detachOptions struct {
+	Redirect bool `json:"redirect"`
+	Force    bool `json:"force"`
+}
+
 func (c *Cluster) nodeRoutes(mux *http.ServeMux, n *node) {
 	mux.Handle("POST /v1/mountattach/attach", onNode(c, n, c.attach))
 	mux.Handle("POST /v1/mountattach/mount", onNode(c, n, c.mount))
@@ -42,8 +47,9 @@ func onNode[Options any](
 	c *Cluster, n *node, handle func(*node, *volume, nodeRequest[Options]) sim.Answer,
 ) http.Handler {
 	return sim.Handle(c.Server, func(r *http.Request, req nodeRequest[Options]) sim.Answer {
+		detach, _ := any(req.Options).(detachOptions)
 		switch verb, gone := filepath.Base(r.URL.Path), c.find(req.Volume) == nil; {
-		case n == nil:
+		case n == nil && !detach.Redirect:
 			return c.malformed("%s was sent to the Service, and would act on any node", verb)
 		case gone && verb == "detach":
 			return sim.OK(sim.None{})
@@ -185,10 +191,10 @@ func (v *volume) unmount(path string) error {
 	return nil
 }
 
-func (c *Cluster) detach(n *node, v *volume, _ nodeRequest[sim.None]) sim.Answer {
+func (c *Cluster) detach(n *node, v *volume, req nodeRequest[detachOptions]) sim.Answer {
 	switch {
 	case v.attachedOn == nil:
-	case v.attachedOn != n && !v.shared():
+	case v.attachedOn != n && !v.shared() && !req.Options.Redirect:
 		return c.malformed("%s asked to detach a volume that %s holds", n.name, v.attachedOn.name)
 	case len(v.mounts) > 0:
 		return refuse(internal, "Failed to detach volume %s: Volume is busy", v.id)

@@ -279,6 +279,7 @@ type specUpdate struct {
 	Cos      *string   `json:"cos"`
 	Shared   *bool     `json:"shared"`
 	Sharedv4 *bool     `json:"sharedv4"`
+	Sticky   *bool     `json:"sticky"`
 	Throttle *Throttle `json:"io_throttle"`
 }
 
@@ -290,7 +291,7 @@ func (c *Cluster) update(r *http.Request, req struct {
 		s, change := v.Spec, req.Spec
 		s.Size, s.HALevel, s.Cos = *cmp.Or(change.Size, &s.Size), *cmp.Or(change.HALevel, &s.HALevel),
 			*cmp.Or(change.Cos, &s.Cos)
-		s.Shared = *cmp.Or(change.Shared, &s.Shared)
+		s.Shared, s.Sticky = *cmp.Or(change.Shared, &s.Shared), *cmp.Or(change.Sticky, &s.Sticky)
 		s.Sharedv4, s.Throttle = *cmp.Or(change.Sharedv4, &s.Sharedv4), *cmp.Or(change.Throttle, &s.Throttle)
 		switch step := s.HALevel - v.Spec.HALevel; {
 		case s.Size < v.Spec.Size, s.HALevel < 1, step*step > 1, step != 0 && change.Nodes == nil,

@@ -117,6 +117,9 @@ func (a *Array) create(_ *http.Request, req struct {
 		return a.refuse(r)
 	}
 	disk, err := a.disks.NewDisk(size)
+	if err == nil && req.StoragePoolID == poolIDs[UnpaddedPool] && req.VolumeType == "ThickProvisioned" {
+		err = disk.Soil(size)
+	}
 	if !a.Check(err) {
 		return a.refuse(internalError)
 	}
@@ -185,6 +188,16 @@ func (a *Array) resize(v *volume, req struct {
 			a.Check(m.device.Refresh())
 		}
 	})
+	return sim.OK(sim.None{})
+}
+
+func (a *Array) rename(v *volume, req struct {
+	NewName string `json:"newName"`
+}) sim.Answer {
+	if r := a.checkName(req.NewName); r.code != 0 {
+		return a.refuse(r)
+	}
+	v.name = req.NewName
 	return sim.OK(sim.None{})
 }
 

@@ -126,9 +126,11 @@ func (i importer) add(ctx context.Context, b backup.Backup, ref corev1.ObjectRef
 	}
 	// An earlier import's content outlives its VolumeSnapshot and cannot be bound again, so each has a new name.
 	content := staticContent("hawser-import-", i.driver, b.ID, ref)
-	content.Spec.SourceVolumeMode = new(corev1.PersistentVolumeFilesystem)
+	// A store that keeps no format leaves the mode open. The driver then checks a claim against the data.
 	if b.Block {
 		content.Spec.SourceVolumeMode = new(corev1.PersistentVolumeBlock)
+	} else if b.Files || b.Filesystem != "" {
+		content.Spec.SourceVolumeMode = new(corev1.PersistentVolumeFilesystem)
 	}
 	content, err := i.API.Snapshots.VolumeSnapshotContents().Create(ctx, content, metav1.CreateOptions{})
 	if err != nil {

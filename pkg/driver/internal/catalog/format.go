@@ -53,8 +53,8 @@ func Overhead(noted backends.Format) int64 {
 	return 0
 }
 
-// sampleBytes is enough to include the first key slot's metadata in a LUKS header.
-const sampleBytes = 8 << 10
+// SampleBytes is enough to include the first key slot's metadata in a LUKS header.
+const SampleBytes = 8 << 10
 
 // Sample returns the first bytes of a copy's source, or nil if the source is blank or the store cannot tell.
 func (s *Store) Sample(ctx context.Context, origin backends.Origin) ([]byte, error) {
@@ -62,7 +62,7 @@ func (s *Store) Sample(ctx context.Context, origin backends.Origin) ([]byte, err
 	if !ok {
 		return nil, nil
 	}
-	head := make([]byte, sampleBytes)
+	head := make([]byte, SampleBytes)
 	if hasData, err := sampler.Sample(ctx, origin, head); err != nil || !hasData {
 		return nil, err
 	}

@@ -22,6 +22,8 @@ type Store struct {
 	Name    string
 	Backend string
 	Adapter backends.Store
+	// Relay is set for a backends.ScratchKeeper, on a server that makes its volumes.
+	Relay Relay
 	// Traits are those of a class with no parameters.
 	Traits backends.Traits
 	// TrimEvery is zero for a store whose filesystems are not trimmed.
@@ -33,6 +35,12 @@ type Store struct {
 	stateDir  string
 	secretDir string
 	pings     flight.Group[error]
+}
+
+// Relay reads and fills a store's volumes through a node. A volume that it has made is whole once it exists.
+type Relay interface {
+	backends.Exporter
+	backends.Importer
 }
 
 // Label names the store in errors, logs and metrics.
@@ -51,9 +59,12 @@ func (s *Store) Named(err error) error {
 	return fmt.Errorf("store %q: %w", s.Label(), err)
 }
 
-// Ability returns the store's adapter as an optional interface, or the error that says what it cannot do.
+// Ability returns the store's adapter or Relay as an optional interface, or the error that says what it cannot do.
 func Ability[T any](s *Store, what string) (T, error) {
 	able, ok := s.Adapter.(T)
+	if !ok {
+		able, ok = s.Relay.(T)
+	}
 	if !ok {
 		return able, fault.Unsupported.Errorf("this %s store cannot %s", s.Backend, what)
 	}

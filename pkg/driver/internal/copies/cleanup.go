@@ -40,6 +40,9 @@ func (m *Manager) removeFromStore(ctx context.Context, id string, secrets backen
 	if err != nil {
 		return err
 	}
+	if s.Relay != nil { // a scratch volume goes before the snapshot that it was made from
+		_ = s.Relay.Abandon(ctx, ref)
+	}
 	if importer, ok := s.Adapter.(backends.Importer); ok && kind == csiid.Volume {
 		err = importer.Abandon(ctx, ref)
 	} else if snapshotter, ok := s.Adapter.(backends.Snapshotter); ok && kind == csiid.Snapshot {

@@ -23,7 +23,7 @@ type Exportable struct {
 // AsExportable fails for a store whose snapshots cannot be read.
 func AsExportable(s *catalog.Store) (Exportable, error) {
 	exporter, err := catalog.Ability[backends.Exporter](s,
-		"give its data to another store or to a backup; use `kubectl hawser move`")
+		"give its data to another store or to a backup, since it takes no snapshots; use `kubectl hawser move`")
 	return Exportable{s, exporter}, err
 }
 
@@ -112,6 +112,9 @@ func export(ctx context.Context, s Exportable, request backends.ExportRequest, t
 		return err
 	}
 	request.Begin = func(shape backends.Shape) (backends.Receiver, error) {
+		if head == nil {
+			head = shape.Head
+		}
 		return to, to.Begin(transfer.Header{
 			Files: shape.Files, SectorSize: shape.SectorSize, Bytes: shape.Bytes,
 			Size: snapshot.Size, Format: string(snapshot.Format), Head: head, Changes: request.Base != "",

@@ -56,7 +56,8 @@ func (m *Manager) Import(ctx context.Context, req ImportRequest) (backends.Volum
 				return volume, err
 			}
 			volume, err = importer.Volume(ctx, req.Ref)
-			filled := volume.Origin != nil // an Importer reports the origin only once the contents are durable
+			// An Importer reports the origin only once the contents are durable.
+			filled := err == nil && (volume.Origin != nil || s.Relay != nil)
 			if fault.NotFound.Ignore(err) != nil || filled {
 				return volume, err
 			}
@@ -82,21 +83,22 @@ func (m *Manager) fill(ctx context.Context, req ImportRequest, progress *jobs.Pr
 	}
 	defer contents.Close()
 	from, err := transfer.NewReader(contents)
+	devices := req.Class.Traits.Device || req.Class.Traits.RawBlock
 	switch {
 	case err != nil:
 		return backends.Volume{}, err
-	case from.Files && req.Class.Traits.Device:
+	case from.Files && devices:
 		return backends.Volume{}, fault.Invalid.Errorf("the source holds files, and this class makes devices; " +
 			"use a class of directories, or `kubectl hawser move`")
-	case !from.Files && !req.Class.Traits.Device:
+	case !from.Files && !devices:
 		return backends.Volume{}, fault.Invalid.Errorf("the source is a device, and this class makes directories; " +
 			"use a class of devices, or `kubectl hawser move`")
 	}
 	progress.Total.Store(from.Bytes)
 	from.OnData = m.counting(progress)
 	return req.Create(ctx, from.Header, &backends.Contents{
-		Shape:      backends.Shape{Files: from.Files, SectorSize: from.SectorSize, Bytes: from.Bytes},
-		CopyBlocks: from.Blocks, CopyFiles: from.Tree,
+		Shape: backends.Shape{Files: from.Files, SectorSize: from.SectorSize, Bytes: from.Bytes},
+		Size:  from.Size, CopyBlocks: from.Blocks, CopyFiles: from.Tree,
 	})
 }
 

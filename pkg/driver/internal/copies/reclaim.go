@@ -108,7 +108,7 @@ func (m *Manager) takeNewTemporary(
 
 // checkRoom asks the snapshot's store whether its temporary snapshots must go.
 func checkRoom(ctx context.Context, t temporary) (time.Duration, error) {
-	store, ok := t.store.Adapter.(backends.TemporarySnapshotter)
+	store, ok := t.store.Adapter.(backends.RoomChecker)
 	if !ok {
 		return watchEvery, nil
 	}

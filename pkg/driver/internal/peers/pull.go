@@ -11,7 +11,6 @@ import (
 
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/mem"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/driver/config"
@@ -40,12 +39,13 @@ func (p *Peers) Pull(ctx context.Context, id string, ticket *Ticket) (_ io.ReadC
 	if err != nil {
 		return nil, fault.Unavailable.Errorf("%w", err)
 	}
-	d := &download{conn: conn, chunk: mem.BufferSlice{}.Reader()}
+	d := &download{conn: conn}
+	d.Reader = newChunks(d)
 	err = d.watched(func() (err error) {
-		if d.stream, err = open(ctx, conn, readMethod, request{ID: id, Token: ticket.Token}); err != nil {
+		if d.ClientStream, err = open(ctx, conn, readMethod, request{ID: id, Token: ticket.Token}); err != nil {
 			return unreachable(err)
 		}
-		_, err = receiveAnswer(d.stream)
+		_, err = receiveAnswer(d.ClientStream)
 		return err
 	})
 	if err != nil {
@@ -101,23 +101,13 @@ func (p *Peers) find(ctx context.Context, id string) (peer string, err error) {
 
 // download is the reading end of a copy, which has a connection of its own.
 type download struct {
-	conn   *grpc.ClientConn
-	stream grpc.ClientStream
-	chunk  *mem.Reader
+	io.Reader
+	grpc.ClientStream
+	conn *grpc.ClientConn
 }
 
-func (d *download) Read(data []byte) (int, error) {
-	for d.chunk.Remaining() == 0 {
-		var next mem.BufferSlice
-		if err := d.watched(func() error { return d.stream.RecvMsg(&next) }); errors.Is(err, io.EOF) {
-			return 0, io.EOF
-		} else if err != nil {
-			return 0, unreachable(err)
-		}
-		d.chunk.Reset(next)
-		next.Free()
-	}
-	return d.chunk.Read(data)
+func (d *download) RecvMsg(message any) error {
+	return d.watched(func() error { return d.ClientStream.RecvMsg(message) })
 }
 
 // watched ends a wait for a peer that has hung.

@@ -47,6 +47,9 @@ type Source interface {
 // Server is a node's end of the channel. Services that are registered on it answer only a controller.
 type Server struct {
 	*grpc.Server
+	// Relay answers a session that Peers.Relay opened. It must be set before Listen.
+	Relay func(context.Context, io.ReadWriter)
+
 	peers    *Peers
 	source   Source
 	staged   Staged
@@ -87,6 +90,7 @@ func (p *Peers) NewServer(
 	s.RegisterService(&grpc.ServiceDesc{ServiceName: service, Streams: []grpc.StreamDesc{
 		handling(watchMethod, s.watch), handling(findMethod, s.find),
 		handling(grantMethod, s.grant), handling(readMethod, s.read), handling(pauseMethod, s.pause),
+		handling(relayMethod, s.relay),
 	}}, nil)
 	return s
 }

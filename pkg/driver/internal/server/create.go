@@ -146,6 +146,9 @@ func (d *Driver) importVolume(ctx context.Context, c creation, capacity *csi.Cap
 		Ticket: peers.TicketIn(ctx),
 		Create: func(ctx context.Context, h transfer.Header, contents *backends.Contents) (backends.Volume, error) {
 			c.request.Contents = contents
+			if relay := c.class.Store.Relay; relay != nil {
+				c.provisioner = relay
+			}
 			from := source{size: h.Size, format: backends.Format(h.Format), head: h.Head}
 			return d.create(ctx, c, capacity, from, nil)
 		},

@@ -89,7 +89,7 @@ func (c creation) formatOf(ctx context.Context, from source) (backends.Format, e
 		Encrypted: c.class.Encrypted, Wrapped: c.class.KeyService != "", Filesystem: c.access.Filesystem,
 	}
 	switch {
-	case !c.class.Traits.Device:
+	case !c.class.Traits.Device && (c.request.Contents == nil || c.request.Contents.Files):
 		return "", nil
 	case c.request.Origin == backends.Origin{}:
 		want.Filesystem = c.access.filesystem.Default
@@ -101,7 +101,8 @@ func (c creation) formatOf(ctx context.Context, from source) (backends.Format, e
 	}
 	have, known := catalog.ParseFormat(from.format)
 	if err == nil && from.head != nil {
-		have, err = have.WithSample(known, from.head, c.access.Block)
+		// On a volume with room for a header, a LUKS header is the driver's and not a pod's.
+		have, err = have.WithSample(known, from.head, c.access.Block && from.format != backends.WithHeader)
 		known = true
 	}
 	if err != nil {

@@ -3,14 +3,12 @@ package repository
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"slices"
 
 	"github.com/kopia/kopia/repo/blob"
 	"github.com/kopia/kopia/repo/content"
 	"github.com/kopia/kopia/repo/object"
-	"github.com/kopia/kopia/snapshot"
 )
 
 // locate returns where a content is stored. It fails unless the content's pack is listed and is long enough.
@@ -66,7 +64,7 @@ func (s *session) checkUsable(ctx context.Context, id content.ID) error {
 
 func (s *session) suspect(id content.ID) bool { return len(s.suspects) > 0 && s.suspects[id.String()] }
 
-// inPackOrder lets readAhead fetch each part of a pack once.
+// inPackOrder lets each part of a pack be fetched once.
 func inPackOrder(a, b content.Info) int {
 	return cmp.Or(cmp.Compare(a.PackBlobID, b.PackBlobID), cmp.Compare(a.PackOffset, b.PackOffset))
 }
@@ -119,22 +117,17 @@ func (c *checker) damageOf(ctx context.Context, top object.ID) error {
 }
 
 func (c *checker) visit(ctx context.Context, parent, id object.ID, isDirectory bool) {
-	index, isList := id.IndexObjectID()
-	if !isList {
-		index = id
-	}
-	contentID, _, _ := index.ContentID()
 	parents, seen := c.parents[id]
 	switch {
 	case slices.Contains(c.zeros, id), seen && parents[len(parents)-1] == parent:
-	case isList || isDirectory:
+	case isList(id) || isDirectory:
 		c.parents[id] = append(parents, parent)
 		if !seen {
-			place, _ := c.ContentInfo(ctx, contentID) // the read reports a missing content
-			c.unread = append(c.unread, branch{id, isDirectory, place})
+			c.unread = append(c.unread, branch{id, isDirectory, c.placeOf(ctx, id)})
 		}
 		c.blame(parent, c.damage[id])
 	case c.damage[parent] == nil:
+		contentID, _, _ := id.ContentID()
 		c.blame(parent, c.checkUsable(ctx, contentID))
 	}
 }
@@ -155,47 +148,21 @@ func (c *checker) walk(ctx context.Context) {
 		level := c.unread
 		c.unread = nil
 		slices.SortFunc(level, func(a, b branch) int { return inPackOrder(a.place, b.place) })
-		for _, b := range level {
-			if !b.isDirectory {
-				c.blame(b.id, c.readList(ctx, b.id))
-				continue
+		_ = c.planReads(ctx, metadataBatch, func(add queue) error { // it fails only with the context
+			for i := range level {
+				_ = add(step{place: level[i].place, run: func(ctx context.Context) error {
+					c.read(ctx, level[i])
+					return nil
+				}})
 			}
-			if err := c.readDirectory(ctx, b.id); err != nil && !c.ignoreDirectories {
-				c.blame(b.id, err)
-			}
-		}
+			return nil
+		})
 	}
 }
 
-func (c *checker) readList(ctx context.Context, id object.ID) error {
-	index, _ := id.IndexObjectID()
-	parts, err := object.LoadIndexObject(ctx, c.session, index)
-	for _, part := range parts {
-		c.visit(ctx, id, part.Object, false)
+func (c *checker) read(ctx context.Context, b branch) {
+	err := c.eachChild(ctx, b, func(id object.ID, isDirectory bool) { c.visit(ctx, b.id, id, isDirectory) })
+	if !b.isDirectory || !c.ignoreDirectories {
+		c.blame(b.id, err)
 	}
-	return err
-}
-
-// readDirectory decodes one entry at a time, since there may be millions.
-func (c *checker) readDirectory(ctx context.Context, id object.ID) error {
-	dir, err := object.Open(ctx, c.session, id)
-	if err != nil {
-		return err
-	}
-	defer dir.Close()
-	entries := json.NewDecoder(dir)
-	var token json.Token
-	for err == nil && token != "entries" {
-		token, err = entries.Token()
-	}
-	if err == nil {
-		token, err = entries.Token()
-	}
-	for err == nil && token == json.Delim('[') && entries.More() {
-		var entry snapshot.DirEntry
-		if err = entries.Decode(&entry); err == nil {
-			c.visit(ctx, id, entry.ObjectID, entry.Type == snapshot.EntryTypeDirectory)
-		}
-	}
-	return err
 }

@@ -110,10 +110,7 @@ func (t *Target) withSession(
 		return err
 	}
 	target.failed, target.writer = abort, mode != reading
-	var storage blob.Storage = target
-	if mode != maintaining { // maintenance reads in no order
-		storage = &readAhead{Storage: storage}
-	}
+	var storage blob.Storage = &readAhead{Storage: target, guess: mode != reading}
 	if mode == reading {
 		storage = newOverlay(storage)
 	}

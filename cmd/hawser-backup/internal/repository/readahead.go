@@ -11,13 +11,16 @@ import (
 
 const (
 	windowSize = 1 << 20
-	// windows has room for both ends of each chunk that a restore reads ahead.
+	// windows has room for both ends of each chunk that is being read.
 	windows = 2 * readsAhead
 )
 
-// readAhead saves a request for each chunk, since chunks lie in a pack in about the order in which they are read.
+// readAhead saves a request for each content. It answers planned reads from their spans.
 type readAhead struct {
 	blob.Storage
+	// guess keeps windows of the packs for other reads, which suits a caller that reads a pack at a time.
+	// A restore does not, and would fetch each window many times.
+	guess bool
 
 	mu sync.Mutex
 	// held are the cached windows, least recently used first.
@@ -32,10 +35,14 @@ type window struct {
 }
 
 func (r *readAhead) GetBlob(ctx context.Context, id blob.ID, offset, length int64, to blob.OutputBuffer) error {
-	if length <= 0 {
+	to.Reset()
+	planned, _ := ctx.Value(spanKey{}).(*span)
+	if data := planned.read(id, offset, length); data != nil {
+		_, err := to.Write(data)
+		return err
+	} else if planned != nil || !r.guess || length <= 0 {
 		return r.Storage.GetBlob(ctx, id, offset, length, to)
 	}
-	to.Reset()
 	for end := offset + length; offset < end; {
 		start := offset - offset%windowSize
 		data, err := r.window(ctx, id, start).data()

@@ -19,7 +19,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/data/tree"
 )
 
-// readsAhead is how many chunks are fetched or waiting at once.
+// readsAhead is how many chunks are decoded or waiting at once.
 const readsAhead = 16
 
 // Restore reads a backup back. kopia authenticates each chunk as it decrypts it.
@@ -70,17 +70,20 @@ func (s *session) download(ctx context.Context, r record, to *transfer.Writer) e
 		return err
 	}
 	group, ctx := errgroup.WithContext(ctx)
-	d := download{ctx, s, to, r.Zeros, make(chan func() error, readsAhead)}
+	outputs := make(chan func() error, readsAhead)
 	group.Go(func() error {
-		defer close(d.steps)
-		if r.Files {
-			return d.tree(r.Root)
-		}
-		return d.object(r.Root, 0, r.Header.Size)
+		defer close(outputs)
+		return s.planReads(ctx, dataBatch, func(plan queue) error {
+			d := download{s, to, r.Zeros, plan, outputs}
+			if r.Files {
+				return d.tree(ctx, r.Root)
+			}
+			return d.object(ctx, r.Root, 0, r.Header.Size)
+		})
 	})
 	group.Go(func() error {
-		for step := range d.steps {
-			if err := step(); err != nil {
+		for output := range outputs {
+			if err := output(); err != nil {
 				return err
 			}
 		}
@@ -89,88 +92,118 @@ func (s *session) download(ctx context.Context, r record, to *transfer.Writer) e
 	return group.Wait()
 }
 
-// download fetches chunks in parallel, and queues the steps that pass them on in order.
+// download has three stages, each in the order of the stream. It reads the lists and plans the reads of their chunks,
+// decodes the chunks in parallel as they arrive, and passes them on.
 type download struct {
-	ctx   context.Context
-	from  *session
-	to    tree.Receiver
-	zeros []object.ID
-	steps chan func() error
+	from    *session
+	to      tree.Receiver
+	zeros   []object.ID
+	plan    queue
+	outputs chan func() error
 }
 
-func (d download) queue(step func() error) error {
+func (d download) output(ctx context.Context, output func() error) error {
 	select {
-	case d.steps <- step:
+	case d.outputs <- output:
 		return nil
-	case <-d.ctx.Done():
-		return d.ctx.Err()
+	case <-ctx.Done():
+		return ctx.Err()
 	}
 }
 
-func (d download) object(id object.ID, offset, size int64) error {
-	index, isList := id.IndexObjectID()
-	switch {
-	case size == 0 || slices.Contains(d.zeros, id):
+func isList(id object.ID) bool {
+	_, is := id.IndexObjectID()
+	return is
+}
+
+func (d download) object(ctx context.Context, id object.ID, offset, size int64) error {
+	if size == 0 || slices.Contains(d.zeros, id) {
 		return nil
-	case !isList:
-		return d.chunk(id, offset, size)
+	} else if !isList(id) {
+		return d.chunk(ctx, id, offset, size)
 	}
-	parts, err := object.LoadIndexObject(d.ctx, d.from, index)
+	index, _ := id.IndexObjectID()
+	parts, err := object.LoadIndexObject(ctx, d.from, index)
+	if err != nil {
+		return err
+	}
 	for _, part := range parts {
 		size -= part.Length
-		if err == nil {
-			err = d.object(part.Object, offset+part.Start, part.Length)
-		}
 	}
-	if err == nil && size != 0 {
+	if size != 0 {
 		return fmt.Errorf("the parts of %v do not make its size", id)
+	}
+	visit := func(ctx context.Context, part object.IndirectObjectEntry) error {
+		return d.object(ctx, part.Object, offset+part.Start, part.Length)
+	}
+	parts = slices.DeleteFunc(parts, func(p object.IndirectObjectEntry) bool { return slices.Contains(d.zeros, p.Object) })
+	if len(parts) > 1 && isList(parts[0].Object) {
+		return d.from.eachPart(ctx, parts, visit)
+	}
+	for i := 0; i < len(parts) && err == nil; i++ {
+		err = visit(ctx, parts[i])
 	}
 	return err
 }
 
-func (d download) chunk(id object.ID, offset, size int64) error {
-	contentID, _, _ := id.ContentID()
-	fetch := sync.OnceValues(func() ([]byte, error) { return d.from.GetContent(d.ctx, contentID) })
-	go func() { _, _ = fetch() }()
-	return d.queue(func() error {
-		data, err := fetch()
-		if err != nil {
-			return err
-		} else if int64(len(data)) != size {
-			return fmt.Errorf("%v has %d bytes and not %d", id, len(data), size)
-		}
-		return changes.SkipZeros(changes.Into(d.to))(offset, data)
-	})
+func (d download) chunk(ctx context.Context, id object.ID, offset, size int64) error {
+	return d.plan(step{place: d.from.placeOf(ctx, id), run: func(ctx context.Context) error {
+		contentID, _, _ := id.ContentID()
+		fetch := sync.OnceValues(func() ([]byte, error) { return d.from.GetContent(ctx, contentID) })
+		go func() { _, _ = fetch() }()
+		return d.output(ctx, func() error {
+			data, err := fetch()
+			if err != nil {
+				return err
+			} else if int64(len(data)) != size {
+				return fmt.Errorf("%v has %d bytes and not %d", id, len(data), size)
+			}
+			return changes.SkipZeros(changes.Into(d.to))(offset, data)
+		})
+	}})
 }
 
-func (d download) tree(id object.ID) error {
-	index, err := object.Open(d.ctx, d.from, id)
+func (d download) tree(ctx context.Context, id object.ID) error {
+	index, err := d.from.openObject(ctx, id)
 	if err != nil {
 		return err
 	}
 	defer index.Close()
-	for lines := json.NewDecoder(index); err == nil; {
-		var l line
-		if err = lines.Decode(&l); errors.Is(err, io.EOF) && lines.InputOffset()+1 == index.Length() {
-			return nil
-		} else if err == nil {
-			err = d.line(l)
+	return d.from.planReads(ctx, metadataBatch, func(add queue) error {
+		for lines := json.NewDecoder(index); ; {
+			var l line
+			start := lines.InputOffset()
+			if err := lines.Decode(&l); err == io.EOF { // not errors.Is, since a failed request may wrap it
+				return nil
+			} else if err != nil {
+				return err
+			}
+			length := lines.InputOffset() - start
+			next := step{holds: length, run: func(ctx context.Context) error { return d.line(ctx, l, length) }}
+			if isList(l.Data) && !slices.Contains(d.zeros, l.Data) {
+				next.place = d.from.placeOf(ctx, l.Data)
+			}
+			if err := add(next); err != nil {
+				return err
+			}
 		}
-	}
-	return err
+	})
 }
 
-func (d download) line(l line) error {
+func (d download) line(ctx context.Context, l line, length int64) error {
+	leave := step{run: func(ctx context.Context) error { return d.output(ctx, d.to.Leave) }}
 	e := l.Entry
 	if e == nil {
-		return d.queue(d.to.Leave)
+		return d.plan(leave)
 	}
-	err := d.queue(func() error { return d.to.Enter(*e) })
+	err := d.plan(step{holds: length, run: func(ctx context.Context) error {
+		return d.output(ctx, func() error { return d.to.Enter(*e) })
+	}})
 	if err == nil && e.HasData() {
-		err = d.object(l.Data, 0, e.Size)
+		err = d.object(ctx, l.Data, 0, e.Size)
 	}
 	if err != nil || e.IsDir() {
 		return err
 	}
-	return d.queue(d.to.Leave)
+	return d.plan(leave)
 }

@@ -40,16 +40,23 @@ type treeUpload struct {
 	entry *tree.Entry
 	file  *file
 	steps chan func(*lister) error
+	// flushed is kopia's revision, which counts new contents, when it last wrote an index for this upload.
+	flushed int64
 }
+
+const (
+	// contentsPerIndex bounds kopia's memory, which is about 500 bytes for each content until it has written an index.
+	contentsPerIndex = 100_000
+	// byContent splits an object so that the next backup can reuse the parts that have not changed.
+	byContent = "DYNAMIC-256K-BUZHASH"
+)
 
 func (u *uploader) storeTree(from *transfer.Reader, root *snapshotfs.DirManifestBuilder) (object.ID, error) {
 	var length counter
-	// Content-defined chunks let the next backup reuse the parts of the index that have not changed.
-	index, err := u.put(object.WriterOptions{Splitter: "DYNAMIC-256K-BUZHASH"}, func(w io.Writer) error {
+	index, err := u.put(object.WriterOptions{Splitter: byContent}, func(w io.Writer) error {
 		out := bufio.NewWriter(io.MultiWriter(w, &length))
 		l := &lister{
-			uploader: u, index: json.NewEncoder(out), open: []listing{{entries: root}},
-			linked: map[int]snapshot.DirEntry{},
+			uploader: u, index: json.NewEncoder(out), open: []*directoryWriter{{}}, linked: map[int]linkedFile{},
 		}
 		t, listed := &treeUpload{uploader: u, steps: make(chan func(*lister) error, 256)}, make(chan struct{})
 		go func() {
@@ -65,6 +72,9 @@ func (u *uploader) storeTree(from *transfer.Reader, root *snapshotfs.DirManifest
 		err := from.Tree(t)
 		close(t.steps)
 		<-listed
+		for _, files := range l.open[0].run.Build(0, "").Entries {
+			root.AddEntry(files)
+		}
 		return cmp.Or(context.Cause(u.ctx), err, out.Flush())
 	})
 	root.AddEntry(privateFile(indexName, index, int64(length), 0))
@@ -100,6 +110,12 @@ func (t *treeUpload) WriteAt(data []byte, offset int64) (int, error) {
 }
 
 func (t *treeUpload) Leave() error {
+	if revision := t.to.ContentManager().Revision(); revision-t.flushed >= contentsPerIndex {
+		t.flushed = revision
+		if err := t.to.Flush(t.ctx); err != nil {
+			return err
+		}
+	}
 	e, data := t.entry, known(object.EmptyID, nil)
 	switch {
 	case e == nil:
@@ -120,15 +136,16 @@ type lister struct {
 	*uploader
 	index *json.Encoder
 	// open are the directories that the upload is in, and deep counts those beyond maxDepth.
-	open      []listing
+	open      []*directoryWriter
 	deep      int
 	flattened int
-	linked    map[int]snapshot.DirEntry
+	linked    map[int]linkedFile
 }
 
-type listing struct {
-	dir     *snapshot.DirEntry
-	entries *snapshotfs.DirManifestBuilder
+// linkedFile is the data of a file that has hard links.
+type linkedFile struct {
+	id   object.ID
+	size int64
 }
 
 func (l *lister) describe(e *tree.Entry, kind snapshot.EntryType) *snapshot.DirEntry {
@@ -152,7 +169,7 @@ func (l *lister) enter(e *tree.Entry) error {
 	if len(l.open) > maxDepth {
 		l.deep++
 	} else {
-		l.open = append(l.open, listing{l.describe(e, snapshot.EntryTypeDirectory), &snapshotfs.DirManifestBuilder{}})
+		l.open = append(l.open, &directoryWriter{uploader: l.uploader, dir: l.describe(e, snapshot.EntryTypeDirectory)})
 	}
 	return l.index.Encode(line{Entry: e})
 }
@@ -164,11 +181,10 @@ func (l *lister) leave() error {
 	}
 	last := l.open[len(l.open)-1]
 	l.open = l.open[:len(l.open)-1]
-	if err := l.writeDirectory(last.dir, last.entries); err != nil {
+	if err := last.finish(); err != nil {
 		return err
 	}
-	l.open[len(l.open)-1].entries.AddEntry(last.dir)
-	return l.index.Encode(line{})
+	return cmp.Or(l.open[len(l.open)-1].add(last.dir), l.index.Encode(line{}))
 }
 
 func (l *lister) add(e *tree.Entry, data future) error {
@@ -182,12 +198,12 @@ func (l *lister) add(e *tree.Entry, data future) error {
 		listed.Type = snapshot.EntryTypeSymlink
 	}
 	if e.Again {
-		listed.ObjectID, listed.FileSize = l.linked[e.Link].ObjectID, l.linked[e.Link].FileSize
+		listed.ObjectID, listed.FileSize = l.linked[e.Link].id, l.linked[e.Link].size
 	} else if e.Link != 0 {
-		l.linked[e.Link] = *listed
+		l.linked[e.Link] = linkedFile{id, listed.FileSize}
 	}
 	if listed.ObjectID != object.EmptyID { // kopia has no special files
-		l.open[len(l.open)-1].entries.AddEntry(listed)
+		err = l.open[len(l.open)-1].add(listed)
 	}
-	return l.index.Encode(line{e, id})
+	return cmp.Or(err, l.index.Encode(line{e, id}))
 }

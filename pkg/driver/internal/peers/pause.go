@@ -85,7 +85,11 @@ func (s *Server) pause(req pauseRequest, stream grpc.ServerStream) error {
 		}
 	}
 	pause := s.staged.Flush(ctx, req.IDs)
-	if next() == freezeStep && pause.Freeze() == node.Clean {
+	if next() == freezeStep {
+		if outcome := pause.Freeze(); outcome != node.Clean {
+			defer pause.Thaw() // which may wait for a stalled disk, past the controller's stepLimit
+			return stream.SendMsg(stepDone{Outcome: outcome})
+		}
 		next()
 	}
 	return stream.SendMsg(stepDone{Outcome: pause.Thaw()})

@@ -128,6 +128,7 @@ func (d *Driver) assemble(records *node.Node) *server.Driver {
 	copier := copies.New(copies.Options{
 		Catalog: d.catalog, Writers: writers, Runner: &d.runner, Targets: d.targets, Peers: d.peers,
 		Copied: metrics.Copied, Mode: o.Mode, NodeName: o.NodeName, StateDir: o.StateDir,
+		Meetings: meetings(nodes, metrics),
 	})
 	reporter := &admin.Admin{
 		Catalog: d.catalog, Node: records, Runner: &d.runner, Copies: copier,

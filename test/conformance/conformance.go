@@ -92,6 +92,7 @@ var checks = []check{
 	{"Health", 0, anyForm, reportsFaults},
 	{"GroupLife", Groups, anyForm, groupCallsRepeat},
 	{"Groups", Groups, anyFilesystem, groupsAreOneInstant},
+	{"GroupBackups", Portable | OwnFilesystem, anyFilesystem, groupBackupsAreOneInstant},
 	{"ChangedBlocks", ChangedBlocks, []form{block}, deltaRebuildsSnapshot},
 	{"Provenance", 0, oneForm, knowsWhoseItIs},
 	{"HawserCheck", 0, oneForm, passesHawserCheck},

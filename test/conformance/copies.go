@@ -2,13 +2,10 @@ package conformance
 
 import (
 	"context"
-	"encoding/binary"
-	"errors"
-	"sync/atomic"
+	"slices"
 	"testing"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
-	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc/codes"
 
 	"github.com/hawser-csi/hawser/test/harness"
@@ -119,62 +116,46 @@ func groupCallsRepeat(t *testing.T, r rig) {
 
 // groupsAreOneInstant takes group snapshots while a writer puts each number on one volume and then on the other.
 func groupsAreOneInstant(t *testing.T, r rig) {
-	const rounds = 3
 	d := r.start(t)
-	first, second := r.mount(t, d, ""), r.mount(t, d, "")
-	var written atomic.Uint64
-	ctx, stop := context.WithCancel(t.Context())
-	defer stop()
-	writer, ctx := errgroup.WithContext(ctx)
-	writer.Go(func() error { return alternate(ctx, &written, first, second) })
-
-	var groups []*csi.VolumeGroupSnapshot
-	for range rounds {
-		seen := written.Load()
-		harness.Eventually(t, func() error {
-			if written.Load() <= seen+1 && ctx.Err() == nil {
-				return errors.New("the writer is stalled")
-			}
-			return nil
-		})
-		group, err := d.SnapshotGroup(t.Context(), "", first.Volume.ID, second.Volume.ID)
-		harness.Must(t, err)
-		groups = append(groups, group)
-	}
-	stop()
-	harness.Must(t, writer.Wait())
-
-	var previous uint64
-	for _, group := range groups {
-		numbers := r.readNumbers(t, d, group)
-		a, b := numbers[first.Volume.ID], numbers[second.Volume.ID]
-		if b > a || a > b+1 || b <= previous {
-			t.Errorf("a group has record %d on the first volume and %d on the second; the group before had %d", a, b, previous)
-		}
-		previous = b
-	}
+	r.wantGroupsOfOneInstant(t, d, "", 3, r.mount(t, d, ""), r.mount(t, d, ""))
 }
 
-func alternate(ctx context.Context, written *atomic.Uint64, targets ...*harness.Target) error {
-	for ; ctx.Err() == nil; written.Add(1) {
-		for _, target := range targets {
-			if err := target.Node.Machine.WriteAt(target.DataPath(), 0, binary.BigEndian.AppendUint64(nil, written.Load()+1)); err != nil {
-				return err
-			}
-		}
+// groupBackupsAreOneInstant has a third volume in another store, if one server makes the volumes of both.
+func groupBackupsAreOneInstant(t *testing.T, r rig) {
+	d := r.start(t)
+	r.addPlaces(t, d)
+	targets := []*harness.Target{r.mount(t, d, ""), r.mount(t, d, "")}
+	if d.Controller != d.Node && d.Setup.Channel == 0 {
+		_, err := d.BackUpGroup(t.Context(), "", backupTarget, targets[0].Volume.ID, targets[1].Volume.ID)
+		harness.WantCode(t, err, codes.FailedPrecondition, "one instant", "set peers")
+		return
 	}
-	return nil
+	if keeper(d) == d.Node {
+		targets = append(targets, d.Volume(t, r.inSpare(d, r.claim)).Mount(t, d.Node))
+	}
+	r.wantGroupsOfOneInstant(t, d, backupTarget, 1, targets...)
 }
 
-// readNumbers restores a group, and returns the number in each copy by the id of its source.
-func (r rig) readNumbers(t *testing.T, d *harness.Driver, group *csi.VolumeGroupSnapshot) map[string]uint64 {
+func (r rig) wantGroupsOfOneInstant(t *testing.T, d *harness.Driver, target string, rounds int, pods ...*harness.Target) {
 	t.Helper()
-	numbers := map[string]uint64{}
-	for _, member := range group.GetSnapshots() {
-		target := r.restore(t, d, member.GetSnapshotId()).Mount(t, d.Node)
-		record, err := d.Node.Machine.ReadAt(target.DataPath(), 0, 8)
-		harness.Must(t, err)
-		numbers[member.GetSourceVolumeId()] = binary.BigEndian.Uint64(record)
+	var ids []string
+	for _, pod := range pods {
+		ids = append(ids, pod.Volume.ID)
 	}
-	return numbers
+	writer := harness.Alternate(t, pods...)
+	groups := map[uint64]*csi.VolumeGroupSnapshot{}
+	for range rounds {
+		least := writer.Advance(t)
+		group, err := d.BackUpGroup(t.Context(), "", target, ids...)
+		harness.Must(t, err)
+		groups[least] = group
+	}
+	writer.Stop()
+	for least, group := range groups {
+		copies := make([]*harness.Target, len(ids))
+		for _, member := range group.GetSnapshots() {
+			copies[slices.Index(ids, member.GetSourceVolumeId())] = r.restore(t, d, member.GetSnapshotId()).Mount(t, d.Node)
+		}
+		harness.WantOneInstant(t, least, copies...)
+	}
 }

@@ -171,7 +171,12 @@ func (v *Volume) SnapshotRequest(name, target string) *csi.CreateSnapshotRequest
 
 // BackUp is Snapshot to a backup target.
 func (v *Volume) BackUp(ctx context.Context, name, target string) (*csi.Snapshot, error) {
-	d, request := v.driver, v.SnapshotRequest(name, target)
+	return v.Take(ctx, v.SnapshotRequest(name, target))
+}
+
+// Take is Snapshot for any request.
+func (v *Volume) Take(ctx context.Context, request *csi.CreateSnapshotRequest) (*csi.Snapshot, error) {
+	d := v.driver
 	reply, err := Retry(ctx, untilReady(d.Controller.CreateSnapshot, func(r *csi.CreateSnapshotResponse) bool {
 		return r.GetSnapshot().GetReadyToUse()
 	}), request)
@@ -189,7 +194,15 @@ func (d *Driver) DeleteSnapshot(ctx context.Context, id string) error {
 
 // SnapshotGroup calls CreateVolumeGroupSnapshot until the group is ready. An empty name stands for a new one.
 func (d *Driver) SnapshotGroup(ctx context.Context, name string, volumeIDs ...string) (*csi.VolumeGroupSnapshot, error) {
+	return d.BackUpGroup(ctx, name, "", volumeIDs...)
+}
+
+// BackUpGroup is SnapshotGroup to a backup target.
+func (d *Driver) BackUpGroup(ctx context.Context, name, target string, volumeIDs ...string) (*csi.VolumeGroupSnapshot, error) {
 	request := &csi.CreateVolumeGroupSnapshotRequest{Name: cmp.Or(name, NewName("group")), SourceVolumeIds: slices.Clone(volumeIDs), Secrets: d.Setup.Secrets}
+	if target != "" {
+		request.Parameters = map[string]string{"backupTo": target}
+	}
 	reply, err := Retry(ctx, untilReady(d.Controller.CreateVolumeGroupSnapshot, func(r *csi.CreateVolumeGroupSnapshotResponse) bool {
 		return r.GetGroupSnapshot().GetReadyToUse()
 	}), request)

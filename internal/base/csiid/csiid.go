@@ -13,12 +13,13 @@ const MaxBytes = 128
 // Kind starts an id: a letter for what the id names, and the version of its format.
 type Kind string
 
-// The kinds of id. A Backup's id has a target's name in place of a store's.
+// The kinds of id. The id of a Backup or a BackupGroup has a target's name in place of a store's.
 const (
-	Volume   Kind = "v1"
-	Snapshot Kind = "s1"
-	Group    Kind = "g1"
-	Backup   Kind = "b1"
+	Volume      Kind = "v1"
+	Snapshot    Kind = "s1"
+	Group       Kind = "g1"
+	Backup      Kind = "b1"
+	BackupGroup Kind = "bg1"
 )
 
 // IsStoreName reports whether a name is a DNS label of at most 32 bytes.

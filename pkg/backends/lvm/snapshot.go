@@ -71,7 +71,26 @@ func (in inventory) take(ctx context.Context, handle string, source volume, tags
 			fromVolumeTag.add(source.handle()), "--snapshot", in.path(source.Name))...)
 }
 
-func (s *store) CreateSnapshot(ctx context.Context, req backends.SnapshotRequest) (backends.Snapshot, error) {
+// setPauseLimit bounds the pause of a set's member, which waits for the snapshots of the members before it.
+const setPauseLimit = 30 * time.Second
+
+// CreateSnapshot lets the member of a set wait for the others outside the changeSlot, which they may need.
+func (s *store) CreateSnapshot(ctx context.Context, req backends.SnapshotRequest) (taken backends.Snapshot, _ error) {
+	if _, inSet := req.Writers.(backends.SetWriters); !inSet {
+		return s.takeSnapshot(ctx, req, req.Writers.Pause)
+	}
+	err := req.Writers.Pause(func() (err error) {
+		ctx, cancel := context.WithTimeout(ctx, setPauseLimit)
+		defer cancel()
+		taken, err = s.takeSnapshot(ctx, req, func(take func() error) error { return take() })
+		return err
+	})
+	return taken, err
+}
+
+func (s *store) takeSnapshot(
+	ctx context.Context, req backends.SnapshotRequest, pause func(func() error) error,
+) (backends.Snapshot, error) {
 	return change(ctx, s, func(in inventory) (backends.Snapshot, error) {
 		if v, exists := in.lookup(req.Handle); exists {
 			return v.asSnapshot(), nil
@@ -85,7 +104,7 @@ func (s *store) CreateSnapshot(ctx context.Context, req backends.SnapshotRequest
 		if err != nil {
 			return backends.Snapshot{}, err
 		}
-		if err := req.Writers.Pause(func() error { return in.take(ctx, req.Handle, source) }); err != nil {
+		if err := pause(func() error { return in.take(ctx, req.Handle, source) }); err != nil {
 			return backends.Snapshot{}, err
 		}
 		v, err := s.reread(ctx, req.Handle)

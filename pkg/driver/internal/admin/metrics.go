@@ -13,6 +13,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/base/flight"
 	"github.com/hawser-csi/hawser/pkg/driver/config"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/meeting"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 )
 
@@ -20,7 +21,7 @@ import (
 type Metrics struct {
 	Duration                       *prometheus.HistogramVec
 	Fences, KeyUses, Trims, Copied *prometheus.CounterVec
-	Freezes                        *prometheus.CounterVec
+	Freezes, Sets                  *prometheus.CounterVec
 }
 
 var (
@@ -61,7 +62,9 @@ func NewMetrics(stores []*catalog.Store) *Metrics {
 		Trims: counter("hawser_trims_total", "Trims of a whole filesystem that have ended.", "store", "outcome"),
 		Freezes: counter("hawser_freezes_total",
 			"Snapshots and clones in network stores, by whether their source was frozen.", "store", "outcome"),
+		Sets: counter("hawser_backup_sets_total", "Sets and groups of backups that met on this server.", "outcome"),
 	}
+	m.Sets.WithLabelValues(string(meeting.Mixed))
 	for _, s := range stores {
 		m.Fences.WithLabelValues(s.Name) // from zero, so that the first fence shows as an increase
 	}
@@ -70,7 +73,7 @@ func NewMetrics(stores []*catalog.Store) *Metrics {
 
 func (a *Admin) metricsHandler(m *Metrics) http.Handler {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(m.Duration, m.Fences, m.Trims, m.Copied, m.KeyUses, m.Freezes)
+	registry.MustRegister(m.Duration, m.Fences, m.Trims, m.Copied, m.KeyUses, m.Freezes, m.Sets)
 	registry.MustRegister(collectors.NewGoCollector(),
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	// The registry runs its collectors side by side, so dead mounts and dead stores share one wait.

@@ -23,6 +23,9 @@ const (
 	maxUnfinished = 4
 	// readyWait is how long a repeated CreateSnapshot waits for its upload.
 	readyWait = 5 * time.Second
+	// memberWait is how long a member of a set holds its caller before the cut. The snapshotter has few workers,
+	// and the other members need one to arrive.
+	memberWait = 250 * time.Millisecond
 	// queueWait is how long a backup waits for its turn before it is refused, so that it can be deleted.
 	queueWait = 30 * time.Second
 )
@@ -54,7 +57,20 @@ type upload struct {
 	id backup.ID
 	// volumeID is the CSI id of the volume.
 	volumeID string
+	// set is nil for a backup that is taken alone. cut is what is known of its part in the set.
+	set *membership
+	cut jobs.Cut
 }
+
+func newUpload(req BackupRequest, set *membership) upload {
+	volumeID := req.Store.VolumeID(req.Volume.Handle)
+	return upload{
+		BackupRequest: req, id: BackupID(req.Store.Store, req.Target, volumeID, req.Name), volumeID: volumeID, set: set,
+	}
+}
+
+// hasSiblings reports whether the backup is to be taken at one instant with others.
+func (u upload) hasSiblings() bool { return u.set != nil && u.set.Members > 1 }
 
 // BackupID returns the id that a volume's backup of this name has, the same every time.
 func BackupID(s *catalog.Store, target, volumeID, name string) backup.ID {
@@ -76,39 +92,51 @@ func (u upload) snapshotOf(id backup.ID) backends.Ref {
 // Backup starts a backup, or asks after the one that is running. It returns a fault.Busy until the backup snapshot
 // exists. The caller's retries are what resume a backup after a failure or a restart.
 func (m *Manager) Backup(ctx context.Context, req BackupRequest) (BackupStatus, error) {
-	s := req.Store
-	u := upload{BackupRequest: req, volumeID: s.VolumeID(req.Volume.Handle)}
-	u.id = BackupID(s.Store, req.Target, u.volumeID, req.Name)
+	u := newUpload(req, membershipOf(req))
 	if err := operation.Lock(ctx, u.id.String()); err != nil {
 		return BackupStatus{}, err
 	}
-	job := jobs.Job[backup.Backup]{
-		Key: u.id.String(), Store: s.Name, For: u.volumeID, Queue: u.Target,
-		Spec: operation.Spec{Name: "Backup", Limit: operation.LongLimit, Secrets: req.Volume.Secrets},
-		Work: func(ctx context.Context, progress *jobs.Progress) (backup.Backup, error) {
-			return jobs.InTurn(ctx, progress, func() (backup.Backup, error) { return m.backUp(ctx, u, progress) })
-		},
+	wait := readyWait
+	if kept, _ := m.temporaries.get(u.Store.backupSnapshotID(u.id)); u.hasSiblings() && kept.Target == "" {
+		wait = memberWait
 	}
 	for {
-		m.temporaries.update(s.backupSnapshotID(u.id), func(t *temporary) {
-			if until := time.Now().Add(jobs.IdleLimit); t.Kind == jobs.BackupSnapshot && t.expires.Before(until) {
-				t.expires = until
-			}
-		})
-		described, err := m.uploads.Ask(ctx, readyWait, job)
+		described, err := m.askUpload(ctx, u, wait)
 		if !errors.Is(err, jobs.ErrPending) {
 			return BackupStatus{Backup: described, Ready: err == nil, Failed: err != nil}, err
 		}
 		if described.ID != "" {
 			return BackupStatus{Backup: described}, nil
 		}
-		if progress := m.uploads.Running()[job.Key]; progress != nil && progress.Waiting() {
+		if progress := m.uploads.Running()[u.id.String()]; progress != nil && progress.Waiting() {
 			return m.answerQueued(ctx, u, progress)
+		}
+		if u.hasSiblings() {
+			return BackupStatus{}, fault.Busy.Errorf("the backup is being taken with the others of its set")
 		}
 		if deadline, ok := operation.CallerDeadline(ctx); ctx.Err() != nil || ok && time.Until(deadline) < readyWait {
 			return BackupStatus{}, fault.Busy.Errorf("the backup's snapshot is still being taken")
 		}
 	}
+}
+
+// askUpload starts the backup's job, unless it is running, and waits a while for its outcome.
+func (m *Manager) askUpload(ctx context.Context, u upload, wait time.Duration) (backup.Backup, error) {
+	m.temporaries.update(u.Store.backupSnapshotID(u.id), func(t *temporary) {
+		if until := time.Now().Add(jobs.IdleLimit); t.Kind == jobs.BackupSnapshot && t.expires.Before(until) {
+			t.expires = until
+		}
+	})
+	return m.uploads.Ask(ctx, wait, jobs.Job[backup.Backup]{
+		Key: u.id.String(), Store: u.Store.Name, For: u.volumeID, Queue: u.Target,
+		Spec: operation.Spec{Name: "Backup", Limit: operation.LongLimit, Secrets: u.Volume.Secrets},
+		Work: func(ctx context.Context, progress *jobs.Progress) (backup.Backup, error) {
+			if u.hasSiblings() {
+				return m.backUpMember(ctx, u, progress)
+			}
+			return jobs.InTurn(ctx, progress, func() (backup.Backup, error) { return m.backUp(ctx, u, progress) })
+		},
+	})
 }
 
 // answerQueued answers for a backup that waits for its turn. After queueWait it leaves the queue with a final error,
@@ -125,32 +153,54 @@ func (m *Manager) answerQueued(ctx context.Context, u upload, progress *jobs.Pro
 
 // backUp runs in the backup's turn.
 func (m *Manager) backUp(ctx context.Context, u upload, progress *jobs.Progress) (none backup.Backup, _ error) {
-	earlier, err := m.prepare(ctx, u)
-	if err != nil {
-		return none, err
-	}
-	request := backends.SnapshotRequest{Ref: u.snapshotOf(u.id), Volume: u.Volume.Handle}
-	if i := slices.IndexFunc(earlier, func(b backup.Backup) bool { return b.ID == u.id.String() }); i >= 0 {
-		if earlier[i].Damage == "" {
-			m.pruneSnapshots(ctx, u, earlier)
-			return earlier[i], nil
-		}
-		if _, err := u.Store.Snapshot(ctx, request.Ref); err != nil {
-			return none, fault.Precondition.Errorf("the backup is damaged (%s), and %s; delete it and make another",
-				earlier[i].Damage, backup.GivenUp)
-		}
-		earlier = slices.Delete(earlier, i, i+1)
+	earlier, finished, err := m.findEarlier(ctx, u)
+	if err != nil || finished.ID != "" {
+		return finished, err
 	}
 	if err := m.limitUnfinished(ctx, u); err != nil {
 		return none, err
 	}
-	purpose := jobs.Cleanup{Kind: jobs.BackupSnapshot, Volume: u.volumeID, Target: u.Target}
-	snapshot, taken, err := m.takeTemporary(ctx, u.Store, request, purpose)
+	snapshot, taken, err := m.takeBackupSnapshot(ctx, &u, nil)
 	if err != nil {
 		return none, err
 	}
-	m.uploads.Publish(u.id.String(), u.describe(taken))
 	return u.describe(taken), m.upload(ctx, u, snapshot, taken, earlier, progress)
+}
+
+// findEarlier returns the volume's other backups, or else this one if an earlier attempt has finished it.
+func (m *Manager) findEarlier(ctx context.Context, u upload) (_ []backup.Backup, finished backup.Backup, _ error) {
+	earlier, err := m.prepare(ctx, u)
+	i := slices.IndexFunc(earlier, func(b backup.Backup) bool { return b.ID == u.id.String() })
+	if err != nil || i < 0 {
+		return earlier, finished, err
+	}
+	if earlier[i].Damage == "" {
+		m.pruneSnapshots(ctx, u, earlier)
+		return nil, earlier[i], nil
+	}
+	if _, err := u.Store.Snapshot(ctx, u.snapshotOf(u.id)); err != nil {
+		return nil, finished, fault.Precondition.Errorf("the backup is damaged (%s), and %s; delete it and make another",
+			earlier[i].Damage, backup.GivenUp)
+	}
+	return slices.Delete(earlier, i, i+1), finished, nil
+}
+
+// takeBackupSnapshot takes or finds the backup snapshot, and tells the caller of its instant.
+// The writers are nil unless the backup is taken together with others.
+func (m *Manager) takeBackupSnapshot(
+	ctx context.Context, u *upload, writers backends.Writers,
+) (temporary, backends.Snapshot, error) {
+	request := backends.SnapshotRequest{Ref: u.snapshotOf(u.id), Volume: u.Volume.Handle, Writers: writers}
+	purpose := jobs.Cleanup{Kind: jobs.BackupSnapshot, Volume: u.volumeID, Target: u.Target}
+	snapshot, taken, err := m.takeTemporary(ctx, u.Store, request, purpose)
+	if err != nil {
+		return snapshot, taken, err
+	}
+	if snapshot.Cut != nil {
+		u.cut = *snapshot.Cut
+	}
+	m.uploads.Publish(u.id.String(), u.describe(taken))
+	return snapshot, taken, nil
 }
 
 // prepare returns the volume's backups. Its lock keeps two first backups from both making the repository.
@@ -175,7 +225,7 @@ func (m *Manager) limitUnfinished(ctx context.Context, u upload) error {
 		return nil
 	}
 	unfinished := m.temporaries.where(func(t temporary) bool {
-		return t.Target == u.Target && t.Kind == jobs.BackupSnapshot && !t.givenUp()
+		return t.Target == u.Target && t.Kind == jobs.BackupSnapshot && !t.givenUp() && t.Cut == nil
 	})
 	if len(unfinished) < maxUnfinished {
 		return nil

@@ -31,7 +31,8 @@ type Options struct {
 	Runner  *operation.Runner
 	Targets *backups.Targets
 	// Peers is nil unless peers are configured.
-	Peers *peers.Peers
+	Peers    *peers.Peers
+	Meetings Meetings
 	// Copied counts bytes by store.
 	Copied *prometheus.CounterVec
 
@@ -47,6 +48,8 @@ type Manager struct {
 	temporaries *temporaries
 	imports     *jobs.Board[backends.Volume]
 	uploads     *jobs.Board[backup.Backup]
+	groups      *jobs.Board[[]backup.Backup]
+	tenants     tenants
 }
 
 // New touches neither the host nor the network.
@@ -56,6 +59,7 @@ func New(o Options) *Manager {
 		Options: o, Journal: journal, temporaries: newTemporaries(journal, o.Catalog.Stores),
 		imports: jobs.NewBoard[backends.Volume](o.Runner, importsAtOnce),
 		uploads: jobs.NewBoard[backup.Backup](o.Runner, backupsAtOnce),
+		groups:  jobs.NewBoard[[]backup.Backup](o.Runner, 0), // only their members take turns
 	}
 }
 
@@ -88,6 +92,7 @@ func (m *Manager) Start(ctx context.Context, group *errgroup.Group) {
 // Stop cancels every import and backup, and does not wait.
 func (m *Manager) Stop() {
 	m.imports.Stop()
+	m.groups.Stop()
 	m.uploads.Stop()
 }
 

@@ -41,6 +41,7 @@ func (m *Manager) takeTemporary(
 	spec := operation.Spec{
 		Name: "TakeTemporarySnapshot", Limit: operation.LongLimit, Background: true, Secrets: request.Secrets,
 	}
+	together, inSet := request.Writers.(*member)
 	err = m.Runner.Run(ctx, spec, func(ctx context.Context) (err error) {
 		if err := operation.Lock(ctx, t.ID); err != nil {
 			return err
@@ -62,6 +63,9 @@ func (m *Manager) takeTemporary(
 		}
 		earlier, _ := m.temporaries.get(t.ID)
 		t.Cleanup, t.failing = purpose, earlier.failing
+		if t.Cut = earlier.Cut; absent && inSet {
+			t.Cut = new(together.cut(taken.Created))
+		}
 		if t.Kind == jobs.BackupSnapshot {
 			t.expires = time.Now().Add(jobs.IdleLimit)
 		}
@@ -94,7 +98,12 @@ func (m *Manager) takeNewTemporary(
 	}
 	ctx, done := whileAlive(ctx, t)
 	defer done()
-	if request.Writers, err = m.Writers.LockForCopy(ctx, s.Store, t.ID, request.Volume); err == nil {
+	if together, inSet := request.Writers.(*member); inSet {
+		err = together.begin(ctx)
+	} else {
+		request.Writers, err = m.Writers.LockForCopy(ctx, s.Store, t.ID, request.Volume)
+	}
+	if err == nil {
 		taken, err = s.CreateSnapshot(ctx, request)
 	}
 	switch {

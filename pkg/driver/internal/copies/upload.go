@@ -76,7 +76,7 @@ func (m *Manager) uploadOnce(
 func (u upload) describe(taken backends.Snapshot) backup.Backup {
 	format, known := catalog.ParseFormat(taken.Format)
 	return backup.Backup{
-		ID: u.id.String(), Volume: u.volumeID, Created: taken.Created,
+		ID: u.id.String(), Volume: u.volumeID, Created: taken.Created, Set: u.recordedSet(taken.Created),
 		SizeBytes: max(0, taken.Size-catalog.Overhead(taken.Format)),
 		Block:     known && format.Filesystem == "", Filesystem: format.Filesystem, Encrypted: format.Encrypted,
 		SnapshotNamespace: u.Parameters[catalog.KubernetesKey+"volumesnapshot/namespace"],

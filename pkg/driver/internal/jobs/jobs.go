@@ -69,6 +69,9 @@ func InTurn[T any](ctx context.Context, p *Progress, work func() (T, error)) (re
 	return result, err
 }
 
+// Queue returns the turns of the job's queue, for work that shares a turn among jobs.
+func (p *Progress) Queue() flight.Slots { return p.slots }
+
 // Waiting reports whether the job is waiting for its turn.
 func (p *Progress) Waiting() bool { return p.waiting.Load() }
 

@@ -31,6 +31,8 @@ const (
 	BackupSnapshot CleanupKind = "backup-snapshot"
 	// BackupBase is the snapshot of a finished backup, which stays so that the next backup reads only changes.
 	BackupBase CleanupKind = "backup-base"
+	// UnannouncedGroup is a group of backups that is not yet proven to be one instant. Its retry starts afresh.
+	UnannouncedGroup CleanupKind = "unannounced-group"
 )
 
 // Cleanup is a pending cleanup: a volume or snapshot that the driver must finish or remove.
@@ -43,6 +45,17 @@ type Cleanup struct {
 	Target string `json:"target,omitempty"`
 	// GivenUp is when a BackupSnapshot was removed. The entry stays so that the backup takes no later snapshot.
 	GivenUp time.Time `json:"givenUp,omitzero"`
+	// Cut is set for a BackupSnapshot that was taken together with the others of a set.
+	Cut *Cut `json:"cut,omitempty"`
+}
+
+// Cut is what was proven of a snapshot while it was taken. Instant and Mixed are those of backup.Set.
+type Cut struct {
+	Namespace string `json:"namespace"`
+	// Created is the store's time for the snapshot, and tells it from one that another controller took in its place.
+	Created time.Time `json:"created"`
+	Instant time.Time `json:"instant,omitzero"`
+	Mixed   string    `json:"mixed,omitempty"`
 }
 
 // entry is a Cleanup as the journal stores it.

@@ -7,6 +7,7 @@ package peers
 import (
 	"context"
 	"errors"
+	"math"
 	"net"
 	"sync/atomic"
 
@@ -27,6 +28,9 @@ type Peers struct {
 	addresses []address.Address
 	secretDir string
 	lastGood  atomic.Pointer[identity]
+	// localPort is where each node serves local stores under another driver's name, or zero.
+	localPort int64
+	shared    sharedConns
 }
 
 // New reads the keys for a server in this mode.
@@ -36,6 +40,7 @@ func New(keys *params.Set, mode config.Mode) (*Peers, error) {
 	if err := address.CheckListen(p.listen); err != nil {
 		keys.Fail("listen", "%q is not :PORT or HOST:PORT: %v", p.listen, err)
 	}
+	p.localPort = keys.Int("localPort", 0, 1, math.MaxUint16)
 	if mode != config.ModeNode { // the controller tells a node where to read
 		keys.Required("addresses", "the nodes, as host or host:port")
 	}

@@ -24,6 +24,7 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/driver/config"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/meeting"
 )
 
 const (
@@ -49,6 +50,8 @@ type Server struct {
 	*grpc.Server
 	// Relay answers a session that Peers.Relay opened. It must be set before Listen.
 	Relay func(context.Context, io.ReadWriter)
+	// Hall has the meetings that a controller's volumes join. It must be set before Listen.
+	Hall *meeting.Hall
 
 	peers    *Peers
 	source   Source
@@ -90,7 +93,7 @@ func (p *Peers) NewServer(
 	s.RegisterService(&grpc.ServiceDesc{ServiceName: service, Streams: []grpc.StreamDesc{
 		handling(watchMethod, s.watch), handling(findMethod, s.find),
 		handling(grantMethod, s.grant), handling(readMethod, s.read), handling(pauseMethod, s.pause),
-		handling(relayMethod, s.relay),
+		handling(relayMethod, s.relay), handling(meetMethod, s.meet),
 	}}, nil)
 	return s
 }

@@ -89,24 +89,29 @@ func (c Controller) createBackup(
 	return &csi.CreateSnapshotResponse{Snapshot: found}, err
 }
 
-// deleteBackup prefers the node that made the backup, which can also end its upload and delete its snapshot.
 func (c Controller) deleteBackup(
 	ctx context.Context, req *csi.DeleteSnapshotRequest, id backup.ID,
 ) (*csi.DeleteSnapshotResponse, error) {
-	uploader := c.uploaderOf(ctx, id)
+	return deleteBackups(ctx, c.Router, c.uploaderOf(ctx, id), id, req, c.ControllerServer.DeleteSnapshot)
+}
+
+// deleteBackups prefers the node that made the backups, which can also end their uploads and delete their snapshots.
+func deleteBackups[Q, A any](
+	ctx context.Context, r *Router, uploader *peers.Node, id backup.ID, req *Q, own handler[Q, A],
+) (*A, error) {
 	if uploader == nil {
-		return anywhere(ctx, c.Router, id, req, c.ControllerServer.DeleteSnapshot)
+		return anywhere(ctx, r, id, req, own)
 	}
-	reply, err := forward[csi.DeleteSnapshotResponse](ctx, uploader, req)
+	reply, err := forward[A](ctx, uploader, req)
 	if !hasCode(err, codes.FailedPrecondition, fault.Precondition) {
 		return reply, err
 	}
 	// The node has lost its disk or the target, and so uploads nothing.
-	others := slices.DeleteFunc(c.Nodes.Census(ctx).Living, func(n *peers.Node) bool { return n.Name == uploader.Name })
+	others := slices.DeleteFunc(r.Nodes.Census(ctx).Living, func(n *peers.Node) bool { return n.Name == uploader.Name })
 	if len(others) == 0 {
 		return nil, err
 	}
-	return forward[csi.DeleteSnapshotResponse](ctx, others[rand.N(len(others))], req)
+	return forward[A](ctx, others[rand.N(len(others))], req)
 }
 
 // uploaderOf returns the node that made a backup, if that lives. A backup's id names no node, but its volume's does.

@@ -71,6 +71,7 @@ func (d *Driver) NewChannelServer(p *peers.Peers) *peers.Server {
 	staged := volumes.Staged{Catalog: d.Catalog, Node: d.Node, Runner: d.Runner}
 	server := p.NewServer(d.NodeName, d.Copies.PeerSource(), staged,
 		peers.Interceptors{Unary: d.interceptUnary, Stream: d.interceptStream}, grpc.MaxRecvMsgSize(maxRequestBytes))
+	server.Hall = d.Copies.Meetings.Hall
 	local.registerAdmin(server)
 	local.registerController(server)
 	return server
@@ -83,8 +84,8 @@ func (d *Driver) registerController(server grpc.ServiceRegistrar) {
 		metadata   csi.SnapshotMetadataServer = metadataServer{Driver: d}
 	)
 	if d.Router != nil {
-		controller = route.Controller{ControllerServer: controller, Router: d.Router}
-		groups = route.Groups{GroupControllerServer: groups, Router: d.Router}
+		routed := route.Controller{ControllerServer: controller, Router: d.Router}
+		controller, groups = routed, route.Groups{GroupControllerServer: groups, Router: d.Router, Controller: routed}
 		metadata = route.Metadata{SnapshotMetadataServer: metadata, Router: d.Router}
 	}
 	csi.RegisterControllerServer(server, controller)

@@ -9,6 +9,7 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/base/csiid"
 	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/data/backup"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/params"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
@@ -24,6 +25,10 @@ func (d groupServer) CreateVolumeGroupSnapshot(
 	sources := slices.Compact(slices.Sorted(slices.Values(req.GetSourceVolumeIds())))
 	if err := require(given("name", req.GetName()), field{"source volume ids", len(sources) > 0}); err != nil {
 		return nil, err
+	}
+	if params.New(req.GetParameters()).Has("backupTo") {
+		described, err := d.createBackupGroup(ctx, req, sources)
+		return &csi.CreateVolumeGroupSnapshotResponse{GroupSnapshot: described}, err
 	}
 	s, ref, err := d.Catalog.ResolveRef(ctx, csiid.Volume, sources[0], req.GetSecrets())
 	if err != nil {
@@ -61,6 +66,10 @@ func (d groupServer) CreateVolumeGroupSnapshot(
 func (d groupServer) GetVolumeGroupSnapshot(
 	ctx context.Context, req *csi.GetVolumeGroupSnapshotRequest,
 ) (*csi.GetVolumeGroupSnapshotResponse, error) {
+	if id, ok := backup.ParseGroupID(req.GetGroupSnapshotId()); ok {
+		described, err := d.getBackupGroup(ctx, id, req.GetSnapshotIds())
+		return &csi.GetVolumeGroupSnapshotResponse{GroupSnapshot: described}, err
+	}
 	s, ref, err := d.Catalog.ResolveRef(ctx, csiid.Group, req.GetGroupSnapshotId(), req.GetSecrets())
 	if err != nil {
 		return nil, err
@@ -81,6 +90,9 @@ func (d groupServer) GetVolumeGroupSnapshot(
 func (d groupServer) DeleteVolumeGroupSnapshot(
 	ctx context.Context, req *csi.DeleteVolumeGroupSnapshotRequest,
 ) (*csi.DeleteVolumeGroupSnapshotResponse, error) {
+	if id, ok := backup.ParseGroupID(req.GetGroupSnapshotId()); ok {
+		return &csi.DeleteVolumeGroupSnapshotResponse{}, d.deleteBackupGroup(ctx, id, req)
+	}
 	s, ref, err := volumes.ResolveAndLock(ctx, d.Catalog, csiid.Group, req.GetGroupSnapshotId(), req.GetSecrets())
 	if err != nil {
 		return &csi.DeleteVolumeGroupSnapshotResponse{}, fault.NotFound.Ignore(err)

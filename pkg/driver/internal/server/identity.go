@@ -65,6 +65,12 @@ func (d *Driver) attaches() bool {
 	return len(d.Catalog.Stores) == 0 || d.someStore(func(s *catalog.Store) bool { return !s.NodeLocal() })
 }
 
+// takesGroups reports whether a store takes group snapshots, or volumes can be backed up as a group.
+func (d *Driver) takesGroups() bool {
+	return d.someStore(catalog.Has[backends.GroupSnapshotter]) ||
+		d.Copies != nil && len(d.Copies.Targets.Names()) > 0 && d.someStore(catalog.Has[backends.Snapshotter])
+}
+
 // offered lists the keys whose value is true.
 func offered[T ~int32](abilities map[T]bool) []T {
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(abilities)), func(ability T) bool { return !abilities[ability] })
@@ -83,10 +89,8 @@ func (d identityServer) GetPluginCapabilities(
 	for _, service := range offered(map[csi.PluginCapability_Service_Type]bool{
 		csi.PluginCapability_Service_CONTROLLER_SERVICE:               true,
 		csi.PluginCapability_Service_VOLUME_ACCESSIBILITY_CONSTRAINTS: d.hasTopology(),
-		csi.PluginCapability_Service_GROUP_CONTROLLER_SERVICE: d.someStore(
-			catalog.Has[backends.GroupSnapshotter],
-		),
-		csi.PluginCapability_Service_SNAPSHOT_METADATA_SERVICE: d.someStore(catalog.Has[backends.ChangeTracker]),
+		csi.PluginCapability_Service_GROUP_CONTROLLER_SERVICE:         d.takesGroups(),
+		csi.PluginCapability_Service_SNAPSHOT_METADATA_SERVICE:        d.someStore(catalog.Has[backends.ChangeTracker]),
 	}) {
 		response.Capabilities = append(response.Capabilities, &csi.PluginCapability{
 			Type: &csi.PluginCapability_Service_{Service: &csi.PluginCapability_Service{Type: service}},
@@ -131,7 +135,7 @@ func (d groupServer) GroupControllerGetCapabilities(
 	context.Context, *csi.GroupControllerGetCapabilitiesRequest,
 ) (*csi.GroupControllerGetCapabilitiesResponse, error) {
 	response := &csi.GroupControllerGetCapabilitiesResponse{}
-	if d.someStore(catalog.Has[backends.GroupSnapshotter]) {
+	if d.takesGroups() {
 		snapshots := &csi.GroupControllerServiceCapability_Rpc{
 			Rpc: &csi.GroupControllerServiceCapability_RPC{
 				Type: csi.GroupControllerServiceCapability_RPC_CREATE_DELETE_GET_VOLUME_GROUP_SNAPSHOT,

@@ -61,21 +61,34 @@ func (d controllerServer) CreateSnapshot(
 func (d *Driver) createBackup(
 	ctx context.Context, req *csi.CreateSnapshotRequest, s *catalog.Store, volume backends.Ref, p *params.Set,
 ) (*csi.Snapshot, error) {
+	request, err := d.backupRequest(req, s, volume, p)
+	if err != nil {
+		return nil, err
+	}
+	status, err := d.Copies.Backup(ctx, request)
+	if status.Failed {
+		err = final(err)
+	}
+	return describeBackup(status.Backup, status.Ready), err
+}
+
+// snapshotRequest asks for a snapshot or for a group of them.
+type snapshotRequest interface {
+	GetName() string
+	GetParameters() map[string]string
+}
+
+func (d *Driver) backupRequest(
+	req snapshotRequest, s *catalog.Store, volume backends.Ref, p *params.Set,
+) (copies.BackupRequest, error) {
 	target := strings.ToLower(p.String("backupTo", ""))
 	if err := d.Copies.Targets.Check(target); err != nil {
 		p.Fail("backupTo", "%v", err)
 	}
 	store, err := copies.AsExportable(s)
-	if err := cmp.Or(err, checkSnapshotStore(s, p)); err != nil {
-		return nil, err
-	}
-	status, err := d.Copies.Backup(ctx, copies.BackupRequest{
+	return copies.BackupRequest{
 		Store: store, Volume: volume, Name: req.GetName(), Target: target, Parameters: req.GetParameters(),
-	})
-	if status.Failed {
-		err = final(err)
-	}
-	return describeBackup(status.Backup, status.Ready), err
+	}, cmp.Or(err, checkSnapshotStore(s, p))
 }
 
 // deletableRefusal departs from the spec's ResourceExhausted for Kubernetes' snapshotter, which is recognised by the

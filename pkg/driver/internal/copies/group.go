@@ -1,0 +1,184 @@
+package copies
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"slices"
+	"strings"
+	"sync"
+
+	"k8s.io/klog/v2"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/flight"
+	"github.com/hawser-csi/hawser/internal/data/backup"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/jobs"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/meeting"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
+)
+
+// GroupStatus is the state of a group of backups that has been asked for. Ready and Failed are as in BackupStatus.
+type GroupStatus struct {
+	ID            backup.GroupID
+	Members       []backup.Backup
+	Ready, Failed bool
+}
+
+// group is a set of backups that one request asks for, and that is made whole or not at all.
+type group struct {
+	id      backup.GroupID
+	members []upload
+}
+
+// GroupOf returns the id that a group of this name has, the same every time.
+func GroupOf(s *catalog.Store, target, name string) backup.GroupID {
+	return backup.GroupID{Target: target, Name: s.Digest(memberName(name))}
+}
+
+// memberName keeps a group's members apart from a single backup that has the group's name.
+func memberName(group string) string { return "group\x00" + group }
+
+// BackUpGroup is Backup for several volumes at one instant. The requests differ only in their volumes.
+func (m *Manager) BackUpGroup(ctx context.Context, requests []BackupRequest) (GroupStatus, error) {
+	first := requests[0]
+	g := group{id: GroupOf(first.Store.Store, first.Target, first.Name)}
+	if err := operation.Lock(ctx, g.id.String()); err != nil {
+		return GroupStatus{}, err
+	}
+	set := &membership{
+		Key:       meeting.Key{Target: first.Target, Set: g.id.String(), Members: len(requests), Attempt: rand.Text()},
+		namespace: first.Parameters[catalog.KubernetesKey+"volumegroupsnapshot/namespace"], whole: true,
+	}
+	var volumeIDs []string
+	for _, req := range requests {
+		req.Name = memberName(req.Name)
+		u := newUpload(req, set)
+		g.members, volumeIDs = append(g.members, u), append(volumeIDs, u.volumeID)
+	}
+	job := jobs.Job[[]backup.Backup]{
+		Key: g.id.String(), For: strings.Join(volumeIDs, " "),
+		Spec: operation.Spec{Name: "BackUpGroup", Limit: operation.LongLimit, Secrets: first.Volume.Secrets},
+		Work: func(ctx context.Context, _ *jobs.Progress) ([]backup.Backup, error) { return m.backUpGroup(ctx, g) },
+	}
+	if running := m.groups.Running()[job.Key]; running != nil && running.For != job.For {
+		return GroupStatus{}, fault.Exists.Errorf("a group of this name is being made of other volumes")
+	}
+	members, err := m.groups.Ask(ctx, readyWait, job)
+	switch {
+	case !errors.Is(err, jobs.ErrPending):
+		return GroupStatus{ID: g.id, Members: members, Ready: err == nil, Failed: err != nil}, err
+	case members == nil:
+		return GroupStatus{}, fault.Busy.Errorf("the group's volumes are still being captured")
+	}
+	return GroupStatus{ID: g.id, Members: members}, nil
+}
+
+// backUpGroup announces the group once all of its members are proven to be one instant. Until then nobody knows their
+// ids, so a failure removes them all. The journal has the group meanwhile, so that the retry after a kill does too.
+func (m *Manager) backUpGroup(ctx context.Context, g group) ([]backup.Backup, error) {
+	resumed, err := m.beginGroup(ctx, g)
+	if err != nil {
+		return nil, err
+	}
+	asking, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	var mu sync.Mutex
+	members, announced := make([]backup.Backup, len(g.members)), false
+	heard := func(i int, b backup.Backup, err error) {
+		mu.Lock()
+		defer mu.Unlock()
+		members[i] = b
+		if err == nil && !announced && !slices.ContainsFunc(members, func(b backup.Backup) bool { return b.ID == "" }) {
+			err = m.announce(g, members)
+			announced = err == nil
+		}
+		if err != nil && !announced {
+			stop(err)
+		}
+	}
+	err = flight.Each(g.members, func(i int, u upload) error {
+		for asking.Err() == nil {
+			b, err := m.askUpload(asking, u, readyWait)
+			if !errors.Is(err, jobs.ErrPending) {
+				heard(i, b, err)
+				return err
+			}
+			heard(i, b, nil)
+		}
+		return asking.Err()
+	})
+	if !announced && !resumed {
+		if err := m.discardGroup(ctx, g); err != nil {
+			klog.FromContext(ctx).Error(err, "Could not remove what a failed group left; a retry does")
+		}
+	}
+	return members, cmp.Or(context.Cause(asking), err)
+}
+
+func (m *Manager) announce(g group, members []backup.Backup) error {
+	if why := backup.WhyMixed(members); why != "" {
+		return notOneInstant(why)
+	}
+	if err := m.Journal.Remove(g.id.String()); err != nil {
+		return err
+	}
+	m.groups.Publish(g.id.String(), slices.Clone(members))
+	return nil
+}
+
+// beginGroup reports whether the group has been announced before. Such a group never moves to a later instant.
+func (m *Manager) beginGroup(ctx context.Context, g group) (resumed bool, _ error) {
+	if m.Journal.Has(g.id.String()) {
+		if err := m.discardGroup(ctx, g); err != nil {
+			return false, err
+		}
+	}
+	exists := make([]bool, len(g.members))
+	err := flight.Each(g.members, func(i int, u upload) error {
+		if _, exists[i] = m.temporaries.get(u.Store.backupSnapshotID(u.id)); exists[i] {
+			return nil
+		}
+		earlier, err := m.prepare(ctx, u)
+		exists[i] = slices.ContainsFunc(earlier, func(b backup.Backup) bool { return b.ID == u.id.String() })
+		return err
+	})
+	switch {
+	case err != nil:
+		return false, err
+	case !slices.Contains(exists, true):
+		return false, m.Journal.Add(jobs.Cleanup{Kind: jobs.UnannouncedGroup, ID: g.id.String()})
+	case slices.Contains(exists, false):
+		return true, fault.Exists.Errorf("a group of this name exists, and has only some of these volumes; " +
+			"delete it and make another")
+	}
+	return true, nil
+}
+
+func (m *Manager) discardGroup(ctx context.Context, g group) error {
+	spec := operation.Spec{Name: "DiscardGroupMember", Limit: operation.ShortLimit, Background: true}
+	err := flight.Each(g.members, func(_ int, u upload) error {
+		return m.Runner.Run(context.WithoutCancel(ctx), spec, func(ctx context.Context) error {
+			return m.DeleteBackup(ctx, u.id, u.Volume.Secrets)
+		})
+	})
+	if err != nil {
+		return err
+	}
+	return m.Journal.Remove(g.id.String())
+}
+
+// DeleteGroup deletes the members of a group, which the caller has checked to be the group's.
+func (m *Manager) DeleteGroup(
+	ctx context.Context, id backup.GroupID, members []backup.ID, secrets map[string]string,
+) error {
+	if err := operation.Lock(ctx, id.String()); err != nil {
+		return err
+	}
+	if err := m.groups.Cancel(ctx, id.String()); err != nil {
+		return err
+	}
+	return flight.Each(members, func(_ int, member backup.ID) error { return m.DeleteBackup(ctx, member, secrets) })
+}

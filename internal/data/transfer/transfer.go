@@ -7,6 +7,7 @@ package transfer
 import (
 	"cmp"
 	"hash/crc32"
+	"time"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 )
@@ -28,6 +29,10 @@ type Header struct {
 	Head []byte `json:"head,omitempty"`
 	// Changes means that the blocks are those that differ from an earlier snapshot, zeros included.
 	Changes bool `json:"changes,omitempty"`
+	// Live means that the blocks come in passes over a device that is in use, and end with a Cut.
+	// The first pass of such a stream of Changes patches the copy whose instant is Since.
+	Live  bool      `json:"live,omitempty"`
+	Since time.Time `json:"since,omitzero"`
 }
 
 type frameKind byte
@@ -37,6 +42,9 @@ const (
 	dataFrame    frameKind = 'D'
 	enterFrame   frameKind = 'E'
 	leaveFrame   frameKind = 'L'
+	eraseFrame   frameKind = 'X'
+	passFrame    frameKind = 'P'
+	cutFrame     frameKind = 'C'
 	beatFrame    frameKind = 'B'
 	failureFrame frameKind = 'F'
 	endFrame     frameKind = 'Z'

@@ -73,15 +73,20 @@ func (t *Target) store(s *session, u *uploader, request backup.Request, from *tr
 		r.Header.Bytes = base.Header.Bytes
 	}
 	var root snapshotfs.DirManifestBuilder
-	taken := fs.UTCTimestampFromTime(r.Created)
-	if from.Files {
+	switch {
+	case from.Files:
 		r.Root, err = u.storeTree(from, &root)
-	} else {
+	case from.Live:
+		r.Root, err = u.storePasses(from, base, &r)
+	default:
 		r.Root, err = u.storeImage(from, base.Root)
-		root.AddEntry(privateFile(imageName, r.Root, from.Size, taken))
 	}
 	if err != nil {
 		return err
+	}
+	taken := fs.UTCTimestampFromTime(r.Created)
+	if !from.Files {
+		root.AddEntry(privateFile(imageName, r.Root, from.Size, taken))
 	}
 	if r.Zeros, err = u.knownZeros(base.Zeros); err != nil {
 		return err

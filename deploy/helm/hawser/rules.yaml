@@ -87,6 +87,7 @@ backups:
   cluster:
     - {resources: [nodes, persistentvolumeclaims], verbs: [list, watch]}
     - {resources: [persistentvolumes], verbs: [get]}
+    - {resources: [pods], verbs: [list]} # to find the claims that are backed up as one instant
     - {group: snapshot.storage.k8s.io, resources: [volumesnapshotclasses], verbs: [list, watch]}
     - {group: snapshot.storage.k8s.io, resources: [volumesnapshots], verbs: [get, list, watch, create, delete]}
     - {group: snapshot.storage.k8s.io, resources: [volumesnapshotcontents], verbs: [get, list, watch, patch, delete]}

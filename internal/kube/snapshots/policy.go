@@ -71,6 +71,23 @@ func (c *Content) patch(ctx context.Context, client kube.Client, fields kube.Fie
 	return nil
 }
 
+// annotate removes the annotation if text is empty.
+func (c *Content) annotate(ctx context.Context, client kube.Client, key, text string) error {
+	if text == c.Annotations[key] {
+		return nil
+	}
+	var value *string // null removes the annotation
+	if text != "" {
+		value = &text
+	}
+	return c.patch(ctx, client, kube.Fields{"metadata": kube.Fields{"annotations": kube.Fields{key: value}}})
+}
+
+// ImportedSince reports whether the content's backup has been imported since the content was as in seen.
+func (c Content) ImportedSince(seen Content) bool {
+	return c.Annotations[lastImportKey] != seen.Annotations[lastImportKey]
+}
+
 // Label adds labels to the content.
 func (c *Content) Label(ctx context.Context, client kube.Client, labels kube.Fields) error {
 	return c.patch(ctx, client, kube.Fields{"metadata": kube.Fields{"labels": labels}})
@@ -127,8 +144,7 @@ func Dispose(ctx context.Context, client kube.Client, seen Content, policy Polic
 		c, err := GetContent(ctx, client, seen.Name)
 		if err != nil || c.DeletionTimestamp != nil && c.Annotations[beingDeleted] != "" {
 			return true, kube.IgnoreMissing(err)
-		} else if c.Dynamic() && c.Ready() && !seen.Ready() ||
-			c.Annotations[lastImportKey] != seen.Annotations[lastImportKey] {
+		} else if c.Dynamic() && c.Ready() && !seen.Ready() || c.ImportedSince(seen) {
 			return false, fmt.Errorf("the backup %s/%s stays: it has just become ready, or been imported",
 				ref.Namespace, ref.Name)
 		}

@@ -12,6 +12,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/validation"
 
+	stored "github.com/hawser-csi/hawser/internal/data/backup"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/snapshots"
 	"github.com/hawser-csi/hawser/internal/kube/wellknown"
@@ -24,6 +25,7 @@ const (
 	// claimLabel is the claim's UID, so that an empty claim of the same name cannot push out a lost one's backups.
 	claimLabel = "csi.hawser.io/claim-uid"
 	// sequenceLabel numbers the contents of one claim and schedule, since a wrong clock may have dated some of them.
+	// Two backups that were made for one scheduled time have the same number, and count as one.
 	sequenceLabel = "csi.hawser.io/sequence"
 	// keptLabel is on a content that its schedule neither counts nor prunes.
 	keptLabel = "csi.hawser.io/kept"
@@ -62,10 +64,18 @@ func (v *view) due(c *claim, s Schedule) time.Time {
 	return v.dueAfter(c, s, func(*backup) bool { return true })
 }
 
+// mayRepeat reports whether the claim may have a backup that is not due, so that it can take part in a set.
+// It may have one for each scheduled time.
+func (c *claim) mayRepeat(s Schedule) bool {
+	made := c.by(s)
+	return len(made) < 2 || made[len(made)-1].sequence() != made[len(made)-2].sequence()
+}
+
 // adopt labels the contents of a schedule's new backups.
 //
 // Nothing shows who made a VolumeSnapshot, so it takes only a backup that the schedule would have made: of this volume,
 // to this target, and at a time when one was due. A forged backup then only replaces one of the schedule's own.
+// A member of a set may also come when none is due. It shares the number of the backup before it, and pushes out none.
 // Release 0.2.0 labelled no content, and its schedule may have had other times. Its backups, whose classes said Delete,
 // are taken whenever they were made, but only as a claim's first.
 func (v *view) adopt(ctx context.Context, c *claim, s Schedule) error {
@@ -78,12 +88,15 @@ func (v *view) adopt(ctx context.Context, c *claim, s Schedule) error {
 			continue
 		}
 		inherited := first && b.MadeUnprotected()
-		if !inherited && (b.target != s.target || v.future(b.started()) || b.started().Before(v.due(c, s))) {
+		repeats := !inherited && b.started().Before(v.due(c, s))
+		if !inherited && (b.target != s.target || v.future(b.started())) || repeats && (b.set == nil || !c.mayRepeat(s)) {
 			continue
 		}
 		volume, err := kube.Get(ctx, v.client.Volumes(), c.Spec.VolumeName)
 		if err == nil && volume.Spec.CSI != nil && volume.Spec.CSI.VolumeHandle == b.SourceVolume() {
-			last++
+			if !repeats {
+				last++
+			}
 			err = b.Label(ctx, v.client,
 				kube.Fields{scheduleLabel: s.name, claimLabel: c.UID, sequenceLabel: strconv.Itoa(last)})
 		}
@@ -116,18 +129,24 @@ func (c *claim) looksScheduled(made *snapshots.Snapshot, s Schedule) bool {
 }
 
 func (c *claim) isScheduledName(name, schedule string) bool {
-	at, err := time.Parse(nameLayout, name[max(0, len(name)-len(nameLayout)):])
-	return err == nil && name == snapshotName(c.Name, schedule, at)
+	endsIn := func(membership string) bool {
+		start := strings.TrimSuffix(name, membership)
+		at, err := time.Parse(nameLayout, start[max(0, len(start)-len(nameLayout)):])
+		return err == nil && name == snapshotName(c.Name, schedule, at, membership)
+	}
+	set, isMember := stored.ParseMembership(name)
+	return endsIn("") || isMember && endsIn(set.Suffix())
 }
 
 const nameLayout = "-20060102-1504"
 
 // snapshotName starts with the claim's name, which a backup of an old volume records in no other way.
-func snapshotName(claim, schedule string, at time.Time) string {
-	suffix := "-" + schedule + at.UTC().Format(nameLayout)
+// It ends with membership, which is empty or the suffix of a set.
+func snapshotName(claim, schedule string, at time.Time, membership string) string {
+	suffix := "-" + schedule + at.UTC().Format(nameLayout) + membership
 	if len(claim)+len(suffix) > validation.DNS1123SubdomainMaxLength {
 		suffix = fmt.Sprintf("-%08x%s", crc32.ChecksumIEEE([]byte(claim)), suffix)
-		claim = strings.TrimRight(claim[:validation.DNS1123SubdomainMaxLength-len(suffix)], ".-")
+		claim = strings.TrimRight(claim[:max(0, validation.DNS1123SubdomainMaxLength-len(suffix))], ".-")
 	}
 	return claim + suffix
 }

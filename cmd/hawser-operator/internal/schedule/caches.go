@@ -25,7 +25,9 @@ type caches struct {
 
 func startCaches(ctx context.Context, client kube.Client, nodes *informer.Cache[*corev1.Node]) caches {
 	trimClaim := func(c *corev1.PersistentVolumeClaim) {
-		c.Spec = corev1.PersistentVolumeClaimSpec{VolumeName: c.Spec.VolumeName, DataSource: c.Spec.DataSource}
+		c.Spec = corev1.PersistentVolumeClaimSpec{
+			VolumeName: c.Spec.VolumeName, DataSource: c.Spec.DataSource, AccessModes: c.Spec.AccessModes,
+		}
 		c.Status = corev1.PersistentVolumeClaimStatus{Phase: c.Status.Phase}
 	}
 	return caches{

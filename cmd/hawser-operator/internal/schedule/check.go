@@ -80,7 +80,8 @@ func (v *view) review(ctx context.Context) error {
 func (v *view) needsCheck(b *backup) bool {
 	last := v.checked[b.ID()]
 	age := v.now.Sub(last.at).Abs()
-	return b.urgent || b.unsure() || age >= checkEvery || last.failure != nil && age >= retryCheckAfter
+	unrecorded := b.set != nil && b.good() && b.Set() == nil && age >= retryCheckAfter
+	return b.urgent || b.unsure() || unrecorded || age >= checkEvery || last.failure != nil && age >= retryCheckAfter
 }
 
 // check asks the target whether these backups are whole, and acts on the answers.
@@ -100,7 +101,8 @@ func (v *view) check(ctx context.Context, backups []*backup) error {
 			continue
 		}
 		v.checked[b.ID()] = outcome{at: v.now}
-		if err := kube.IgnoreMissing(v.record(ctx, b, found[i].Damage)); err != nil {
+		err := cmp.Or(v.record(ctx, b, found[i].Damage), v.recordSet(ctx, b, found[i]))
+		if kube.IgnoreMissing(err) != nil {
 			klog.ErrorS(err, "Could not act on the check of a backup", "content", b.Name)
 		}
 	}

@@ -30,7 +30,7 @@ import (
 )
 
 var kinds = map[string]string{
-	"nodes": "Node", "persistentvolumeclaims": "PersistentVolumeClaim",
+	"nodes": "Node", "pods": "Pod", "persistentvolumeclaims": "PersistentVolumeClaim",
 	"persistentvolumes": "PersistentVolume", "volumesnapshots": "VolumeSnapshot",
 	"volumesnapshotcontents": "VolumeSnapshotContent", "volumesnapshotclasses": "VolumeSnapshotClass",
 }
@@ -276,7 +276,9 @@ func (c *cluster) pass(ready bool, minutes ...int) {
 
 // bind gives a snapshot a content.
 func (c *cluster) bind(name string, minute int, ready bool) {
-	class := cmp.Or(read[snapshots.Snapshot](c, "volumesnapshots/"+name).ClassName(), "hawser-local-far")
+	made := read[snapshots.Snapshot](c, "volumesnapshots/"+name)
+	class := cmp.Or(made.ClassName(), "hawser-local-far")
+	volume := read[corev1.PersistentVolumeClaim](c, "persistentvolumeclaims/"+made.SourceClaim()).Spec.VolumeName
 	c.set("volumesnapshots/"+name, `{metadata: {creationTimestamp: %q},
 		status: {boundVolumeSnapshotContentName: %s, readyToUse: %t, creationTime: %[1]q}}`, c.at(minute), name, ready)
 	c.set("volumesnapshotcontents/"+name, `{metadata: {creationTimestamp: %q,
@@ -284,8 +286,8 @@ func (c *cluster) bind(name string, minute int, ready bool) {
 			source: {volumeHandle: %s}, volumeSnapshotRef: {namespace: ns, name: %s, uid: %q}},
 		status: {snapshotHandle: %q, readyToUse: %t}}`, c.at(minute), class,
 		read[snapshots.Class](c, "volumesnapshotclasses/"+class).DeletionPolicy,
-		read[corev1.PersistentVolume](c, "persistentvolumes/pv").Spec.CSI.VolumeHandle, name,
-		read[snapshots.Snapshot](c, "volumesnapshots/"+name).UID, idOf(name), ready)
+		read[corev1.PersistentVolume](c, "persistentvolumes/"+cmp.Or(volume, "pv")).Spec.CSI.VolumeHandle, name,
+		made.UID, idOf(name), ready)
 	c.stored[name], c.uploading[idOf(name)] = true, !ready
 }
 
@@ -311,7 +313,7 @@ func (c *cluster) replaceClaim(minute int) {
 }
 
 func (c *cluster) name(minute int) string {
-	return snapshotName("data", "hourly", c.born.Add(time.Duration(minute)*time.Minute))
+	return snapshotName("data", "hourly", c.born.Add(time.Duration(minute)*time.Minute), "")
 }
 
 // expect checks that the target holds the backups that were started at these minutes, and no other.

@@ -153,6 +153,10 @@ func (c *Controller) pass(ctx context.Context) (*view, error) {
 	for _, claim := range v.claims {
 		failures = append(failures, v.reconcileClaim(ctx, claim))
 	}
+	for _, s := range v.Schedules {
+		failures = append(failures, v.runSchedule(ctx, s))
+	}
+	failures = append(failures, v.reportMixed(ctx))
 	c.metrics.show(v)
 	v.reportDamage()
 	return v, errors.Join(failures...)

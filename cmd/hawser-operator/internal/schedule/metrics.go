@@ -23,15 +23,18 @@ var (
 	damagedMetric = prometheus.NewDesc("hawser_backup_damaged",
 		"Backups that their last check found damaged. The claim is empty for those whose claim has gone.",
 		[]string{claimNamespace, "claim", "target"}, nil)
+	mixedMetric = prometheus.NewDesc("hawser_backup_mixed",
+		"1 if a claim's newest scheduled set cannot be restored as one instant, and otherwise 0.",
+		[]string{claimNamespace, "claim", "schedule"}, nil)
 	passMetric = prometheus.NewDesc("hawser_backup_pass_age_seconds",
 		"Time since the schedules last read the cluster, or else since they started.", nil, nil)
 )
 
 // moments holds the time from which each series counts. Ages are worked out at the scrape, so they grow if passes stop.
 type moments struct {
-	pass        time.Time
-	newest, due map[[3]string]time.Time
-	damaged     map[[3]string]float64
+	pass           time.Time
+	newest, due    map[[3]string]time.Time
+	damaged, mixed map[[3]string]float64
 }
 
 type metrics struct {
@@ -50,12 +53,17 @@ func newMetrics(registry prometheus.Registerer) *metrics {
 
 func (m *metrics) show(v *view) {
 	found := &moments{pass: v.readAt, newest: map[[3]string]time.Time{}, due: map[[3]string]time.Time{}}
+	found.mixed = map[[3]string]float64{}
 	local := func(t time.Time) time.Time { return v.readAt.Add(t.Sub(v.now)) }
 	for _, c := range v.claims {
 		for _, s := range v.Schedules {
 			if s.selects(c.PersistentVolumeClaim) {
 				found.newest[[3]string{c.Namespace, c.Name, s.target}] = time.Time{}
-				found.due[[3]string{c.Namespace, c.Name, s.name}] = local(v.dueAfter(c, s, (*backup).good))
+				key := [3]string{c.Namespace, c.Name, s.name}
+				found.due[key], found.mixed[key] = local(v.dueAfter(c, s, (*backup).good)), 0
+				if c.newestMixed(s) != nil {
+					found.mixed[key] = 1
+				}
 			}
 		}
 		for _, b := range c.history() {
@@ -90,6 +98,7 @@ func (*metrics) Describe(out chan<- *prometheus.Desc) {
 	out <- ageMetric
 	out <- overdueMetric
 	out <- damagedMetric
+	out <- mixedMetric
 	out <- passMetric
 }
 
@@ -111,6 +120,9 @@ func (m *metrics) Collect(out chan<- prometheus.Metric) {
 	}
 	for labels, count := range last.damaged {
 		out <- prometheus.MustNewConstMetric(damagedMetric, prometheus.GaugeValue, count, labels[:]...)
+	}
+	for labels, mixed := range last.mixed {
+		out <- prometheus.MustNewConstMetric(mixedMetric, prometheus.GaugeValue, mixed, labels[:]...)
 	}
 	for labels, at := range last.due {
 		since(overdueMetric, at, labels[:]...)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
@@ -28,7 +29,9 @@ func (v *view) prune(ctx context.Context) error {
 	crowded := v.crowded()
 	for _, s := range crowded {
 		for _, b := range s.backups {
-			b.urgent = true
+			for _, member := range b.together() {
+				member.urgent = true
+			}
 		}
 	}
 	failures := []error{v.review(ctx)}
@@ -46,67 +49,105 @@ func (v *view) prune(ctx context.Context) error {
 		return errors.Join(failures[0], err)
 	}
 	for _, s := range crowded {
-		if err := v.pruneSeries(ctx, s); err != nil {
+		if failure := v.checked[s.backups[len(s.backups)-1].ID()].failure; failure != nil {
+			v.events.Warn(s.claim.ref(), "BackupsNotPruned", "the claim's backups could not be checked: %v", failure)
+		}
+	}
+	for b := range v.doomed(crowded, func(b *backup) bool { return b.whole }) {
+		if b != b.together()[0] { // a set is pruned once
+			continue
+		}
+		if err := v.pruneTogether(ctx, b.together()); err != nil {
 			failures = append(failures,
-				fmt.Errorf("pruning the backups of %s/%s: %w", s.claim.Namespace, s.claim.Name, err))
+				fmt.Errorf("pruning the backups of %s/%s: %w", b.claim.Namespace, b.claim.Name, err))
 		}
 	}
 	return errors.Join(failures...)
 }
 
-// crowded returns each series that has more backups than it keeps, unless a check finds new damage.
-func (v *view) crowded() (found []series) {
+// crowded returns each series that has a backup to prune, unless a check finds new damage.
+func (v *view) crowded() (all []series) {
 	for _, c := range v.claims {
 		for _, s := range v.Schedules {
 			counted := series{c, s.keep, slices.DeleteFunc(c.by(s), func(b *backup) bool {
-				return !b.Ready() || b.kept() || v.future(b.started())
+				return !b.Ready() || slices.ContainsFunc(b.together(), (*backup).kept) || v.future(b.started())
 			})}
 			slices.SortStableFunc(counted.backups, func(a, b *backup) int {
 				return cmp.Compare(a.sequence(), b.sequence())
 			})
-			if s.selects(c.PersistentVolumeClaim) && len(v.surplus(counted, (*backup).good)) > 0 {
-				found = append(found, counted)
+			if s.selects(c.PersistentVolumeClaim) {
+				all = append(all, counted)
+			}
+		}
+	}
+	doomed := v.doomed(all, (*backup).good)
+	return slices.DeleteFunc(all, func(s series) bool {
+		return !slices.ContainsFunc(s.backups, func(b *backup) bool { return doomed[b] })
+	})
+}
+
+// doomed returns the backups that can be deleted now. A set stays unless the series of each member can spare it.
+func (v *view) doomed(all []series, whole func(*backup) bool) map[*backup]bool {
+	spare := map[*backup]bool{}
+	for _, s := range all {
+		for _, b := range s.surplus(whole) {
+			spare[b] = !v.held(b)
+		}
+	}
+	maps.DeleteFunc(spare, func(b *backup, _ bool) bool {
+		return slices.ContainsFunc(b.together(), func(member *backup) bool { return !spare[member] })
+	})
+	return spare
+}
+
+// surplus returns the backups that have enough whole ones after them. A member of a mixed set is a whole backup of its
+// own claim, but it does not take the place of a set that is, or may be, one instant.
+func (s series) surplus(whole func(*backup) bool) (found []*backup) {
+	later, laterUnmixed := map[int]bool{}, map[int]bool{} // by sequence
+	for _, b := range slices.Backward(s.backups) {
+		successors := later
+		if b.set != nil && b.mixed() == "" {
+			successors = laterUnmixed
+		}
+		if len(successors) > s.keep || len(successors) == s.keep && !successors[b.sequence()] {
+			found = append(found, b)
+		}
+		if whole(b) {
+			later[b.sequence()] = true
+			if why, _ := b.judge(whole); why == "" {
+				laterUnmixed[b.sequence()] = true
 			}
 		}
 	}
 	return found
 }
 
-// surplus returns the backups that have enough whole ones after them, and can be deleted now.
-func (v *view) surplus(s series, whole func(*backup) bool) (found []*backup) {
-	for _, b := range slices.Backward(s.backups) {
-		held := v.imported[b.ID()] || b.snapshot != nil &&
-			(b.snapshot.DeletionTimestamp != nil || v.wanted[name{b.snapshot.Namespace, b.snapshot.Name}])
-		switch {
-		case s.keep > 0 && whole(b):
-			s.keep--
-		case s.keep == 0 && !held:
-			found = append(found, b)
+// held reports whether a backup is imported, or its VolumeSnapshot is in use.
+func (v *view) held(b *backup) bool {
+	return v.imported[b.ID()] || b.snapshot != nil &&
+		(b.snapshot.DeletionTimestamp != nil || v.wanted[name{b.snapshot.Namespace, b.snapshot.Name}])
+}
+
+// pruneTogether first reads all the backups again, since a person may have kept or imported one while the targets were
+// checked. If it is interrupted, what is left is an incomplete set, which a later round prunes.
+func (v *view) pruneTogether(ctx context.Context, backups []*backup) (err error) {
+	for _, b := range backups {
+		var fresh backup
+		if fresh.Content, err = snapshots.GetContent(ctx, v.client, b.Name); err != nil {
+			return kube.IgnoreMissing(err)
+		}
+		if fresh.snapshot, err = snapshots.SnapshotOf(ctx, v.client, fresh.Content); err != nil || fresh.kept() {
+			return err
+		} else if fresh.ImportedSince(b.listed) {
+			return fmt.Errorf("%s stays, since it has just been imported", b.Spec.VolumeSnapshotRef.Name)
 		}
 	}
-	return found
-}
-
-func (v *view) pruneSeries(ctx context.Context, s series) (err error) {
-	if failure := v.checked[s.backups[len(s.backups)-1].ID()].failure; failure != nil {
-		v.events.Warn(s.claim.ref(), "BackupsNotPruned", "the claim's backups could not be checked: %v", failure)
+	for _, b := range backups {
+		ref := b.Spec.VolumeSnapshotRef
+		klog.InfoS("Pruning a backup", "snapshot", klog.KRef(ref.Namespace, ref.Name))
+		if err := snapshots.Dispose(ctx, v.client, b.listed, snapshots.Delete); err != nil {
+			return err
+		}
 	}
-	for _, b := range v.surplus(s, func(b *backup) bool { return b.whole }) {
-		err = errors.Join(err, v.pruneBackup(ctx, b))
-	}
-	return err
-}
-
-// pruneBackup reads the backup's labels again, since a person may have kept it while the targets were checked.
-func (v *view) pruneBackup(ctx context.Context, b *backup) (err error) {
-	var fresh backup
-	if fresh.Content, err = snapshots.GetContent(ctx, v.client, b.Name); err != nil {
-		return kube.IgnoreMissing(err)
-	}
-	if fresh.snapshot, err = snapshots.SnapshotOf(ctx, v.client, fresh.Content); err != nil || fresh.kept() {
-		return err
-	}
-	ref := b.Spec.VolumeSnapshotRef
-	klog.InfoS("Pruning a backup", "snapshot", klog.KRef(ref.Namespace, ref.Name))
-	return snapshots.Dispose(ctx, v.client, b.listed, snapshots.Delete)
+	return nil
 }

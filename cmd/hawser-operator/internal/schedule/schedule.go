@@ -31,6 +31,7 @@ type keys struct {
 	Namespaces  []string              `json:"namespaces"`
 	Keep        int                   `json:"keep"`
 	GiveUpAfter string                `json:"giveUpAfter"`
+	OneInstant  *bool                 `json:"oneInstant"`
 }
 
 // Schedule says which claims are backed up, when, and how many backups each keeps.
@@ -42,6 +43,8 @@ type Schedule struct {
 	namespaces   []string
 	keep         int
 	giveUpAfter  time.Duration
+	// oneInstant has the claims of a pod backed up as a set.
+	oneInstant bool
 }
 
 // Parse reads schedules by name, in YAML.
@@ -63,6 +66,7 @@ func Parse(text []byte) ([]Schedule, error) {
 
 func (k keys) parse(name string) (s Schedule, err error) {
 	s = Schedule{name: name, target: k.Target, namespaces: k.Namespaces, keep: k.Keep}
+	s.oneInstant = k.OneInstant == nil || *k.OneInstant
 	switch {
 	case len(validation.IsDNS1123Label(name)) > 0:
 		return s, errors.New("the schedule's name must be a DNS label")

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
 	"pgregory.net/rapid"
 
@@ -113,7 +114,7 @@ func TestMetricsShowWhatIsNotBackedUp(t *testing.T) {
 
 	alerts, err := os.ReadFile("../../../../deploy/helm/hawser/alerts.yaml")
 	c.must(err)
-	for _, name := range regexp.MustCompile(`hawser_backup_(age|overdue|pass)\w+`).FindAllString(string(alerts), -1) {
+	for _, name := range regexp.MustCompile(`hawser_backup_(age|overdue|pass|mixed)\w*`).FindAllString(string(alerts), -1) {
 		if c.gauge(name) < 0 {
 			t.Errorf("an alert uses %s, which is not served", name)
 		}
@@ -142,9 +143,14 @@ func TestMistakesAreNamed(t *testing.T) {
 
 func TestAnyClaimGivesItsSnapshotsValidNamesOfTheirOwn(t *testing.T) {
 	property.Check(t, func(t *rapid.T) {
-		claim, now := strings.Repeat("a", 200)+rapid.StringMatching(`([.-]?[a-z]){0,26}`).Draw(t, "end"), time.Now()
-		name := snapshotName(claim, "hourly", now)
-		if len(validation.IsDNS1123Subdomain(name)) > 0 || name == snapshotName(claim+"x", "hourly", now) {
+		long, now := strings.Repeat("a", 200)+rapid.StringMatching(`([.-]?[a-z]){0,26}`).Draw(t, "end"), time.Now()
+		schedule := strings.Repeat("s", rapid.IntRange(1, 63).Draw(t, "schedule"))
+		set := stored.Membership{Name: "0123456789ab", Members: 16, Node: strings.Repeat("n", 63)}
+		suffix := rapid.SampledFrom([]string{"", set.Suffix()}).Draw(t, "suffix")
+		name, owner := snapshotName(long, schedule, now, suffix), claim{PersistentVolumeClaim: &corev1.PersistentVolumeClaim{}}
+		owner.Name = long
+		if len(validation.IsDNS1123Subdomain(name)) > 0 || name == snapshotName(long+"x", schedule, now, suffix) ||
+			!strings.HasSuffix(name, suffix) || !owner.isScheduledName(name, schedule) {
 			t.Fatal(name)
 		}
 	})

@@ -32,6 +32,8 @@ type view struct {
 	known map[types.UID]bool
 	// wanted has the VolumeSnapshots from which a claim waits to be restored.
 	wanted map[name]bool
+	// meetings counts the unfinished members of sets. It is nil until a pass starts a set.
+	meetings map[meeting]int
 	// acted says that the pass has made or deleted a VolumeSnapshot.
 	acted bool
 }
@@ -47,6 +49,8 @@ type claim struct {
 	beforeMoves []*backup
 	// unbound has its VolumeSnapshots that have no content yet.
 	unbound []*snapshots.Snapshot
+	// unadopted says that a new backup could not be adopted. A schedule would take it that none has been started.
+	unadopted bool
 }
 
 // backup is a content. Its snapshot and its claim are nil if they have gone.
@@ -57,6 +61,8 @@ type backup struct {
 	snapshot *snapshots.Snapshot
 	claim    *claim
 	target   string
+	// set is nil for a backup that was taken alone.
+	set *set
 	// urgent says that a deletion waits for a check of the backup. whole says that the check found no damage.
 	urgent, whole bool
 }
@@ -138,6 +144,7 @@ func (v *view) join(
 	for _, c := range v.claims {
 		c.findBeforeMoves(v.backups)
 	}
+	v.joinSets()
 }
 
 // noteRestore records the VolumeSnapshot that a claim waits for, if it waits for one.

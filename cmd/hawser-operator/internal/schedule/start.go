@@ -1,0 +1,240 @@
+package schedule
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/klog/v2"
+
+	stored "github.com/hawser-csi/hawser/internal/data/backup"
+	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/kube/snapshots"
+)
+
+// runSchedule starts one backup for any number of times that were missed, and none while the last is unfinished.
+func (v *view) runSchedule(ctx context.Context, s Schedule) error {
+	selected := map[string][]*claim{}
+	for _, c := range v.claims {
+		if s.selects(c.PersistentVolumeClaim) && c.DeletionTimestamp == nil {
+			selected[c.Namespace] = append(selected[c.Namespace], c)
+		} else if len(c.by(s)) > 0 && c.idle(s) && v.isDue(c, s) && v.now.Sub(v.due(c, s)) < time.Hour {
+			v.events.Warn(c.ref(), "BackupsStopped",
+				"the schedule %s no longer selects the claim, or the claim is being deleted", s.name)
+		}
+	}
+	var failures []error
+	wants := func(c *claim) bool { return v.wants(c, s) }
+	for _, claims := range selected {
+		if !slices.ContainsFunc(claims, wants) {
+			continue
+		}
+		groups, err := v.groups(ctx, s, claims)
+		failures = append(failures, err)
+		for _, group := range groups {
+			if i := slices.IndexFunc(group, wants); i >= 0 {
+				if err != nil {
+					v.events.Warn(group[i].ref(), "PodsUnknown", "%v", err)
+				}
+				failures = append(failures, v.start(ctx, s, group))
+			}
+		}
+	}
+	return errors.Join(failures...)
+}
+
+// unfinished returns the schedule's backups of the claim that are under way.
+func (c *claim) unfinished(s Schedule) []*backup {
+	return append(c.waiting(s), slices.DeleteFunc(c.by(s), func(b *backup) bool { return !b.underWay() })...)
+}
+
+// idle reports whether a backup of the claim may start.
+func (c *claim) idle(s Schedule) bool { return !c.unadopted && len(c.unfinished(s)) == 0 }
+
+func (v *view) isDue(c *claim, s Schedule) bool { return !v.now.Before(v.due(c, s)) }
+
+// wants reports whether the claim needs a backup now: one is due, or its set has just turned out mixed.
+// The cause is often gone by then. If the set before was mixed too it is not, and the claim waits for its next time.
+func (v *view) wants(c *claim, s Schedule) bool {
+	made := c.by(s)
+	n := len(made)
+	again := n > 0 && c.mayRepeat(s) && made[n-1].mixed() != "" && (n == 1 || made[n-2].mixed() == "")
+	return c.idle(s) && (again || v.isDue(c, s))
+}
+
+// member is a claim whose backup can start.
+type member struct {
+	*claim
+	// node is empty unless the claim's volume is local.
+	class, node string
+}
+
+// start backs up a group of claims as one set. If some cannot take part, the rest are backed up when they are due, as
+// members of a set that the driver then finds incomplete and records as mixed.
+func (v *view) start(ctx context.Context, s Schedule, group []*claim) error {
+	for _, c := range group {
+		// Without this wait, a claim whose uploads outlast the schedule's interval would never be in a whole set again.
+		if slices.ContainsFunc(c.unfinished(s), func(b *backup) bool { return b.snapshot.Failure() == "" }) {
+			return nil
+		}
+	}
+	var members []member
+	var failures []error
+	size := len(group)
+	for _, c := range group {
+		m, err := v.memberFor(ctx, c, s)
+		if errors.Is(err, errNoClass) {
+			size--
+		}
+		if err == nil && c.idle(s) && (v.isDue(c, s) || c.mayRepeat(s)) {
+			members = append(members, m)
+		} else if err != nil && v.wants(c, s) {
+			failures = append(failures, v.notStarted(c, s, err))
+		}
+	}
+	if len(members) < size || size == 1 {
+		members = slices.DeleteFunc(members, func(m member) bool { return !v.isDue(m.claim, s) })
+	}
+	if slices.ContainsFunc(members, func(m member) bool { return v.wants(m.claim, s) }) {
+		failures = append(failures, v.create(ctx, s, members, size))
+	}
+	return errors.Join(failures...)
+}
+
+func (v *view) notStarted(c *claim, s Schedule, err error) error {
+	err = fmt.Errorf("the schedule %s cannot back up the claim: %w", s.name, err)
+	v.events.Warn(c.ref(), "BackupNotStarted", "%v", err)
+	return fmt.Errorf("the claim %s/%s: %w", c.Namespace, c.Name, err)
+}
+
+func (c *claim) labelsFor(s Schedule) labels.Set {
+	return labels.Set{scheduleLabel: s.name, claimLabel: string(c.UID)}
+}
+
+// create makes the members' VolumeSnapshots back to back, since the driver waits only so long for the last.
+func (v *view) create(ctx context.Context, s Schedule, members []member, size int) (err error) {
+	first := members[0]
+	client := v.client.Snapshots.VolumeSnapshots(first.Namespace)
+	sum := sha256.Sum256(fmt.Append(nil, s.name, first.UID, v.now.Unix()))
+	set := stored.Membership{Name: fmt.Sprintf("%x", sum[:6]), Members: size}
+	for _, m := range members {
+		set.Node = cmp.Or(set.Node, m.node)
+	}
+	if size > 1 && !v.admit(s, first.Namespace, set) {
+		return nil
+	}
+	for _, m := range members {
+		// A backup that an earlier pass started may not have reached the cache.
+		own := metav1.ListOptions{LabelSelector: m.labelsFor(s).String()}
+		if live, err := kube.List[snapshotv1.VolumeSnapshot](ctx, client, own); err != nil {
+			return v.notStarted(m.claim, s, err)
+		} else if slices.ContainsFunc(live, func(s snapshotv1.VolumeSnapshot) bool { return !v.known[s.UID] }) {
+			return nil
+		}
+	}
+	for _, m := range members {
+		snapshot := &snapshotv1.VolumeSnapshot{ObjectMeta: metav1.ObjectMeta{
+			Name: m.snapshotName(s, v.now, set), Namespace: m.Namespace, Labels: m.labelsFor(s),
+		}}
+		snapshot.Spec.VolumeSnapshotClassName, snapshot.Spec.Source.PersistentVolumeClaimName = &m.class, &m.Name
+		klog.InfoS("Starting a backup", "snapshot", klog.KObj(&snapshot.ObjectMeta))
+		if _, failure := client.Create(ctx, snapshot, metav1.CreateOptions{}); failure != nil {
+			err = errors.Join(err, v.notStarted(m.claim, s, failure))
+		} else {
+			v.acted = true
+		}
+	}
+	return err
+}
+
+// snapshotName makes a claim that has left its set a set of one. That tells a restore that the older sets no longer bind
+// the claim. It does the same for a claim whose own name would pass for a member's.
+func (m member) snapshotName(s Schedule, at time.Time, set stored.Membership) string {
+	alone := snapshotName(m.Name, s.name, at, "")
+	if _, lookalike := stored.ParseMembership(alone); set.Members == 1 && !lookalike && m.lastMember(s) == nil {
+		return alone
+	}
+	set.Node = cmp.Or(m.node, set.Node)
+	return snapshotName(m.Name, s.name, at, set.Suffix())
+}
+
+// maxUnfinishedMembers is how many members a server takes for one namespace and target. It would take more one by one.
+const maxUnfinishedMembers = 64
+
+// meeting is the members that count towards one such limit.
+type meeting struct{ namespace, target, node string }
+
+// admit reports whether a set may start now, and if so counts its members. Members that have been unfinished for an hour
+// do not count, so that stuck backups stop no others.
+func (v *view) admit(s Schedule, namespace string, set stored.Membership) bool {
+	if v.meetings == nil {
+		v.meetings = map[meeting]int{}
+		for _, c := range v.claims {
+			for _, s := range v.Schedules {
+				for _, b := range c.unfinished(s) {
+					if m, ok := stored.ParseMembership(b.snapshot.Name); ok &&
+						v.now.Sub(b.snapshot.CreationTimestamp.Time) < time.Hour {
+						v.meetings[meeting{c.Namespace, s.target, m.Node}]++
+					}
+				}
+			}
+		}
+	}
+	at := meeting{namespace, s.target, set.Node}
+	if v.meetings[at] > 0 && v.meetings[at]+set.Members > maxUnfinishedMembers {
+		return false
+	}
+	v.meetings[at] += set.Members
+	return true
+}
+
+// maxUnanswered is more than one, so that a single backup that is stuck stops no later one.
+const maxUnanswered = 2
+
+// unanswered counts the backups that were given up, and whose contents cannot go until the driver answers for them.
+// They would pile up while the controller cannot reach a node that Kubernetes shows as ready.
+func (v *view) unanswered(c *claim, s Schedule) (count int) {
+	for _, b := range v.backups {
+		if b.Unanswered() && !b.Ready() && b.target == s.target &&
+			b.Labels[claimLabel] == string(c.UID) && b.Labels[scheduleLabel] == s.name {
+			count++
+		}
+	}
+	return count
+}
+
+var errNoClass = errors.New("the chart has no VolumeSnapshotClass for the claim's driver")
+
+func (v *view) memberFor(ctx context.Context, c *claim, s Schedule) (member, error) {
+	if v.unanswered(c, s) >= maxUnanswered {
+		return member{}, errors.New("the driver has not answered for the last backups; kubectl hawser status says why")
+	}
+	volume, err := kube.Get(ctx, v.client.Volumes(), c.Spec.VolumeName)
+	if err != nil {
+		return member{}, err
+	}
+	if v.nodes.stateOf(volume, v.now) != nodeReady {
+		return member{}, errors.New("its node is gone or not ready")
+	}
+	node := topologyOf(volume)
+	if len(validation.IsDNS1123Subdomain(node)) > 0 { // a long name that was cut at a dot cannot be part of another name
+		node = ""
+	}
+	if source := volume.Spec.CSI; source != nil {
+		for _, class := range v.classes {
+			if class.Name == className(source.Driver, s.target) && snapshots.ClassTarget(class) == s.target {
+				return member{c, class.Name, node}, nil
+			}
+		}
+	}
+	return member{}, fmt.Errorf("%w and the target %s; leave the claim out of the selector, or use kubectl hawser move",
+		errNoClass, s.target)
+}

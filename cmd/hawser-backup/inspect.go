@@ -109,7 +109,7 @@ func listCommand() *cobra.Command {
 
 func printTable(all []backup.Backup) error {
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "CLAIM\tTAKEN\tSIZE\tREPOSITORY\tID\tSTATE")
+	fmt.Fprintln(table, "CLAIM\tTAKEN\tSIZE\tREPOSITORY\tID\tVERIFIED\tSTATE")
 	for _, b := range all {
 		taken, state := b.Created.UTC().Format(time.RFC3339), "ok"
 		if b.Created.IsZero() {
@@ -118,8 +118,8 @@ func printTable(all []backup.Backup) error {
 		if b.Damage != "" {
 			state = "damaged: " + b.Damage
 		}
-		fmt.Fprintf(table, "%s\t%s\t%dMi\t%s\t%s\t%s\n",
-			cmp.Or(claimOf(b), "-"), taken, b.SizeBytes>>20, b.Repository, b.ID, state)
+		fmt.Fprintf(table, "%s\t%s\t%dMi\t%s\t%s\t%s\t%s\n",
+			cmp.Or(claimOf(b), "-"), taken, b.SizeBytes>>20, b.Repository, b.ID, b.When(), state)
 	}
 	return table.Flush()
 }
@@ -162,12 +162,20 @@ func verifyCommand() *cobra.Command {
 		}
 		return eachTarget(*file, []string{id.Target}, func(target *repository.Target) error {
 			var read int64
+			var unrecorded error
 			err := transfer.Write(io.Discard, func(to *transfer.Writer) error {
 				to.OnData = func(bytes int64) { read += bytes }
-				return target.Verify(cmd.Context(), id, to)
+				err := target.Verify(cmd.Context(), id, to)
+				if errors.Is(err, repository.ErrUnrecorded) { // keys that can only read may verify too
+					unrecorded, err = err, nil
+				}
+				return err
 			})
 			if err == nil {
 				fmt.Printf("%s is whole: read %d bytes\n", id, read)
+			}
+			if unrecorded != nil {
+				fmt.Println(unrecorded)
 			}
 			return err
 		})

@@ -31,7 +31,7 @@ func main() {
 		Use: "hawser-backup", Short: "List and verify Hawser's backups", Version: version.String(), SilenceUsage: true,
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
 	}
-	root.AddCommand(listCommand(), verifyCommand(), &cobra.Command{
+	root.AddCommand(listCommand(), verifyCommand(), readBackCommand(), &cobra.Command{
 		Use: "work REQUEST", Hidden: true, Args: cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error { return work(cmd.Context(), args[0]) },
 	})

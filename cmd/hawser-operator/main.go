@@ -48,6 +48,7 @@ type options struct {
 	certificates, failover   bool
 	after                    time.Duration
 	retainingClasses         []string
+	budgets                  string
 }
 
 func main() {
@@ -69,6 +70,7 @@ func main() {
 	flags.StringVar(&o.schedulesFile, "schedules", "", "manage backups, with the chart's backupSchedules in this `file`")
 	flags.StringSliceVar(&o.retainingClasses, "retaining-class", nil,
 		"a VolumeSnapshotClass that must say Retain before the pod is ready; may be repeated")
+	flags.StringVar(&o.budgets, "verify", "", "read backups back, given each target's verify from the chart as `JSON`")
 	var logging flag.FlagSet
 	klog.InitFlags(&logging)
 	flags.AddGoFlag(logging.Lookup("v"))
@@ -130,18 +132,24 @@ func (o options) runBackups(
 	ctx context.Context, client kube.Client, nodes *informer.Cache[*corev1.Node], pod string, mux *http.ServeMux,
 ) error {
 	schedules, err := readSchedules(o.schedulesFile)
+	budgets, budgetsErr := schedule.ParseBudgets(o.budgets)
 	registry := prometheus.NewRegistry() // not the default one, which the main port serves with no token
 	controller := schedule.New(ctx, client, nodes, schedule.Options{
 		Schedules: schedules, RetainingClasses: o.retainingClasses, Inspect: schedule.InspectWith(configFile),
 	}, registry)
+	verifier := schedule.NewVerifier(controller, schedule.ReadWith(configFile), budgets, registry)
 	mux.HandleFunc("GET /readyz", controller.ServeReadiness)
 	mux.Handle("GET /metrics", scrape.Handler(registry, tokenFile))
-	if err != nil {
+	if err := errors.Join(err, budgetsErr); err != nil {
 		klog.ErrorS(err, "This pod runs no schedules, and will not become ready")
 		return nil
 	}
 	go controller.Protect(ctx)
-	return lead(ctx, client, o.namespace, backupsLease, pod, controller.Run, controller.StandBy)
+	run := func(ctx context.Context) {
+		go verifier.Run(ctx)
+		controller.Run(ctx)
+	}
+	return lead(ctx, client, o.namespace, backupsLease, pod, run, controller.StandBy)
 }
 
 func readSchedules(file string) ([]schedule.Schedule, error) {

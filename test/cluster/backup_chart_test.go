@@ -56,10 +56,10 @@ backups: {far: {path: /far, secretName: a}, near: {path: /near, secretName: a, d
 	}
 }
 
-func TestChartLetsTheSchedulesReadTargetsAndNoMore(t *testing.T) {
+func TestChartLetsTheSchedulesUseTargetsAndNoMore(t *testing.T) {
 	objects := render(t, withTarget+"peers: {secretName: peer-keys}")
 	pod := find(objects, "Deployment", "hawser-operator").text
-	if !strings.Contains(pod, `"far-keys"`) || !strings.Contains(pod, `"/mnt/far", readOnly: true`) ||
+	if !strings.Contains(pod, `"far-keys"`) || !strings.Contains(pod, `mountPath: "/mnt/far", mountPropagation`) ||
 		strings.Contains(pod, "peer-keys") ||
 		strings.Contains(find(objects, "ClusterRole", "hawser-operator").text, "exec") {
 		t.Errorf("with a directory:%s", pod)
@@ -68,6 +68,19 @@ func TestChartLetsTheSchedulesReadTargetsAndNoMore(t *testing.T) {
 	pod = find(objects, "Deployment", "hawser-operator").text
 	if !strings.Contains(pod, "runAsNonRoot: true") || strings.Contains(pod, "DAC_OVERRIDE") {
 		t.Errorf("with a bucket:%s", pod)
+	}
+}
+
+func TestChartGivesTheBudgetsOfReadBacksToTheOperatorAlone(t *testing.T) {
+	objects := render(t, `
+snapshots: {enabled: true}
+backups: {far: {path: /far, secretName: a, verify: {bytesPerDay: 50Gi}}, near: {path: /near, secretName: a}}`)
+	want := fmt.Sprintf("- %q", `--verify={"far":{"bytesPerDay":"50Gi"},"near":{}}`)
+	if pod := find(objects, "Deployment", "hawser-operator").text; !strings.Contains(pod, want) {
+		t.Errorf("want %s in%s", want, pod)
+	}
+	if config := find(objects, "ConfigMap", "hawser-local").text; strings.Contains(config, "verify") {
+		t.Errorf("a driver would refuse%s", config)
 	}
 }
 

@@ -262,7 +262,7 @@ func TestBackupsThatAreDamagedAreReportedAndPassedOver(t *testing.T) {
 	}
 
 	m.refuses("damaged", "verify", "hurt")
-	check(t, prints(`hurt +b1:\S+ +damaged: `, "hawser", "backup", "list", "--target=nas", "--namespace", ns.name)())
+	check(t, prints(`hurt +b1:\S+ +\S+ +damaged: `, "hawser", "backup", "list", "--target=nas", "--namespace", ns.name)())
 	if said, _ := try("", "kubectl", "hawser", "status"); !strings.Contains(said, ns.name+"/hurt: BackupDamaged") {
 		t.Errorf("status says:\n%s", said)
 	}

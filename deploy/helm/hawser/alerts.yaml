@@ -108,6 +108,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.pod }} cannot check {{ $value }} backups in {{ $labels.target }}, and prunes none of their claims'. See its log."
+      - alert: HawserBackupUnverified
+        expr: hawser_backup_verify_overdue_seconds > 0
+        for: 6h
+        labels: {severity: warning}
+        annotations:
+          summary: "Data of the backups of {{ $labels.claim_namespace }}/{{ $labels.claim }} in {{ $labels.target }} should have been read back {{ $value | humanizeDuration }} ago. See kubectl hawser status, and the log of hawser-operator."
+      - alert: HawserBackupVerifyBudgetTooSmall
+        expr: hawser_backup_verify_shortfall_bytes > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "Reading all of {{ $labels.target }} back in time needs {{ $value | humanize1024 }}B more a day. Raise its verify.bytesPerDay or verify.within."
       - alert: HawserBackupSchedulesStalled
         expr: hawser_backup_pass_age_seconds > 900
         labels: {severity: critical}

@@ -87,6 +87,9 @@ peers:
 #     path: /mnt/nas/hawser    # one shared directory, which every node must have
 #     secretName: nas
 #     deletionPolicy: Retain   # with Delete, deleting a VolumeSnapshot or its namespace deletes the backup
+#     verify:                  # hawser-operator reads each new backup's data back, and later all of it again
+#       within: 720h           # no data goes unread for longer
+#       bytesPerDay: 50Gi      # no limit by default; 0 reads no data back
 backups: {}
 
 # Which claims are backed up, when, and how many backups each claim keeps.

@@ -65,6 +65,9 @@ type Backup struct {
 	// Damage says why the backup cannot be restored, and is empty if nothing is known to be missing or damaged.
 	// It is found anew each time that the backup is listed, and the target does not keep it.
 	Damage string `json:"damage,omitempty"`
+	// These too are found anew. RepositoryBytes is the size of the data of all that were listed from its repository.
+	Verification
+	RepositoryBytes int64 `json:"repositoryBytes,omitempty"`
 }
 
 // GivenUp is in the error of an unfinished backup that no retry can finish, because its snapshot is gone.

@@ -54,25 +54,37 @@ func (s *session) GetContent(ctx context.Context, id content.ID) ([]byte, error)
 }
 
 // checkUsable trusts the listing, unless a reader has noted the content as suspect or a writer has marked it deleted.
-func (s *session) checkUsable(ctx context.Context, id content.ID) error {
+func (s *session) checkUsable(ctx context.Context, id content.ID) (pack blob.ID, _ error) {
 	info, err := s.locate(ctx, id)
-	if err == nil && (info.Deleted || s.suspect(id)) {
+	if err == nil && (info.Deleted || s.suspect(info)) {
 		_, err = s.GetContent(ctx, id)
 	}
-	return err
+	return info.PackBlobID, err
 }
 
-func (s *session) suspect(id content.ID) bool { return len(s.suspects) > 0 && s.suspects[id.String()] }
+func (s *session) suspect(info content.Info) bool {
+	return len(s.suspects) > 0 && (s.suspects[info.ContentID.String()] || s.suspects[string(info.PackBlobID)])
+}
 
 // inPackOrder lets each part of a pack be fetched once.
 func inPackOrder(a, b content.Info) int {
 	return cmp.Or(cmp.Compare(a.PackBlobID, b.PackBlobID), cmp.Compare(a.PackOffset, b.PackOffset))
 }
 
-// check sets the Damage of each record that lacks something. It reads directories and lists of chunks, each once
-// however many backups share it, and no data.
+// check sets each record's Damage and Verification.
 func (s *session) check(ctx context.Context, records []record) error {
+	c, err := s.findDamage(ctx, records)
+	if err != nil {
+		return err
+	}
+	return c.date(ctx, records)
+}
+
+// findDamage sets the Damage of each record that lacks something. It reads directories and lists of chunks, each
+// once however many backups share it, and no data.
+func (s *session) findDamage(ctx context.Context, records []record) (*checker, error) {
 	c := newChecker(s)
+	c.usage = usage{}
 	for _, r := range records {
 		c.visit(ctx, object.EmptyID, r.top, true)
 	}
@@ -82,7 +94,7 @@ func (s *session) check(ctx context.Context, records []record) error {
 			records[i].Damage = damage.Error()
 		}
 	}
-	return context.Cause(ctx)
+	return c, context.Cause(ctx)
 }
 
 // checker takes any error for damage. A failure of the storage ends the session, and so is never reported as damage.
@@ -96,6 +108,7 @@ type checker struct {
 	parents map[object.ID][]object.ID
 	damage  map[object.ID]error
 	unread  []branch
+	usage   usage
 }
 
 // branch is a directory or a list.
@@ -128,7 +141,9 @@ func (c *checker) visit(ctx context.Context, parent, id object.ID, isDirectory b
 		c.blame(parent, c.damage[id])
 	case c.damage[parent] == nil:
 		contentID, _, _ := id.ContentID()
-		c.blame(parent, c.checkUsable(ctx, contentID))
+		pack, damage := c.checkUsable(ctx, contentID)
+		c.blame(parent, damage)
+		c.usage.add(pack, parent)
 	}
 }
 

@@ -18,8 +18,8 @@ import (
 	"github.com/hawser-csi/hawser/internal/base/fault"
 )
 
-// suspectNote and a content's id name an empty blob, by which a reader says that it could not read the content.
-// A note is only a hint: whoever finds it reads the content again.
+// suspectNote and the id of a content or a pack name an empty blob, by which a reader says that it met rot there.
+// A note is only a hint: whoever finds it reads the data again.
 const suspectNote = "hawser.suspect-"
 
 // discardLostManifests lets kopia list the other manifests, which it will not do while one cannot be read.
@@ -43,7 +43,7 @@ func (s *session) discardLostManifests(ctx context.Context) error {
 // discardLostContents makes kopia upload each lost content again, and not reuse it.
 // Rot is seldom in one place, so once any has been met this reads the whole repository.
 func (s *session) discardLostContents(ctx context.Context, metRot bool) error {
-	isMetadataOrSuspect := func(id content.ID) bool { return id.HasPrefix() || s.suspect(id) }
+	isMetadataOrSuspect := func(info content.Info) bool { return info.ContentID.HasPrefix() || s.suspect(info) }
 	lost, err := s.findLost(ctx, index.AllIDs, isMetadataOrSuspect)
 	if err == nil && (metRot || s.rotten.Load() != nil) {
 		lost, err = s.findLost(ctx, index.AllIDs, everything)
@@ -57,7 +57,7 @@ func (s *session) discardLostContents(ctx context.Context, metRot bool) error {
 	return s.blobs.deleteNotes(ctx, suspectNote, s.suspects)
 }
 
-func everything(content.ID) bool { return true }
+func everything(content.Info) bool { return true }
 
 type loss struct {
 	content.Info
@@ -67,13 +67,13 @@ type loss struct {
 // findLost returns the contents that their packs do not hold. It reads the contents that the function read selects,
 // and trusts the listing for the others.
 func (s *session) findLost(
-	ctx context.Context, ids content.IDRange, read func(content.ID) bool,
+	ctx context.Context, ids content.IDRange, read func(content.Info) bool,
 ) (lost []loss, err error) {
 	var unread []content.Info
 	err = s.ContentReader().IterateContents(ctx, content.IterateOptions{Range: ids}, func(info content.Info) error {
 		if err := s.checkPack(ctx, info); err != nil {
 			lost = append(lost, loss{info, err})
-		} else if read(info.ContentID) {
+		} else if read(info) {
 			unread = append(unread, info)
 		}
 		return ctx.Err()

@@ -8,6 +8,7 @@ import (
 	"io"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/kopia/kopia/repo/content"
 	"github.com/kopia/kopia/repo/object"
@@ -27,7 +28,10 @@ func (t *Target) Restore(ctx context.Context, id backup.ID, to *transfer.Writer)
 	return t.read(ctx, id, to, true)
 }
 
-// Verify is Restore, and also checks what only stock kopia would read.
+// ErrUnrecorded comes from a Verify that has found the backup whole, and cannot write to the target.
+var ErrUnrecorded = errors.New("`list` will not show this verification, since it could not be recorded")
+
+// Verify is Restore, and also checks what only stock kopia would read. It records its success in the target.
 func (t *Target) Verify(ctx context.Context, id backup.ID, to *transfer.Writer) error {
 	return t.read(ctx, id, to, false)
 }
@@ -45,14 +49,19 @@ func (t *Target) read(ctx context.Context, id backup.ID, to *transfer.Writer, on
 		if err != nil {
 			return err
 		}
-		c := newChecker(s)
+		c, began := newChecker(s), time.Now()
 		if onlyToRestore {
 			c.zeros, c.ignoreDirectories = r.Zeros, true
 		}
 		if err := c.damageOf(ctx, r.top); err != nil {
 			return err
 		}
-		return s.download(ctx, r, to)
+		if err := s.download(ctx, r, to); err != nil || onlyToRestore {
+			return err
+		} else if err := t.recordVerified(ctx, s, r, time.Since(began)); err != nil {
+			return fmt.Errorf("%w: %w", ErrUnrecorded, err)
+		}
+		return nil
 	})
 	if rotten == nil || !errors.Is(err, errDamaged) {
 		return err

@@ -138,14 +138,15 @@ func (c Client) read(ctx context.Context, s driverpod.Server, args ...string) (a
 // Print writes a table.
 func (l List) Print(out io.Writer) error {
 	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "NAMESPACE\tCLAIM\tCREATED\tSIZE\tFORM\tSNAPSHOT\tID\tSTATE")
+	fmt.Fprintln(table, "NAMESPACE\tCLAIM\tCREATED\tSIZE\tFORM\tSNAPSHOT\tID\tVERIFIED\tSTATE")
 	for _, b := range l {
 		state := "ok"
 		if b.Damage != "" {
 			state = "damaged: " + b.Damage
 		}
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\n", cmp.Or(namespaceOf(b), "-"), cmp.Or(b.Claim, "-"),
-			b.Created.UTC().Format(time.RFC3339), sizeOf(b), formOf(b), cmp.Or(b.SnapshotName, "-"), b.ID, state)
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\n", cmp.Or(namespaceOf(b), "-"), cmp.Or(b.Claim, "-"),
+			b.Created.UTC().Format(time.RFC3339), sizeOf(b), formOf(b), cmp.Or(b.SnapshotName, "-"), b.ID,
+			b.When(), state)
 	}
 	return table.Flush()
 }

@@ -26,9 +26,8 @@ func (c Client) Verify(ctx context.Context, name string) error {
 	if err != nil {
 		return err
 	}
-	if err = c.Exec(ctx, s, nil, c.Out, "hawser-backup", "verify", configFlag, id.String()); err != nil {
-		_ = c.recordDamage(ctx, s, id) // the operator does the same within hours
-	}
+	err = c.Exec(ctx, s, nil, c.Out, "hawser-backup", "verify", configFlag, id.String())
+	_ = c.recordFindings(ctx, s, id) // the operator does the same within hours
 	return err
 }
 
@@ -60,8 +59,8 @@ func (c Client) resolve(ctx context.Context, name string) (backup.ID, *snapshots
 	return id, &content, nil
 }
 
-// recordDamage marks the contents of all of a volume's damaged backups, since those backups share their data.
-func (c Client) recordDamage(ctx context.Context, s driverpod.Server, id backup.ID) error {
+// recordFindings updates the contents of all of a volume's backups, since those backups share their data.
+func (c Client) recordFindings(ctx context.Context, s driverpod.Server, id backup.ID) error {
 	contents, err := snapshots.ListContents(ctx, c.API)
 	var ids []string
 	for _, content := range contents {
@@ -76,7 +75,7 @@ func (c Client) recordDamage(ctx context.Context, s driverpod.Server, id backup.
 	found, err := c.read(ctx, s, ids...)
 	for _, content := range contents {
 		if i := slices.IndexFunc(found, func(b backup.Backup) bool { return b.ID == content.ID() }); i >= 0 {
-			err = errors.Join(err, content.SetDamage(ctx, c.API, found[i].Damage))
+			err = errors.Join(err, content.SetFindings(ctx, c.API, found[i]))
 		}
 	}
 	return err

@@ -40,6 +40,7 @@ func (s *collector) checkSnapshots(ctx context.Context) error {
 		return kube.IgnoreMissing(err)
 	}
 	contents, err := snapshots.ListContents(ctx, s.api)
+	s.listBackups(contents)
 	for _, content := range contents {
 		if content.Damage() != "" && content.DeletionTimestamp == nil {
 			ref := content.Spec.VolumeSnapshotRef
@@ -72,6 +73,7 @@ func (s *collector) checkSchedules(ctx context.Context) {
 		if err != nil {
 			s.add("pod "+driverpod.Server{Pod: &pod}.String(), driverpod.NoAnswer, driverpod.SeeLogs(&pod), "%v", err)
 		}
+		s.checkReadings(&pod, string(metrics))
 		for _, series := range unchecked.FindAllStringSubmatch(string(metrics), -1) {
 			s.add("target "+series[1], "BackupsUnchecked", driverpod.SeeLogs(&pod),
 				"%s backups in it could not be checked, so their claims' backups are not pruned", series[2])

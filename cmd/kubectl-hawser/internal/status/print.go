@@ -38,6 +38,7 @@ func (r Report) Print(out io.Writer) error {
 		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\n", w.What, w.About, cmp.Or(w.Node, "-"), age(w.Began),
 			cmp.Or(w.Progress, "-"))
 	}
+	printBackups(table, r.Backups)
 	if err := table.Flush(); err != nil {
 		return err
 	}

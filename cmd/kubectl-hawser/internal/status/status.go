@@ -22,6 +22,7 @@ import (
 type Report struct {
 	Stores   []Store             `json:"stores"`
 	Work     []Work              `json:"inProgress"`
+	Backups  []Backup            `json:"backups"`
 	Problems []driverpod.Problem `json:"problems"`
 }
 
@@ -76,7 +77,7 @@ type collector struct {
 // Gather reads the cluster and asks the controllers, which ask their nodes. It changes nothing.
 func Gather(ctx context.Context, api kube.Client, ask release.Asker) (Report, error) {
 	s := &collector{api: api, added: map[driverpod.Problem]bool{}, busy: map[string]bool{}}
-	s.Stores, s.Work, s.Problems = []Store{}, []Work{}, []driverpod.Problem{}
+	s.Stores, s.Work, s.Backups, s.Problems = []Store{}, []Work{}, []Backup{}, []driverpod.Problem{}
 	var errs [5]error
 	if s.Release, errs[0] = release.Find(ctx, api); errs[0] == nil {
 		s.classes, errs[1] = kube.All[storagev1.StorageClass](ctx, api.Classes())

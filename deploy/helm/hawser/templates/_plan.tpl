@@ -164,7 +164,7 @@ and refuses a switch that would do nothing.
   {{- if and $target (not $root.Values.snapshots.enabled) }}{{ fail "backups needs snapshots.enabled" }}{{ end }}
   {{- if and $target $driver.can.snapshot }}
     {{- $dir := print "/etc/hawser/backups/" $name }}
-    {{- $_ := set $targets $name (set (omit $target "secretName" "deletionPolicy") "secretDir" $dir) }}
+    {{- $_ := set $targets $name (set (omit $target "secretName" "deletionPolicy" "verify") "secretDir" $dir) }}
     {{- $_ := set $driver.backupSecrets $dir $target.secretName }}
     {{- with $target.path }}{{ $_ := set $driver.backupPaths (clean .) true }}{{ end }}
   {{- end }}

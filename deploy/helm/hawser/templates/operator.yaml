@@ -21,12 +21,13 @@ those are on, and whether it runs the schedules.
 {{- define "hawser.operator" }}
 {{- $root := index . 0 }}{{ $component := index . 1 }}{{ $essentials := index . 2 }}{{ $backups := index . 3 }}
 {{- $scheduler := $root.Values.backupScheduler | default dict }}
-{{- $driver := dict "config" dict }}{{ $configs := list }}{{ $retaining := list }}
+{{- $driver := dict "config" dict }}{{ $configs := list }}{{ $retaining := list }}{{ $verify := dict }}
 {{- if $backups }}
   {{- range $each := include "hawser.plan" $root | fromYaml }}
     {{- range $target, $_ := .config.backups }}
       {{- /* Every driver that has backup targets has the same ones. */}}
       {{- $driver = $each }}
+      {{- $_ := set $verify $target (dig $target "verify" dict $root.Values.backups | default dict) }}
       {{- if eq (dig $target "deletionPolicy" "Retain" $root.Values.backups) "Retain" }}
         {{- $retaining = append $retaining (printf "hawser-%s-%s" $each.role $target) }}
       {{- end }}
@@ -74,6 +75,7 @@ spec:
             {{- end }}
             {{- if $backups }}
             - --schedules=/etc/hawser/schedules/schedules.yaml
+            - {{ print "--verify=" (toJson $verify) | quote }}
             {{- range $retaining }}
             - --retaining-class={{ . }}
             {{- end }}
@@ -114,8 +116,9 @@ spec:
             {{- range $name, $target := $driver.config.backups }}
             - {name: target-{{ $name }}, mountPath: {{ quote $target.secretDir }}, readOnly: true}
             {{- end }}
+            {{- /* A read-back notes its progress in the target, and any rot, so that the next backup sends that data again. */}}
             {{- range $path, $_ := $driver.backupPaths }}
-            - {name: {{ include "hawser.volumeName" $path }}, mountPath: {{ quote $path }}, readOnly: true, mountPropagation: HostToContainer}
+            - {name: {{ include "hawser.volumeName" $path }}, mountPath: {{ quote $path }}, mountPropagation: HostToContainer}
             {{- end }}
       volumes:
         - name: schedules

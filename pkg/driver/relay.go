@@ -44,9 +44,8 @@ func (d *Driver) relayNodes(channel *peers.Nodes) relay.Nodes {
 		}
 		census := channel.Census(ctx)
 		for _, node := range census.Living {
-			nodes = append(nodes, relay.Node{Name: node.Name, Dial: func(ctx context.Context) (io.ReadWriteCloser, error) {
-				return d.peers.Relay(ctx, node)
-			}})
+			dial := func(ctx context.Context) (io.ReadWriteCloser, error) { return d.peers.Relay(ctx, node) }
+			nodes = append(nodes, relay.Node{Name: node.Name, Dial: dial})
 		}
 		if nodes == nil {
 			return nil, cmp.Or(cmp.Or(census.Silent...), fault.Unavailable.Errorf("the controller has no nodes"))

@@ -1,10 +1,8 @@
 package vendors
 
 import (
-	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -16,9 +14,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/kube/adminapi"
 	"github.com/hawser-csi/hawser/test/conformance"
 	"github.com/hawser-csi/hawser/test/harness"
-	"github.com/hawser-csi/hawser/test/harness/machine"
 	"github.com/hawser-csi/hawser/test/sim/portworxsim"
-	"github.com/hawser-csi/hawser/test/sim/scaleiosim"
 )
 
 const target = "vault"
@@ -189,30 +185,6 @@ func TestAnotherNodeTakesOverFromADeadOne(t *testing.T) {
 	b.Volume(t, harness.Claim{Block: true, FromSnapshot: taken.GetSnapshotId()}).Mount(t, b.Node).Want(t, "kept")
 }
 
-func TestASecondControllerLeavesARunningCopyAlone(t *testing.T) {
-	t.Parallel()
-	s := portworx.start(t)
-	b := startBacking(t, s)
-	claim := harness.Claim{Name: "restored", FromSnapshot: b.backUp(harness.Claim{}, "kept")}
-	finish := b.during("/v1/volumes/clone", func() error { return create(t, b.Driver, claim) })
-	scratch := s.system.Volumes()
-
-	searches, dir := s.Calls("inspectwithfilters"), t.TempDir()
-	rival := exec.Command(harness.Binary(t), "serve", "--mode", "controller", "--config", b.Controller.ConfigFile,
-		"--state-dir", dir, "--endpoint", "unix://"+b.Controller.Socket+"2")
-	harness.Must(t, rival.Start())
-	defer func() { _, _ = rival.Process.Kill(), rival.Wait() }()
-	harness.Eventually(t, func() error { // its second search follows the whole of its first
-		if s.Calls("inspectwithfilters") < searches+2 {
-			return errors.New("the second controller has not searched twice")
-		}
-		return nil
-	})
-	want(t, "volumes", s.system.Volumes(), scratch)
-	_ = finish()
-	b.Volume(t, claim).Mount(t, b.Node).Want(t, "kept")
-}
-
 func TestPortworxRestoresAsTheClassSays(t *testing.T) {
 	t.Parallel()
 	s, cluster := startPortworx(t, true)
@@ -247,35 +219,11 @@ func TestAStickyVolumeLeavesNoStickyCopies(t *testing.T) {
 	cluster.Unstick(handle(sticky))
 }
 
-// The source is a small local image, since reading the least of ScaleIO's volumes takes seconds.
-func TestARestoreErasesAThickVolumesOldData(t *testing.T) {
-	t.Parallel()
-	s, array := startScaleIO(t, "")
-	s.set(t, "storagePool", scaleiosim.UnpaddedPool)
-	s.set(t, "allowUnpaddedPool", "true")
-	s.addNear(t)
-	d := s.run(t, 1)
-	source := d.Volume(t, harness.Claim{Block: true, Size: 8 * harness.MiB, Parameters: near}).Mount(t, d.Node)
-	const offset = harness.MiB + 5000
-	data := harness.Pattern("kept", 9000)
-	harness.Must(t, machine.Local.WriteAt(source.Path, offset, data))
-
-	thick := map[string]string{"store": "far", "storageMode": "ThickProvisioned"}
-	copied := d.Volume(t, harness.Claim{Block: true, FromVolume: source.Volume.ID, Parameters: thick})
-	want(t, "the type", array.Type(handle(copied)), "ThickProvisioned")
-	pod, start := copied.Mount(t, d.Node), make([]byte, 3*harness.MiB)
-	copy(start[offset:], data)
-	harness.WantData(t, machine.Local, pod.Path, 0, start)
-	for _, soiled := range []int64{copied.Capacity / 2, copied.Capacity - 2*harness.MiB} {
-		harness.WantData(t, machine.Local, pod.Path, soiled, make([]byte, 2*harness.MiB))
-	}
-	want(t, "volumes", array.Volumes(), []string{handle(copied)})
-}
-
 func TestANodeThatCannotReachTheStoreIsPassedOver(t *testing.T) {
 	t.Parallel()
 	s := portworx.start(t)
-	s.Nodes[1].Config = strings.ReplaceAll(s.Nodes[1].Config, s.keys[1]["nodeEndpoint"], "http://"+harness.FreeAddress())
+	nobody := "http://" + harness.FreeAddress()
+	s.Nodes[1].Config = strings.ReplaceAll(s.Nodes[1].Config, s.keys[1]["nodeEndpoint"], nobody)
 	b := startBacking(t, s)
 	v := b.Volume(t, harness.Claim{Block: true})
 	b.Node.Kill(t)

@@ -2,6 +2,7 @@ package lvm
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"testing"
@@ -15,16 +16,16 @@ import (
 // drawDelta returns output of thin_delta, and the ranges in it by their kind.
 func drawDelta(t *rapid.T) (text string, ranges map[string][]changes.Extent) {
 	sectors := rapid.SampledFrom([]int64{128, 384, 2097152}).Draw(t, "sectors")
-	text = fmt.Sprintf(`<superblock uuid="" time="3" transaction="7" data_block_size="%d" nr_data_blocks="0">`, sectors) +
-		"\n  <diff left=\"1\" right=\"2\">\n"
+	text = fmt.Sprintf(`<superblock uuid="" time="3" transaction="7" data_block_size="%d" nr_data_blocks="0">`,
+		sectors) + "\n  <diff left=\"1\" right=\"2\">\n"
 	ranges = map[string][]changes.Extent{}
 	var end int64
 	for range rapid.IntRange(0, 40).Draw(t, "ranges") {
 		kind := rapid.SampledFrom([]string{"same", "different", "left_only", "right_only"}).Draw(t, "kind")
 		begin, length := end+rapid.Int64Range(0, 1000).Draw(t, "gap"), rapid.Int64Range(1, 1000).Draw(t, "length")
 		text += fmt.Sprintf("    <%s begin=\"%d\" length=\"%d\"/>\n", kind, begin, length)
-		ranges[kind] = append(ranges[kind], changes.Extent{Offset: begin * sectors * 512, Length: length * sectors * 512})
 		end = begin + length
+		ranges[kind] = append(ranges[kind], changes.Between(begin*sectors*512, end*sectors*512))
 	}
 	return text + "  </diff>\n</superblock>", ranges
 }
@@ -36,7 +37,7 @@ func TestADeltaLosesNoChange(t *testing.T) {
 		if !withSame {
 			delete(ranges, "same")
 		}
-		want := changes.Join(slices.Concat(ranges["same"], ranges["different"], ranges["left_only"], ranges["right_only"]))
+		want := changes.Join(slices.Concat(slices.Collect(maps.Values(ranges))...))
 		got, err := parseDelta(strings.NewReader(text), withSame, limit)
 		switch {
 		case err != nil:

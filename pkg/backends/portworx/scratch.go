@@ -88,7 +88,8 @@ func (s *store) CheckRoom(ctx context.Context, secrets backends.Secrets) (soones
 	soonest = time.Minute
 	for _, n := range slices.DeleteFunc(nodes, func(n node) bool { return n.Status != statusOK }) {
 		for _, pool := range n.Pools {
-			pause, short := reserve.CheckPool("on "+cmp.Or(n.Name, n.Hostname), pool.TotalSize-pool.Used, pool.TotalSize)
+			name := "on " + cmp.Or(n.Name, n.Hostname)
+			pause, short := reserve.CheckPool(name, pool.TotalSize-pool.Used, pool.TotalSize)
 			soonest, err = min(soonest, pause), cmp.Or(err, short)
 		}
 	}

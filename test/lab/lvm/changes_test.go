@@ -92,7 +92,9 @@ func TestAKilledListingReleasesThePoolsMetadata(t *testing.T) {
 	harness.Must(t, node.WriteAt(pod.Path, s.Size, []byte("past the old end")))
 	grown, err := pod.Volume.Snapshot(t.Context(), "")
 	harness.Must(t, err)
-	request := &csi.GetMetadataDeltaRequest{BaseSnapshotId: base.GetSnapshotId(), TargetSnapshotId: grown.GetSnapshotId()}
+	request := &csi.GetMetadataDeltaRequest{
+		BaseSnapshotId: base.GetSnapshotId(), TargetSnapshotId: grown.GetSnapshotId(),
+	}
 
 	_, err = d.Controller.GetMetadataDelta(t.Context(), request)
 	harness.Must(t, err)

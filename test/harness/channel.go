@@ -1,6 +1,7 @@
 package harness
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net"
@@ -39,10 +40,12 @@ func (d *Driver) connect(t testing.TB) {
 	if d.Controller.Machine != machine.Local {
 		t.Fatal("a controller with a Channel must run on this machine")
 	}
-	d.Issue = Authority(t)
+	if d.Issue = d.Setup.Issue; d.Issue == nil {
+		d.Issue = Authority(t)
+	}
 	d.Controller.SetCertificate(t, d.Issue(ControllerName))
 	for _, node := range d.Nodes {
-		node.Listen = FreeAddress()
+		node.Listen = cmp.Or(node.Listen, FreeAddress())
 		if node.Machine != machine.Local {
 			node.Listen = net.JoinHostPort(node.Machine.Addr(), "9826")
 		}
@@ -92,6 +95,9 @@ func (s *Server) Render(config string) string {
 	role := fmt.Sprintf("listen: %q", s.Listen)
 	if s == s.driver.Controller {
 		role = fmt.Sprintf(`addresses: ["%s"]`, strings.Join(s.driver.Addresses, `", "`))
+		if keys := s.driver.Setup.PeerKeys; keys != "" {
+			role += ", " + keys
+		}
 	}
 	return fmt.Sprintf("%s\npeers: {%s, secretDir: %s}\n", config, role, s.certificateDir())
 }

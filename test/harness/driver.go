@@ -29,6 +29,9 @@ type Setup struct {
 	// Channel, if given, adds peers to every config, and a Controller unless there is one.
 	// A Release runs without either until Upgrade.
 	Channel Channel
+	// PeerKeys are added to the controller's peers. Issue, if given, is that of another Driver of the same cluster.
+	PeerKeys string
+	Issue    func(name string) map[string]string
 
 	// Parameters, Secrets, FsType and Size go into every request that has a place for them.
 	Parameters, Secrets map[string]string

@@ -37,6 +37,8 @@ type Host struct {
 	Env, Args []string
 	// Wrapper is a command that is given the server's command line, and becomes it.
 	Wrapper []string
+	// Listen is the port of a node of a Channel: a free one unless given.
+	Listen string
 	// NoCertificate starts a node of a Channel with an empty secretDir.
 	NoCertificate bool
 
@@ -61,8 +63,8 @@ type Server struct {
 	// NodeID and Topology are from NodeGetInfo.
 	NodeID   string
 	Topology *csi.Topology
-	// Listen is the port of a node of a Channel, and Address is where the controller dials it.
-	Listen, Address string
+	// Address is where the controller dials a node of a Channel.
+	Address string
 	// Link is nil unless the Channel is Cuttable.
 	Link *Link
 

@@ -1,0 +1,75 @@
+//go:build long
+
+package vendors
+
+import (
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+
+	"github.com/hawser-csi/hawser/internal/data/backup"
+	"github.com/hawser-csi/hawser/internal/linux/fsfreeze"
+	"github.com/hawser-csi/hawser/test/harness"
+)
+
+// The array takes the snapshot only after the node has thawed, and the next controller finds that snapshot.
+func TestASetIsMixedIfAControllerIsKilledDuringItsCut(t *testing.T) {
+	d := startTwoDrivers(t)
+	release, finish := d.atTheCut()
+	d.network.Controller.Kill(t)
+	d.writer.Advance(t)
+	release()
+	d.network.Controller.Start(t)
+	taken, whyMixed := finish()
+	wantMixed(t, whyMixed, "lost touch")
+	d.wantEachWhole(taken)
+}
+
+func TestASetIsMixedIfAMemberIsThawedDuringItsCut(t *testing.T) {
+	d := startTwoDrivers(t)
+	release, finish := d.atTheCut()
+	if thawed, err := fsfreeze.Thaw(d.pods[1].Path); !thawed {
+		t.Errorf("the volume was not frozen: %v", err)
+	}
+	d.writer.Advance(t)
+	release()
+	taken, whyMixed := finish()
+	wantMixed(t, whyMixed, "another process ended the pause")
+	d.wantEachWhole(taken)
+}
+
+func TestASetIsMixedIfItsNodeCannotBeReached(t *testing.T) {
+	d := startTwoDrivers(t)
+	d.local.Node.Kill(t)
+	taken, err := harness.BackUpSet(t.Context(), target, backup.Membership{Members: 2, Node: d.local.Node.Name}, d.pods[1].Volume)
+	d.local.Node.Start(t)
+	harness.Must(t, err)
+	wantMixed(t, backup.WhyMixed(harness.ListBackups(t, d.local.Node, taken[0].GetSnapshotId())), "could not reach")
+}
+
+func (d twoDrivers) wantEachWhole(taken []*csi.Snapshot) {
+	for _, restored := range d.restore(taken) {
+		harness.WantOneInstant(d.t, 1, restored)
+	}
+}
+
+// atTheCut begins a set, and returns while the array holds its request for the snapshot.
+func (d twoDrivers) atTheCut() (release func(), finish func() ([]*csi.Snapshot, string)) {
+	arrived, release := d.site.Hold("snapshotVolumes")
+	finish = d.backUp()
+	select {
+	case <-arrived:
+	case <-time.After(2 * time.Minute):
+		d.t.Fatal("the set has not reached its cut")
+	}
+	return release, finish
+}
+
+func wantMixed(t *testing.T, whyMixed, why string) {
+	t.Helper()
+	if !strings.Contains(whyMixed, why) {
+		t.Errorf("the set is mixed because of %q; want %q", whyMixed, why)
+	}
+}

@@ -11,16 +11,20 @@
 {{- end }}
 
 {{- range $driver := include "hawser.plan" . | fromYaml }}
+{{- $kinds := dict "VolumeSnapshotClass" "snapshot.storage.k8s.io/v1" }}
+{{- if .can.groupBackup }}{{ $_ := set $kinds "VolumeGroupSnapshotClass" "groupsnapshot.storage.k8s.io/v1" }}{{ end }}
 {{- range $target, $_ := .config.backups }}
+{{- range $kind, $apiVersion := $kinds }}
 ---
-apiVersion: snapshot.storage.k8s.io/v1
-kind: VolumeSnapshotClass
+apiVersion: {{ $apiVersion }}
+kind: {{ $kind }}
 metadata:
   name: hawser-{{ $driver.role }}-{{ $target }}
   labels: {{- include "hawser.labels" $ | nindent 4 }}
 driver: {{ $driver.name }}
 parameters: {backupTo: {{ quote $target }}}
 deletionPolicy: {{ dig $target "deletionPolicy" "Retain" $.Values.backups }}
+{{- end }}
 {{- end }}
 {{- end }}
 

@@ -6,7 +6,6 @@ import (
 	"crypto/rand"
 	"errors"
 	"slices"
-	"strings"
 	"sync"
 
 	"k8s.io/klog/v2"
@@ -31,7 +30,12 @@ type GroupStatus struct {
 type group struct {
 	id      backup.GroupID
 	members []upload
+	// volumes lists the members' volume ids.
+	volumes string
 }
+
+// entry is the group's id in the journal. It has the volumes, so that it covers no other group of the same name.
+func (g group) entry() string { return g.id.String() + g.volumes }
 
 // GroupOf returns the id that a group of this name has, the same every time.
 func GroupOf(s *catalog.Store, target, name string) backup.GroupID {
@@ -52,14 +56,13 @@ func (m *Manager) BackUpGroup(ctx context.Context, requests []BackupRequest) (Gr
 		Key:       meeting.Key{Target: first.Target, Set: g.id.String(), Members: len(requests), Attempt: rand.Text()},
 		namespace: first.Parameters[catalog.KubernetesKey+"volumegroupsnapshot/namespace"], whole: true,
 	}
-	var volumeIDs []string
 	for _, req := range requests {
 		req.Name = memberName(req.Name)
 		u := newUpload(req, set)
-		g.members, volumeIDs = append(g.members, u), append(volumeIDs, u.volumeID)
+		g.members, g.volumes = append(g.members, u), g.volumes+" "+u.volumeID
 	}
 	job := jobs.Job[[]backup.Backup]{
-		Key: g.id.String(), For: strings.Join(volumeIDs, " "),
+		Key: g.id.String(), For: g.volumes,
 		Spec: operation.Spec{Name: "BackUpGroup", Limit: operation.LongLimit, Secrets: first.Volume.Secrets},
 		Work: func(ctx context.Context, _ *jobs.Progress) ([]backup.Backup, error) { return m.backUpGroup(ctx, g) },
 	}
@@ -122,39 +125,40 @@ func (m *Manager) announce(g group, members []backup.Backup) error {
 	if why := backup.WhyMixed(members); why != "" {
 		return notOneInstant(why)
 	}
-	if err := m.Journal.Remove(g.id.String()); err != nil {
+	if err := m.Journal.Remove(g.entry()); err != nil {
 		return err
 	}
 	m.groups.Publish(g.id.String(), slices.Clone(members))
 	return nil
 }
 
-// beginGroup reports whether the group has been announced before. Such a group never moves to a later instant.
+// beginGroup reports whether the group may have been announced before. Such a group never moves to a later instant.
 func (m *Manager) beginGroup(ctx context.Context, g group) (resumed bool, _ error) {
-	if m.Journal.Has(g.id.String()) {
-		if err := m.discardGroup(ctx, g); err != nil {
-			return false, err
-		}
-	}
-	exists := make([]bool, len(g.members))
+	saved, exists := make([]backup.Backup, len(g.members)), make([]bool, len(g.members))
 	err := flight.Each(g.members, func(i int, u upload) error {
-		if _, exists[i] = m.temporaries.get(u.Store.backupSnapshotID(u.id)); exists[i] {
-			return nil
-		}
 		earlier, err := m.prepare(ctx, u)
-		exists[i] = slices.ContainsFunc(earlier, func(b backup.Backup) bool { return b.ID == u.id.String() })
+		if own := slices.IndexFunc(earlier, func(b backup.Backup) bool { return b.ID == u.id.String() }); own >= 0 {
+			saved[i] = earlier[own]
+		}
+		exists[i] = saved[i].ID != "" || m.Journal.Has(u.Store.backupSnapshotID(u.id))
 		return err
 	})
 	switch {
 	case err != nil:
 		return false, err
-	case !slices.Contains(exists, true):
-		return false, m.Journal.Add(jobs.Cleanup{Kind: jobs.UnannouncedGroup, ID: g.id.String()})
-	case slices.Contains(exists, false):
+	case backup.WhyMixed(saved) == "":
+		return true, nil
+	case m.Journal.Has(g.entry()):
+		if err := m.discardGroup(ctx, g); err != nil {
+			return false, err
+		}
+	case !slices.Contains(exists, false):
+		return true, nil
+	case slices.Contains(exists, true):
 		return true, fault.Exists.Errorf("a group of this name exists, and has only some of these volumes; " +
 			"delete it and make another")
 	}
-	return true, nil
+	return false, m.Journal.Add(jobs.Cleanup{Kind: jobs.UnannouncedGroup, ID: g.entry()})
 }
 
 func (m *Manager) discardGroup(ctx context.Context, g group) error {
@@ -167,7 +171,7 @@ func (m *Manager) discardGroup(ctx context.Context, g group) error {
 	if err != nil {
 		return err
 	}
-	return m.Journal.Remove(g.id.String())
+	return m.Journal.Remove(g.entry())
 }
 
 // DeleteGroup deletes the members of a group, which the caller has checked to be the group's.

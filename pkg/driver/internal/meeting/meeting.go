@@ -158,8 +158,8 @@ func (m *meeting) apply(volume string, step Step) (State, <-chan struct{}) {
 	case step.Trouble != "":
 		m.spoil(step.Trouble)
 	case m.Passed < Present && len(m.seats) < m.key.Members && time.Now().After(m.deadline):
-		m.spoil(cmp.Or(m.absence, fmt.Sprintf("only %d of the set's %d backups were asked for within %v of each other",
-			len(m.seats), m.key.Members, ArrivalLimit)))
+		m.spoil(cmp.Or(m.absence, fmt.Sprintf("only %d of the set's %d backups came within %v of each other; "+
+			"the others were not asked for, or were taken before a restart", len(m.seats), m.key.Members, ArrivalLimit)))
 	case m.Mixed == "":
 		m.advance(volume, step.Reach)
 	}

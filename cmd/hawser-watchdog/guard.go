@@ -39,6 +39,10 @@ func guard(stateDir, file string, stop <-chan struct{}) {
 			log.Printf("%v; if a volume is, give this container kubelet's directory with HostToContainer", err)
 			return
 		}
+		if errors.Is(err, fsfreeze.ErrNoCgroups) {
+			log.Printf("a pod may still be paused: %v", err)
+			return
+		}
 		if failure.log("a volume may still be frozen", err); over {
 			return
 		}

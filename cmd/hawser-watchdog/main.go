@@ -16,7 +16,7 @@ import (
 
 const usage = `usage: hawser-watchdog [--child] STATE_DIR...
 
-Thaws the filesystems that the drivers with these state directories have frozen, if those drivers die or hang.
+Thaws the filesystems and pods that the drivers with these state directories have frozen, if those drivers die or hang.
 It runs until SIGTERM. With --child, as a driver starts it, it runs until its standard input ends.
 `
 

@@ -372,6 +372,7 @@ spec:
           securityContext: {privileged: true}
           volumeMounts:
             - {name: dev, mountPath: /dev}
+            - {name: cgroup, mountPath: /host-cgroup}
             # Without propagation it would keep the mounts that it started with, and so their devices.
             - {name: kubelet, mountPath: "/var/lib/kubelet", mountPropagation: HostToContainer}
             - name: at-var-lib-hawser-local-998910
@@ -445,7 +446,7 @@ spec:
         # To name the process that keeps a volume from being unmounted.
         - name: proc
           hostPath: {path: /proc, type: Directory}
-        # To limit a pod's I/O.
+        # To limit a pod's I/O, and to pause it for the copy of a directory.
         - name: cgroup
           hostPath: {path: /sys/fs/cgroup, type: Directory}
         # To keep the host from activating LVM or RAID that it finds inside a volume.

@@ -42,7 +42,7 @@ type SnapshotRequest struct {
 // Writers are the users of the volumes being copied.
 type Writers interface {
 	// Pause flushes the volumes, freezes their filesystems, runs work, and thaws them.
-	// Directory volumes are not frozen. If the driver dies or hangs meanwhile, a watchdog thaws them.
+	// Directories are not frozen; see Pods. If the driver dies or hangs meanwhile, a watchdog thaws them.
 	//
 	// In a node-local store, Pause fails unless the filesystems stayed frozen for all of work. In any other store,
 	// work must be only the request that takes the snapshot, and must capture one instant by itself:

@@ -12,6 +12,10 @@ import (
 
 // writers returns the way in which this server's copies pause their volumes. Only a controller with peers has nodes.
 func (d *Driver) writers(records *node.Node, nodes *peers.Nodes, metrics *admin.Metrics) *volumes.Writers {
+	paused := func(store string, outcome node.Outcome) {
+		metrics.Freezes.WithLabelValues(store, string(outcome)).Inc()
+	}
+	records.PodsPaused = paused
 	return &volumes.Writers{
 		Node: records,
 		Flush: func(ctx context.Context, ids []string) []node.Pause {
@@ -33,8 +37,6 @@ func (d *Driver) writers(records *node.Node, nodes *peers.Nodes, metrics *admin.
 			}
 			return func() node.Outcome { return node.Clean }, nil // the server is its only node
 		},
-		Paused: func(store string, outcome node.Outcome) {
-			metrics.Freezes.WithLabelValues(store, string(outcome)).Inc()
-		},
+		Paused: paused,
 	}
 }

@@ -73,12 +73,11 @@ func ValidName(name string) bool {
 
 // Enter implements Receiver.
 func (b *Builder) Enter(e Entry) error {
-	here := &place{b.place, string(e.Name), &e}
+	here := b.placeOf(e)
 	switch {
 	case b.complete, e.Again && (b.linked[e.Link] == nil || e.IsDir()):
 		return fmt.Errorf("%w: %.100q is out of place", ErrMalformed, e.Name)
 	case b.place == nil:
-		here.name = b.root
 	case !b.place.entry.IsDir() || !ValidName(here.name):
 		return fmt.Errorf("%w: %.100q is not a name in a directory", ErrMalformed, e.Name)
 	}
@@ -88,14 +87,32 @@ func (b *Builder) Enter(e Entry) error {
 	if b.place == nil {
 		b.removeInheritedACLs()
 	}
-	b.place = here
-	if e.IsDir() {
-		return b.trail.down(here.name)
+	return b.moveTo(here)
+}
+
+// placeOf returns where an entry of the open directory goes.
+func (b *Builder) placeOf(e Entry) *place {
+	if b.place == nil {
+		return &place{nil, b.root, &e}
 	}
-	if e.Link != 0 && !e.Again {
+	return &place{b.place, string(e.Name), &e}
+}
+
+// moveTo opens an entry that exists.
+func (b *Builder) moveTo(here *place) error {
+	b.place = here
+	if e := here.entry; e.IsDir() {
+		return b.trail.down(here.name)
+	} else if e.Link != 0 && !e.Again {
 		b.linked[e.Link] = here
 	}
 	return nil
+}
+
+// moveOut leaves the open entry as it is.
+func (b *Builder) moveOut() {
+	p := b.place
+	b.place, b.file, b.complete, p.entry = p.parent, nil, p.parent == nil, nil
 }
 
 func (b *Builder) create(p *place) (err error) {
@@ -154,8 +171,7 @@ func (b *Builder) Leave() error {
 		return fmt.Errorf("%w: it leaves its root", ErrMalformed)
 	}
 	err := b.finish(p.name, *p.entry)
-	b.place, b.file, b.complete, p.entry = p.parent, nil, p.parent == nil, nil
-	if err != nil {
+	if b.moveOut(); err != nil {
 		return Explain(p.path(), err)
 	}
 	return nil

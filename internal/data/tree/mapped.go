@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 
 	"golang.org/x/sys/unix"
 
@@ -14,28 +15,62 @@ import (
 // Each error that wraps it ends in a cure.
 var ErrHidesWrites = errors.New("the filesystem does not show writes through a mapping")
 
-// ExposeMappedWrites makes the next write through any shared mapping in the tree move its file's change time.
+// mappings says how a filesystem is made to show the next write through a shared mapping in the file's change time.
 //
 // A filesystem sets that time in the page fault that makes a clean page writable, and writeback cleans it again.
-// A filesystem in memory has neither step, so none of its files may be open for writing.
-func (d Dir) ExposeMappedWrites(ctx context.Context, name string) error {
+type mappings int
+
+const (
+	// syncAll has no cheaper way to write a file back than to sync the filesystem.
+	syncAll mappings = iota
+	// syncEach goes file by file, since a sync of the filesystem would wait for all that other volumes have written.
+	syncEach
+	// neverShown is a filesystem in memory, which has neither step. None of its files may be open for writing.
+	neverShown
+)
+
+// prepareMappings comes before the calls of expose.
+func (d Dir) prepareMappings() (mappings, error) {
 	var fs unix.Statfs_t
 	if err := unix.Fstatfs(d.Fd(), &fs); err != nil {
-		return err
+		return 0, err
 	}
 	switch fs.Type {
 	case unix.TMPFS_MAGIC, unix.RAMFS_MAGIC:
-		return d.walk(ctx, name, visitor{enter: onFiles(checkNoWriter)})
+		return neverShown, nil
 	case unix.EXT4_SUPER_MAGIC, unix.XFS_SUPER_MAGIC, unix.BTRFS_SUPER_MAGIC, unix.OVERLAYFS_SUPER_MAGIC:
-		// File by file, since a sync of the filesystem would wait for all that other volumes have written.
-		start := onFiles(func(fd int, _ int64) error {
-			return unix.SyncFileRange(fd, 0, 0, unix.SYNC_FILE_RANGE_WRITE)
-		})
-		return d.walk(ctx, name, visitor{
-			expect: func(parent Dir, name string) { _, _ = start(parent, name) }, enter: onFiles(writeBack),
-		})
+		return syncEach, nil
 	}
-	return failed("sync", name, unix.Syncfs(d.Fd()))
+	return syncAll, os.NewSyscallError("syncfs", unix.Syncfs(d.Fd()))
+}
+
+// expose makes the next write through a mapping move the file's change time, or returns ErrHidesWrites.
+func (m mappings) expose(fd int, size int64) error {
+	switch m {
+	case syncEach:
+		return writeBack(fd, size)
+	case neverShown:
+		return checkNoWriter(fd, size)
+	}
+	return nil
+}
+
+// expect starts the writeback that expose will wait for.
+func (m mappings) expect(parent Dir, name string) {
+	if m == syncEach {
+		_, _ = onFiles(func(fd int, _ int64) error {
+			return unix.SyncFileRange(fd, 0, 0, unix.SYNC_FILE_RANGE_WRITE)
+		})(parent, name)
+	}
+}
+
+// ExposeMappedWrites makes the next write through any shared mapping in the tree move its file's change time.
+func (d Dir) ExposeMappedWrites(ctx context.Context, name string) error {
+	m, err := d.prepareMappings()
+	if err != nil || m == syncAll {
+		return err
+	}
+	return d.walk(ctx, name, visitor{expect: m.expect, enter: onFiles(m.expose)})
 }
 
 // onFiles returns a visitor's enter function, which opens each regular file for reading.

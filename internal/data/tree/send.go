@@ -32,6 +32,8 @@ type sender struct {
 	linked map[Inode]linked
 	buffer []byte
 	digest Digest
+	// beforeRead, if set, is given each regular file.
+	beforeRead func(*os.File) error
 }
 
 // linked is a file that has hard links.
@@ -46,32 +48,47 @@ func (s *sender) enter(ctx context.Context, parent Dir, name string) (descend bo
 		return false, IgnoreMissing(err)
 	}
 	defer pinned.Close()
-	e, found := stat.Entry, factsOf(stat.Entry)
-	var path uint64
-	if depth := len(s.paths); depth > 0 {
-		e.Name, path = []byte(name), mix(s.paths[depth-1], name)
-	}
-	if first, ok := s.linked[stat.Inode]; ok && stat.Linked {
-		e.Link, e.Again, found = first.number, true, first.facts
+	e, found := s.describe(name, stat)
+	if e.Again {
 		err = s.to.Enter(e)
 	} else {
-		if stat.Linked {
-			e.Link = len(s.linked) + 1
-		}
 		err = s.send(ctx, pinned, e, &found)
 	}
 	if err != nil {
 		return false, err
 	}
+	if s.count(stat, e, found); e.IsDir() {
+		return true, nil
+	}
+	return false, s.to.Leave()
+}
+
+// describe gives an entry its name and its place among the hard links.
+func (s *sender) describe(name string, stat Stat) (Entry, facts) {
+	e, found := stat.Entry, factsOf(stat.Entry)
+	if len(s.paths) > 0 {
+		e.Name = []byte(name)
+	}
+	if first, ok := s.linked[stat.Inode]; ok && stat.Linked {
+		e.Link, e.Again, found = first.number, true, first.facts
+	} else if stat.Linked {
+		e.Link = len(s.linked) + 1
+	}
+	return e, found
+}
+
+// count adds an entry that has been sent to the digest.
+func (s *sender) count(stat Stat, e Entry, found facts) {
+	var path uint64
+	if depth := len(s.paths); depth > 0 {
+		path = mix(s.paths[depth-1], string(e.Name))
+	}
 	s.digest.add(path, found)
 	if e.IsDir() {
 		s.paths = append(s.paths, path)
-		return true, nil
-	}
-	if stat.Linked {
+	} else if stat.Linked {
 		s.linked[stat.Inode] = linked{e.Link, found}
 	}
-	return false, s.to.Leave()
 }
 
 func (s *sender) leave(Dir, string) error {
@@ -106,6 +123,11 @@ func (s *sender) send(ctx context.Context, pinned *os.File, e Entry, found *fact
 		return err
 	}
 	defer file.Close()
+	if s.beforeRead != nil {
+		if err := s.beforeRead(file); err != nil {
+			return err
+		}
+	}
 	if err := s.to.Enter(e); err != nil {
 		return err
 	}

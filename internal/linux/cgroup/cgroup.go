@@ -1,4 +1,5 @@
 // Package cgroup finds the cgroup that kubelet made for a pod, and limits its I/O through cgroup v2's io.max.
+// Package fsfreeze pauses it.
 package cgroup
 
 import (
@@ -41,20 +42,37 @@ var podUID = regexp.MustCompile(`^[0-9a-zA-Z-]{1,64}$`)
 // OfPod returns the cgroup that holds all of a pod's containers, and outlasts their restarts.
 // It is a fault.NotFound until kubelet has made it.
 func OfPod(uid string) (Group, error) {
-	if !podUID.MatchString(uid) {
-		return "", fault.Invalid.Errorf("%.80q is not a pod's UID", uid)
-	}
 	if !slices.Contains(strings.Fields(sysfs.Read(root(), "cgroup.controllers")), "io") {
 		return "", fault.Precondition.Errorf("%s is not a cgroup v2 with the io controller; "+
 			"boot the node with systemd.unified_cgroup_hierarchy=1", root())
 	}
+	return find(root(), uid)
+}
+
+// FreezerOfPod returns the directory through which a pod's cgroup is frozen, under either version of cgroups.
+func FreezerOfPod(uid string) (string, error) {
+	top := root()
+	if _, err := os.Stat(filepath.Join(top, "cgroup.controllers")); err != nil {
+		top = filepath.Join(top, "freezer")
+	}
+	group, err := find(top, uid)
+	if err != nil {
+		return "", err
+	}
+	return filepath.Join(top, string(group)), nil
+}
+
+func find(top, uid string) (Group, error) {
+	if !podUID.MatchString(uid) {
+		return "", fault.Invalid.Errorf("%.80q is not a pod's UID", uid)
+	}
 	for depth := range maxDepth {
 		pattern := strings.Repeat("*/", depth) + "*kubepods"
-		plain, _ := fs.Glob(os.DirFS(root()), pattern) // which fails only for a bad pattern
-		systemd, _ := fs.Glob(os.DirFS(root()), pattern+".slice")
+		plain, _ := fs.Glob(os.DirFS(top), pattern) // which fails only for a bad pattern
+		systemd, _ := fs.Glob(os.DirFS(top), pattern+".slice")
 		for _, dir := range append(plain, systemd...) {
 			for _, candidate := range placesIn(dir, uid) {
-				if _, err := os.Stat(filepath.Join(root(), candidate)); err == nil {
+				if _, err := os.Stat(filepath.Join(top, candidate)); err == nil {
 					return Group(candidate), nil
 				}
 			}

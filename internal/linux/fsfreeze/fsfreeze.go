@@ -1,4 +1,4 @@
-// Package fsfreeze freezes and thaws filesystems.
+// Package fsfreeze freezes and thaws filesystems, and the cgroups of pods.
 //
 // The kernel never ends a freeze, not even when the process that began it dies. So the driver leaves a mark in its
 // state directory for each freeze, from which hawser-watchdog or the next driver can end it.

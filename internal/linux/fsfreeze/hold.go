@@ -22,7 +22,7 @@ type Hold struct {
 // Begin marks and freezes the filesystem mounted at path. It returns no Hold if the filesystem is frozen already.
 func Begin(stateDir, path string) (*Hold, error) {
 	began := time.Now()
-	h, err := mark(stateDir, path)
+	h, err := mark(stateDir, markHeader, path)
 	if err != nil {
 		return nil, err
 	}
@@ -34,16 +34,16 @@ func Begin(stateDir, path string) (*Hold, error) {
 }
 
 // MarkDevices says that an adapter may keep devices suspended until Forget.
-func MarkDevices(stateDir string) (*Hold, error) { return mark(stateDir, "") }
+func MarkDevices(stateDir string) (*Hold, error) { return mark(stateDir, markHeader, "") }
 
 // mark never reuses a name, so that a watchdog that is late cannot remove the mark of a later freeze.
-func mark(stateDir, path string) (*Hold, error) {
+func mark(stateDir, header, path string) (*Hold, error) {
 	file, err := os.CreateTemp(Dir(stateDir), "")
 	if err != nil {
 		return nil, fmt.Errorf("write to the state directory: %w", err)
 	}
 	if err = lock(file, 1); err == nil {
-		_, err = file.WriteString(markHeader + path)
+		_, err = file.WriteString(header + path)
 	}
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("write to the state directory: %w", err),

@@ -18,6 +18,9 @@ import (
 // Unlike a write, a lock needs no room on the state disk, does not wait for that disk, and ends with its process.
 const markHeader = "v1 "
 
+// cgroupHeader takes the place of markHeader in the mark of a paused pod, whose path is that of a Cgroup.
+const cgroupHeader = "cgroup-v1 "
+
 // Patience is how long a mark may go without a renewal before its driver counts as hung.
 const Patience = 3 * time.Second
 
@@ -38,6 +41,8 @@ type Mark struct {
 	File string
 	// Path is the frozen mount, or empty for suspended devices.
 	Path string
+	// Pod means that Path is a pod's Cgroup instead.
+	Pod bool
 	// Blank means that the mark is not yet written, or that its freeze has been ended.
 	Blank bool
 	// Renewals grows while the driver runs. It is zero once the driver has gone, and for release 0.2.0.
@@ -53,20 +58,27 @@ func ReadMark(name string) (Mark, error) {
 	defer file.Close()
 	// A driver locks before it writes, and removes before it unlocks. So in this order, a mark that has text,
 	// no lock and still a name has been abandoned.
-	text, readErr := io.ReadAll(io.LimitReader(file, int64(len(markHeader)+unix.PathMax)))
+	text, readErr := io.ReadAll(io.LimitReader(file, int64(len(cgroupHeader)+unix.PathMax)))
 	renewals, lockErr := lockedLength(file)
 	_, statErr := os.Stat(name)
 	path, written := strings.CutPrefix(string(text), markHeader)
-	if !written {
-		path = ""
+	path, pod := strings.CutPrefix(path, cgroupHeader)
+	m := Mark{File: name, Pod: pod, Blank: !written && !pod, Renewals: renewals}
+	if !m.Blank {
+		m.Path = path
 	}
-	return Mark{File: name, Path: path, Blank: !written, Renewals: renewals}, errors.Join(readErr, lockErr, statErr)
+	return m, errors.Join(readErr, lockErr, statErr)
 }
 
 // Thaw ends the mark's freeze and removes the mark. A driver that is stopped, or that was killed inside the kernel,
 // may have yet to complete its freeze. Then the mark stays and over is false, and the caller should try again.
 func (m Mark) Thaw() (over bool, err error) {
-	thawed, err := Thaw(m.Path)
+	var thawed bool
+	if m.Pod {
+		thawed, err = Cgroup(m.Path).thaw()
+	} else {
+		thawed, err = Thaw(m.Path)
+	}
 	if err != nil || !thawed && m.Renewals > 0 {
 		return false, err
 	}
@@ -97,8 +109,17 @@ func Claimed(stateDir string) bool {
 		return false
 	}
 	defer dir.Close()
-	length, _ := lockedLength(dir)
+	return lockedByAnother(dir)
+}
+
+func lockedByAnother(file *os.File) bool {
+	length, _ := lockedLength(file)
 	return length > 0
+}
+
+// unlock does not rely on closing the file, of which a child that is being started may hold a copy.
+func unlock(file *os.File) {
+	_ = unix.FcntlFlock(file.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_UNLCK})
 }
 
 func lock(file *os.File, length int64) error {

@@ -9,9 +9,11 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"unsafe"
 
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
@@ -242,24 +244,122 @@ func TestWritesInFlightTearNoCopy(t *testing.T) {
 	wantOneInstant(t, dir, nil)
 }
 
-func TestACopyStopsSoonAfterItsSourceIsWritten(t *testing.T) {
-	f := storeOn(t, "tmpfs")
-	volume := f.create(f.request("directory", 64*mib))
-	must(t, os.WriteFile(f.file(volume)+"/data", harness.Pattern("data", 32*mib), 0o600))
-	var furthest int64
-	_, err := f.snapshotWhile(volume, func() {
-		must(t, machine.Local.WriteAt(f.file(volume)+"/data", 0, []byte{1}))
-		copies, _ := filepath.Glob(f.file(".hawser/work/*/0/data"))
-		for _, path := range copies {
-			stat, err := machine.Local.Stat(path)
-			must(t, err)
-			furthest = max(furthest, stat.Size)
-		}
-	})
-	wantFault(t, err, fault.InUse)
-	if furthest > 8*mib {
-		t.Errorf("%d bytes were copied before the refusal", furthest)
+func TestARefusalIsRepeatedWithoutACopyUntilTheWriterStops(t *testing.T) {
+	t.Parallel()
+	f := storeOn(t, "ext4")
+	volume, paths := f.twoFiles()
+	var copying bool
+	writer := func() {
+		must(t, machine.Local.WriteAt(paths[0], 0, []byte{1}))
+		begun, _ := filepath.Glob(f.file(".hawser/work/*/0"))
+		copying = copying || len(begun) > 0
 	}
+	for try := range 3 {
+		copying = false
+		_, err := f.snapshotWhile(volume, writer)
+		if wantFault(t, err, fault.InUse, "cannot be paused", "no pod"); copying != (try == 0) {
+			t.Errorf("whether try %d copied anything is %t", try, copying)
+		}
+	}
+	dir, err := f.snapshotWhile(volume, func() {})
+	must(t, err)
+	wantOneInstant(t, dir, nil)
+}
+
+// pausable is a pod that takes a step whenever a copy checks its context, unless it is paused.
+type pausable struct {
+	writers
+	step func()
+	// beforePause is the rest of the system call that the pod is in.
+	beforePause      func()
+	included, paused bool
+	pauses           int
+}
+
+func (p *pausable) Pods() backends.Pods { return p }
+func (p *pausable) Flush() error        { return nil }
+func (p *pausable) Include(pods bool)   { p.included = pods }
+
+func (p *pausable) Pause(work func() error) error {
+	if p.paused = p.included; p.paused {
+		p.beforePause()
+		p.pauses++
+	}
+	defer func() { p.paused = false }()
+	return work()
+}
+
+func (f fixture) snapshotBeside(volume string, pod *pausable) (string, error) {
+	handle := f.SnapshotHandle(harness.NewName("snapshot"))
+	_, err := f.CreateSnapshot(meanwhile{f.t.Context(), func() {
+		if !pod.paused {
+			pod.step()
+		}
+	}}, backends.SnapshotRequest{Ref: ref(handle), Volume: volume, Writers: pod})
+	return f.file(".hawser/snapshots/" + handle + "/0"), err
+}
+
+func TestAPausedPodsMappingsAreCopiedAsTheyAre(t *testing.T) {
+	for _, filesystem := range []string{"ext4", "seconds", "xfs", "btrfs", "tmpfs", "overlay", "live"} {
+		t.Run(filesystem, func(t *testing.T) {
+			t.Parallel()
+			f := storeOn(t, filesystem)
+			volume, paths := f.twoFiles()
+			a, b := mapped(t, paths[0]), mapped(t, paths[1])
+			defer func() { must(t, errors.Join(unix.Munmap(a), unix.Munmap(b))) }()
+			pod := &pausable{step: func() { a[0] = a[0]%5 + 1; b[0] = a[0] }, beforePause: func() { a[0], b[0] = 8, 9 }}
+			dir, err := f.snapshotBeside(volume, pod)
+			must(t, err)
+			if a, b := firstBytes(t, dir); a != 8 || b != 9 || pod.pauses != 1 {
+				t.Errorf("the copy holds %d and %d after %d pauses, want 8 and 9 after one", a, b, pod.pauses)
+			}
+		})
+	}
+}
+
+// The write has set its file's times before the first pass, and lands only after the last pass before the pause.
+func TestAWriteThatOutlastsThePassesIsCopied(t *testing.T) {
+	f := storeOn(t, "ext4")
+	volume, paths := f.twoFiles()
+	must(t, os.WriteFile(paths[0], bytes.Repeat([]byte{1}, unix.Getpagesize()), 0o600))
+	harness.Shell(t, machine.Local, `sync "$1"`, paths[0])
+	pod := &pausable{beforePause: stalledWrite(t, paths[0])}
+	pod.step = func() { must(t, machine.Local.WriteAt(paths[1], 0, []byte{1})) }
+	dir, err := f.snapshotBeside(volume, pod)
+	must(t, err)
+	if a, _ := firstBytes(t, dir); a != 0 {
+		t.Error("the copy lacks a write that ended before the pause")
+	}
+}
+
+func TestAWriterThatThePauseMissesTearsNoCopy(t *testing.T) {
+	f := storeOn(t, "ext4")
+	volume, paths := f.twoFiles()
+	must(t, os.WriteFile(f.file(volume)+"/slow to read", harness.Pattern("data", 4*mib), 0o600))
+	var done atomic.Bool
+	var outsider errgroup.Group
+	outsider.Go(func() (err error) {
+		for n := byte(0); err == nil && !done.Load(); n++ {
+			err = errors.Join(machine.Local.WriteAt(paths[0], 0, []byte{n}), machine.Local.WriteAt(paths[1], 0, []byte{n}))
+		}
+		return err
+	})
+	defer func() { done.Store(true); must(t, outsider.Wait()) }()
+	for range 20 { // since a writer that the machine starves lets a copy through
+		dir, err := f.snapshotBeside(volume, &pausable{step: func() {}, beforePause: func() {}})
+		if err != nil {
+			wantFault(t, err, fault.InUse, "other than its pods")
+			idle := &pausable{step: func() {}, beforePause: func() {}}
+			_, err = f.snapshotBeside(volume, idle)
+			if wantFault(t, err, fault.InUse); idle.pauses > 0 {
+				t.Error("the pod was paused again at once")
+			}
+			return
+		} else if a, b := firstBytes(t, dir); a-b > 1 {
+			t.Fatalf("the copy is ready with %d and %d", a, b)
+		}
+	}
+	t.Error("no copy was refused")
 }
 
 // Pods may start while their volumes are copied, so an image can be written through a device that is not traced.

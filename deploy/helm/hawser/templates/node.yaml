@@ -40,6 +40,7 @@ spec:
           securityContext: {privileged: true}
           volumeMounts:
             - {name: dev, mountPath: /dev}
+            - {name: cgroup, mountPath: /host-cgroup}
             # Without propagation it would keep the mounts that it started with, and so their devices.
             - {name: kubelet, mountPath: {{ quote $kubeletDir }}, mountPropagation: HostToContainer}
             {{- range $path, $options := $hostPaths }}
@@ -76,7 +77,7 @@ spec:
         # To name the process that keeps a volume from being unmounted.
         - name: proc
           hostPath: {path: /proc, type: Directory}
-        # To limit a pod's I/O.
+        # To limit a pod's I/O, and to pause it for the copy of a directory.
         - name: cgroup
           hostPath: {path: /sys/fs/cgroup, type: Directory}
         # To keep the host from activating LVM or RAID that it finds inside a volume.

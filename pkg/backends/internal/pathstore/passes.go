@@ -1,21 +1,305 @@
 package pathstore
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"math"
 	"slices"
+	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/data/tree"
 	"github.com/hawser-csi/hawser/pkg/backends"
 )
 
-// needPasses reports whether a source is a directory that may be in use, and whose copy must show one instant.
+// A directory cannot be frozen, so it is copied in passes, and the copy counts only once a pass finds no change.
+// Pausing its pods is what lets such a pass happen. The proof does not rest on the pause, so it also covers a pod that
+// starts meanwhile, a process of the node, and asynchronous I/O.
+const (
+	// The passes before the pause end with one that took quickPass or less, or gained little, or after maxPasses.
+	quickPass = 50 * time.Millisecond
+	maxPasses = 8
+	// A cut catches up, and then looks for changes. A write that was under way may take one more pass of each kind.
+	cutPasses = 4
+	cutTries  = 3
+	// asyncWrite is how long a write may take that nothing can wait for: AIO, io_uring, or one inside an NFS server.
+	asyncWrite = 3 * time.Second
+	// longestWrite is how long any write may take. After that time the kernel reports a task as hung.
+	longestWrite = 2 * time.Minute
+)
+
+var (
+	errKeptChanging = fault.InUse.Errorf("something other than its pods kept writing to it")
+	errSlowPass     = fault.InUse.Errorf("a pass over its changes takes too long for the %v that pods may be paused",
+		backends.PodPauseLimit)
+)
+
+// needPasses reports whether a source is a directory that may be in use.
 func needPasses(transfers []transfer) bool {
-	first := transfers[0]
-	return first.live && slices.ContainsFunc(transfers, transfer.isDirectory) && (len(transfers) > 1 || !first.fuzzy)
+	return transfers[0].live && slices.ContainsFunc(transfers, transfer.isDirectory)
+}
+
+// treeCapture is the capture of live sources among which is a directory. An image is a tree of one file.
+type treeCapture struct {
+	openStore
+	writers   backends.Writers
+	pods      backends.Pods
+	transfers []transfer
+	replicas  []*tree.Replica
+	// images means that a source is an image, and raw that one is a raw block volume in use.
+	remote, inSet, images, raw bool
+
+	// busy means that a source that cannot be frozen has changed.
+	busy bool
+	// unpausable is why the pods cannot be paused, as of the last flush.
+	unpausable error
+	// drained is the store's time before the last flush that waited for the pods' writes.
+	drained int64
+	// last is what the last pass found, and took is how long it took.
+	last found
+	took time.Duration
+	// paused is the time for which the pods have been paused for cuts.
+	paused time.Duration
+}
+
+// found is what a pass found in all the sources.
+type found struct {
+	tree.PassResult
+	// unfrozen means that the change is in a source that cannot be frozen.
+	unfrozen bool
 }
 
 // captureTrees is capture for the sources that needPasses selects.
 func (s openStore) captureTrees(
 	ctx context.Context, handle string, writers backends.Writers, prepare func() error, transfers []transfer,
 ) error {
-	return s.captureWhole(ctx, handle, writers, prepare, transfers)
+	c := &treeCapture{openStore: s, writers: writers, pods: backends.PodsOf(writers), transfers: transfers}
+	_, c.remote = s.Host.(Remote)
+	_, c.inSet = writers.(backends.SetWriters)
+	if len(transfers) == 1 && transfers[0].fuzzy && !c.inSet {
+		return s.captureWhole(ctx, handle, writers, prepare, transfers)
+	}
+	c.images = slices.ContainsFunc(transfers, transfer.isImage)
+	c.raw = c.images && writers.Raw()
+	if err := c.refuseAgain(ctx); err != nil {
+		return err
+	}
+	if err := prepare(); err != nil {
+		return err
+	}
+	if err := c.copyAll(ctx, handle); err != nil {
+		return err
+	}
+	if err := c.finish(ctx); err != nil {
+		return err
+	}
+	s.refusals.forget(transfers)
+	for i, replica := range c.replicas {
+		transfers[i].copyDigest = replica.Digest()
+	}
+	return s.syncCopies(transfers[slices.IndexFunc(transfers, transfer.isDirectory):]) // which syncs the filesystem
+}
+
+// copyAll is the first pass.
+func (c *treeCapture) copyAll(ctx context.Context, handle string) error {
+	if c.remote {
+		c.flush()
+	}
+	return c.withFreshCache(ctx, func(in openStore) error {
+		before, err := in.scan(ctx, c.transfers)
+		if err == nil {
+			err = in.admitCopy(ctx, handle, c.transfers, before.Bytes, in.top.CanReflink(workDir))
+		}
+		if err != nil {
+			return err
+		}
+		options := tree.CopyOptions{Reflink: true, BeforeWrite: c.roomWatch(ctx, handle, before.Bytes)}
+		for _, t := range c.transfers {
+			c.replicas = append(c.replicas, &tree.Replica{From: t.path, To: t.to, Options: options})
+		}
+		if err := c.passIn(ctx, in, before.Newest); err != nil {
+			return err
+		}
+		// This saves a vain second read of a directory that is plainly in use.
+		c.busy = !c.images && c.last.Newest > before.Newest
+		return nil
+	})
+}
+
+// finish makes a cut that counts, or refuses.
+func (c *treeCapture) finish(ctx context.Context) (err error) {
+	if !c.busy && !c.inSet { // a set has only one cut, so it cannot try one without the pause first
+		if err = c.cut(ctx, false); !c.mayRetry(ctx, err) {
+			return err
+		}
+		c.busy = true
+	}
+	for range cutTries {
+		if err = c.converge(ctx); err != nil {
+			return err
+		}
+		pause := c.unpausable == nil
+		if pause && c.busy && c.took > backends.PodPauseLimit {
+			err = errSlowPass
+			break
+		}
+		if err = c.cut(ctx, pause); !c.mayRetry(ctx, err) {
+			return err
+		}
+		if c.busy = true; c.paused > backends.PodPauseLimit/2 {
+			break
+		}
+	}
+	return c.refuse(err)
+}
+
+// pauseError is a failure of the pause, and not of the copy.
+type pauseError struct{ error }
+
+func (e pauseError) Unwrap() error { return e.error }
+
+func (c *treeCapture) mayRetry(ctx context.Context, err error) bool {
+	_, pauseFailed := errors.AsType[pauseError](err)
+	return ctx.Err() == nil && (pauseFailed || errors.Is(err, errKeptChanging) || errors.Is(err, tree.ErrHidesWrites))
+}
+
+// flush also learns whether the pods can be paused.
+func (c *treeCapture) flush() {
+	began, clockErr := c.top.Touch(workDir)
+	if c.unpausable = c.pods.Flush(); errors.Is(c.unpausable, backends.ErrWritesPending) {
+		c.unpausable = nil // the cut will have more to read
+	} else if c.unpausable == nil && clockErr == nil {
+		c.drained = began
+	}
+}
+
+// converge runs passes until little is left for the cut, and the other members of a set are ready too.
+func (c *treeCapture) converge(ctx context.Context) error {
+	if c.images {
+		if err := backends.Flush(c.writers); err != nil {
+			return err
+		}
+	}
+	var flushed time.Time
+	// The time between flushes grows, since each pauses the pods for a moment and a set may wait for hours.
+	for passes, between := 1, asyncWrite; ; passes++ {
+		if passes == 1 || c.took > quickPass && time.Since(flushed) > between && c.unpausable == nil {
+			c.flush()
+			flushed, between = time.Now(), between+between/4
+		}
+		before := c.took
+		if err := c.pass(ctx, c.last.Newest); err != nil {
+			return err
+		}
+		c.busy = c.busy || c.last.unfrozen
+		little := c.took <= quickPass || passes >= maxPasses || passes > 2 && c.took > before*3/4
+		if (little || c.unpausable != nil) && backends.CutNow(c.writers) {
+			return nil
+		}
+	}
+}
+
+// cut runs the last passes inside the writers' pause, which includes the pods if pause is set.
+func (c *treeCapture) cut(ctx context.Context, pause bool) error {
+	var stirred, ran bool
+	var passErr error
+	c.pods.Include(pause)
+	defer c.pods.Include(false)
+	err := c.writers.Pause(func() error {
+		c.transfers[0].instant, ran = time.Now(), true
+		limited := ctx
+		if pause && c.busy {
+			var cancel context.CancelFunc
+			limited, cancel = context.WithTimeout(ctx, backends.PodPauseLimit)
+			defer cancel()
+			defer func() { c.paused += time.Since(c.transfers[0].instant) }()
+		}
+		if stirred, passErr = c.lastPasses(limited, pause); ctx.Err() == nil && limited.Err() != nil {
+			passErr = pauseError{errSlowPass}
+		}
+		return passErr
+	})
+	switch {
+	case passErr != nil, err == nil:
+		return passErr
+	case !pause:
+		return err
+	case ran && !stirred && !c.images: // the pause turned out to be needless
+		return nil
+	}
+	return pauseError{err}
+}
+
+// lastPasses returns once a pass has found no change. It reports whether the result depends on the pods' pause.
+// Without that pause, only what is frozen may have changed. The copy then shows the moment when the cut began.
+func (c *treeCapture) lastPasses(ctx context.Context, paused bool) (stirred bool, err error) {
+	if c.remote && !paused {
+		c.flush()
+	}
+	// A pass can show something only if the one before it began after the last change.
+	after := c.last.Newest
+	if paused {
+		after = math.MaxInt64
+	}
+	for range cutPasses {
+		hidden := c.last.Hidden
+		if err := c.pass(ctx, after); err != nil {
+			return true, err
+		}
+		hidden, after = cmp.Or(hidden, c.last.Hidden), c.last.Newest
+		switch stirred = stirred || c.last.unfrozen || hidden != nil; {
+		case hidden != nil && !paused:
+			return true, hidden
+		case stirred && !paused:
+			return true, errKeptChanging
+		case !c.last.Changed:
+			return stirred, nil
+		}
+	}
+	return true, errKeptChanging
+}
+
+// pass begins once the store's clock has passed the time after, or has ticked.
+func (c *treeCapture) pass(ctx context.Context, after int64) error {
+	return c.withFreshCache(ctx, func(in openStore) error { return c.passIn(ctx, in, after) })
+}
+
+func (c *treeCapture) passIn(ctx context.Context, in openStore, after int64) error {
+	clock, err := awaitTick(ctx, in.top, tree.Summary{Newest: after})
+	if err != nil {
+		return err
+	}
+	began, times := time.Now(), tree.PassTimes{Clock: clock, Landed: c.landed(clock)}
+	c.last = found{}
+	for i, replica := range c.replicas {
+		result, err := replica.Pass(ctx, in.top, times)
+		if err != nil {
+			return err
+		}
+		c.last.Changed, c.last.Hidden = c.last.Changed || result.Changed, cmp.Or(c.last.Hidden, result.Hidden)
+		c.last.Newest = max(c.last.Newest, result.Newest)
+		c.last.unfrozen = c.last.unfrozen || result.Changed && (c.transfers[i].isDirectory() || c.raw)
+	}
+	if c.took = time.Since(began); c.remote { // no later sync reaches this mount's cache
+		return unix.Syncfs(in.top.Fd())
+	}
+	return nil
+}
+
+// landed returns a time such that the writes that began before it have ended.
+func (c *treeCapture) landed(clock int64) int64 {
+	switch {
+	case c.remote && !c.busy: // the server applies each write whole
+		return clock
+	case c.remote:
+		return clock - asyncWrite.Nanoseconds()
+	case c.unpausable != nil:
+		return clock - longestWrite.Nanoseconds()
+	case c.drained != 0:
+		return min(c.drained, clock) - asyncWrite.Nanoseconds()
+	}
+	return 0
 }

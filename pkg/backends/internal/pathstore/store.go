@@ -95,6 +95,8 @@ type Store struct {
 	placing sync.Mutex
 	ledger  *Ledger
 	account account
+	// refusals remembers the directories that could not be copied at one instant.
+	refusals refusals
 }
 
 // intent is what a call means to do, which decides how the call treats a store that has no marker.

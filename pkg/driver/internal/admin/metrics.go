@@ -61,7 +61,7 @@ func NewMetrics(stores []*catalog.Store) *Metrics {
 			"Keys that a key service was asked to make, unwrap or rewrap.", "service", "code"),
 		Trims: counter("hawser_trims_total", "Trims of a whole filesystem that have ended.", "store", "outcome"),
 		Freezes: counter("hawser_freezes_total",
-			"Snapshots and clones in network stores, by whether their source was frozen.", "store", "outcome"),
+			"Freezes for copies in network stores, and pauses of pods, by how they went.", "store", "outcome"),
 		Sets: counter("hawser_backup_sets_total", "Sets and groups of backups that met on this server.", "outcome"),
 	}
 	m.Sets.WithLabelValues(string(meeting.Mixed))

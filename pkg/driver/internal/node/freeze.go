@@ -150,12 +150,15 @@ func thawMarked(file string) error {
 		return nil
 	case err != nil:
 		return err
-	case mark.Path == "" || !mounted(mark.Path):
+	case mark.Path == "" || !mark.Pod && !mounted(mark.Path):
 		return mark.Revoke()
 	}
 	over, err := mark.Thaw()
+	if errors.Is(err, fsfreeze.ErrNoCgroups) { // the node has booted since
+		return mark.Revoke()
+	}
 	if over {
-		klog.InfoS("Thawed a filesystem whose snapshot was cut short", "path", mark.Path)
+		klog.InfoS("Thawed a filesystem or a pod whose snapshot was cut short", "path", mark.Path)
 	}
 	return err
 }

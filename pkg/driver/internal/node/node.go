@@ -28,6 +28,9 @@ import (
 
 // Node holds this host's records, in memory and in the state directory.
 type Node struct {
+	// PodsPaused is told how each pause of pods for a node-local store went.
+	PodsPaused func(store string, outcome Outcome)
+
 	dir  string
 	boot string
 	// staleFiles are the records of mounts from an earlier boot, and the mount records that cannot be read.

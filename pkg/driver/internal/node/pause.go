@@ -14,6 +14,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/base/flight"
 	"github.com/hawser-csi/hawser/internal/base/poll"
+	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 )
 
@@ -21,7 +22,7 @@ const (
 	// FlushLimit bounds the flush before a pause, during which the pods still write.
 	FlushLimit = 10 * time.Second
 	// PauseLimit bounds the time for which a snapshot in a network store blocks its volume's writers.
-	PauseLimit = 10 * time.Second
+	PauseLimit = backends.PodPauseLimit
 	// lockWait lets a call on the volume end. Few take longer.
 	lockWait = 2 * time.Second
 )
@@ -38,7 +39,9 @@ const (
 	NotStaged Outcome = "not-staged"
 	// RawBlock means that a raw block volume was flushed, since it cannot be frozen.
 	RawBlock Outcome = "raw-block"
-	// Busy means that the volume was being staged, unstaged or expanded.
+	// NoCgroup means that a directory was flushed, but has a pod whose cgroup is not known.
+	NoCgroup Outcome = "no-cgroup"
+	// Busy means that the volume was being staged, unstaged or expanded, or was given to another pod.
 	Busy Outcome = "busy"
 	// SlowFlush means that the flush took longer than FlushLimit.
 	SlowFlush Outcome = "slow-flush"
@@ -62,8 +65,11 @@ func (o Outcome) Err() error {
 		return nil
 	case RawBlock:
 		kind, why = fault.Precondition, "a raw block volume cannot be frozen; back it up by itself"
+	case NoCgroup:
+		kind, why = fault.Precondition, "the cgroup of one of its pods was not found; "+
+			"kubelet needs cgroupsPerQOS, and the CSIDriver podInfoOnMount"
 	case Busy:
-		why = "it was being staged, unstaged or expanded; try again"
+		why = "it was being staged, unstaged, expanded or given to another pod; try again"
 	case SlowFlush:
 		why = fmt.Sprintf("its node took over %v to write it out; try again when it is less busy", FlushLimit)
 	case TimedOut:
@@ -79,14 +85,14 @@ func (o Outcome) Err() error {
 // pauseKey is the lock that the pauses of a volume share. A backup has ContentsKey for much longer than its pause.
 func pauseKey(id string) string { return "the writers of " + id }
 
-// Pausable returns the volumes that are staged as writable devices, and a channel that is closed when they may have
+// Pausable returns the volumes that are staged for writing, and a channel that is closed when they may have
 // changed.
 func (n *Node) Pausable() (records []Record, changed <-chan struct{}) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for _, record := range n.volumes {
 		mount := n.mounts[record.Staging]
-		if c := mount.Connection; mount.Volume == record.ID && c != nil && c.onDevice() && !record.Options.ReadOnly {
+		if mount.Volume == record.ID && mount.Connection != nil && !record.Options.ReadOnly {
 			records = append(records, record)
 		}
 	}
@@ -107,7 +113,7 @@ func (n *Node) noteStagedChange() {
 // Pause holds back one node's writers of some volumes while a network store takes their snapshot. It begins with
 // a flush. Each step returns within a bound, whatever the volumes' devices do. After a failure the rest do nothing.
 type Pause interface {
-	// Freeze freezes the volumes' filesystems, until Thaw or for PauseLimit.
+	// Freeze freezes the volumes' filesystems, or pauses the pods of shares and flushes them again, until Thaw or for PauseLimit.
 	// It returns Clean while the pause stands, and otherwise what Thaw will return.
 	Freeze() Outcome
 	// Thaw ends the pause.
@@ -195,12 +201,15 @@ func outcomeOf(err error) Outcome {
 
 func (p *pause) run(ctx context.Context, n *Node, ids []string) error {
 	var w writers
+	var shares []staged
 	err := poll.While(ctx, lockWait, fault.Busy, func() (err error) {
-		w, err = n.lockForPause(ctx, ids)
+		w, shares, err = n.lockForPause(ctx, ids)
 		return err
 	})
 	if err != nil {
 		return err
+	} else if len(shares) > 0 { // a store has volumes of one kind
+		return p.runOnShares(ctx, n, shares)
 	} else if len(w.filesystems)+len(w.devices) == 0 {
 		return NotStaged
 	}
@@ -245,19 +254,23 @@ func (p *pause) hold(ctx context.Context, n *Node, filesystems []string) error {
 	})
 }
 
-func (n *Node) lockForPause(ctx context.Context, ids []string) (writers, error) {
-	w := writers{node: n}
+func (n *Node) lockForPause(ctx context.Context, ids []string) (w writers, shares []staged, err error) {
+	w = writers{node: n}
 	for _, id := range ids {
 		if err := operation.Share(ctx, ContentsKey(id), pauseKey(id)); err != nil {
-			return w, err
+			return w, nil, err
 		}
 		record, _, err := n.Record(id)
-		if volume, ok := n.connected(record); ok && volume.onDevice() && !volume.Options.ReadOnly {
+		switch volume, ok := n.connected(record); {
+		case !ok, volume.Options.ReadOnly:
+		case volume.onDevice():
 			err = w.add(ctx, volume)
+		case volume.Share:
+			shares = append(shares, volume)
 		}
 		if err != nil {
-			return w, err
+			return w, nil, err
 		}
 	}
-	return w, nil
+	return w, shares, nil
 }

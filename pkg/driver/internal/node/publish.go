@@ -33,7 +33,7 @@ func (n *Node) Publish(ctx context.Context, req PublishRequest) error {
 		return err
 	}
 	n.recordPublish(req.ID)
-	target := mountRecord{Volume: req.ID, Path: req.Target, Options: mountOptions{
+	target := mountRecord{Volume: req.ID, Path: req.Target, PodUID: req.PodUID, Options: mountOptions{
 		Block: req.Block, ReadOnly: req.ReadOnly, Exclusive: req.Exclusive, SubPath: req.SubPath,
 		Flags: flagsDigest(req.Flags),
 	}}

@@ -78,6 +78,8 @@ type mountRecord struct {
 	// View is the read-only loop device through which a block target sees the volume.
 	View  string   `json:"view,omitempty"`
 	Limit podLimit `json:"limit,omitzero"`
+	// PodUID is empty if the request named no pod, and in the records of earlier releases.
+	PodUID string `json:"pod,omitempty"`
 }
 
 // connection is what a finished stage mounted.

@@ -21,7 +21,7 @@ func ContentsKey(id string) string { return "the contents of " + id }
 // Writers keeps these volumes of one local store fit to copy for the rest of the operation,
 // and returns what writes to them.
 func (n *Node) Writers(ctx context.Context, sources ...Source) (backends.Writers, error) {
-	w := writers{node: n}
+	w := writers{node: n, pods: &localPods{node: n}}
 	for _, source := range sources {
 		if err := operation.Share(ctx, ContentsKey(source.ID)); err != nil {
 			return nil, err
@@ -37,6 +37,7 @@ func (n *Node) Writers(ctx context.Context, sources ...Source) (backends.Writers
 		if err != nil {
 			return nil, err
 		}
+		w.pods.add(record)
 		w.suspends = source.Suspends && len(w.filesystems)+len(w.devices) > 0
 	}
 	return w, nil
@@ -86,6 +87,7 @@ type writers struct {
 	filesystems []string
 	devices     []string
 	suspends    bool
+	pods        *localPods
 }
 
 // add finds a mount to freeze the volume through. Pods may still have a mount when the staging mount is lost.
@@ -108,7 +110,14 @@ func (w *writers) add(ctx context.Context, volume staged) error {
 
 func (w writers) Raw() bool { return len(w.devices) > 0 }
 
-func (w writers) Pause(work func() error) (err error) {
+func (w writers) Pods() backends.Pods { return w.pods }
+
+// Pause begins with the pods, since a task that waits for a frozen filesystem cannot stop.
+func (w writers) Pause(work func() error) error {
+	return w.pods.pause(func() error { return w.freeze(work) })
+}
+
+func (w writers) freeze(work func() error) (err error) {
 	if err := w.flush(); err != nil {
 		return err
 	}

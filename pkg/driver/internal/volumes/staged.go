@@ -21,7 +21,8 @@ type Staged struct {
 func (s Staged) IDs() (ids []string, changed <-chan struct{}) {
 	var stores []string
 	for _, store := range s.Catalog.Stores {
-		if !store.NodeLocal() && store.Traits.Device && catalog.Has[backends.Snapshotter](store) {
+		pausable := store.Traits.Device || store.Traits.ShareType != ""
+		if !store.NodeLocal() && pausable && catalog.Has[backends.Snapshotter](store) {
 			stores = append(stores, store.Name)
 		}
 	}

@@ -43,7 +43,7 @@ func (w *Writers) LockForCopy(
 	if s.NodeLocal() {
 		return w.Node.Writers(ctx, sources...)
 	}
-	network := networkWriters{Writers: w, ctx: ctx, store: s}
+	network := networkWriters{Writers: w, ctx: ctx, store: s, withPods: new(bool)}
 	for _, source := range sources {
 		if err := operation.Share(ctx, node.ContentsKey(source.ID)); err != nil {
 			return nil, err
@@ -72,13 +72,19 @@ type networkWriters struct {
 	store  *catalog.Store
 	ids    []string
 	strict bool
+	// withPods is set by Pods.Include.
+	withPods *bool
 }
 
 func (networkWriters) Raw() bool { return false }
 
 func (w networkWriters) Pause(work func() error) error {
 	switch {
-	case len(w.ids) == 0, !w.store.Traits.Device && !w.strict:
+	case *w.withPods:
+		w.strict = true
+		return w.pauseStrictly(work)
+	// The copy of a share shows by itself that nothing changed.
+	case len(w.ids) == 0, w.store.Traits.ShareType != "", !w.store.Traits.Device && !w.strict:
 		return work()
 	case !w.store.Traits.Device:
 		return fault.Precondition.Errorf("the volumes of the store %s cannot be paused; back them up one by one",

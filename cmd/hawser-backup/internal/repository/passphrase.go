@@ -10,15 +10,16 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"regexp"
 	"slices"
 	"strconv"
-	"strings"
 	"sync"
 
 	"github.com/kopia/kopia/repo"
 	"github.com/kopia/kopia/repo/blob"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/secretdir"
 	"github.com/hawser-csi/hawser/internal/base/statefile"
 )
 
@@ -47,6 +48,9 @@ func (c change) cipher(passphrase string) (cipher.AEAD, error) {
 	return cipher.NewGCMWithRandomNonce(block)
 }
 
+// changeName leaves alone what else the bucket's owner keeps under keys/.
+var changeName = regexp.MustCompile(`^(\d{1,9})\.[A-Z2-7]{26,}$`)
+
 // history has the changes by generation.
 type history map[int][]change
 
@@ -59,10 +63,13 @@ func (t *Target) changes(ctx context.Context) (history, error) {
 	}
 	all := history{}
 	return all, storage.ListBlobs(ctx, "", func(entry blob.Metadata) error {
-		number, _, _ := strings.Cut(string(entry.BlobID), ".")
-		generation, notOurs := strconv.Atoi(number)
+		name := changeName.FindStringSubmatch(string(entry.BlobID))
+		if name == nil {
+			return nil
+		}
+		generation, _ := strconv.Atoi(name[1])
 		data, err := readText(ctx, storage, entry.BlobID)
-		if err != nil || notOurs != nil {
+		if err != nil {
 			return err
 		}
 		var c change
@@ -124,7 +131,7 @@ func lineage(h history, passphrases ...string) (all []string) {
 // passphrases returns all that may open a repository, starting with the Secret's passphrase.
 func (t *Target) passphrases(ctx context.Context) ([]string, error) {
 	h, err := t.changes(ctx)
-	return lineage(h, t.secrets[passphraseKey], t.secrets[previousKey]), err
+	return lineage(h, append([]string{t.secrets[passphraseKey]}, secretdir.Previous(t.secrets)...)...), err
 }
 
 // keyring tells which passphrase belongs to which generation. The repositories tell it too, should keys/ be lost.
@@ -146,18 +153,11 @@ func (t *Target) keyring(ctx context.Context, repositories []string) (k keyring,
 	for _, repository := range repositories {
 		k.generation = max(k.generation, placeOf(repository).generation)
 	}
-	passphrase, previous := t.secrets[passphraseKey], t.secrets[previousKey]
-	if previous == "" || previous == passphrase {
-		return k, nil
-	} else if earlier, _ := unseal(k.history[k.generation], passphrase); slices.Contains(earlier, previous) {
-		return k, nil
-	}
-	// previousPassphrase is sealed only once it is shown to be older. Otherwise it might be the next passphrase.
-	from, err := k.lastOpened(ctx, previous, k.generation)
+	from, older, err := k.unrecorded(ctx)
 	if err != nil || from < 0 {
 		return k, err
 	}
-	earlier := lineage(k.history, previous)
+	passphrase, earlier := t.secrets[passphraseKey], lineage(k.history, older...)
 	if used, err := k.lastOpened(ctx, passphrase, from-1); err != nil {
 		return k, err
 	} else if used >= 0 || slices.Contains(earlier, passphrase) {
@@ -170,6 +170,25 @@ func (t *Target) keyring(ctx context.Context, repositories []string) (k keyring,
 		return k, k.explainRefusal(err)
 	}
 	return k, k.recordChange(ctx, earlier)
+}
+
+// unrecorded returns the previous passphrases that the Secret's passphrase does not seal yet, and the last generation
+// that one of them opens, or -1. It leaves out any that opens nothing, which might be the next passphrase.
+func (k keyring) unrecorded(ctx context.Context) (last int, older []string, _ error) {
+	last, passphrase := -1, k.secrets[passphraseKey]
+	for _, previous := range secretdir.Previous(k.secrets) {
+		if sealed, _ := unseal(k.history[k.generation], passphrase); previous == passphrase ||
+			slices.Contains(sealed, previous) {
+			continue
+		}
+		generation, err := k.lastOpened(ctx, previous, k.generation)
+		if err != nil {
+			return -1, nil, err
+		} else if generation >= 0 {
+			last, older = max(last, generation), append(older, previous)
+		}
+	}
+	return last, older, nil
 }
 
 // recordChange writes two copies, since the user may soon have no other copy of the earlier passphrases.

@@ -114,6 +114,42 @@ func TestABackupThatWasPreparedBeforeAnotherVolumeSawTheChangeIsRefused(t *testi
 	}
 }
 
+func TestABackupWhoseSecretChangedAfterItWasPreparedIsRefused(t *testing.T) {
+	r := start(t)
+	r.holds("second", "secret")
+	if err := r.store(idOf('a'), "", small, chunks(1).send); fault.Of(err) != fault.Unavailable {
+		t.Errorf("got %v", err)
+	}
+	r.wantListed("")
+}
+
+func TestTwoChangesWithNoBackupBetweenThem(t *testing.T) {
+	r := start(t)
+	r.backUp('a', chunks(1))
+	r.holds("third", "second")
+	r.wantRefused("as passphrase or previousPassphrase")
+	delete(r.secrets, previousKey)
+	r.secrets["previous-passphrase"] = "second\r\nsecret"
+	r.backUp('b', chunks(2))
+	r.backUp('c', chunks(3))
+	r.holds("third", "")
+	r.wantListed("abc")
+	if records := r.glob(keysDir + "/*" + blobSuffix); len(records) != 2 {
+		t.Errorf("one change left %q", records)
+	}
+	r.holds("second", "secret") // a node that is one Secret behind
+	r.wantRefused("since its passphrase was changed")
+	r.wantLocked('b')
+}
+
+func TestOtherFilesUnderKeysAreNoChange(t *testing.T) {
+	r := start(t)
+	must(t, os.Mkdir(filepath.Join(r.Path, keysDir), 0o700))
+	must(t, os.WriteFile(filepath.Join(r.Path, keysDir, "2026.pem"+blobSuffix), []byte("other"), 0o600))
+	r.backUp('a', chunks(1))
+	r.want(idOf('a'), chunks(1))
+}
+
 func TestTheLatestPassphraseAloneOpensEveryBackup(t *testing.T) {
 	r := changed(t)
 	r.holds("second", "")

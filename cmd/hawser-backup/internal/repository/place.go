@@ -118,6 +118,11 @@ func gravest(a, b error) error {
 	return a
 }
 
+func (t *Target) justChanged() error {
+	return fault.Unavailable.Errorf("the passphrase of %s has just been changed; the next try will use the new one",
+		t.Where())
+}
+
 // withNewest runs work in the repository that Prepare chose for a volume's new backups.
 func (t *Target) withNewest(ctx context.Context, id backup.ID, work func(context.Context, *session) error) error {
 	all, err := t.repositoriesOf(ctx, id.Repository)
@@ -128,10 +133,12 @@ func (t *Target) withNewest(ctx context.Context, id backup.ID, work func(context
 	if err != nil {
 		return err
 	} else if placeOf(all[0]).generation < changes.latest() {
-		return fault.Unavailable.Errorf("the passphrase of %s has just been changed; the next try will use the new one",
-			t.Where())
+		return t.justChanged()
 	}
 	return t.withSession(ctx, all[0], writing, func(ctx context.Context, s *session) error {
+		if s.passphrase != t.secrets[passphraseKey] { // the Secret has changed since Prepare
+			return t.justChanged()
+		}
 		used, err := readText(ctx, s.blobs, formatBlob)
 		if err != nil {
 			return err

@@ -6,9 +6,9 @@ import (
 	"maps"
 	"slices"
 	"strings"
-	"unicode"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/secretdir"
 )
 
 // Source returns a volume's passphrases. The node asks it only for a volume that is encrypted.
@@ -28,8 +28,8 @@ type Passphrases struct {
 }
 
 const (
-	passphraseKey = "passphrase"
-	previousKey   = "previousPassphrase"
+	passphraseKey = secretdir.PassphraseKey
+	previousKey   = secretdir.PreviousKey
 	// maxPrevious bounds a stage's time, since each costs a key derivation.
 	maxPrevious = 32
 )
@@ -37,36 +37,18 @@ const (
 // IsPassphrase reports whether a Secret's key holds passphrases, however it is capitalised or divided.
 func IsPassphrase(key string) bool { return spells(key, passphraseKey) || spells(key, previousKey) }
 
-func spells(key, name string) bool { return letters(key) == letters(name) }
-
-func letters(key string) string {
-	return strings.ToLower(strings.Join(strings.FieldsFunc(key, func(r rune) bool { return !unicode.IsLetter(r) }), ""))
-}
+func spells(key, name string) bool { return secretdir.Letters(key) == secretdir.Letters(name) }
 
 // FromSecrets prefers the request's Secret to the store's. If the adapter takes no credentials,
 // every key of the request's must have been meant for the passphrase.
 func FromSecrets(request, store map[string]string, takesCredentials bool) Passphrases {
 	found := currentFrom(request, store, takesCredentials)
-	found.Previous = previousIn(request)
+	found.Previous = secretdir.Previous(request)
 	if found.Stored {
-		found.Previous = previousIn(store)
+		found.Previous = secretdir.Previous(store)
 	}
 	found.Previous = slices.DeleteFunc(found.Previous, func(old string) bool { return old == found.Current })
 	return found
-}
-
-// previousIn reads one passphrase from each line. The whole text comes last, for a passphrase of several lines.
-func previousIn(secret map[string]string) (previous []string) {
-	text, _ := valueOf(secret, previousKey)
-	for line := range strings.Lines(text) {
-		if line = strings.TrimRight(line, "\r\n"); line != "" {
-			previous = append(previous, line)
-		}
-	}
-	if strings.Contains(text, "\n") {
-		previous = append(previous, text)
-	}
-	return previous
 }
 
 // Check refuses more previous passphrases than a stage will try.
@@ -78,13 +60,13 @@ func (p Passphrases) Check() error {
 }
 
 func currentFrom(request, store map[string]string, takesCredentials bool) Passphrases {
-	stored, _ := valueOf(store, passphraseKey)
+	stored, _ := secretdir.Value(store, passphraseKey)
 	// Release 0.1.0 used the store's passphrase whenever the request had no key of the exact name.
 	var former []string
 	if _, exact := request[passphraseKey]; !exact && stored != "" {
 		former = []string{stored}
 	}
-	if given, ok := valueOf(request, passphraseKey); ok && given != "" {
+	if given, ok := secretdir.Value(request, passphraseKey); ok && given != "" {
 		return Passphrases{Current: given, Former: former}
 	}
 	for _, key := range slices.Sorted(maps.Keys(request)) {
@@ -101,17 +83,8 @@ func currentFrom(request, store map[string]string, takesCredentials bool) Passph
 	return Passphrases{Current: stored, Stored: true}
 }
 
-func valueOf(secret map[string]string, name string) (string, bool) {
-	for _, key := range append([]string{name}, slices.Sorted(maps.Keys(secret))...) {
-		if value, ok := secret[key]; ok && spells(key, name) {
-			return value, true
-		}
-	}
-	return "", false
-}
-
 func resemblesPassphrase(key string) bool {
 	return slices.ContainsFunc([]string{"phr", "passph", "luks", "crypt"}, func(part string) bool {
-		return strings.Contains(letters(key), part)
+		return strings.Contains(secretdir.Letters(key), part)
 	})
 }

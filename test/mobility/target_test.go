@@ -3,7 +3,6 @@ package mobility
 import (
 	"context"
 	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"net/http/httptest"
@@ -25,18 +24,15 @@ import (
 	"github.com/hawser-csi/hawser/test/s3"
 )
 
-// meddler answers a request in the server's place, or returns false.
-type meddler func(http.ResponseWriter, *http.Request) bool
-
 // proxied is a server whose targets s3 and mistyped are one prefix behind a proxy, with two passphrases.
 type proxied struct {
 	node
 	prefix  string
-	meddler *atomic.Pointer[meddler]
+	meddler *atomic.Pointer[s3.Meddler]
 }
 
 func startProxied(t *testing.T, server s3.Server) proxied {
-	p := proxied{prefix: harness.NewName("prefix"), meddler: new(atomic.Pointer[meddler])}
+	p := proxied{prefix: harness.NewName("prefix"), meddler: new(atomic.Pointer[s3.Meddler])}
 	pass := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: server.Address})
 	proxy := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if meddle := p.meddler.Load(); meddle == nil || !(*meddle)(w, r) {
@@ -55,16 +51,13 @@ func startProxied(t *testing.T, server s3.Server) proxied {
 }
 
 // meddle lasts until its result is called.
-func (p proxied) meddle(m meddler) (stop func()) {
+func (p proxied) meddle(m s3.Meddler) (stop func()) {
 	p.meddler.Store(&m)
 	return func() { p.meddler.Store(nil) }
 }
 
 func refuse(w http.ResponseWriter, r *http.Request, status int, code string) bool {
-	_, _ = io.Copy(io.Discard, r.Body)
-	w.WriteHeader(status)
-	_, _ = fmt.Fprintf(w, "<Error><Code>%s</Code><Message>refused</Message></Error>", code)
-	return true
+	return s3.Refuse(w, r, status, code, "refused")
 }
 
 func TestAFaultyS3Server(t *testing.T) {
@@ -86,6 +79,10 @@ func TestAFaultyS3Server(t *testing.T) {
 			test(t, startProxied(t, server))
 		})
 	}
+	t.Run("IsBehindAProxyAndAnSTS", func(t *testing.T) {
+		t.Parallel()
+		throughAProxy(t, server)
+	})
 }
 
 func losesTheCatalog(t *testing.T, p proxied, server s3.Server) {
@@ -231,7 +228,7 @@ func TestBackupsAreDeletedFromAFullDisk(t *testing.T) {
 	}
 	harness.Must(t, os.Remove(nas+"/filler"))
 	backUp(t, image, "nas")
-	if notes := shell(t, `find "$1" -name 'hawser.*'`, nas); len(n.list(t)) != 2 || notes != "" {
+	if notes := shell(t, `find "$1" -name 'hawser.*' ! -name 'hawser.keys-*'`, nas); len(n.list(t)) != 2 || notes != "" {
 		t.Errorf("with room again, the target lists %+v, and has the notes %q", n.list(t), notes)
 	}
 }

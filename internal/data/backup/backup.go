@@ -82,7 +82,23 @@ type Target struct {
 	// Host may have a port. Prefix is empty or ends in a slash.
 	Host, Bucket, Prefix, Region string
 	PlainHTTP, SkipVerify        bool
+	Addressing                   Addressing
+	// WebIdentity is zero if the Secret has the S3 keys.
+	WebIdentity WebIdentity
 }
+
+// Addressing says where a request names its bucket.
+type Addressing string
+
+// AutoAddressing is VirtualAddressing for the services that are known to want it, and otherwise PathAddressing.
+const (
+	AutoAddressing    Addressing = "auto"
+	PathAddressing    Addressing = "path"
+	VirtualAddressing Addressing = "virtual"
+)
+
+// WebIdentity has an STS Endpoint exchange the token in TokenFile for temporary S3 keys. Some servers need no Role.
+type WebIdentity struct{ Endpoint, Role, TokenFile string }
 
 // Where names the target in messages.
 func (t Target) Where() string {

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net"
 	"net/url"
 	"path/filepath"
 	"regexp"
@@ -41,12 +42,17 @@ func readTarget(name string, keys *params.Set) backup.Target {
 		t.Path = filepath.Clean(keys.Path("path", ""))
 		return t
 	}
-	readEndpoint(&t, keys)
+	endpoint := readURL(keys, "endpoint", "the S3 server, such as https://s3.example; or give a directory as path")
+	if strings.Trim(endpoint.Path, "/") != "" {
+		keys.Fail("endpoint", "it must have no path; give the bucket and the prefix under those keys")
+	}
+	t.Host, t.PlainHTTP = endpoint.Host, endpoint.Scheme == "http"
 	t.Bucket, t.Region = keys.Required("bucket", "the name of the S3 bucket"), keys.String("region", "")
 	t.SkipVerify = keys.Bool("insecureSkipVerify", false)
 	if t.Bucket != "" && !bucketName.MatchString(t.Bucket) {
 		keys.Fail("bucket", "%q is not a bucket's name; put a path within it in prefix", t.Bucket)
 	}
+	t.Addressing, t.WebIdentity = readAddressing(keys, endpoint.Hostname(), t.Bucket), readWebIdentity(keys)
 	for part := range strings.FieldsFuncSeq(keys.String("prefix", ""), func(r rune) bool { return r == '/' }) {
 		t.Prefix += part + "/"
 		if !prefixPart.MatchString(part) {
@@ -56,22 +62,43 @@ func readTarget(name string, keys *params.Set) backup.Target {
 	return t
 }
 
-func readEndpoint(t *backup.Target, keys *params.Set) {
-	text := keys.Required("endpoint", "the S3 server, such as https://s3.example; or give a directory as path")
+func readAddressing(keys *params.Set, host, bucket string) backup.Addressing {
+	auto, virtual := string(backup.AutoAddressing), string(backup.VirtualAddressing)
+	addressing := keys.Enum("addressing", auto, auto, string(backup.PathAddressing), virtual)
+	if addressing == virtual && (net.ParseIP(host) != nil || bucket != strings.ToLower(bucket)) {
+		keys.Fail("addressing", "virtual makes a host name of the bucket and the endpoint, "+
+			"so it takes neither capital letters nor an IP address; use path")
+	}
+	return backup.Addressing(addressing)
+}
+
+func readWebIdentity(keys *params.Set) backup.WebIdentity {
+	const endpoint, tokenFile = "webIdentity.endpoint", "webIdentity.tokenFile"
+	identity := backup.WebIdentity{Role: keys.String("webIdentity.role", ""), TokenFile: keys.Path(tokenFile, "")}
+	if keys.Has(endpoint) || identity != (backup.WebIdentity{}) {
+		identity.Endpoint = readURL(keys, endpoint, "the STS server, such as https://sts.example").String()
+		keys.Required(tokenFile, "the path of a projected service account token")
+	}
+	return identity
+}
+
+// readURL returns an empty URL after a mistake. It quotes no value, which may hold a password.
+func readURL(keys *params.Set, key, wanted string) *url.URL {
+	text := keys.Required(key, wanted)
 	if text == "" {
-		return
+		return &url.URL{}
 	}
 	if !strings.Contains(text, "://") {
 		text = "https://" + text
 	}
 	parsed, err := url.Parse(text)
 	if err != nil || parsed.Scheme != "https" && parsed.Scheme != "http" || parsed.Host == "" ||
-		strings.Trim(parsed.RequestURI(), "/") != "" || parsed.User != nil {
-		keys.Fail("endpoint", "it must be https://HOST or http://HOST, with no path or password")
-		return
+		parsed.RawQuery != "" || parsed.User != nil {
+		keys.Fail(key, "it must be https://HOST or http://HOST, with no query or password")
+		return &url.URL{}
 	}
 	if err := address.CheckURL(parsed); err != nil {
-		keys.Fail("endpoint", "its host cannot be used: %v", err)
+		keys.Fail(key, "its host cannot be used: %v", err)
 	}
-	t.Host, t.PlainHTTP = parsed.Host, parsed.Scheme == "http"
+	return parsed
 }

@@ -17,7 +17,7 @@ import (
 
 const (
 	// A try is given up when the server has been silent for firstTimeout, and each further try waits twice as long.
-	// It is longer than kopia's own retries take.
+	// It is longer than the retries of bucket.persist take.
 	tries        = 3
 	firstTimeout = 20 * time.Second
 	// slowestUpload is in bytes a second. Buffers on the way may hold all of an upload, so its silence may last
@@ -138,7 +138,7 @@ func (r *retrying) GetMetadata(ctx context.Context, id blob.ID) (found blob.Meta
 }
 
 func (r *retrying) PutBlob(ctx context.Context, id blob.ID, data blob.Bytes, options blob.PutOptions) error {
-	// If asked for the time of a write that failed, kopia's S3 storage says only that the blob does not exist.
+	// Neither a bucket nor a directory gives the time of a write.
 	modified := options.GetModTime
 	options.GetModTime = nil
 	err := r.call(ctx, data.Length(), func(ctx context.Context, alive func()) error {
@@ -171,12 +171,11 @@ func (r *retrying) ListBlobs(ctx context.Context, prefix blob.ID, visit func(blo
 	var all []blob.Metadata
 	err := r.call(ctx, 0, func(ctx context.Context, alive func()) error {
 		all = nil
-		err := r.Storage.ListBlobs(ctx, prefix, func(found blob.Metadata) error {
+		return r.Storage.ListBlobs(ctx, prefix, func(found blob.Metadata) error {
 			alive()
 			all = append(all, found)
 			return nil
 		})
-		return cmp.Or(err, ctx.Err()) // the S3 client may end a cancelled listing as if it were whole
 	})
 	for _, found := range all {
 		if err == nil {

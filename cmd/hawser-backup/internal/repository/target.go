@@ -11,16 +11,8 @@ package repository
 
 import (
 	"context"
-	"errors"
-	"net/http"
-	"slices"
 	"strings"
-	"syscall"
 	"time"
-
-	"github.com/kopia/kopia/repo/blob"
-	"github.com/kopia/kopia/repo/blob/s3"
-	"github.com/minio/minio-go/v7"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/base/secretdir"
@@ -32,6 +24,8 @@ type Target struct {
 	backup.Target
 	dir     string
 	secrets map[string]string
+	// server is unused if the target is a directory.
+	server server
 
 	now func() time.Time
 	// diskNow stands in for the clock of a path's filesystem in tests, and is otherwise nil.
@@ -40,10 +34,7 @@ type Target struct {
 	checkpointEvery time.Duration
 }
 
-const (
-	passphraseKey, previousKey = "passphrase", "previousPassphrase"
-	accessKey, secretKey       = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
-)
+const passphraseKey, previousKey = secretdir.PassphraseKey, secretdir.PreviousKey
 
 // NewTarget reads the target's Secret. dir is for this program's own files.
 func NewTarget(target backup.Target, dir string) (*Target, error) {
@@ -51,64 +42,30 @@ func NewTarget(target backup.Target, dir string) (*Target, error) {
 	if err != nil {
 		return nil, fault.Precondition.Errorf("the secretDir cannot be read; mount the Secret there: %w", err)
 	}
-	needed := []string{passphraseKey}
-	if target.Path == "" { // without keys, the SDK would look for credentials elsewhere
-		needed = append(needed, accessKey, secretKey)
+	t := &Target{Target: target, dir: dir, secrets: secrets, now: time.Now, checkpointEvery: 10 * time.Minute}
+	secrets[passphraseKey], _ = secretdir.Value(secrets, passphraseKey)
+	if err := needKey(secrets, passphraseKey); err != nil || target.Path != "" {
+		return t, err
 	}
-	for _, key := range needed {
-		if strings.TrimSpace(secrets[key]) == "" {
-			return nil, fault.Denied.Errorf("the Secret has no %s; add that key", key)
-		}
-	}
-	return &Target{Target: target, dir: dir, secrets: secrets, now: time.Now, checkpointEvery: 10 * time.Minute}, nil
+	return t, t.connect()
 }
 
-func init() { minio.MaxRetry = 1 } // kopia retries, and so does retrying.call
+func needKey(secrets map[string]string, key string) error {
+	if strings.TrimSpace(secrets[key]) == "" {
+		return fault.Denied.Errorf("the Secret has no %s; add that key", key)
+	}
+	return nil
+}
 
 // storage returns the blobs under a directory of the target.
 func (t *Target) storage(ctx context.Context, dir string) (*retrying, error) {
 	e := &retrying{target: t, failed: func(error) {}}
-	return e, e.call(ctx, 0, func(ctx context.Context, _ func()) (err error) {
-		if t.Path != "" {
-			e.Storage, err = openDirectory(t.Path, dir, t.diskNow)
-			return err
-		}
-		e.Storage, err = s3.New(ctx, &s3.Options{
-			Endpoint: t.Host, BucketName: t.Bucket, Prefix: t.Prefix + dir + "/", Region: t.Region,
-			DoNotUseTLS: t.PlainHTTP, DoNotVerifyTLS: t.SkipVerify, RootCA: []byte(t.secrets["ca.crt"]),
-			AccessKeyID:     strings.TrimSpace(t.secrets[accessKey]),
-			SecretAccessKey: strings.TrimSpace(t.secrets[secretKey]),
-		}, false)
+	if t.Path == "" {
+		e.Storage = bucket{target: t, client: t.server.Core, prefix: t.Prefix + dir + "/"}
+		return e, nil
+	}
+	return e, e.call(ctx, 0, func(context.Context, func()) (err error) {
+		e.Storage, err = openDirectory(t.Path, dir, t.diskNow)
 		return err
 	})
-}
-
-// The codes by which S3 servers say why they refuse. Ceph's quota gives 403, and MinIO's 400.
-var (
-	overQuota = []string{"QuotaExceeded", "XMinioAdminBucketQuotaExceeded"}
-	wrongKeys = []string{"InvalidAccessKeyId", "SignatureDoesNotMatch"}
-)
-
-// explain gives a kind to every failure but those which say that a blob is missing or damaged.
-func (t *Target) explain(err error) error {
-	refusal, _ := errors.AsType[minio.ErrorResponse](err)
-	switch {
-	case err == nil, fault.Of(err) != "",
-		errors.Is(err, blob.ErrBlobNotFound), errors.Is(err, blob.ErrInvalidRange), errors.Is(err, errUnreadable):
-		return err
-	case refusal.Code == minio.NoSuchBucket:
-		return fault.Precondition.Errorf("%s has no bucket %q; create it", t.Host, t.Bucket)
-	case errors.Is(err, syscall.ENOSPC), errors.Is(err, syscall.EDQUOT),
-		refusal.StatusCode == http.StatusInsufficientStorage, slices.Contains(overQuota, refusal.Code):
-		return fault.NoSpace.Errorf("%s is full; make room there: %w", t.Where(), err)
-	case refusal.Code == "RequestTimeTooSkewed":
-		return fault.Precondition.Errorf("this server's clock and that of %s differ too much; set both right: %w",
-			t.Where(), err)
-	case errors.Is(err, blob.ErrInvalidCredentials), slices.Contains(wrongKeys, refusal.Code):
-		return fault.Denied.Errorf("%s refused the keys; check %s and %s: %w", t.Where(), accessKey, secretKey, err)
-	case refusal.StatusCode == http.StatusForbidden:
-		return fault.Denied.Errorf("%s denied access; check that the policy of the bucket and of the keys lets them "+
-			"list, read, write and delete there: %w", t.Where(), err)
-	}
-	return fault.Unavailable.Errorf("%s: %w", t.Where(), err)
 }

@@ -101,7 +101,7 @@ func (v *view) check(ctx context.Context, backups []*backup) error {
 			continue
 		}
 		v.checked[b.ID()] = outcome{at: v.now}
-		err := cmp.Or(v.record(ctx, b, found[i].Damage), v.recordSet(ctx, b, found[i]))
+		err := cmp.Or(v.record(ctx, b, found[i]), v.recordSet(ctx, b, found[i]))
 		if kube.IgnoreMissing(err) != nil {
 			klog.ErrorS(err, "Could not act on the check of a backup", "content", b.Name)
 		}
@@ -109,12 +109,12 @@ func (v *view) check(ctx context.Context, backups []*backup) error {
 	return failure
 }
 
-func (v *view) record(ctx context.Context, b *backup, damage string) error {
+func (v *view) record(ctx context.Context, b *backup, found stored.Backup) error {
 	switch {
 	case b.Ready():
-		b.whole = damage == ""
-		return b.SetDamage(ctx, v.client, damage)
-	case damage != "":
+		b.whole = found.Damage == ""
+		return b.SetFindings(ctx, v.client, found)
+	case found.Damage != "":
 		return v.deleteUnbound(ctx, b, snapshots.Delete)
 	}
 	klog.InfoS("Keeping a backup that was finished after all", "content", b.Name)

@@ -37,7 +37,9 @@ func filterFlags(cmd *cobra.Command) *backups.Filter {
 	flags.StringVar(&filter.Target, "target", "", "read only the target of this `name`")
 	flags.StringVarP(&filter.Namespace, "namespace", "n", "", "only backups that were made in this `namespace`")
 	flags.StringVar(&filter.Claim, "claim", "", "only backups of the claim of this `name`")
-	flags.BoolVar(&filter.Latest, "latest", false, "only the newest backup of each claim that is not damaged")
+	flags.BoolVar(&filter.Latest, "latest", false,
+		"only each claim's newest whole set, with all its members, or else its newest backup that is not damaged")
+	flags.BoolVar(&filter.Mixed, "mixed", false, "take each claim by itself, even if the backups are of different instants")
 	return &filter
 }
 
@@ -61,7 +63,8 @@ func backupImportCommand() *cobra.Command {
 		Use:   "import --for-class CLASS [ID]...",
 		Short: "Make VolumeSnapshots of backups, to restore claims from",
 		Long: `Make a VolumeSnapshot of each backup that is named, or else of all that the flags choose.
-Deleting these VolumeSnapshots never deletes the backups. It is safe to import a backup twice.`,
+Deleting these VolumeSnapshots never deletes the backups. It is safe to import a backup twice.
+Claims that were backed up as a set are imported from one instant, unless you give --mixed.`,
 		Example: `  kubectl hawser backup import --for-class hawser-local --latest
   kubectl hawser backup import --for-class hawser-ceph -n shop --claim data-db-0 --to-namespace drill`,
 	}
@@ -96,8 +99,9 @@ func backupDeleteCommand() *cobra.Command {
 Deleting only a VolumeSnapshot, or its namespace, leaves the backup in the target.`,
 		Args: cobra.MinimumNArgs(1),
 	}
+	breakSet := cmd.Flags().Bool("break-set", false, "delete even a part of a set that is one instant")
 	runWithClient(cmd, true, func(client backups.Client, args []string) error {
-		return client.Delete(cmd.Context(), args)
+		return client.Delete(cmd.Context(), args, *breakSet)
 	})
 	return cmd
 }

@@ -102,6 +102,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value }} backups of {{ $labels.claim_namespace }}/{{ $labels.claim }} in {{ $labels.target }} cannot be restored. kubectl hawser status names them."
+      - alert: HawserBackupSetMixed
+        expr: hawser_backup_mixed > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "The newest backup of {{ $labels.claim_namespace }}/{{ $labels.claim }} by {{ $labels.schedule }} is not of one instant with its pod's other claims. kubectl hawser status says why, and the cure."
       - alert: HawserBackupsUnchecked
         expr: hawser_backup_unchecked > 0
         for: 1h

@@ -102,6 +102,7 @@ backups: {}
 #     namespaces: []                               # all if empty
 #     keep: 7                                      # how many ready backups each claim keeps
 #     giveUpAfter: 24h                             # after this, an unfinished backup is deleted and another is started
+#     oneInstant: true                             # backs up the single-node claims of one pod as a set
 backupSchedules: {}
 
 # The Deployment hawser-operator always runs, and runs the schedules if there is a backup target. Its pods use the

@@ -18,6 +18,7 @@ type Set struct {
 	Members int    `json:"members"`
 	// Instant is a moment at which every member was paused, and whose state this backup is proven to hold.
 	// If there is none, Mixed says why. Other members may be mixed although this one is not: see WhyMixed.
+	// `kubectl hawser backup list` sets Mixed in every member of a set that is not whole.
 	Instant time.Time `json:"instant,omitzero"`
 	Mixed   string    `json:"mixed,omitempty"`
 }

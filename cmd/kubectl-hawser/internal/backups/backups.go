@@ -39,43 +39,8 @@ type Client struct {
 	Out       io.Writer
 }
 
-// Filter chooses backups. An empty field chooses all.
-type Filter struct {
-	Target, Namespace, Claim string
-	IDs                      []string
-	// Latest keeps only the newest undamaged backup of each claim.
-	Latest bool
-}
-
 // List is in the order of namespace, claim and time.
 type List []backup.Backup
-
-func namespaceOf(b backup.Backup) string { return cmp.Or(b.Namespace, b.SnapshotNamespace) }
-
-// sourceOf is the same for the backups of one claim.
-func sourceOf(b backup.Backup) string { return namespaceOf(b) + " " + cmp.Or(b.Claim, b.Volume) }
-
-func (f Filter) choose(all List) (List, error) {
-	for _, id := range f.IDs {
-		if !slices.ContainsFunc(all, func(b backup.Backup) bool { return b.ID == id }) {
-			return nil, fmt.Errorf("there is no backup %.140q; kubectl hawser backup list shows the ids", id)
-		}
-	}
-	chosen := slices.DeleteFunc(all.namedFor(f.Claim), func(b backup.Backup) bool {
-		claimed := b.Claim == f.Claim || b.Claim == "" && strings.HasPrefix(b.SnapshotName, f.Claim+"-")
-		return f.Claim != "" && !claimed || f.Namespace != "" && f.Namespace != namespaceOf(b) ||
-			len(f.IDs) > 0 && !slices.Contains(f.IDs, b.ID) || f.Latest && b.Damage != ""
-	})
-	slices.SortFunc(chosen, func(a, b backup.Backup) int {
-		return cmp.Or(cmp.Compare(sourceOf(a), sourceOf(b)), a.Created.Compare(b.Created), cmp.Compare(a.ID, b.ID))
-	})
-	if f.Latest {
-		slices.Reverse(chosen)
-		chosen = slices.CompactFunc(chosen, func(a, b backup.Backup) bool { return sourceOf(a) == sourceOf(b) })
-		slices.Reverse(chosen)
-	}
-	return chosen, nil
-}
 
 // server finds a running server of a driver that has a target. An empty driver or target means any.
 // It goes by the mounts: the local driver has its targets on the nodes, and the network driver in the controller.
@@ -118,7 +83,8 @@ func (c Client) List(ctx context.Context, driver string, filter Filter) (List, e
 	if err := c.nameClaims(ctx, all); err != nil {
 		return nil, err
 	}
-	chosen, err := filter.choose(all)
+	all.markMixed()
+	chosen, _, err := filter.choose(all)
 	return chosen, errors.Join(err, failure)
 }
 
@@ -138,15 +104,11 @@ func (c Client) read(ctx context.Context, s driverpod.Server, args ...string) (a
 // Print writes a table.
 func (l List) Print(out io.Writer) error {
 	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "NAMESPACE\tCLAIM\tCREATED\tSIZE\tFORM\tSNAPSHOT\tID\tVERIFIED\tSTATE")
+	fmt.Fprintln(table, "NAMESPACE\tCLAIM\tCREATED\tSIZE\tFORM\tSET\tSNAPSHOT\tID\tVERIFIED\tSTATE")
 	for _, b := range l {
-		state := "ok"
-		if b.Damage != "" {
-			state = "damaged: " + b.Damage
-		}
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\n", cmp.Or(namespaceOf(b), "-"), cmp.Or(b.Claim, "-"),
-			b.Created.UTC().Format(time.RFC3339), sizeOf(b), formOf(b), cmp.Or(b.SnapshotName, "-"), b.ID,
-			b.When(), state)
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\n", cmp.Or(b.Origin(), "-"), cmp.Or(b.Claim, "-"),
+			b.Created.UTC().Format(time.RFC3339), sizeOf(b), formOf(b), setOf(b),
+			cmp.Or(b.SnapshotName, "-"), b.ID, b.When(), stateOf(b))
 	}
 	return table.Flush()
 }

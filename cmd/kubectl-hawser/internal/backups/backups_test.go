@@ -33,7 +33,7 @@ func TestFilters(t *testing.T) {
 		"a1 d1":                {IDs: []string{"d1", "a1"}},
 		"":                     {Namespace: "other"},
 	} {
-		chosen, err := filter.choose(all)
+		chosen, skipped, err := filter.choose(all)
 		var ids []string
 		for _, b := range chosen {
 			ids = append(ids, b.ID)
@@ -41,7 +41,7 @@ func TestFilters(t *testing.T) {
 		if got := strings.Join(ids, " "); err != nil || got != want {
 			t.Errorf("%+v chose %q, %v; want %q", filter, got, err, want)
 		}
-		if skipped := filter.passedOver(all, chosen); filter.Latest && (len(skipped) != 1 || skipped[0].ID != "a3") {
+		if filter.Latest && (len(skipped) != 1 || skipped[0].ID != "a3") {
 			t.Errorf("%+v passed over %v, want the damaged one", filter, skipped)
 		}
 	}
@@ -57,7 +57,7 @@ func TestTheLatestBackupHidesNoEarlierVolumeOfItsClaim(t *testing.T) {
 		{ID: "6", Claim: "moved", Volume: "new", Draft: "moved-move-k3xq7a"},
 	}
 	filter := Filter{Latest: true}
-	chosen, _ := filter.choose(all)
+	chosen, _, _ := filter.choose(all)
 	if named := filter.superseded(all, chosen); len(named) != 1 || named[0].ID != "2" {
 		t.Errorf("import names %v, want the last backup of the lost volume", named)
 	}

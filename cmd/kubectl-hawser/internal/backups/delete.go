@@ -22,8 +22,13 @@ import (
 const snapshotterLimit = 5 * time.Minute
 
 // Delete removes backups from their targets, with their VolumeSnapshots and contents.
-// Each is named by its id, or by its VolumeSnapshot.
-func (c Client) Delete(ctx context.Context, names []string) error {
+// Each is named by its id, or by its VolumeSnapshot. Unless breakSets is true, it deletes all of a set or none.
+func (c Client) Delete(ctx context.Context, names []string, breakSets bool) error {
+	if !breakSets {
+		if err := c.checkSetsStayWhole(ctx, names); err != nil {
+			return err
+		}
+	}
 	var failures []error
 	for _, name := range names {
 		if err := c.deleteOne(ctx, name); err != nil {

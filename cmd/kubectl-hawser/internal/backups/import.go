@@ -43,70 +43,61 @@ func (c Client) Import(ctx context.Context, filter Filter, className, namespace 
 		return err
 	}
 	all, unread := c.List(ctx, class.Provisioner, Filter{Target: filter.Target})
-	chosen, err := filter.choose(all)
+	chosen, skipped, err := filter.chooseToImport(all)
 	if err != nil {
 		return errors.Join(unread, err)
 	}
-	for _, b := range filter.passedOver(all, chosen) {
-		fmt.Fprintf(c.Out, "Skipping %s of %s/%s, which is damaged: %s\n", b.ID, namespaceOf(b), b.Claim, b.Damage)
-	}
+	refused := c.reportSkipped(skipped, chosen)
 	for _, b := range filter.superseded(all, chosen) {
-		fmt.Fprintf(c.Out, "%s/%s had another volume before. If the claim was made again empty, import %s, of %s.\n",
-			namespaceOf(b), b.Claim, b.ID, b.Created.UTC().Format(time.RFC3339))
+		fmt.Fprintf(c.Out, "If a claim was made again empty, its earlier volume has backups too. For %s/%s, import %s, "+
+			"of %s.\n", b.Origin(), b.Claim, b.ID, b.Created.UTC().Format(time.RFC3339))
 	}
 	if len(chosen) == 0 {
-		return cmp.Or(unread, errors.New("no backup matches; kubectl hawser backup list shows what there is"))
+		return cmp.Or(errors.Join(refused, unread),
+			errors.New("no backup matches; kubectl hawser backup list shows what there is"))
 	}
 	var failures []error
 	table := tabwriter.NewWriter(c.Out, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "NAMESPACE\tVOLUMESNAPSHOT\tCLAIM\tCREATED\tSIZE\tFORM")
+	fmt.Fprintln(table, "NAMESPACE\tVOLUMESNAPSHOT\tCLAIM\tCREATED\tSIZE\tFORM\tSET\tSTATE")
 	for _, b := range chosen {
-		ref := corev1.ObjectReference{Namespace: cmp.Or(namespace, namespaceOf(b)), Name: importName(b, into.driver)}
+		ref := corev1.ObjectReference{Namespace: cmp.Or(namespace, b.Origin()), Name: importName(b, into.driver)}
 		if err := into.add(ctx, b, ref); err != nil {
 			failures = append(failures, fmt.Errorf("%s: %w", b.ID, err))
 			continue
 		}
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\n", ref.Namespace, ref.Name, cmp.Or(b.Claim, "-"),
-			b.Created.UTC().Format(time.RFC3339), sizeOf(b), formOf(b))
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\n", ref.Namespace, ref.Name, cmp.Or(b.Claim, "-"),
+			b.Created.UTC().Format(time.RFC3339), sizeOf(b), formOf(b), setOf(b), stateOf(b))
 	}
 	if len(failures) > 0 {
 		err = fmt.Errorf("%d of %d were not imported; the first is %w", len(failures), len(chosen), failures[0])
 	}
-	return errors.Join(table.Flush(), err, unread)
+	return errors.Join(table.Flush(), err, refused, unread)
 }
 
-// passedOver returns the damaged backups that are newer than what Latest chose for their claims.
-func (f Filter) passedOver(all, chosen List) List {
-	if !f.Latest {
+// reportSkipped prints why backups were skipped. It fails if that leaves out a claim which has an undamaged backup.
+func (c Client) reportSkipped(skipped []backup.Skipped, chosen List) error {
+	var without []string
+	for _, b := range skipped {
+		claim := b.Origin() + "/" + cmp.Or(b.Claim, b.Volume)
+		fmt.Fprintf(c.Out, "Skipping %s of %s, since %s\n", b.ID, claim, b.Why)
+		if b.Damage == "" && !slices.ContainsFunc(chosen, func(o backup.Backup) bool { return o.Source() == b.Source() }) {
+			without = append(without, claim)
+		}
+	}
+	if len(without) == 0 {
 		return nil
 	}
-	f.Latest = false
-	matching, _ := f.choose(all) // the same filter has already succeeded
-	return slices.DeleteFunc(matching, func(b backup.Backup) bool {
-		return slices.ContainsFunc(chosen, func(latest backup.Backup) bool {
-			return sourceOf(latest) == sourceOf(b) && !latest.Created.Before(b.Created)
-		})
-	})
-}
-
-// superseded returns the last undamaged backup of each claim's earlier volume, unless a move replaced that volume.
-// A GitOps controller recreates a lost claim empty, and the schedule then backs up the empty volume.
-func (f Filter) superseded(all, chosen List) List {
-	if !f.Latest {
-		return nil
-	}
-	f.IDs = nil
-	earlier, _ := f.choose(slices.DeleteFunc(all.namedFor(f.Claim), func(b backup.Backup) bool {
-		return !slices.ContainsFunc(chosen, func(latest backup.Backup) bool {
-			return latest.Volume != b.Volume && latest.Draft == "" && sourceOf(latest) == sourceOf(b)
-		})
-	}))
-	return earlier
+	slices.Sort(without)
+	return fmt.Errorf("nothing was imported for %s, for want of a whole set of one instant; --mixed imports backups "+
+		"of different instants, from which an application may not start", strings.Join(slices.Compact(without), ", "))
 }
 
 // importName differs from the name of the VolumeSnapshot that made the backup, whose deletion may delete it.
 func importName(b backup.Backup, driver string) string {
 	name, sum := cmp.Or(b.SnapshotName, b.Claim, "backup"), sha256.Sum256([]byte(driver+b.ID))
+	if set, ok := backup.ParseMembership(name); ok {
+		name = strings.TrimSuffix(name, set.Suffix())
+	}
 	return fmt.Sprintf("%s-import-%x", strings.TrimRight(name[:min(len(name), 200)], ".-"), sum[:4])
 }
 

@@ -18,6 +18,17 @@ import (
 	"github.com/hawser-csi/hawser/test/fakeapi"
 )
 
+// withTarget returns a release whose one node has the target offsite.
+func withTarget(t *testing.T) release.Release {
+	installed := release.Release{Drivers: []string{wellknown.LocalDriver}, Pods: make([]corev1.Pod, 1)}
+	if err := yaml.Unmarshal([]byte(`{metadata: {labels: {app.kubernetes.io/component: node}},
+  spec: {containers: [{name: local, volumeMounts: [{mountPath: `+secretsDir+`offsite}]}]},
+  status: {containerStatuses: [{name: local, state: {running: {}}}]}}`), &installed.Pods[0]); err != nil {
+		t.Fatal(err)
+	}
+	return installed
+}
+
 // listAfterMoves lists backups, each given as its recorded claim and its snapshot's name, the oldest first.
 // The cluster has one claim.
 func listAfterMoves(t *testing.T, liveClaim string, filter Filter, made ...[2]string) (shown string) {
@@ -33,13 +44,7 @@ func listAfterMoves(t *testing.T, liveClaim string, filter Filter, made ...[2]st
 	exec := func(_ context.Context, _ driverpod.Server, _ io.Reader, out io.Writer, _ ...string) error {
 		return json.NewEncoder(out).Encode(all)
 	}
-	installed := release.Release{Drivers: []string{wellknown.LocalDriver}, Pods: make([]corev1.Pod, 1)}
-	if err := yaml.Unmarshal([]byte(`{metadata: {labels: {app.kubernetes.io/component: node}},
-  spec: {containers: [{name: local, volumeMounts: [{mountPath: `+secretsDir+`offsite}]}]},
-  status: {containerStatuses: [{name: local, state: {running: {}}}]}}`), &installed.Pods[0]); err != nil {
-		t.Fatal(err)
-	}
-	chosen, err := Client{API: server.Client(), Exec: exec, Installed: installed}.List(t.Context(), "", filter)
+	chosen, err := Client{API: server.Client(), Exec: exec, Installed: withTarget(t)}.List(t.Context(), "", filter)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -20,7 +20,7 @@ import (
 // lateAfter is the threshold of the chart's alert HawserBackupOverdue.
 const lateAfter = 3 * time.Hour
 
-// checkSnapshots reports failing snapshots and damaged backups. A cluster without the snapshot CRDs has neither.
+// checkSnapshots reports failing snapshots, mixed sets and damaged backups. A cluster without the snapshot CRDs has none.
 func (s *collector) checkSnapshots(ctx context.Context) error {
 	ours := map[string]bool{}
 	for _, pv := range s.volumes {
@@ -42,8 +42,12 @@ func (s *collector) checkSnapshots(ctx context.Context) error {
 	contents, err := snapshots.ListContents(ctx, s.api)
 	s.listBackups(contents)
 	for _, content := range contents {
+		ref := content.Spec.VolumeSnapshotRef
+		if content.Mixed() != "" && content.DeletionTimestamp == nil {
+			s.add("backup "+ref.Namespace+"/"+ref.Name, "BackupSetMixed", snapshots.MixedCure,
+				"its set cannot be restored as one instant: %s", content.Mixed())
+		}
 		if content.Damage() != "" && content.DeletionTimestamp == nil {
-			ref := content.Spec.VolumeSnapshotRef
 			s.add("backup "+ref.Namespace+"/"+ref.Name, "BackupDamaged",
 				"back the claim up again, which may repair the backup; or kubectl hawser backup delete "+content.ID(),
 				"%s", content.Damage())

@@ -74,6 +74,8 @@ func troubled(t *testing.T) *fakeapi.Server {
 		"{spec: {source: {persistentVolumeClaimName: db}}, status: {error: {message: no such bucket}}}")
 	s.Set("volumesnapshotcontents/damaged", `{spec: {volumeSnapshotRef: {namespace: shop, name: old}},
   metadata: {annotations: {csi.hawser.io/damage: a pack is missing}}, status: {snapshotHandle: "b1:far:x"}}`)
+	s.Set("volumesnapshotcontents/mixed", `{spec: {volumeSnapshotRef: {namespace: shop, name: last}},
+  metadata: {annotations: {csi.hawser.io/mixed: wal was thawed}}}`)
 	s.Set("volumesnapshotcontents/empty", "{}")
 	s.Set("volumeattachments/stuck", `{metadata: {deletionTimestamp: %s},
   status: {attached: true, detachError: {message: no gateway}},
@@ -172,6 +174,7 @@ func TestEachTroubleIsNamedByItsClaimOnOneScreen(t *testing.T) {
 		"a claim, .*hawser-metrics: BackupLate: .*nameless",
 		"claim shop/held: Moving", "claim shop/db: BackupLate: .*daily was due 5 hours ago",
 		"claim shop/db: SnapshotFailing: nightly: no such bucket", "target near: BackupsUnchecked: 3 backups",
+		"backup shop/last: BackupSetMixed: .*wal was thawed\n.*oneInstant",
 		"backup shop/old: BackupDamaged: a pack is missing\n.*backup delete b1:far:x",
 	}
 	report, screen := expect(t, troubled(t), answering(t, troubles), problems...)

@@ -41,6 +41,25 @@ func TestChartGivesTargetsOnlyToServersThatHoldTheData(t *testing.T) {
 	}
 }
 
+func TestChartLetsSetsMeetAndGroupsBeBackedUp(t *testing.T) {
+	objects := render(t, withTarget+withFailover+"groupSnapshots: {enabled: true}\npeers: {listen: ':7000'}")
+	for _, c := range []struct {
+		in   object
+		text string
+		want int
+	}{
+		{find(objects, "ConfigMap", "hawser-network"), "localPort: 7000", 1},
+		{find(objects, "VolumeGroupSnapshotClass", "hawser-local-far"), `backupTo: "far"`, 1},
+		{find(objects, "VolumeGroupSnapshotClass", "hawser-network-far"), "deletionPolicy: Retain", 1},
+		{find(objects, "VolumeGroupSnapshotClass", "hawser-network"), "driver:", 0}, // RBD has no groups of its own
+		{find(objects, "StatefulSet", "hawser-controller"), "CSIVolumeGroupSnapshot=true", 2},
+	} {
+		if got := strings.Count(c.in.text, c.text); got != c.want {
+			t.Errorf("%s %s has %s %d times, want %d", c.in.Kind, c.in.Metadata.Name, c.text, got, c.want)
+		}
+	}
+}
+
 func TestChartRetainsBackupsUnlessItIsToldOtherwise(t *testing.T) {
 	objects := render(t, `
 snapshots: {enabled: true}

@@ -46,6 +46,10 @@ It gives YAML with the keys "local" and "network", each present only if that dri
 
 {{- if not (or $plan.local.stores .Values.static.localPaths) }}{{ $_ := unset $plan "local" }}{{ end }}
 {{- if not (or $plan.network.stores .Values.static.nfs .Values.static.iscsi) }}{{ $_ := unset $plan "network" }}{{ end }}
+{{- /* A set of backups that has local volumes meets on their node. */}}
+{{- if and $plan.local $plan.network (dig "network" "config" "backups" false $plan) }}
+  {{- $_ := set $plan.network.config.peers "localPort" $plan.local.peerPort }}
+{{- end }}
 {{- if not $plan }}{{ fail "there is nothing to serve: add a store to stores, or turn on a kind of volume in static" }}{{ end }}
 {{- toYaml $plan }}
 {{- end }}
@@ -126,11 +130,13 @@ and refuses a switch that would do nothing.
 {{- range $plan }}{{ $_ := set .can "health" .can.provision }}{{ end }}
 {{- /* A static LUN's PersistentVolume says whether it can be fenced. */}}
 {{- if $plan.network.iscsiadm }}{{ $_ := set $plan.network.can "fence" true }}{{ end }}
+{{- /* Any driver that makes backups can make groups of them. */}}
+{{- range $plan }}{{ $_ := set . "groupBackups" (and ($values.groupSnapshots).enabled (not (empty .config.backups))) }}{{ end }}
 {{- range $switch, $ability := dict "groupSnapshots" "groupSnapshot" "changedBlockTracking" "changedBlocks"
   "volumeAttributesClasses" "modify" "volumeHealth" "health" "failover" "fence" }}
   {{- if not (get $values $switch | default dict).enabled }}
     {{- range $plan }}{{ $_ := unset .can $ability }}{{ end }}
-  {{- else if not (or (get $plan.local.can $ability) (get $plan.network.can $ability)) }}
+  {{- else if not (or (get $plan.local.can $ability) (get $plan.network.can $ability) (and (eq $ability "groupSnapshot") $plan.network.groupBackups)) }}
     {{- $kind := ternary "network store" "store" (has $ability (list "modify" "fence")) }}
     {{- fail (printf "%s.enabled is set, but no %s in stores supports it" $switch $kind) }}
   {{- else if and (has $ability (list "groupSnapshot" "changedBlocks")) (not $values.snapshots.enabled) }}

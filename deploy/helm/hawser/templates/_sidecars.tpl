@@ -67,7 +67,7 @@
     - --feature-gates=VolumeAttributesClass={{ hasKey $driver.can "modify" }}
     {{- end }}
     {{- if eq $sidecar "snapshotter" }}
-    - --feature-gates=CSIVolumeGroupSnapshot={{ hasKey $driver.can "groupSnapshot" }}
+    - --feature-gates=CSIVolumeGroupSnapshot={{ or (hasKey $driver.can "groupSnapshot") $driver.groupBackups | default false }}
     {{- /* It serves every node, and ten slow snapshots would hold all of its default threads. */}}
     {{- if $local }}
     - --worker-threads=100

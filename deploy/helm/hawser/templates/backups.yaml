@@ -12,7 +12,7 @@
 
 {{- range $driver := include "hawser.plan" . | fromYaml }}
 {{- $kinds := dict "VolumeSnapshotClass" "snapshot.storage.k8s.io/v1" }}
-{{- if .can.groupBackup }}{{ $_ := set $kinds "VolumeGroupSnapshotClass" "groupsnapshot.storage.k8s.io/v1" }}{{ end }}
+{{- if .groupBackups }}{{ $_ := set $kinds "VolumeGroupSnapshotClass" "groupsnapshot.storage.k8s.io/v1" }}{{ end }}
 {{- range $target, $_ := .config.backups }}
 {{- range $kind, $apiVersion := $kinds }}
 ---

@@ -9,6 +9,7 @@ import (
 	"io"
 
 	"github.com/kopia/kopia/fs"
+	"github.com/kopia/kopia/repo/content"
 	"github.com/kopia/kopia/repo/object"
 	"github.com/kopia/kopia/snapshot"
 	"github.com/kopia/kopia/snapshot/snapshotfs"
@@ -57,6 +58,19 @@ func (s *session) eachChild(ctx context.Context, b branch, visit func(id object.
 		return fmt.Errorf("the directory %v: %w", b.id, err)
 	}
 	return nil
+}
+
+// eachOwnContent visits the contents that hold a directory or a list itself, of which a large one has several.
+func (s *session) eachOwnContent(ctx context.Context, b branch, visit func(content.ID)) error {
+	own := b.id
+	if !b.isDirectory {
+		own, _ = b.id.IndexObjectID()
+	}
+	contents, err := object.VerifyObject(ctx, s, own)
+	for _, id := range contents {
+		visit(id)
+	}
+	return err
 }
 
 // heldEntries is the most entries of one directory that are in memory.

@@ -20,7 +20,9 @@ func (t *Target) explainMissing(ctx context.Context, repository string) error {
 	switch c, err := t.catalog(ctx); {
 	case err != nil:
 		return err
-	case len(c.repositories) == 0:
+	case c.closed[repository]:
+		return fault.NotFound.Errorf("%s holds no backup of this volume, since %w", t.Where(), errRetired)
+	case len(c.repositories)+len(c.closed) == 0:
 		return fault.Precondition.Errorf("%s holds no backups at all; check its bucket and prefix, "+
 			"or mount its disk", t.Where())
 	case len(newestFirst(c.repositories, placeOf(repository).volume)) > 0:
@@ -35,6 +37,10 @@ type catalog struct {
 	repositories []string
 	entries      map[blob.ID]bool
 	bids         map[string][]blob.Metadata
+	// closed take no new backup. They include those that have been retired, which are not among the repositories.
+	closed map[string]bool
+	// remains are the retired repositories of which something is left.
+	remains []string
 }
 
 func (t *Target) catalog(ctx context.Context) (c catalog, err error) {
@@ -64,7 +70,29 @@ func (t *Target) catalog(ctx context.Context) (c catalog, err error) {
 	}
 	slices.Sort(c.repositories)
 	c.repositories = slices.Compact(c.repositories)
+	c.setAsideRetired()
 	return c, nil
+}
+
+func (c *catalog) setAsideRetired() {
+	c.closed = map[string]bool{}
+	retired := map[string]bool{}
+	for entry := range c.entries {
+		repository, _, _ := strings.Cut(string(entry), "_")
+		name := blob.ID(repository)
+		if entry != name+closedEntry && entry != name+retiredEntry || !isRepository(repository) {
+			continue
+		}
+		c.closed[repository] = true
+		// An earlier release knows nothing of retirement, and would make both the entry and the directory again.
+		if entry == name+retiredEntry && (!c.entries[name] || !c.entries[name+"/"]) {
+			retired[repository] = true
+			if c.entries[name] || c.entries[name+"/"] || c.entries[name+closedEntry] || len(c.bids[repository]) > 0 {
+				c.remains = append(c.remains, repository)
+			}
+		}
+	}
+	c.repositories = slices.DeleteFunc(c.repositories, func(name string) bool { return retired[name] })
 }
 
 // catalogEntry is what each blob of the catalog holds.

@@ -103,6 +103,8 @@ type checker struct {
 	// These leave out the objects that only stock kopia reads.
 	zeros             []object.ID
 	ignoreDirectories bool
+	// onContent, if set, is told of every content of the objects that are whole.
+	onContent func(content.ID)
 
 	// parents and damage cover only directories and lists, since there are far more chunks.
 	parents map[object.ID][]object.ID
@@ -141,6 +143,9 @@ func (c *checker) visit(ctx context.Context, parent, id object.ID, isDirectory b
 		c.blame(parent, c.damage[id])
 	case c.damage[parent] == nil:
 		contentID, _, _ := id.ContentID()
+		if c.onContent != nil {
+			c.onContent(contentID)
+		}
 		pack, damage := c.checkUsable(ctx, contentID)
 		c.blame(parent, damage)
 		c.usage.add(pack, parent)
@@ -177,6 +182,9 @@ func (c *checker) walk(ctx context.Context) {
 
 func (c *checker) read(ctx context.Context, b branch) {
 	err := c.eachChild(ctx, b, func(id object.ID, isDirectory bool) { c.visit(ctx, b.id, id, isDirectory) })
+	if err == nil && c.onContent != nil {
+		err = c.eachOwnContent(ctx, b, c.onContent)
+	}
 	if !b.isDirectory || !c.ignoreDirectories {
 		c.blame(b.id, err)
 	}

@@ -59,6 +59,7 @@ func TestABackupIsDeletedWhateverTheClocks(t *testing.T) {
 func TestAServerWhoseClockIsBehindSendsACollectedChunkAgain(t *testing.T) {
 	r := start(t)
 	r.backUp('a', chunks(1))
+	r.backUp('k', chunks(2)) // which keeps the repository
 	must(t, r.Delete(t.Context(), idOf('a')))
 	for range 5 {
 		*r.ahead += 25 * time.Hour

@@ -48,23 +48,35 @@ func (t *Target) Delete(ctx context.Context, id backup.ID) error {
 
 func (t *Target) deleteFrom(ctx context.Context, repository string, id backup.ID) error {
 	err := t.withSession(ctx, repository, writing, func(ctx context.Context, s *session) error {
-		return s.write(ctx, func(ctx context.Context, w repo.DirectRepositoryWriter) error {
-			return s.deleteSnapshots(ctx, w, id.Name)
-		})
+		err := s.deleteBackup(ctx, id.Name)
+		if err == nil {
+			t.summarize(ctx, s, summaryPatience)
+		}
+		return err
 	})
 	if fault.Of(err) == fault.NoSpace {
 		return t.withReserve(ctx, func() error { return t.note(ctx, repository, deletedNote+id.Name) })
 	}
+	if errors.Is(err, errRetired) {
+		return nil
+	}
 	return ignoreEmpty(err)
+}
+
+func (s *session) deleteBackup(ctx context.Context, name string) error {
+	err := s.write(ctx, func(ctx context.Context, w repo.DirectRepositoryWriter) error {
+		return s.deleteSnapshots(ctx, w, name)
+	})
+	if err != nil {
+		return err
+	}
+	return s.blobs.DeleteBlob(ctx, blob.ID(savedNote+name))
 }
 
 // finishDeletes carries out the deletions that were only noted.
 func (s *session) finishDeletes(ctx context.Context) error {
 	for name := range s.deleted {
-		err := s.write(ctx, func(ctx context.Context, w repo.DirectRepositoryWriter) error {
-			return s.deleteSnapshots(ctx, w, name)
-		})
-		if err != nil {
+		if err := s.deleteBackup(ctx, name); err != nil {
 			return err
 		}
 	}

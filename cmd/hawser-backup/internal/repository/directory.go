@@ -148,3 +148,12 @@ func removeTemporaries(dir string, before time.Time) error {
 	}
 	return tree.IgnoreMissing(err)
 }
+
+// removeDirectory removes a directory whose blobs have been deleted. It stays if a late writer has put another there.
+func removeDirectory(dir string, before time.Time) error {
+	err := cmp.Or(removeTemporaries(dir, before), statefile.Remove(filepath.Join(dir, shardsFile)), statefile.Remove(dir))
+	if errors.Is(err, syscall.ENOTEMPTY) {
+		return nil
+	}
+	return err
+}

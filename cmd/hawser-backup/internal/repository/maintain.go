@@ -17,7 +17,6 @@ import (
 	"github.com/kopia/kopia/repo/blob"
 	"github.com/kopia/kopia/repo/content"
 	"github.com/kopia/kopia/repo/maintenance"
-	"github.com/kopia/kopia/snapshot/snapshotmaintenance"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/base/statefile"
@@ -44,10 +43,13 @@ func (t *Target) round(ctx context.Context) error {
 		return err
 	}
 	c, err := t.catalog(ctx)
-	if err != nil || len(c.repositories) == 0 {
+	if err != nil || len(c.repositories)+len(c.remains) == 0 {
 		return err
 	} else if err := t.checkClock(ctx, c); err != nil {
 		return err
+	}
+	for _, repository := range c.remains {
+		err = errors.Join(err, t.sweep(ctx, c, repository))
 	}
 	var mine []string
 	for _, repository := range c.repositories {
@@ -58,7 +60,11 @@ func (t *Target) round(ctx context.Context) error {
 		}
 	}
 	for _, repository := range mine {
-		if failure := t.maintain(ctx, repository); failure != nil {
+		due, failure := t.due(ctx, repository)
+		if due && failure == nil {
+			failure = t.maintain(ctx, repository)
+		}
+		if failure != nil {
 			err = errors.Join(err, fmt.Errorf("%s: %w", dirOf(repository), failure))
 		}
 	}
@@ -100,7 +106,7 @@ func (t *Target) bid(ctx context.Context, c catalog, repository, me string) (won
 		}
 	}
 	oldEnough := t.now().Sub(first.Timestamp) > minBidAge
-	if first.BlobID == "" || first.BlobID == own && oldEnough {
+	if first.BlobID == "" || first.BlobID == own && t.now().Sub(first.Timestamp) > bidLasts/4 {
 		err = c.PutBlob(ctx, own, catalogEntry, blob.PutOptions{})
 	}
 	for _, bid := range c.bids[repository] {
@@ -119,40 +125,60 @@ func (t *Target) maintain(ctx context.Context, repository string) error {
 			return err
 		}
 	}
-	mode, safety := maintenance.ModeAuto, maintenance.SafetyFull
+	safety := maintenance.SafetyFull
 	return t.withReserve(ctx, func() error {
 		err := t.withSession(ctx, repository, maintaining, func(ctx context.Context, s *session) error {
-			return s.maintain(ctx, mode, safety)
+			if handled, err := t.retireIfEmpty(ctx, s); handled || err != nil {
+				return err
+			}
+			unused, err := s.maintain(ctx, safety)
+			if err != nil {
+				return err
+			}
+			t.summarize(ctx, s, lookEvery)
+			if tidy, err := s.tidy(ctx); unused || !tidy || err != nil {
+				return err
+			}
+			return t.settle(repository)
 		})
 		// withReserve tries again only on a full target. There kopia must not copy short packs before it frees any.
-		mode, safety.RewriteMinAge = maintenance.ModeFull, math.MaxInt64
+		safety.RewriteMinAge = math.MaxInt64
 		return ignoreEmpty(err)
 	})
 }
 
-func (s *session) maintain(ctx context.Context, mode maintenance.Mode, safety maintenance.SafetyParameters) error {
+// maintain also reports whether any content is unused, or may be.
+func (s *session) maintain(ctx context.Context, safety maintenance.SafetyParameters) (unused bool, _ error) {
 	if err := s.dropBookkeeping(ctx); err != nil {
-		return err
+		return true, err
 	}
-	began := s.Time()
+	began, unused := s.Time(), true
+	s.DisableIndexRefresh() // the snapshots and the contents must be those of one instant
 	failure := s.write(ctx, func(ctx context.Context, w repo.DirectRepositoryWriter) error {
 		if err := setOwner(ctx, w); err != nil {
 			return err
 		}
-		return snapshotmaintenance.Run(ctx, w, mode, false, safety)
+		full := func(ctx context.Context, run maintenance.RunParameters) (err error) {
+			if unused, err = s.collect(ctx, w, run); err != nil {
+				return err
+			}
+			run.Params.ListParallelism = 3 // with more, kopia lists each kind of blob in 16 parts
+			return maintenance.Run(ctx, run, safety)
+		}
+		return maintenance.RunExclusive(ctx, w, maintenance.ModeFull, false, full)
 	})
 	if failure == nil {
-		return nil
+		return unused, nil
 	}
 	// What kopia could not read would fail every later round too, and be reused by the next backup.
 	schedule, err := maintenance.GetSchedule(ctx, s)
 	if err != nil {
-		return err
+		return true, err
 	}
 	metRot := slices.ContainsFunc(schedule.Runs[maintenance.TaskRewriteContentsFull], func(r maintenance.RunInfo) bool {
 		return !r.Success && !r.Start.Before(began)
 	})
-	return cmp.Or(s.discardLostContents(ctx, metRot),
+	return true, cmp.Or(s.discardLostContents(ctx, metRot),
 		fmt.Errorf("the repository frees no space until its damaged backups are deleted: %w", failure))
 }
 

@@ -55,13 +55,18 @@ func (t *Target) records(ctx context.Context, s *session, tags map[string]string
 		} else if err != nil {
 			return nil, err
 		}
-		id, _ := backup.ParseID(r.ID)
-		id.Target = t.Name // another cluster may have given the target another name
-		r.ID, r.Target, r.Repository = id.String(), t.Name, dirOf(s.name)
-		r.name, r.top = id.Name, saved.RootObjectID()
+		r.name, r.top = t.adopt(&r.Backup, s.name).Name, saved.RootObjectID()
 		records = append(records, r)
 	}
 	return records, err
+}
+
+// adopt says where a backup was found. Another cluster may have given the target another name.
+func (t *Target) adopt(b *backup.Backup, repository string) backup.ID {
+	id, _ := backup.ParseID(b.ID)
+	id.Target = t.Name
+	b.ID, b.Target, b.Repository = id.String(), t.Name, dirOf(repository)
+	return id
 }
 
 var errLostManifests = errors.New("the descriptions of some backups have been lost")
@@ -128,10 +133,22 @@ func (t *Target) recent(
 // List returns every backup that can be read, and says why others cannot.
 func (t *Target) List(ctx context.Context) (all []backup.Backup, err error) {
 	c, err := t.catalog(ctx)
+	if err != nil {
+		return nil, err
+	}
+	summaries, unavailable := t.summaries(ctx, c.repositories)
 	checkPassphrase := sync.OnceValue(func() error { return t.checkPassphrase(ctx, c) })
-	for _, repository := range c.repositories {
+	for i, repository := range c.repositories {
+		if summaries[i] != nil {
+			all = append(all, summaries[i].Backups...)
+			continue
+		} else if unavailable != nil {
+			continue
+		}
 		found, failure := t.list(ctx, repository)
-		if !c.entries[blob.ID(repository)] { // the attempt to create the repository may have been killed
+		if errors.Is(failure, errRetired) {
+			continue
+		} else if !c.entries[blob.ID(repository)] { // the attempt to create the repository may have been killed
 			failure = ignoreEmpty(failure)
 		}
 		if kind := fault.Of(failure); kind == fault.Unavailable || kind == fault.Denied && checkPassphrase() != nil {
@@ -141,7 +158,7 @@ func (t *Target) List(ctx context.Context) (all []backup.Backup, err error) {
 		}
 		all = append(all, found...)
 	}
-	return all, err
+	return all, cmp.Or(unavailable, err)
 }
 
 // Check returns these backups, and reports one that does not exist as damaged. It leaves out the backups

@@ -39,6 +39,9 @@ func (t *Target) Prepare(ctx context.Context, id backup.ID) ([]backup.Backup, er
 			}
 		}
 	}
+	for c.closed[next.String()] {
+		next.attempt, usable = next.attempt+1, false
+	}
 	if !usable {
 		if err = keys.check(ctx); err == nil {
 			next, err = t.create(ctx, next)

@@ -43,7 +43,11 @@ func (t *Target) ReadBack(ctx context.Context, volume string, turn Turn) (done b
 		}
 		failure := t.withSession(ctx, repository, reading, func(ctx context.Context, s *session) error {
 			r := readBack{target: t, session: s, turn: turn, done: &done}
-			return r.run(ctx)
+			err := r.run(ctx)
+			if err == nil && len(r.records) > 0 {
+				t.summarize(ctx, s, summaryPatience)
+			}
+			return err
 		})
 		err = errors.Join(err, ignoreEmpty(failure))
 	}

@@ -61,6 +61,7 @@ func (t *Target) read(ctx context.Context, id backup.ID, to *transfer.Writer, on
 		} else if err := t.recordVerified(ctx, s, r, time.Since(began)); err != nil {
 			return fmt.Errorf("%w: %w", ErrUnrecorded, err)
 		}
+		t.summarize(ctx, s, summaryPatience)
 		return nil
 	})
 	if rotten == nil || !errors.Is(err, errDamaged) {

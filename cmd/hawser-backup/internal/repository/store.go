@@ -31,11 +31,13 @@ func (t *Target) Store(ctx context.Context, request backup.Request, stream io.Re
 	if err != nil {
 		return err
 	}
-	return t.withNewest(ctx, request.ID, func(ctx context.Context, s *session) error {
-		if err := s.discardLostContents(ctx, false); err != nil {
+	err = t.withNewest(ctx, request.ID, func(ctx context.Context, s *session) error {
+		if err := t.refuseClosed(ctx, s.name); err != nil {
+			return err
+		} else if err := s.discardLostContents(ctx, false); err != nil {
 			return err
 		}
-		return s.write(ctx, func(ctx context.Context, w repo.DirectRepositoryWriter) error {
+		err := s.write(ctx, func(ctx context.Context, w repo.DirectRepositoryWriter) error {
 			u := newUploader(ctx, w)
 			defer u.failed(nil)
 			go u.checkpoint(t.checkpointEvery)
@@ -47,7 +49,15 @@ func (t *Target) Store(ctx context.Context, request backup.Request, stream io.Re
 			}
 			return fault.Busy.Errorf("data that the backup reuses is missing, so it will be made in full: %w", err)
 		})
+		if err == nil {
+			t.summarize(ctx, s, summaryPatience)
+		}
+		return err
 	})
+	if errors.Is(err, errRetired) {
+		return retiredMeanwhile()
+	}
+	return err
 }
 
 // checkpoint indexes what has been written, so that a second try need not send it again.
@@ -107,6 +117,8 @@ func (t *Target) store(s *session, u *uploader, request backup.Request, from *tr
 	if s.suspects, err = s.blobs.notes(u.ctx, suspectNote); err != nil { // readers may have added notes
 		return err
 	} else if err := newChecker(s).damageOf(u.ctx, top.ObjectID); err != nil {
+		return err
+	} else if err := t.admit(u.ctx, s, request.ID.Name); err != nil {
 		return err
 	} else if err := s.deleteSnapshots(u.ctx, u.to, request.ID.Name); err != nil {
 		return err

@@ -11,6 +11,7 @@ import (
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
 
+	"github.com/hawser-csi/hawser/internal/data/backup"
 	"github.com/hawser-csi/hawser/internal/kube/adminapi"
 	"github.com/hawser-csi/hawser/test/conformance"
 	"github.com/hawser-csi/hawser/test/harness"
@@ -205,6 +206,21 @@ func TestPortworxRestoresAsTheClassSays(t *testing.T) {
 		t.Errorf("the filesystem has %d bytes", usage.GetTotal())
 	}
 	b.wantOnly(restored)
+}
+
+func TestPortworxVolumesOfASetAreEachBackedUp(t *testing.T) {
+	t.Parallel()
+	b := startBacking(t, portworx.start(t))
+	pod := b.Volume(t, harness.Claim{}).Mount(t, b.Node)
+	pod.Write(t, "kept")
+	volumes := []*harness.Volume{pod.Volume, b.Volume(t, harness.Claim{})}
+	taken, err := harness.BackUpSet(t.Context(), target, backup.Membership{}, volumes...)
+	harness.Must(t, err)
+	if why := backup.WhyMixed(harness.ListBackups(t, b.Controller)); !strings.Contains(why, "paused") {
+		t.Errorf("the set is mixed because %q", why)
+	}
+	b.wantOnly(volumes...)
+	b.wantWhole(harness.Claim{FromSnapshot: taken[0].GetSnapshotId()})
 }
 
 func TestAStickyVolumeLeavesNoStickyCopies(t *testing.T) {

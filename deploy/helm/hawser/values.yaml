@@ -80,9 +80,19 @@ peers:
   controllerSecretName: "" # for the controller, with the DNS name hawser-controller
 
 # Where backups go. Needs snapshots.enabled. Each target gets the VolumeSnapshotClasses hawser-local-<target> and
-# hawser-network-<target>. A target's Secret has passphrase, and for S3 AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and perhaps ca.crt.
+# hawser-network-<target>. A target's Secret has passphrase, and for S3 AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+# docs/backup-targets.md has its other keys.
 #
 #   offsite: {endpoint: "https://s3.example", bucket: hawser, prefix: prod, region: eu-1, secretName: offsite}
+#   cloud:
+#     endpoint: https://s3.example
+#     bucket: hawser
+#     secretName: cloud
+#     addressing: auto         # path for HOST/BUCKET, virtual for BUCKET.HOST
+#     webIdentity:             # in place of S3 keys in the Secret
+#       endpoint: https://sts.example
+#       role: arn:aws:iam::123456789012:role/hawser
+#       audience: sts.amazonaws.com
 #   nas:
 #     path: /mnt/nas/hawser    # one shared directory, which every node must have
 #     secretName: nas

@@ -165,13 +165,18 @@ and refuses a switch that would do nothing.
 {{/* hawser.plan.backups takes the root and a driver's plan, and adds the backup targets. */}}
 {{- define "hawser.plan.backups" }}
 {{- $root := index . 0 }}{{ $driver := index . 1 }}{{ $targets := dict }}
-{{- $_ := set (set $driver "backupSecrets" dict) "backupPaths" dict }}
+{{- range list "backupSecrets" "backupPaths" "backupTokens" }}{{ $_ := set $driver . dict }}{{ end }}
 {{- range $name, $target := $root.Values.backups }}
   {{- if and $target (not $root.Values.snapshots.enabled) }}{{ fail "backups needs snapshots.enabled" }}{{ end }}
   {{- if and $target $driver.can.snapshot }}
     {{- $dir := print "/etc/hawser/backups/" $name }}
     {{- $_ := set $targets $name (set (omit $target "secretName" "deletionPolicy" "verify") "secretDir" $dir) }}
     {{- $_ := set $driver.backupSecrets $dir $target.secretName }}
+    {{- with $target.webIdentity }}
+      {{- $tokenDir := print "/etc/hawser/identities/" $name }}
+      {{- $_ := set (get $targets $name) "webIdentity" (set (omit . "audience") "tokenFile" (print $tokenDir "/token")) }}
+      {{- $_ := set $driver.backupTokens $tokenDir (trim (.audience | default "sts.amazonaws.com")) }}
+    {{- end }}
     {{- with $target.path }}{{ $_ := set $driver.backupPaths (clean .) true }}{{ end }}
   {{- end }}
 {{- end }}
@@ -195,7 +200,7 @@ Only the server that holds a driver's data gets the backup targets: for local st
   {{- else if .config.backups }}
     {{- $_ := set . "config" (omit .config "backups") }}
     {{- $_ := set . "configMap" (print "hawser-" .role "-stores") }}
-    {{- $_ := unset . "backupPaths" }}
+    {{- $_ := unset (unset . "backupPaths") "backupTokens" }}
   {{- end }}
 {{- end }}
 {{- end }}

@@ -105,7 +105,7 @@ seccompProfile: {type: RuntimeDefault}
 {{ regexReplaceAll "[^a-z0-9]+" (lower .) "-" | trunc -40 | printf "at-%s" | replace "--" "-" | trimSuffix "-" }}-{{ sha256sum . | trunc 6 }}
 {{- end }}
 
-{{/* hawser.configMounts and hawser.configVolumes give a driver its config, its certificate, its Secrets and its backup directories. */}}
+{{/* hawser.configMounts and hawser.configVolumes give a driver its config, its certificate, its Secrets and what its backup targets need. */}}
 {{- define "hawser.configMounts" -}}
 - {name: {{ .role }}-config, mountPath: /etc/hawser/config, readOnly: true}
 - {name: certificate, mountPath: /etc/hawser/peers, readOnly: true}
@@ -115,6 +115,7 @@ seccompProfile: {type: RuntimeDefault}
 {{- range $path, $_ := .backupPaths }}
 - {name: {{ $.role }}-{{ include "hawser.volumeName" $path }}, mountPath: {{ quote $path }}, mountPropagation: HostToContainer}
 {{- end }}
+{{- include "hawser.tokenMounts" . }}
 {{- end }}
 
 {{- define "hawser.configVolumes" -}}
@@ -137,6 +138,24 @@ seccompProfile: {type: RuntimeDefault}
 {{- range $path, $_ := .backupPaths }}
 - name: {{ $.role }}-{{ include "hawser.volumeName" $path }}
   hostPath: {path: {{ quote $path }}, type: Directory}
+{{- end }}
+{{- include "hawser.tokenVolumes" . }}
+{{- end }}
+
+{{/*
+hawser.tokenMounts and hawser.tokenVolumes take a driver, and project a token for each backup target with a web identity.
+Its audience keeps the API server from accepting it.
+*/}}
+{{- define "hawser.tokenMounts" }}
+{{- range $dir, $_ := .backupTokens }}
+- {name: {{ $.role }}-{{ include "hawser.volumeName" $dir }}, mountPath: {{ quote $dir }}, readOnly: true}
+{{- end }}
+{{- end }}
+
+{{- define "hawser.tokenVolumes" }}
+{{- range $dir, $audience := .backupTokens }}
+- name: {{ $.role }}-{{ include "hawser.volumeName" $dir }}
+  projected: {sources: [{serviceAccountToken: {path: token, audience: {{ quote $audience }}, expirationSeconds: 3600}}]}
 {{- end }}
 {{- end }}
 

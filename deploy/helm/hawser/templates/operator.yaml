@@ -120,6 +120,7 @@ spec:
             {{- range $path, $_ := $driver.backupPaths }}
             - {name: {{ include "hawser.volumeName" $path }}, mountPath: {{ quote $path }}, mountPropagation: HostToContainer}
             {{- end }}
+            {{- with include "hawser.tokenMounts" $driver }}{{ trim . | nindent 12 }}{{ end }}
       volumes:
         - name: schedules
           configMap: {name: hawser-backups}
@@ -138,5 +139,6 @@ spec:
         - name: {{ include "hawser.volumeName" $path }}
           hostPath: {path: {{ quote $path }}, type: Directory}
         {{- end }}
+        {{- with include "hawser.tokenVolumes" $driver }}{{ trim . | nindent 8 }}{{ end }}
       {{- end }}
 {{- end }}

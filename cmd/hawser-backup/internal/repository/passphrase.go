@@ -13,7 +13,6 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
-	"sync"
 
 	"github.com/kopia/kopia/repo"
 	"github.com/kopia/kopia/repo/blob"
@@ -82,21 +81,11 @@ func (t *Target) changes(ctx context.Context) (history, error) {
 	})
 }
 
-// ciphers has the cipher.AEAD of each salt and passphrase that has been tried on a change.
-var ciphers sync.Map
-
 // unseal returns the passphrases that came before this one, if it is that of these changes.
 func unseal(changes []change, passphrase string) (earlier []string, opened bool) {
 	for _, c := range changes {
-		// Each repository of an earlier generation asks again, and a cipher costs as much as opening one.
-		key := [2]string{c.Salt, passphrase}
-		if _, known := ciphers.Load(key); !known {
-			made, _ := c.cipher(passphrase)
-			ciphers.Store(key, made)
-		}
-		known, _ := ciphers.Load(key)
 		var held [][]byte // JSON's strings cannot hold every passphrase
-		if sealer, ok := known.(cipher.AEAD); !ok {
+		if sealer := c.knownCipher(passphrase); sealer == nil {
 			continue
 		} else if plain, err := sealer.Open(nil, nil, c.Sealed, nil); err != nil || json.Unmarshal(plain, &held) != nil {
 			continue

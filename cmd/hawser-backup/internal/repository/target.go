@@ -3,6 +3,7 @@
 //	volumes/<repository>/              a repository, which stock kopia can open; see place for its name
 //	catalog/<repository>               says that it exists
 //	catalog/<repository>-<maintainer>  a bid to maintain it
+//	catalog/<repository>_<state>       says that it is closed or retired
 //	keys/<generation>.<random>         a change of the passphrase
 //
 // It writes kopia's snapshots itself. kopia's uploader obeys files that a pod wrote, trusts sizes and times,
@@ -13,6 +14,8 @@ import (
 	"context"
 	"strings"
 	"time"
+
+	"github.com/kopia/kopia/repo/blob"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/base/secretdir"
@@ -30,6 +33,8 @@ type Target struct {
 	now func() time.Time
 	// diskNow stands in for the clock of a path's filesystem in tests, and is otherwise nil.
 	diskNow func() time.Time
+	// intercept lets tests count and disturb the requests to a path, and is otherwise nil.
+	intercept func(blob.Storage) blob.Storage
 	// checkpointEvery is how much of an upload must be repeated after a kill.
 	checkpointEvery time.Duration
 }
@@ -65,7 +70,9 @@ func (t *Target) storage(ctx context.Context, dir string) (*retrying, error) {
 		return e, nil
 	}
 	return e, e.call(ctx, 0, func(context.Context, func()) (err error) {
-		e.Storage, err = openDirectory(t.Path, dir, t.diskNow)
+		if e.Storage, err = openDirectory(t.Path, dir, t.diskNow); t.intercept != nil {
+			e.Storage = t.intercept(e.Storage)
+		}
 		return err
 	})
 }

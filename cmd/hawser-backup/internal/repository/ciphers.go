@@ -5,8 +5,8 @@ import (
 	"sync"
 )
 
-// knownCiphers has the cipher of each salt and passphrase that has been tried. Its lock also keeps two scrypts from
-// taking their memory at once.
+// knownCiphers has the cipher of each salt and passphrase that has been tried, since each repository asks again.
+// Its lock also keeps two scrypts from taking their memory at once.
 var knownCiphers = struct {
 	sync.Mutex
 	of map[[2]string]cipher.AEAD

@@ -49,7 +49,19 @@ backups:
 		expect(t, "the containers with the token", strings.Join(readers, " "),
 			"hawser-controller/network hawser-node/local hawser-operator/operator")
 	}
-	if _, err := template(stores + "{role: r}}"); err == nil || !strings.Contains(err.Error(), "endpoint") {
-		t.Errorf("a web identity with no endpoint gave %v", err)
+}
+
+// A server would not start with these.
+func TestChartRefusesTargetsThatCannotWork(t *testing.T) {
+	for keys, named := range map[string]string{
+		`endpoint: "https://s3.example", bucket: hawser, webIdentity: {role: r}`: "webIdentity",
+		`endpoint: "https://s3.example", bucket: hawser/prod`:                    "bucket",
+		`endpoint: "https://s3.example", bucket: Hawser, addressing: virtual`:    "bucket",
+		`endpoint: "https://192.0.2.1", bucket: hawser, addressing: virtual`:     "endpoint",
+	} {
+		_, err := template("snapshots: {enabled: true}\nbackups: {t: {secretName: s, " + keys + "}}")
+		if err == nil || !strings.Contains(err.Error(), "/backups/t/"+named) {
+			t.Errorf("%s gave %v", keys, err)
+		}
 	}
 }

@@ -98,7 +98,7 @@ func (v *view) hopeless(c *claim, b *backup, schedule string, node nodeState) (w
 		return "its node is lost"
 	case b.failedForGood():
 		return "it has failed for good: " + b.Failure()
-	case doomed && failure != "":
+	case doomed && b.failing():
 		return "its claim is being deleted, and it is failing: " + failure
 	case v.future(b.snapshot.CreationTimestamp.Time):
 		return "it is dated in the future"

@@ -288,6 +288,8 @@ func TestASlowMemberIsAwaitedAndAFailingOneIsNot(t *testing.T) {
 	d.run(30)
 	d.stuck = "wal"
 	d.run(90, 150)
+	d.set("volumesnapshots/"+d.member("wal", 90), "{status: {error: {message: 'rpc error: code = Aborted desc = 40%%'}}}")
+	d.run(150)
 	d.holds("30 data wal", "90 data wal")
 	d.set("volumesnapshots/"+d.member("wal", 90), "{status: {error: {message: no room}}}")
 	d.run(151, 210, 270, 271)

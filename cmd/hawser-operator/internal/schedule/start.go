@@ -82,7 +82,7 @@ type member struct {
 func (v *view) start(ctx context.Context, s Schedule, group []*claim) error {
 	for _, c := range group {
 		// Without this wait, a claim whose uploads outlast the schedule's interval would never be in a whole set again.
-		if slices.ContainsFunc(c.unfinished(s), func(b *backup) bool { return b.snapshot.Failure() == "" }) {
+		if slices.ContainsFunc(c.unfinished(s), func(b *backup) bool { return !b.failing() }) {
 			return nil
 		}
 	}
@@ -172,16 +172,16 @@ const maxUnfinishedMembers = 64
 // meeting is the members that count towards one such limit.
 type meeting struct{ namespace, target, node string }
 
-// admit reports whether a set may start now, and if so counts its members. Members that have been unfinished for an hour
-// do not count, so that stuck backups stop no others.
+// admit reports whether a set may start now, and if so counts its members. Members that still fail after an hour do not
+// count, so that stuck backups stop no others.
 func (v *view) admit(s Schedule, namespace string, set stored.Membership) bool {
 	if v.meetings == nil {
 		v.meetings = map[meeting]int{}
 		for _, c := range v.claims {
 			for _, s := range v.Schedules {
 				for _, b := range c.unfinished(s) {
-					if m, ok := stored.ParseMembership(b.snapshot.Name); ok &&
-						v.now.Sub(b.snapshot.CreationTimestamp.Time) < time.Hour {
+					stuck := b.failing() && v.now.Sub(b.snapshot.CreationTimestamp.Time) > time.Hour
+					if m, ok := stored.ParseMembership(b.snapshot.Name); ok && !stuck {
 						v.meetings[meeting{c.Namespace, s.target, m.Node}]++
 					}
 				}

@@ -62,17 +62,22 @@ func stored(ns namespace, flags ...string) (names []string) {
 	return names
 }
 
-// withData starts a test whose pod "app" has the claim "data". It removes the contents that outlive the test.
-func withData(t *testing.T) namespace {
-	t.Helper()
-	ns := hawser(t)
-	t.Cleanup(func() {
+// cleanUpBackups removes the contents that would outlive the test.
+func (ns namespace) cleanUpBackups() {
+	ns.t.Cleanup(func() {
 		ns.kubectl("label", "pvc", "--all", "backup-")
 		ns.remove("volumesnapshots", "--all")
 		for _, name := range ns.contents() {
 			ns.kubectl("delete", name, "--ignore-not-found", "--wait=false")
 		}
 	})
+}
+
+// withData starts a test whose pod "app" has the claim "data".
+func withData(t *testing.T) namespace {
+	t.Helper()
+	ns := hawser(t)
+	ns.cleanUpBackups()
 	ns.claim(claim{name: "data", class: "hawser-dirs"})
 	ns.start(pod{name: "app", claim: "data"})
 	ns.sh("app", "echo first >/data/file")

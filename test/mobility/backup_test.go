@@ -175,6 +175,7 @@ func children(t testing.TB, verb backup.Verb) (pids []int) {
 
 func TestBackupInProgressIsOneInstantAndCanBeCancelled(t *testing.T) {
 	config, _ := directoryTarget(t)
+	mountXFS(t)
 	n := startNode(t, "n", config)
 	pod := n.Volume(t, harness.Claim{}).Mount(t, n.Node)
 	ask := func(request *csi.CreateSnapshotRequest) (*csi.Snapshot, error) {

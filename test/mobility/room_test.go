@@ -58,6 +58,14 @@ func (s small) pod(sizeMiB, dataMiB int64) *harness.Target {
 	return pod
 }
 
+// files runs on a new directory that holds some noise. Its backups take a full temporary copy.
+func (s small) files(dataMiB int64) *harness.Target {
+	s.t.Helper()
+	pod := s.Volume(s.t, harness.Claim{Parameters: directory, Size: dataMiB * harness.MiB}).Mount(s.t, s.Node)
+	shell(s.t, `head -c "$2"M /dev/urandom >"$1/noise"; sync "$1/noise"`, pod.Path, fmt.Sprint(dataMiB))
+	return pod
+}
+
 // fill has the pods overwrite their whole volumes, all at once and as fast as they can.
 func fill(t *testing.T, pods ...*harness.Target) {
 	t.Helper()
@@ -140,7 +148,7 @@ func (s small) wantCapacity(mib int64) {
 }
 
 func TestManyBackupsToASlowTargetCostNoPodAWrite(t *testing.T) {
-	s := startSmall(t, "ext4", 640, "", harness.Setup{})
+	s := startSmall(t, "xfs", 720, "", harness.Setup{})
 	var pods []*harness.Target
 	for range 8 {
 		pods = append(pods, s.pod(72, 40))
@@ -158,37 +166,33 @@ func TestManyBackupsToASlowTargetCostNoPodAWrite(t *testing.T) {
 }
 
 func TestAnUploadYieldsItsRoomToClaimsAndPods(t *testing.T) {
-	for _, fsType := range []string{"ext4", "xfs"} {
-		t.Run(fsType, func(t *testing.T) {
-			s := startSmall(t, fsType, 400, "", harness.Setup{})
-			pod := s.pod(140, 100)
-			capacity, resume := s.capacityMiB(t), s.stall()
-			s.begin(pod, "slow")
-			shell(t, `dd if=/dev/zero of="$1" bs=1M count=40 oflag=direct`, pod.Path)
-			s.wantCapacity(capacity)
-			var held adminapi.Inventory
-			s.Node.Ask(t, adminapi.ListInventory, struct{}{}, &held)
-			if len(held.Items) != 1 {
-				t.Errorf("the search for orphans sees %+v, want the volume alone", held.Items)
-			}
-
-			// A claim takes the room on paper, and the backup goes on until pods take it in fact.
-			other := s.pod(capacity-2, 1)
-			s.awaitSnapshots(t, 1)
-			fill(t, pod, other)
-			s.awaitSnapshots(t, 0)
-
-			resume()
-			other.Unmount(t)
-			harness.Must(t, other.Volume.Delete(t.Context()))
-			for range 2 {
-				_, err := pod.Volume.BackUp(t.Context(), "slow", "nas")
-				harness.WantCode(t, err, codes.FailedPrecondition, backup.GivenUp)
-				s.Node.Restart(t)
-			}
-			backUp(t, pod.Volume, "nas")
-		})
+	s := startSmall(t, "xfs", 400, "", harness.Setup{})
+	pod := s.pod(140, 100)
+	capacity, resume := s.capacityMiB(t), s.stall()
+	s.begin(pod, "slow")
+	shell(t, `dd if=/dev/zero of="$1" bs=1M count=40 oflag=direct`, pod.Path)
+	s.wantCapacity(capacity)
+	var held adminapi.Inventory
+	s.Node.Ask(t, adminapi.ListInventory, struct{}{}, &held)
+	if len(held.Items) != 1 {
+		t.Errorf("the search for orphans sees %+v, want the volume alone", held.Items)
 	}
+
+	// A claim takes the room on paper, and the backup goes on until pods take it in fact.
+	other := s.pod(capacity-2, 1)
+	s.awaitSnapshots(t, 1)
+	fill(t, pod, other)
+	s.awaitSnapshots(t, 0)
+
+	resume()
+	other.Unmount(t)
+	harness.Must(t, other.Volume.Delete(t.Context()))
+	for range 2 {
+		_, err := pod.Volume.BackUp(t.Context(), "slow", "nas")
+		harness.WantCode(t, err, codes.FailedPrecondition, backup.GivenUp)
+		s.Node.Restart(t)
+	}
+	backUp(t, pod.Volume, "nas")
 }
 
 func TestAKeptBaseYieldsItsRoom(t *testing.T) {
@@ -240,7 +244,7 @@ func TestAStoreThatHasPromisedTooMuchIsStillBackedUp(t *testing.T) {
 
 func TestABackupKeepsClearOfMostOfTheReserve(t *testing.T) {
 	s := startSmall(t, "ext4", 400, "reserve: 200Mi", harness.Setup{})
-	pod := s.pod(64, 60)
+	pod := s.files(60)
 	leaveFree := func(mib int) {
 		shell(t, `rm -f "$1/log"; sync -f "$1"; fallocate -l $(($(stat -f -c '%a * %S' "$1") - $2 * 1048576)) "$1/log"`,
 			s.dir, strconv.Itoa(mib))
@@ -311,7 +315,7 @@ func TestACopyClearsItsEarlierSnapshotWithoutTheJournal(t *testing.T) {
 }
 
 func TestABackupIsNotReadyIfAnotherServerDeletesItsSnapshotMeanwhile(t *testing.T) {
-	s := startSmall(t, "ext4", 200, "", harness.Setup{})
+	s := startSmall(t, "xfs", 300, "", harness.Setup{})
 	pod := s.pod(16, 16)
 	resume := s.stall()
 	s.begin(pod, "slow")
@@ -331,7 +335,7 @@ func TestABackupIsNotReadyIfAnotherServerDeletesItsSnapshotMeanwhile(t *testing.
 func TestAStalledTargetHoldsUpOnlyItsOwnBackupsWhichCanBeDeleted(t *testing.T) {
 	t.Parallel()
 	s := startSmall(t, "ext4", 200, "", harness.Setup{})
-	pod := s.pod(4, 4)
+	pod := s.files(4)
 	resume := s.stall()
 	s.begin(pod, "first")
 	s.begin(pod, "second")
@@ -349,7 +353,7 @@ func TestAStalledTargetHoldsUpOnlyItsOwnBackupsWhichCanBeDeleted(t *testing.T) {
 	if third.GetCreationTime().AsTime().Before(turn) {
 		t.Errorf("it is said to be of %v, before its turn", third.GetCreationTime().AsTime())
 	}
-	s.Volume(t, harness.Claim{Block: true, Size: pod.Volume.Capacity, FromSnapshot: third.GetSnapshotId()}).
+	s.Volume(t, harness.Claim{Parameters: directory, Size: 8 * harness.MiB, FromSnapshot: third.GetSnapshotId()}).
 		Mount(t, s.Node).Want(t, "in its turn")
 }
 
@@ -358,7 +362,7 @@ func TestSnapshotsDoNotPileUpWhileUploadsFail(t *testing.T) {
 	harness.Must(t, syscall.Mount("nas", s.target, "tmpfs", 0, "size=2M")) // the target keeps 1 MiB in reserve
 	defer func() { harness.Must(t, syscall.Mount("nas", s.target, "tmpfs", syscall.MS_REMOUNT, "size=64M")) }()
 	t.Cleanup(func() { harness.Must(t, machine.Local.Unmount(s.target)) })
-	pod := s.pod(4, 4)
+	pod := s.files(4)
 	for i := range 4 {
 		s.begin(pod, fmt.Sprint("backup", i))
 		_, err := pod.Volume.BackUp(t.Context(), fmt.Sprint("backup", i), "nas")

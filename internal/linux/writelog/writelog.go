@@ -1,168 +1,182 @@
-// Package writelog finds where a block device is written, through the kernel's trace event block_rq_complete.
-// It is the source of changes for an image that is in use.
+// Package writelog records where an image is written, from the kernel's trace of its loop device.
+// It is the source of changes for an image that is in use. Many logs can follow one image, each at its own pace.
+//
+// A log never guesses. It reports a gap if the kernel dropped events or counted writes that it did not trace,
+// if the image was attached or detached, or if a process wrote to the file itself, as growing the image does.
+// It lives in memory, so none outlasts its process.
 package writelog
 
 import (
-	"bytes"
-	"crypto/rand"
-	"errors"
 	"fmt"
-	"math"
-	"os"
+	"maps"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/hawser-csi/hawser/internal/data/changes"
-	"github.com/hawser-csi/hawser/internal/data/tree"
+	"github.com/hawser-csi/hawser/internal/linux/loop"
 	"github.com/hawser-csi/hawser/internal/linux/sysfs"
 )
 
-const (
-	sector = 512
-	// drainEvery is soon enough for the kernel's buffers at a million requests a second.
-	drainEvery = 10 * time.Millisecond
-	// Past maxRanges, the whole device counts as written.
-	maxRanges      = 1 << 18
-	instancePrefix = "hawser-"
-	event          = "/events/block/block_rq_complete/"
-)
-
-// Log is the writes and discards that a device has completed.
+// Log is the writes and discards that an image's device has completed. One goroutine at a time may use it.
 type Log struct {
-	device, instance string
-	// attachment is the kernel's number for what the device held when the log began.
-	attachment    string
-	tracefs, pipe int
-	stop          chan struct{}
-	drainer       sync.WaitGroup
+	image string
 
-	mu      sync.Mutex
-	unread  []byte
-	written []changes.Extent
-	lost    bool
-	// accounted is what the device's own counters had before the log began, and what the log has seen since.
+	// The tracer's mutex guards the rest.
+	attachment
+	written changes.Set
+	gap     bool
+	// flying counts the writes that were issued and have not completed. It is nil once the log is coarse.
+	flying map[changes.Extent]int
+	// accounted is what the device's own counters had when the log began, and what the log has seen since.
 	accounted int64
 }
 
-// mountTracefs returns a mount that is in no mount table, and its directory of instances.
-func mountTracefs() (mount int, instances string, err error) {
-	config, err := unix.Fsopen("tracefs", unix.FSOPEN_CLOEXEC)
-	if err != nil {
-		return -1, "", fmt.Errorf("open tracefs: %w", err)
-	}
-	defer unix.Close(config)
-	if err = unix.FsconfigCreate(config); err == nil {
-		mount, err = unix.Fsmount(config, unix.FSMOUNT_CLOEXEC, 0)
-	}
-	if err != nil {
-		return -1, "", fmt.Errorf("mount tracefs: %w", err)
-	}
-	return mount, fmt.Sprintf("/proc/self/fd/%d/instances/", mount), nil
+// attachment is how an image can be written. It differs after any change to that.
+type attachment struct {
+	// watch is inotify's number for the file.
+	watch int32
+	// disk is a name such as loop3, and device its number in the trace. sequence is new for each file that it holds.
+	disk, sequence string
+	device         uint32
+	// changed is the change time of an image that has no device.
+	changed unix.Timespec
 }
 
-// Available fails if this kernel cannot give a Log.
-func Available() error {
-	mount, instances, err := mountTracefs()
-	if err == nil {
-		defer unix.Close(mount)
-		_, err = os.ReadFile(instances + ".." + event + "filter")
-	}
-	return err
-}
-
-// locked runs work under a lock on the directory of instances, which all the drivers of a host share.
-func locked(instances string, how int, work func() error) error {
-	dir, err := os.Open(instances)
-	if err != nil {
-		return err
-	}
-	defer dir.Close()
-	if err := unix.Flock(int(dir.Fd()), how); err != nil {
-		return err
-	}
-	return work()
-}
-
-// Sweep ends the logs of processes that were killed. The kernel refuses to end a log that is being read,
-// and the lock spares one that is about to be read.
-func Sweep() {
-	mount, instances, err := mountTracefs()
-	if err != nil {
-		return
-	}
-	defer unix.Close(mount)
-	_ = locked(instances, unix.LOCK_EX, func() error {
-		left, _ := filepath.Glob(instances + instancePrefix + "*")
-		for _, instance := range left {
-			_ = unix.Rmdir(instance)
-		}
-		return nil
-	})
-}
-
-// Start logs the writes to a whole device, such as /dev/loop3.
-func Start(device string) (_ *Log, err error) {
-	var stat unix.Stat_t
-	if err := unix.Stat(device, &stat); err != nil {
+// Follow starts a log of the image at this path, which need not be attached.
+// Of a write that is in flight already, the log learns only when it completes.
+func Follow(image string) (*Log, error) {
+	l := &Log{image: image, flying: map[changes.Extent]int{}}
+	l.empty()
+	if _, err := l.Recheck(); err != nil {
+		l.Close()
 		return nil, err
 	}
-	l := &Log{device: filepath.Base(device), pipe: -1, stop: make(chan struct{})}
-	if l.tracefs, l.instance, err = mountTracefs(); err != nil {
-		return nil, err
-	}
-	l.instance += instancePrefix + l.device + "-" + strings.ToLower(rand.Text()[:8])
-	err = locked(filepath.Dir(l.instance), unix.LOCK_SH, func() (err error) {
-		if err = unix.Mkdir(l.instance, 0o700); err == nil {
-			l.pipe, err = unix.Open(l.instance+"/trace_pipe", unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
-		}
-		return err
-	})
-	filter := fmt.Sprintf(`dev == %d && nr_sector > 0 && !(rwbs ~ "R*")`,
-		unix.Major(stat.Rdev)<<20|unix.Minor(stat.Rdev))
-	for _, setting := range [][2]string{{event + "filter", filter}, {event + "enable", "1"}, {"/tracing_on", "1"}} {
-		if err == nil {
-			err = os.WriteFile(l.instance+setting[0], []byte(setting[1]), 0)
-		}
-	}
-	if err != nil {
-		return nil, errors.Join(fmt.Errorf("trace %s: %w", device, err), l.Close())
-	}
-	l.accounted, l.attachment = l.counted(), l.attached()
-	l.drainer.Go(func() {
-		for tick := time.Tick(drainEvery); ; {
-			select {
-			case <-l.stop:
-				return
-			case <-tick:
-				l.drain()
-			}
-		}
-	})
+	Take(l)
 	return l, nil
 }
 
-// Close ends the log.
-func (l *Log) Close() error {
-	close(l.stop)
-	l.drainer.Wait()
-	_ = unix.Close(l.pipe)
-	defer unix.Close(l.tracefs)
-	// A sweep may come first. The lock lets it finish, since the kernel would otherwise answer ENODEV.
-	return locked(filepath.Dir(l.instance), unix.LOCK_SH, func() error {
-		return tree.IgnoreMissing(unix.Rmdir(l.instance))
+// Close ends the log. The last one takes the kernel's trace with it.
+func (l *Log) Close() {
+	_ = shared.change(func() { delete(shared.logs, l) }) // a filter that stays too wide does no harm
+}
+
+// Attached reports whether the image had a device at the last Recheck.
+func (l *Log) Attached() bool {
+	shared.mu.Lock()
+	defer shared.mu.Unlock()
+	return l.disk != ""
+}
+
+// Coarsen readies the log for a long life, and puts back extents that were taken from it. From now on it rounds writes
+// out to changes.PatchStep and ignores those in flight, which halves the trace.
+func (l *Log) Coarsen(putBack []changes.Extent) {
+	_ = shared.change(func() { // if the trace stops, the device's counters show the gap
+		earlier := l.written.Extents()
+		l.flying = nil
+		l.empty()
+		for _, e := range slices.Concat(earlier, putBack) {
+			l.written.Add(e)
+		}
 	})
+}
+
+func (l *Log) empty() {
+	if l.flying != nil {
+		l.written = changes.NewSet(changes.BlockSize)
+	} else {
+		l.written = changes.NewSet(changes.PatchStep)
+	}
+}
+
+// Recheck looks at how the image is attached, and follows the device that it has now. It reports whether the log is
+// free of gaps since the last Take. What any Take returned is complete only if the next Recheck finds no gap.
+func (l *Log) Recheck() (whole bool, err error) {
+	shared.setup.Lock()
+	defer shared.setup.Unlock()
+	now, err := l.findAttachment()
+	shared.mu.Lock()
+	moved := err != nil || now != l.attachment
+	l.attachment, shared.logs[l] = now, true
+	shared.mu.Unlock()
+	if moved && err == nil {
+		err = shared.configure()
+	}
+	shared.mu.Lock()
+	defer shared.mu.Unlock()
+	shared.drain()
+	shared.readNotices()
+	if err != nil {
+		l.attachment = attachment{}
+	}
+	if moved {
+		l.lose()
+		l.accounted = l.counted()
+	}
+	return !l.gap, err
+}
+
+func (l *Log) findAttachment() (found attachment, err error) {
+	devices, err := loop.Find(l.image)
+	if err != nil {
+		return found, err
+	} else if len(devices) > 1 {
+		return found, fmt.Errorf("the image is attached to all of %q", devices)
+	}
+	var stat unix.Stat_t
+	events := uint32(unix.IN_MODIFY | unix.IN_CLOSE_WRITE)
+	if len(devices) == 0 {
+		err = unix.Stat(l.image, &stat)
+		found.changed = stat.Ctim
+	} else {
+		err = unix.Stat(devices[0], &stat)
+		found.disk, found.device = filepath.Base(devices[0]), unix.Major(stat.Rdev)<<minorBits|unix.Minor(stat.Rdev)
+		found.sequence = sysfs.Read("/sys/block", found.disk, "diskseq") // from Linux 5.15
+		if sysfs.Int("/sys/block", found.disk, "loop/dio") == 0 {
+			events = unix.IN_CLOSE_WRITE // the device's own writes may be notified
+		}
+	}
+	if err == nil {
+		found.watch, err = shared.watch(l.image, events)
+	}
+	return found, err
+}
+
+func (l *Log) lose() {
+	l.gap = true
+	l.empty()
+	clear(l.flying)
+}
+
+// note may get a completion before its issue, since the kernel looks at one CPU's events after another's.
+func (l *Log) note(e event) {
+	step := 1
+	if e.completed {
+		step, l.accounted = -1, l.accounted+e.Length/sector
+		l.written.Add(e.Extent)
+	}
+	if l.flying == nil {
+		return
+	} else if l.flying[e.Extent] += step; l.flying[e.Extent] == 0 {
+		delete(l.flying, e.Extent)
+	}
+}
+
+// drained follows the last event on every CPU. A completion that still has no issue is older than the log.
+func (l *Log) drained() {
+	maps.DeleteFunc(l.flying, func(_ changes.Extent, count int) bool { return count < 0 })
 }
 
 // counted returns the sectors written and discarded, by the device's own statistics.
 func (l *Log) counted() (sectors int64) {
 	const writtenField, discardedField = 6, 13
-	for i, field := range strings.Fields(sysfs.Read("/sys/block", l.device, "stat")) {
+	if l.disk == "" {
+		return 0
+	}
+	for i, field := range strings.Fields(sysfs.Read("/sys/block", l.disk, "stat")) {
 		if i == writtenField || i == discardedField {
 			n, _ := strconv.ParseInt(field, 10, 64)
 			sectors += n
@@ -171,71 +185,66 @@ func (l *Log) counted() (sectors int64) {
 	return sectors
 }
 
-// attached changes when a loop device is detached, from Linux 5.15.
-func (l *Log) attached() string { return sysfs.Read("/sys/block", l.device, "diskseq") }
-
-func (l *Log) drain() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for {
-		l.unread = slices.Grow(l.unread, 16<<10)
-		n, err := unix.Read(l.pipe, l.unread[len(l.unread):cap(l.unread)])
-		if errors.Is(err, unix.EINTR) {
-			continue
-		} else if n <= 0 {
-			l.lost = l.lost || err != nil && !errors.Is(err, unix.EAGAIN)
-			return
+// update reads the trace, and holds it against the devices' counters. The caller holds the tracer's mutex.
+// It reports whether it saw a moment at which the devices had completed no write that the logs lack. Without that,
+// one CPU's event may be late, although a write that depends on it has been read from another CPU.
+func update(logs []*Log) (settled bool) {
+	const tries = 4
+	defer shared.readNotices()
+	shared.drain()
+	sectors := make([]int64, len(logs))
+	for range tries {
+		settled = true
+		for i, l := range logs {
+			sectors[i] = l.counted()
+			settled = settled && sectors[i] <= l.accounted
 		}
-		text := l.unread[:len(l.unread)+n]
-		whole := bytes.LastIndexByte(text, '\n') + 1
-		for line := range bytes.Lines(text[:whole]) {
-			l.note(line)
+		if settled {
+			break
 		}
-		l.unread = append(text[:0], text[whole:]...)
+		shared.drain() // the kernel traces a request before it counts it
+		for i, l := range logs {
+			if sectors[i] > l.accounted {
+				l.lose()
+				l.accounted = l.counted()
+			}
+		}
 	}
+	return settled
 }
 
-func (l *Log) note(line []byte) {
-	written, ok := parse(line)
-	l.accounted += written.Length / sector
-	l.written = append(l.written, written)
-	if len(l.written) == 2*maxRanges {
-		l.written = changes.Join(l.written)
-		ok = ok && len(l.written) < maxRanges
-	}
-	if !ok { // such as the kernel's own notice of lost events
-		l.lost, l.written = true, nil
-	}
+// Writes are what a log has seen since its last Take. The extents are joined.
+type Writes struct {
+	// Gap means that any part of the image may have been written.
+	Gap bool
+	// Completed covers the writes that have completed. The kernel traces that before it tells the writer.
+	Completed []changes.Extent
+	// InFlight covers those that may be changing the file now.
+	// The kernel traces a write's issue before the loop driver gets it.
+	InFlight []changes.Extent
 }
 
-// parse reads a line that ends as in "block_rq_complete: 7,3 WS () 2048 + 16 [0]".
-// It searches from the end, since the line starts with a task's name, which can be any text.
-func parse(line []byte) (written changes.Extent, ok bool) {
-	at := bytes.LastIndex(line, []byte(" () "))
-	if at < 0 {
-		return written, false
+// Take empties the logs. If it reports atOnce, the completed writes are those of one instant, in all of the logs:
+// none of them was issued after a write that is left out had completed.
+func Take(logs ...*Log) (all []Writes, atOnce bool) {
+	shared.mu.Lock()
+	defer shared.mu.Unlock()
+	atOnce = update(logs)
+	for _, l := range logs {
+		all = append(all, Writes{l.gap, l.written.Extents(), changes.Join(slices.Collect(maps.Keys(l.flying)))})
+		l.gap = false
+		l.empty()
 	}
-	fields := bytes.Fields(line[at+len(" () "):])
-	if len(fields) < 3 || string(fields[1]) != "+" {
-		return written, false
-	}
-	start, startErr := strconv.ParseUint(string(fields[0]), 10, 53)
-	count, countErr := strconv.ParseUint(string(fields[2]), 10, 32)
-	written = changes.Extent{Offset: int64(start) * sector, Length: int64(count) * sector}
-	return written, startErr == nil && countErr == nil
+	return all, atOnce
 }
 
-// Take returns, in order, extents that cover every write that has completed since the last Take.
-// If the log may have missed a write, the one extent is the whole device.
-func (l *Log) Take() []changes.Extent {
-	counted := l.counted() // first, since the kernel traces a request before it counts it
-	l.drain()
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	written := changes.Join(l.written)
-	if l.lost || counted > l.accounted || l.attached() != l.attachment {
-		written, l.accounted = []changes.Extent{{Length: math.MaxInt64}}, max(counted, l.accounted)
+// Written returns what was written since the last Take, and leaves it in the log. It is not ok if that is in doubt.
+func (l *Log) Written() (written []changes.Extent, ok bool) {
+	if _, err := l.Recheck(); err != nil {
+		return nil, false
 	}
-	l.written, l.lost = nil, false
-	return written
+	shared.mu.Lock()
+	defer shared.mu.Unlock()
+	update([]*Log{l})
+	return l.written.Extents(), !l.gap
 }

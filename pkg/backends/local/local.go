@@ -55,6 +55,7 @@ var _ interface {
 	backends.Locator
 	backends.Recoverer
 	backends.Exporter
+	backends.LiveExporter
 	backends.TemporarySnapshotter
 	backends.Importer
 } = store{}
@@ -64,7 +65,7 @@ func openPath(env backends.Env, keys *params.Set, ledger *pathstore.Ledger) stor
 	d.mount = readMount(keys, d.path)
 	shared := &pathstore.Store{
 		Env: env, Host: d, Where: d.path, Suffix: backends.NodeSuffix(env.Node),
-		Sizing: pathstore.FitsUnpromised, Reserve: reserve.Read(keys), WatchImage: d.watchImage,
+		Sizing: pathstore.FitsUnpromised, Reserve: reserve.Read(keys), FollowImage: d.followImage,
 	}
 	ledger.Add(shared)
 	if keys.Bool("overcommit", false) {
@@ -135,7 +136,8 @@ func (s store) checkFilesystem(top tree.Dir) []backends.Finding {
 	case !top.CanReflink("."):
 		cost := "so a snapshot copies all of a volume's data, and takes as much space"
 		if err := writelog.Available(); err != nil {
-			cost += fmt.Sprintf("; and the volume takes no writes meanwhile, as the kernel cannot track them (%v)", err)
+			cost += fmt.Sprintf("; so does each backup, and the volume takes no writes meanwhile, "+
+				"as the kernel cannot track them (%v)", err)
 		}
 		return []backends.Finding{{
 			Problem: s.disk.path + " has no reflinks, " + cost,

@@ -79,6 +79,7 @@ func attach(image string, options loop.Options) (string, error) {
 }
 
 func (s store) Disconnect(ctx context.Context, link backends.Link) error {
+	s.ForgetChanges(link.Handle)
 	var c connection
 	if err := link.Note.Load(&c); err != nil {
 		return err

@@ -2,7 +2,6 @@ package local
 
 import (
 	"context"
-	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -69,15 +68,14 @@ func mountsOf(top tree.Dir, name string) ([]string, error) {
 
 func within(path, dir string) bool { return strings.HasPrefix(path+"/", dir+"/") }
 
-func (d disk) watchImage(path string) (*writelog.Log, error) {
-	switch devices, err := loopsOf(filepath.Join(d.path, path)); {
-	case err != nil || len(devices) == 0:
-		return nil, err
-	case len(devices) > 1:
-		return nil, fmt.Errorf("the image is attached to all of %q", devices)
-	default:
-		return writelog.Start(devices[0])
-	}
+func (d disk) followImage(path string) (*writelog.Log, error) {
+	return writelog.Follow(filepath.Join(d.path, path))
+}
+
+// Close ends the logs of writes, whose trace would outlast this process.
+func (s store) Close() error {
+	s.ForgetAllChanges()
+	return nil
 }
 
 // Recover ends the logs of writes that a killed driver has left.

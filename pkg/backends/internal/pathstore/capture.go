@@ -111,10 +111,10 @@ func (s openStore) tryCapture(
 	first, alone := &transfers[0], len(transfers) == 1
 	images := !slices.ContainsFunc(transfers, transfer.isDirectory)
 	options, reflinked := tree.CopyOptions{Reflink: true}, s.top.CanReflink(workDir)
-	if first.live && images && !reflinked && s.WatchImage != nil && !writers.Raw() {
-		if all := s.watch(ctx, transfers); all != nil {
-			defer all.close(ctx)
-			return s.precopy(ctx, handle, writers, transfers, all)
+	if first.live && images && !reflinked && s.FollowImage != nil {
+		if c := s.followInUse(ctx, transfers); c != nil {
+			defer c.close()
+			return s.precopy(ctx, handle, writers, transfers, c)
 		}
 	}
 	work := func() error {

@@ -86,15 +86,15 @@ type Store struct {
 	// Lease keeps the store's servers from changing one handle at once.
 	// It is nil if every server runs on this kernel, whose file locks then keep them apart.
 	Lease func(handle string) lease.Lease
-	// WatchImage, if set, starts a log of the writes to the image at this path.
-	// It returns no log if no device has the image attached.
-	WatchImage func(path string) (*writelog.Log, error)
+	// FollowImage, if set, starts a log of the writes to the image at this path.
+	FollowImage func(path string) (*writelog.Log, error)
 
 	marking sync.Mutex
 	// placing covers the check that a chosen directory is free, and its taking.
 	placing sync.Mutex
 	ledger  *Ledger
 	account account
+	history history
 	// refusals remembers the directories that could not be copied at one instant.
 	refusals refusals
 }

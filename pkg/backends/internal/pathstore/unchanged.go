@@ -15,7 +15,6 @@ import (
 // Equal change times before and after do not show that by themselves:
 //
 //   - A write in the same tick of the clock as the one before it leaves the time as it is. So the copy waits a tick.
-//   - So does a write to a mapped page that is dirty already. So the pages are cleaned first.
 //   - A write sets the time when it begins, and may land during the copy. So the sources are read a second time.
 //     That is needless after a reflink, which waits for such writes, and on NFS, whose server applies each write whole.
 //   - A clock that steps back may give a file the time that it had. Then the sources are always read a second time.
@@ -35,9 +34,6 @@ func (s openStore) copyIfUnchanged(
 ) error {
 	began, err := awaitTick(ctx, s.top, before)
 	if err != nil {
-		return err
-	}
-	if err := s.exposeMappedWrites(ctx, transfers); err != nil {
 		return err
 	}
 	var written int64
@@ -76,20 +72,6 @@ func awaitTick(ctx context.Context, top tree.Dir, summary tree.Summary) (now int
 		return now != first, err
 	})
 	return now, err
-}
-
-func (s openStore) exposeMappedWrites(ctx context.Context, transfers []transfer) error {
-	for _, t := range transfers {
-		if t.Layout != Directory { // only its loop device writes to an image
-			continue
-		}
-		if err := s.top.ExposeMappedWrites(ctx, t.path); errors.Is(err, tree.ErrHidesWrites) {
-			return fault.InUse.Errorf("%w, or use a class with allowFuzzyCopy", err)
-		} else if err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 // checkStamp returns errSourceChanged if the sources have changed since they were scanned.

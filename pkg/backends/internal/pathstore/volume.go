@@ -174,11 +174,15 @@ func (s *Store) drop(ctx context.Context, k kind, handle string) error {
 			return r, cmp.Or(in.discard(ctx, handle), s.Host.Absent(handle))
 		}
 		if err == nil {
+			err = s.history.checkNotExporting(handle)
+		}
+		if err == nil {
 			err = s.Host.BeforeDelete(in.top, Entry{record: r})
 		}
 		if err != nil {
 			return r, err
 		}
+		s.ForgetChanges(handle)
 		return r, in.remove(ctx, r)
 	})
 	return err

@@ -89,8 +89,8 @@ func (u upload) snapshotOf(id backup.ID) backends.Ref {
 	return backends.Ref{Handle: u.Store.backupSnapshot(id), Secrets: u.Volume.Secrets}
 }
 
-// Backup starts a backup, or asks after the one that is running. It returns a fault.Busy until the backup snapshot
-// exists. The caller's retries are what resume a backup after a failure or a restart.
+// Backup starts a backup, or asks after the one that is running. It returns a fault.Busy until the backup's
+// instant is safe. The caller's retries are what resume a backup after a failure or a restart.
 func (m *Manager) Backup(ctx context.Context, req BackupRequest) (BackupStatus, error) {
 	u := newUpload(req, membershipOf(req))
 	if err := operation.Lock(ctx, u.id.String()); err != nil {
@@ -110,6 +110,9 @@ func (m *Manager) Backup(ctx context.Context, req BackupRequest) (BackupStatus, 
 		}
 		if progress := m.uploads.Running()[u.id.String()]; progress != nil && progress.Waiting() {
 			return m.answerQueued(ctx, u, progress)
+		} else if progress != nil && progress.Total.Load() > 0 { // the snapshotter has few workers to keep waiting
+			return BackupStatus{}, fault.Busy.Errorf("the volume is being sent, and the backup's instant comes last: %v",
+				progress)
 		}
 		if u.hasSiblings() {
 			return BackupStatus{}, fault.Busy.Errorf("the backup is being taken with the others of its set")
@@ -156,6 +159,9 @@ func (m *Manager) backUp(ctx context.Context, u upload, progress *jobs.Progress)
 	earlier, finished, err := m.findEarlier(ctx, u)
 	if err != nil || finished.ID != "" {
 		return finished, err
+	}
+	if m.sendsLive(ctx, u) {
+		return m.backUpLive(ctx, u, earlier, progress, &lateWriters{Manager: m, ctx: ctx, u: u}, nil)
 	}
 	if err := m.limitUnfinished(ctx, u); err != nil {
 		return none, err

@@ -3,7 +3,6 @@ package copies
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"fmt"
 	"time"
 
@@ -39,9 +38,7 @@ var waits = map[meeting.Stage]struct {
 // member is the backends.SetWriters of one volume of a set. It locks the volume's mounts only while it pauses them,
 // so that pods can come and go while it waits for the other members.
 type member struct {
-	*Manager
-	ctx  context.Context
-	u    upload
+	lateWriters
 	seat meeting.Seat
 	// State is the last that was heard, but its Mixed is never cleared.
 	meeting.State
@@ -133,26 +130,6 @@ func (w *member) cut(created time.Time) jobs.Cut {
 		cut.Instant = w.Instant
 	}
 	return cut
-}
-
-// withWriters runs work in an operation of its own, whose locks on the volume's mounts end with it.
-func (w *member) withWriters(work func(backends.Writers) error) error {
-	spec := operation.Spec{Name: "PauseForSet", Limit: operation.LongLimit, Background: true}
-	return w.Runner.Run(w.ctx, spec, func(ctx context.Context) error {
-		writers, err := w.Writers.LockForCopy(ctx, w.u.Store.Store, rand.Text(), w.u.Volume.Handle)
-		if err != nil {
-			return err
-		}
-		return work(writers)
-	})
-}
-
-func (w *member) Raw() (raw bool) {
-	_ = w.withWriters(func(writers backends.Writers) error { // Pause reports a failure
-		raw = writers.Raw()
-		return nil
-	})
-	return raw
 }
 
 func (w *member) checkRaw(raw bool) {

@@ -61,7 +61,7 @@ func (u upload) recordedSet(created time.Time) *backup.Set {
 // backUpMember captures a volume together with the others of its set, and so before its turn to upload.
 // If the set is mixed before the capture begins, the volume is backed up like any other.
 func (m *Manager) backUpMember(ctx context.Context, u upload, progress *jobs.Progress) (b backup.Backup, err error) {
-	w := &member{Manager: m, ctx: ctx, u: u, left: true}
+	w := &member{lateWriters: lateWriters{Manager: m, ctx: ctx, u: u}, left: true}
 	kept, resumed := m.temporaries.get(u.Store.backupSnapshotID(u.id))
 	if resumed = resumed && kept.Cut != nil; !resumed {
 		w.seat, w.left = m.Meetings.Meet(ctx, u.set.node, u.set.Key, u.volumeID), false
@@ -93,11 +93,21 @@ func (m *Manager) backUpMember(ctx context.Context, u upload, progress *jobs.Pro
 
 func (m *Manager) captureMember(
 	ctx context.Context, w *member, earlier []backup.Backup, progress *jobs.Progress,
-) (none backup.Backup, _ error) {
+) (b backup.Backup, err error) {
 	u := w.u
+	if m.sendsLive(ctx, u) { // the set's members that upload before their cut must all do so at once
+		err = m.inSetTurn(ctx, u, u.set.Set, progress, func() (err error) {
+			b, err = m.backUpLive(ctx, u, earlier, progress, w, func(instant time.Time) jobs.Cut {
+				defer w.leave(nil)
+				return w.cut(instant)
+			})
+			return err
+		})
+		return b, err
+	}
 	snapshot, taken, err := m.takeBackupSnapshot(ctx, &u, w)
 	if err != nil {
-		return none, err
+		return b, err
 	}
 	w.leave(nil)
 	return u.describe(taken), m.inSetTurn(ctx, u, u.id.String(), progress, func() error {

@@ -27,12 +27,7 @@ func (m *Manager) upload(
 	ctx context.Context, u upload, snapshot temporary, taken backends.Snapshot, earlier []backup.Backup,
 	progress *jobs.Progress,
 ) error {
-	described, base := u.describe(taken), u.base(ctx, taken, earlier)
-	if reporter, ok := u.Store.Adapter.(backends.OwnershipReporter); ok {
-		volume, _ := reporter.Ownership(ctx, u.Volume) // a backup that names no claim is better than no backup
-		claim := volume.Claim
-		described.Namespace, described.Claim, described.PersistentVolume = claim.Namespace, claim.Name, claim.Volume
-	}
+	described, base := u.withClaim(ctx, u.describe(taken)), u.base(ctx, taken, earlier)
 	for try := 1; ; try++ {
 		switch err := m.uploadOnce(ctx, u, snapshot, base, described, progress); {
 		case err == nil:
@@ -82,6 +77,15 @@ func (u upload) describe(taken backends.Snapshot) backup.Backup {
 		SnapshotNamespace: u.Parameters[catalog.KubernetesKey+"volumesnapshot/namespace"],
 		SnapshotName:      u.Parameters[catalog.KubernetesKey+"volumesnapshot/name"],
 	}
+}
+
+func (u upload) withClaim(ctx context.Context, described backup.Backup) backup.Backup {
+	if reporter, ok := u.Store.Adapter.(backends.OwnershipReporter); ok {
+		volume, _ := reporter.Ownership(ctx, u.Volume) // a backup that names no claim is better than no backup
+		claim := volume.Claim
+		described.Namespace, described.Claim, described.PersistentVolume = claim.Namespace, claim.Name, claim.Volume
+	}
+	return described
 }
 
 // previous returns the latest backup from before this time that is not damaged.

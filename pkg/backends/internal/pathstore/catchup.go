@@ -1,0 +1,276 @@
+package pathstore
+
+import (
+	"context"
+	"errors"
+	"os"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/poll"
+	"github.com/hawser-csi/hawser/internal/data/changes"
+	"github.com/hawser-csi/hawser/internal/linux/writelog"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+// Without reflinks, images are copied while their pods run, and then in rounds where the kernel saw writes.
+//
+// A round begins with a look at the logs, which tells the stale blocks: those whose completed writes the copy lacks.
+// It copies them, and looks again. If no write to any of them has completed since the first look, and none is in flight,
+// then each was read as it was at that look. The copy holds every write that had completed then, and no other,
+// whatever has been written elsewhere since. That is the proof of an instant, and it needs no pause.
+// A frozen filesystem gives it in one round. A raw device gives it unless its writer keeps returning to the same blocks.
+const (
+	// The cut follows a round that took quickRound or less, or maxRounds rounds.
+	quickRound = 50 * time.Millisecond
+	maxRounds  = 8
+	// cutLimit bounds the rounds that prove nothing within one pause, which may hold other volumes frozen.
+	cutLimit = time.Second
+	// maxPatience bounds the wait for a calmer moment, after a pause that proved nothing.
+	maxPatience = 10 * time.Minute
+	// readersAtOnce lets a round keep up with a writer that has many requests in flight.
+	readersAtOnce = 8
+)
+
+var errNeverStill = fault.InUse.Errorf("the volume rewrites the same blocks faster than they can be read, and " +
+	"could not be held still, so no copy was of one instant; stop its writers, or use a class with allowFuzzyCopy")
+
+// imageCopy is an image, and what its copy lacks.
+type imageCopy struct {
+	source
+	from *os.File
+	log  *writelog.Log
+	// stale is joined, and in whole blocks. lost means that it is all of the image, because the log had a gap.
+	stale []changes.Extent
+	lost  bool
+	// refresh brings the stale blocks to the copy.
+	refresh func(context.Context) error
+}
+
+// catchUp is the copies that are to show one instant.
+type catchUp struct {
+	images  []*imageCopy
+	history *history
+	began   time.Time
+	// looked is the time of the last look. It is zero if that look did not see one instant.
+	looked time.Time
+}
+
+// follow starts a log of writes for each source. The caller closes the result even after an error.
+func (s openStore) follow(sources ...source) (c *catchUp, err error) {
+	c = &catchUp{history: &s.history, began: time.Now()}
+	for _, from := range sources {
+		image := &imageCopy{source: from}
+		if image.log, err = s.FollowImage(from.path); err != nil {
+			return c, err
+		}
+		c.images = append(c.images, image)
+		// The loop device bypasses the page cache, which could only go stale and slow its writes.
+		if image.from, err = s.top.Open(from.path, os.O_RDONLY|unix.O_DIRECT); errors.Is(err, unix.EINVAL) {
+			image.from, err = s.top.Open(from.path, os.O_RDONLY)
+		}
+		if err != nil {
+			return c, err
+		}
+	}
+	return c, nil
+}
+
+func (c *catchUp) close() {
+	for _, image := range c.images {
+		if _ = image.from.Close(); image.log != nil {
+			image.log.Close()
+		}
+	}
+}
+
+func (i *imageCopy) whole() []changes.Extent { return []changes.Extent{{Length: i.Size}} }
+
+// patch copies the stale blocks in any order, and several at once.
+func (i *imageCopy) patch(ctx context.Context, to changes.Patcher) error {
+	if len(i.stale) < readersAtOnce {
+		return changes.Patch(ctx, i.from, to, i.stale...)
+	}
+	var readers errgroup.Group
+	for share := range slices.Chunk(i.stale, (len(i.stale)+readersAtOnce-1)/readersAtOnce) {
+		readers.Go(func() error { return changes.Patch(ctx, i.from, to, share...) })
+	}
+	return readers.Wait()
+}
+
+// look adds the latest writes to the stale blocks. If those have just been copied, it keeps only the ones that were
+// being written meanwhile, and reports whether there were none.
+func (c *catchUp) look(copied bool) (clean bool) {
+	logs := make([]*writelog.Log, len(c.images))
+	for i, image := range c.images {
+		logs[i] = image.log
+	}
+	writes, atOnce := writelog.Take(logs...)
+	if c.looked = (time.Time{}); atOnce {
+		c.looked = time.Now()
+	}
+	clean = true
+	for i, image := range c.images {
+		w := writes[i]
+		if copied {
+			busy := changes.Union(changes.BlockSize, image.Size, w.Completed, w.InFlight)
+			image.stale, image.lost = changes.Common(image.stale, busy), false
+		}
+		if w.Gap {
+			image.stale, image.lost = image.whole(), true
+		}
+		clean = clean && len(image.stale) == 0
+		image.stale = changes.Union(changes.BlockSize, image.Size, image.stale, w.Completed)
+	}
+	return clean
+}
+
+// round returns the instant that the copies show, or zero if they may show none.
+func (c *catchUp) round(ctx context.Context) (time.Time, error) {
+	for _, image := range c.images {
+		if err := image.refresh(ctx); err != nil {
+			return time.Time{}, err
+		}
+	}
+	if instant := c.looked; c.look(true) {
+		return instant, nil
+	}
+	return time.Time{}, ctx.Err()
+}
+
+// prove runs rounds until the copies show an instant after this call began.
+func (c *catchUp) prove(ctx context.Context, limit time.Duration) (time.Time, error) {
+	c.look(false)
+	for round, began := 0, time.Now(); round < 2 || time.Since(began) < limit; round++ {
+		if instant, err := c.round(ctx); err != nil || !instant.IsZero() {
+			return instant, err
+		}
+	}
+	return time.Time{}, errNeverStill
+}
+
+// recheck reports whether the logs have followed every device of the images. If not, the next look finds a gap.
+func (c *catchUp) recheck() (whole bool, _ error) {
+	whole = true
+	for _, image := range c.images {
+		ok, err := image.log.Recheck()
+		if err != nil {
+			return false, err
+		}
+		whole = whole && ok
+	}
+	return whole, nil
+}
+
+// converge leaves little for the pause to copy, and keeps it so until the other members of a set are ready.
+func (c *catchUp) converge(ctx context.Context, writers backends.Writers) error {
+	if err := backends.Flush(writers); err != nil {
+		return err
+	}
+	for round := 1; ; round++ {
+		if _, err := c.recheck(); err != nil {
+			return err
+		}
+		began := time.Now()
+		c.look(false)
+		switch _, err := c.round(ctx); {
+		case err != nil:
+			return err
+		case time.Since(began) > quickRound && round < maxRounds:
+		case backends.CutNow(writers):
+			return nil
+		case !poll.Sleep(ctx, quickRound-time.Since(began)):
+			return ctx.Err()
+		}
+	}
+}
+
+// cut brings the copies to one instant within a pause of the writers. The blocks that it leaves stale have been
+// written since. It pauses a second time only if the first pause proved nothing, and then pauses the pods if it can.
+func (c *catchUp) cut(ctx context.Context, writers backends.Writers) (instant time.Time, err error) {
+	pods, withPods := backends.PodsOf(writers), false
+	defer pods.Include(false)
+	for range captureTries {
+		if instant, err = c.tryCut(ctx, writers); errors.Is(err, errSourceChanged) {
+			continue
+		} else if !errors.Is(err, errNeverStill) {
+			return instant, err
+		}
+		if !withPods && canPause(pods) {
+			withPods = true
+			pods.Include(true)
+		} else if err := c.awaitCalm(ctx); errors.Is(err, errNeverStill) {
+			break
+		} else if err != nil {
+			return instant, err
+		}
+	}
+	if errors.Is(err, errNeverStill) {
+		c.history.noteRefusal(c.images[0].path)
+	}
+	return instant, err
+}
+
+// canPause does not mind writes that are under way, since the logs show them.
+func canPause(pods backends.Pods) bool {
+	err := pods.Flush()
+	return err == nil || errors.Is(err, backends.ErrWritesPending)
+}
+
+// tryCut returns errSourceChanged if a log turns out to have had a gap.
+func (c *catchUp) tryCut(ctx context.Context, writers backends.Writers) (instant time.Time, _ error) {
+	if err := c.converge(ctx, writers); err != nil {
+		return instant, err
+	}
+	_, inSet := writers.(backends.SetWriters)
+	fuzzy := len(c.images) == 1 && c.images[0].fuzzy && !inSet
+	err := writers.Pause(func() (err error) {
+		if instant, err = c.prove(ctx, cutLimit); fuzzy && errors.Is(err, errNeverStill) {
+			instant, err = time.Now(), nil
+		}
+		return err
+	})
+	if err != nil {
+		return instant, err
+	}
+	whole, err := c.recheck()
+	if err == nil && !whole {
+		err = errSourceChanged
+	}
+	return instant, err
+}
+
+// awaitCalm is the more patient, the more work a refusal would waste.
+func (c *catchUp) awaitCalm(ctx context.Context) error {
+	_, err := c.prove(ctx, min(max(time.Since(c.began)/2, cutLimit), maxPatience))
+	return err
+}
+
+// rehearse comes before any copying. After a recent refusal, it refuses again unless rounds that keep nothing
+// prove an instant several times over, so that a retry costs only reads of what is being written.
+func (c *catchUp) rehearse(ctx context.Context) error {
+	const proofs = 3
+	if !c.history.wasRefused(c.images[0].path) {
+		return nil
+	}
+	for _, image := range c.images {
+		image.refresh = func(ctx context.Context) error { return image.patch(ctx, nowhere{}) }
+	}
+	for range proofs {
+		if !poll.Sleep(ctx, quickRound) { // writes gather, as they do before a real cut
+			return ctx.Err()
+		} else if _, err := c.prove(ctx, cutLimit); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+type nowhere struct{}
+
+func (nowhere) WriteAt(data []byte, _ int64) (int, error) { return len(data), nil }
+func (nowhere) Erase(changes.Extent) error                { return nil }

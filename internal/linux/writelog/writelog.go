@@ -95,9 +95,12 @@ func (l *Log) empty() {
 // Recheck looks at how the image is attached, and follows the device that it has now. It reports whether the log is
 // free of gaps since the last Take. What any Take returned is complete only if the next Recheck finds no gap.
 func (l *Log) Recheck() (whole bool, err error) {
+	now, events, err := l.findAttachment() // before the lock, since a dead disk must stall no other image's log
 	shared.setup.Lock()
 	defer shared.setup.Unlock()
-	now, err := l.findAttachment()
+	if err == nil {
+		now.watch, err = shared.watch(l.image, events)
+	}
 	shared.mu.Lock()
 	moved := err != nil || now != l.attachment
 	l.attachment, shared.logs[l] = now, true
@@ -119,15 +122,16 @@ func (l *Log) Recheck() (whole bool, err error) {
 	return !l.gap, err
 }
 
-func (l *Log) findAttachment() (found attachment, err error) {
+// findAttachment also returns the inotify events that mean a write behind the device.
+func (l *Log) findAttachment() (found attachment, events uint32, err error) {
 	devices, err := loop.Find(l.image)
 	if err != nil {
-		return found, err
+		return found, 0, err
 	} else if len(devices) > 1 {
-		return found, fmt.Errorf("the image is attached to all of %q", devices)
+		return found, 0, fmt.Errorf("the image is attached to all of %q", devices)
 	}
 	var stat unix.Stat_t
-	events := uint32(unix.IN_MODIFY | unix.IN_CLOSE_WRITE)
+	events = unix.IN_MODIFY | unix.IN_CLOSE_WRITE
 	if len(devices) == 0 {
 		err = unix.Stat(l.image, &stat)
 		found.changed = stat.Ctim
@@ -139,10 +143,7 @@ func (l *Log) findAttachment() (found attachment, err error) {
 			events = unix.IN_CLOSE_WRITE // the device's own writes may be notified
 		}
 	}
-	if err == nil {
-		found.watch, err = shared.watch(l.image, events)
-	}
-	return found, err
+	return found, events, err
 }
 
 func (l *Log) lose() {

@@ -29,13 +29,21 @@ var errGap = fault.InUse.Errorf("the record of the volume's writes was broken %d
 	"when the volume is staged or unstaged, its image is written directly, or the driver is starved of CPU; "+
 	"try again when that has ended", maxGaps)
 
-// ExportsLive implements backends.LiveExporter.
+// ExportsLive implements backends.LiveExporter. It tries a log, since a snapshot is better than no backup.
 func (s *Store) ExportsLive(ctx context.Context, volume string) bool {
-	copies, _ := within(ctx, s, reading, "", func(in openStore) (bool, error) {
-		e, err := in.find(volume)
-		return e.Layout == Image && !in.top.CanReflink("."), err
+	live, _ := within(ctx, s, reading, "", func(in openStore) (bool, error) {
+		from, err := in.volumeSource(volume)
+		if err != nil || from.Layout != Image || s.FollowImage == nil || in.top.CanReflink(".") {
+			return false, err
+		}
+		c, err := in.follow(from)
+		c.close()
+		if err = cmp.Or(err, writelog.Available()); err != nil {
+			klog.FromContext(ctx).Error(err, "Writes cannot be tracked, so the backup needs a full copy of the volume")
+		}
+		return err == nil, nil
 	})
-	return copies && s.FollowImage != nil && writelog.Available() == nil
+	return live
 }
 
 // ExportLive implements backends.LiveExporter.

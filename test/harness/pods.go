@@ -21,10 +21,15 @@ type PodCgroup struct {
 // NewPodCgroup makes a pod's cgroup where a driver on the machine looks by default, until the test ends.
 func NewPodCgroup(t testing.TB, m *machine.Machine) *PodCgroup {
 	t.Helper()
+	return NewPodCgroupIn(t, m, CgroupTop(m))
+}
+
+// CgroupTop returns the hierarchy in which a driver on the machine pauses pods by default.
+func CgroupTop(m *machine.Machine) string {
 	if _, err := m.Stat("/sys/fs/cgroup/cgroup.controllers"); err == nil {
-		return NewPodCgroupIn(t, m, "/sys/fs/cgroup")
+		return "/sys/fs/cgroup"
 	}
-	return NewPodCgroupIn(t, m, "/sys/fs/cgroup/freezer")
+	return "/sys/fs/cgroup/freezer"
 }
 
 // NewPodCgroupIn is NewPodCgroup in the hierarchy that is mounted at top.

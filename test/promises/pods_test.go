@@ -10,7 +10,10 @@ import (
 	"testing"
 	"time"
 
+	"google.golang.org/grpc/codes"
+
 	"github.com/hawser-csi/hawser/internal/linux/fsfreeze"
+	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/test/harness"
 	"github.com/hawser-csi/hawser/test/harness/machine"
 )
@@ -121,8 +124,13 @@ func TestAGroupOfDirectoriesAndAnImageInUseIsOneInstant(t *testing.T) {
 
 // holdInPause returns once a snapshot has paused the pod, and keeps the server from going on until resume.
 func (r *podRig) holdInPause() (ended <-chan error, resume func() string) {
+	return r.slowPauses("300s")
+}
+
+// slowPauses returns once a snapshot has paused the pod. The server waits after each freeze and thaw, until resume.
+func (r *podRig) slowPauses(delay string) (ended <-chan error, resume func() string) {
 	r.pod.StartCounting(r.t, r.target.Path)
-	resume = r.trace("-P", r.pod.Control(), "-e", "trace=write", "-e", "inject=write:delay_exit=300s")
+	resume = r.trace("-P", r.pod.Control(), "-e", "trace=write", "-e", "inject=write:delay_exit="+delay)
 	r.t.Cleanup(func() { resume() })
 	for range triesForAPause {
 		result := make(chan error, 1)
@@ -195,6 +203,39 @@ func TestAPodGoesOnWhenItsDriverHangs(t *testing.T) {
 		}
 		if len(copies) == 0 || r.pod.Paused() {
 			t.Errorf("there are %d copies, and whether the pod is paused is %t", len(copies), r.pod.Paused())
+		}
+	})
+}
+
+func TestAPodGoesOnWhenItsCopyHangs(t *testing.T) {
+	r := startWithPod(t, harness.CgroupTop(machine.Local))
+	ended, _ := r.slowPauses("1s")
+	awaitResumed(t, r.pod, thawLimit) // the first pause only lets the pod's writes land
+	for !r.pod.Paused() && len(ended) == 0 {
+		time.Sleep(5 * time.Millisecond)
+	}
+	thaw := harness.Freeze(t, r.pool)
+	awaitResumed(t, r.pod, 2*backends.PodPauseLimit)
+	thaw()
+	harness.WantCode(t, <-ended, codes.FailedPrecondition, "one instant", "10s")
+	if !r.hasPaused("timed-out") {
+		t.Error("the metric does not count the pause")
+	}
+}
+
+func TestATaskThatCannotStopHoldsUpNoCopy(t *testing.T) {
+	onEachCgroupVersion(t, func(t *testing.T, top string) {
+		r := startWithPod(t, top)
+		image := r.mount(harness.Claim{Parameters: map[string]string{"layout": "image"}})
+		defer harness.Freeze(t, image.Path)()
+		r.pod.Start(t, "touch", image.DataPath())
+		r.pod.StartCounting(t, r.target.Path)
+		for try := 0; !r.hasPaused("clean"); try++ {
+			taken, err := r.target.Volume.Snapshot(r.once, "")
+			if harness.Must(t, err); try == triesForAPause {
+				t.Fatal("no snapshot has paused the pod")
+			}
+			harness.WantOneCount(t, machine.Local, r.restore(harness.Claim{}, taken.GetSnapshotId()))
 		}
 	})
 }

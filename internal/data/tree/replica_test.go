@@ -7,6 +7,7 @@ import (
 	"math"
 	"os"
 	"regexp"
+	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -88,7 +89,8 @@ func TestAPassThatFindsNoChangeLeavesAnExactCopy(t *testing.T) {
 	kept := func(root string) map[string]string {
 		all := describe(t, root)
 		for name, text := range all {
-			all[name] = unkept.ReplaceAllString(text, "")
+			head, data, _ := strings.Cut(text, `"`)
+			all[name] = unkept.ReplaceAllString(head, "") + data
 		}
 		return all
 	}
@@ -106,7 +108,7 @@ func TestAPassThatFindsNoChangeLeavesAnExactCopy(t *testing.T) {
 				from := dir + "/" + replica.From
 				must(t, os.MkdirAll(from+"/d/d", 0o755))
 				for _, name := range []string{"/a", "/d/a", "/d/d/a"} {
-					must(t, os.WriteFile(from+name, harness.Pattern(name, 50000), 0o644))
+					must(t, os.WriteFile(from+name, harness.Pattern(name, 9000), 0o644))
 				}
 				changes := rapid.SliceOfN(rapid.Custom(func(r *rapid.T) func() { return drawChange(r, from) }), 4, 12)
 				for range 4 {

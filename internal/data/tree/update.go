@@ -23,8 +23,21 @@ type update struct {
 // vanished reports whether the source's entry has gone. An NFS server keeps no file for the clients that have it open.
 func vanished(err error) bool { return errors.Is(err, os.ErrNotExist) || errors.Is(err, unix.ESTALE) }
 
+// look is Pin, but returns no file for an entry that is current. A pod waits for this at every entry of the last passes.
+func (p *pass) look(parent Dir, name string, key receiptKey) (*os.File, Stat, error) {
+	if _, known := p.receipts[key]; known && len(p.open) > 0 {
+		if stat, err := statx(parent.Fd(), name, 0); err == nil {
+			if _, state := p.judge(key, stat); state == current {
+				return nil, stat, nil
+			}
+		}
+	}
+	return parent.Pin(name)
+}
+
 func (p *pass) enter(ctx context.Context, parent Dir, name string) (descend bool, err error) {
-	pinned, stat, err := parent.Pin(name)
+	key := p.key(name)
+	pinned, stat, err := p.look(parent, name, key)
 	if vanished(err) {
 		p.Changed = true
 		return false, nil
@@ -32,7 +45,7 @@ func (p *pass) enter(ctx context.Context, parent Dir, name string) (descend bool
 		return false, err
 	}
 	defer pinned.Close()
-	key, u := p.key(name), update{pinned: pinned}
+	u := update{pinned: pinned}
 	u.receipt, u.state = p.judge(key, stat)
 	u.Entry, u.found = p.source.describe(name, stat)
 	p.Changed = p.Changed || u.state < doubtful

@@ -335,14 +335,17 @@ func TestAWriteThatOutlastsThePassesIsCopied(t *testing.T) {
 func TestAWriterThatThePauseMissesTearsNoCopy(t *testing.T) {
 	f := storeOn(t, "ext4")
 	volume, paths := f.twoFiles()
-	must(t, os.WriteFile(f.file(volume)+"/slow to read", harness.Pattern("data", 4*mib), 0o600))
+	must(t, os.WriteFile(f.file(volume)+"/slow to read", harness.Pattern("data", 24*mib), 0o600))
 	var done atomic.Bool
 	var outsider errgroup.Group
-	outsider.Go(func() (err error) {
-		for n := byte(0); err == nil && !done.Load(); n++ {
-			err = errors.Join(machine.Local.WriteAt(paths[0], 0, []byte{n}), machine.Local.WriteAt(paths[1], 0, []byte{n}))
+	outsider.Go(func() error {
+		a, errA := os.OpenFile(paths[0], os.O_WRONLY, 0)
+		b, errB := os.OpenFile(paths[1], os.O_WRONLY, 0)
+		for n := byte(2); errA == nil && errB == nil && !done.Load(); n++ {
+			_, errA = a.WriteAt([]byte{n}, 0)
+			_, errB = b.WriteAt([]byte{n}, 0)
 		}
-		return err
+		return errors.Join(errA, errB, a.Close(), b.Close())
 	})
 	defer func() { done.Store(true); must(t, outsider.Wait()) }()
 	for range 20 { // since a writer that the machine starves lets a copy through
@@ -358,6 +361,7 @@ func TestAWriterThatThePauseMissesTearsNoCopy(t *testing.T) {
 		} else if a, b := firstBytes(t, dir); a-b > 1 {
 			t.Fatalf("the copy is ready with %d and %d", a, b)
 		}
+		must(t, os.RemoveAll(dir))
 	}
 	t.Error("no copy was refused")
 }

@@ -220,9 +220,13 @@ func (c *treeCapture) cut(ctx context.Context, pause bool) error {
 		if stirred, passErr = c.lastPasses(limited, pause); ctx.Err() == nil && limited.Err() != nil {
 			passErr = pauseError{errSlowPass}
 		}
+		if errors.Is(passErr, errKeptChanging) && !c.inSet { // the pause's own error would say why
+			return nil
+		}
 		return passErr
 	})
 	switch {
+	case pause && err != nil && errors.Is(passErr, errKeptChanging) && !c.inSet:
 	case passErr != nil, err == nil:
 		return passErr
 	case !pause:
@@ -244,7 +248,7 @@ func (c *treeCapture) lastPasses(ctx context.Context, paused bool) (stirred bool
 	if paused {
 		after = math.MaxInt64
 	}
-	for range cutPasses {
+	for i := range cutPasses {
 		hidden := c.last.Hidden
 		if err := c.pass(ctx, after); err != nil {
 			return true, err
@@ -253,7 +257,8 @@ func (c *treeCapture) lastPasses(ctx context.Context, paused bool) (stirred bool
 		switch stirred = stirred || c.last.unfrozen || hidden != nil; {
 		case hidden != nil && !paused:
 			return true, hidden
-		case stirred && !paused:
+		// The other members of a set may have been thawed by now, so a later state of this one would not match theirs.
+		case stirred && !paused, c.inSet && i > 0 && c.last.unfrozen:
 			return true, errKeptChanging
 		case !c.last.Changed:
 			return stirred, nil

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	"k8s.io/klog/v2"
 
 	"github.com/hawser-csi/hawser/internal/base/poll"
@@ -71,23 +72,31 @@ func (n *Node) withPodsPaused(ctx context.Context, ids []string, work func(stopp
 	}
 	n.watchdog.ensure(n.dir)
 	deadline := time.Now().Add(PauseLimit)
-	var pauses []*fsfreeze.PodPause
-	for _, c := range cgroups {
-		pause, err := fsfreeze.PausePod(n.dir, c, deadline)
-		if err != nil {
-			return cmp.Or(err, endPauses(pauses))
-		}
-		pauses = append(pauses, pause)
-	}
 	ctx, end := context.WithDeadline(ctx, deadline)
 	defer end()
-	ended := make(chan error, 1)
-	context.AfterFunc(ctx, func() { ended <- endPauses(pauses) })
-	work(nil == poll.Until(ctx, stopWait, "the pods to stop", func() (bool, error) {
-		return !slices.ContainsFunc(cgroups, func(c fsfreeze.Cgroup) bool { return !c.Stopped() }), nil
-	}))
+	// Each pod's pause ends by itself, so that a state disk that hangs at one mark keeps no other pod paused.
+	var pauses errgroup.Group
+	for _, c := range cgroups {
+		var pause *fsfreeze.PodPause
+		if pause, err = fsfreeze.PausePod(n.dir, c, deadline); err != nil {
+			break
+		}
+		pauses.Go(func() error {
+			<-ctx.Done()
+			if lasted, err := pause.End(); lasted || err != nil {
+				return err
+			}
+			return Thawed
+		})
+	}
+	if err == nil {
+		stopErr := poll.Until(ctx, stopWait, "the pods to stop", func() (bool, error) {
+			return !slices.ContainsFunc(cgroups, func(c fsfreeze.Cgroup) bool { return !c.Stopped() }), nil
+		})
+		work(stopErr == nil)
+	}
 	end()
-	switch err := <-ended; {
+	switch err = cmp.Or(err, pauses.Wait()); {
 	case errors.Is(ctx.Err(), context.DeadlineExceeded):
 		return TimedOut
 	case err != nil:
@@ -96,16 +105,6 @@ func (n *Node) withPodsPaused(ctx context.Context, ids []string, work func(stopp
 		return Busy
 	}
 	return nil
-}
-
-func endPauses(pauses []*fsfreeze.PodPause) (err error) {
-	for _, pause := range pauses {
-		lasted, thawErr := pause.End()
-		if err = errors.Join(err, thawErr); !lasted {
-			err = errors.Join(err, Thawed)
-		}
-	}
-	return err
 }
 
 // localPods implements backends.Pods for a node-local store.

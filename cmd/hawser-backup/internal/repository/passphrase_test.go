@@ -3,8 +3,11 @@ package repository
 import (
 	"bytes"
 	"errors"
+	"fmt"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -247,4 +250,55 @@ func TestAChangeToAPassphraseThatNobodyHasCanBeUndone(t *testing.T) {
 	r.holds("third", "secret")
 	r.backUp('c', chunks(3))
 	r.wantListed("ac")
+}
+
+func TestAChangeOutlastsTheRepositoriesBeforeIt(t *testing.T) {
+	r := changed(t)
+	r.holds("second", "")
+	must(t, r.Delete(t.Context(), idOf('a')))
+	for range 6 {
+		*r.ahead += 25 * time.Hour
+		must(t, r.Maintain(t.Context()))
+	}
+	if left := r.glob(dirOf(volume)); len(left) > 0 {
+		t.Errorf("%q is left", left)
+	}
+	r.want(idOf('b'), chunks(1, 2))
+	r.holds("secret", "")
+	r.wantRefused("since its passphrase was changed")
+}
+
+// Servers hold any Secrets in any order, and back up either of two volumes.
+func TestNoOrderOfSecretsLosesABackupOrOpensALaterOne(t *testing.T) {
+	for seed := range uint64(4) {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			r, random := start(t), rand.New(rand.NewPCG(seed, 0))
+			all, used, under := []string{"secret", "second", "third", "fourth"}, []string{"secret"}, map[backup.ID]int{}
+			for _, letter := range "abcdefghijklmnopqrstuvwx" {
+				passphrase, id := all[random.IntN(4)], idOf(letter)
+				id.Repository = strings.Repeat(string("vw"[random.IntN(2)]), 24)
+				r.holds(passphrase, all[random.IntN(4)]+"\n"+all[random.IntN(4)])
+				if _, err := r.Prepare(t.Context(), id); fault.Of(err) == fault.Denied && passphrase != used[len(used)-1] {
+					continue
+				} else if must(t, err); !slices.Contains(used, passphrase) {
+					used = append(used, passphrase)
+				}
+				must(t, r.store(id, "", small, chunks().send))
+				under[id] = len(used) - 1
+			}
+			for _, passphrase := range all {
+				r.holds(passphrase, "")
+				for id, generation := range under {
+					_, err := r.Find(t.Context(), id)
+					if opens := slices.Index(used, passphrase) >= generation; opens && err != nil ||
+						!opens && fault.Of(err) != fault.Denied {
+						t.Errorf("of %q, %s gave %v for a backup under %s", used, passphrase, err, used[generation])
+					}
+				}
+			}
+			if len(used) < 2 {
+				t.Error("the passphrase never changed")
+			}
+		})
+	}
 }

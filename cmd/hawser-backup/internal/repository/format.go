@@ -101,7 +101,8 @@ func (t *Target) keepFormat(ctx context.Context, s *session, used text) error {
 	if now, err := readText(ctx, s.blobs, formatBlob); err != nil {
 		return err
 	} else if used == "" || now != "" && now != used {
-		return fault.Unavailable.Errorf("%s of %s in %s changed during the backup", formatBlob, dirOf(s.name), t.Where())
+		return fault.Unavailable.Errorf("%s of %s in %s changed during the backup",
+			formatBlob, dirOf(s.name), t.Where())
 	}
 	spare := string(spareOf(used))
 	older, err := s.blobs.notes(ctx, spare)
@@ -208,7 +209,9 @@ func sparingOthers(proven []candidate) candidate {
 }
 
 // deriveFormat tries the keys of layout 1, which came from the passphrase and the repository's name.
-func deriveFormat(ctx context.Context, repository string, storage blob.Storage, passphrase string) (c candidate, _ error) {
+func deriveFormat(
+	ctx context.Context, repository string, storage blob.Storage, passphrase string,
+) (c candidate, _ error) {
 	keys, err := stretch(passphrase, dirOf(repository), 2*keySize)
 	crypter, unusable := format.NewFormattingOptionsProvider(contentFormat(keys), nil)
 	if err = cmp.Or(err, unusable); err == nil {

@@ -191,7 +191,7 @@ func (t *Target) Check(ctx context.Context, ids []backup.ID) (all []backup.Backu
 	return all, err
 }
 
-// checkVolume returns by name those of one volume's backups that it finds, and any reason why it may have missed others.
+// checkVolume returns by name the backups of one volume that it finds, and why it may have missed others.
 func (t *Target) checkVolume(ctx context.Context, volume string, ids []backup.ID) (map[string]backup.Backup, error) {
 	found := map[string]backup.Backup{}
 	repositories, failure := t.repositoriesOf(ctx, volume)
@@ -203,7 +203,8 @@ func (t *Target) checkVolume(ctx context.Context, volume string, ids []backup.ID
 		err := t.withSession(ctx, repository, reading, func(ctx context.Context, s *session) (err error) {
 			records, err = t.records(ctx, s, nil)
 			records = slices.DeleteFunc(records, func(r record) bool {
-				return found[r.name].ID != "" || !slices.ContainsFunc(ids, func(id backup.ID) bool { return id.Name == r.name })
+				wanted := slices.ContainsFunc(ids, func(id backup.ID) bool { return id.Name == r.name })
+				return !wanted || found[r.name].ID != ""
 			})
 			return cmp.Or(err, s.check(ctx, records))
 		})

@@ -84,10 +84,12 @@ func (t *Target) changes(ctx context.Context) (history, error) {
 // unseal returns the passphrases that came before this one, if it is that of these changes.
 func unseal(changes []change, passphrase string) (earlier []string, opened bool) {
 	for _, c := range changes {
-		var held [][]byte // JSON's strings cannot hold every passphrase
-		if sealer := c.knownCipher(passphrase); sealer == nil {
+		sealer := c.knownCipher(passphrase)
+		if sealer == nil {
 			continue
-		} else if plain, err := sealer.Open(nil, nil, c.Sealed, nil); err != nil || json.Unmarshal(plain, &held) != nil {
+		}
+		var held [][]byte // JSON's strings cannot hold every passphrase
+		if plain, err := sealer.Open(nil, nil, c.Sealed, nil); err != nil || json.Unmarshal(plain, &held) != nil {
 			continue
 		}
 		for _, one := range held {
@@ -150,8 +152,8 @@ func (t *Target) keyring(ctx context.Context, repositories []string) (k keyring,
 	if used, err := k.lastOpened(ctx, passphrase, from-1); err != nil {
 		return k, err
 	} else if used >= 0 || slices.Contains(earlier, passphrase) {
-		return k, fault.Denied.Errorf("%s is older than %s in %s, and takes no new backup; swap the two in the Secret, "+
-			"or choose a passphrase that the target has never had", passphraseKey, previousKey, t.Where())
+		return k, fault.Denied.Errorf("%s is older than %s in %s, and takes no new backup; swap the two in the "+
+			"Secret, or choose a passphrase that the target has never had", passphraseKey, previousKey, t.Where())
 	}
 	if from == k.generation {
 		k.generation++
@@ -198,7 +200,8 @@ func (k keyring) recordChange(ctx context.Context, earlier []string) error {
 	storage, err := k.storage(ctx, keysDir)
 	for range 2 {
 		if err == nil {
-			err = storage.PutBlob(ctx, blob.ID(fmt.Sprint(k.generation, ".", rand.Text())), text(data), blob.PutOptions{})
+			name := fmt.Sprint(k.generation, ".", rand.Text())
+			err = storage.PutBlob(ctx, blob.ID(name), text(data), blob.PutOptions{})
 		}
 	}
 	return err
@@ -207,7 +210,8 @@ func (k keyring) recordChange(ctx context.Context, earlier []string) error {
 // lastOpened returns the last generation up to this one that the passphrase opens, or -1.
 func (k keyring) lastOpened(ctx context.Context, passphrase string, generation int) (int, error) {
 	for ; generation >= 0; generation-- {
-		if err := k.opens(ctx, passphrase, generation); !errors.Is(err, errPassphrase) && !errors.Is(err, errNothingToOpen) {
+		err := k.opens(ctx, passphrase, generation)
+		if !errors.Is(err, errPassphrase) && !errors.Is(err, errNothingToOpen) {
 			return generation, err
 		}
 	}
@@ -255,8 +259,8 @@ func (k keyring) explainRefusal(err error) error {
 	if k.generation == 0 || !errors.Is(err, errPassphrase) && !errors.Is(err, errNothingToOpen) {
 		return err
 	}
-	return fault.Denied.Errorf("%w that %s takes since its passphrase was changed; put the latest one in the Secret, as %s or, "+
-		"to change it again, as %s (a new Secret takes a minute or two to reach every node)",
+	return fault.Denied.Errorf("%w that %s takes since its passphrase was changed; put the latest one in the "+
+		"Secret, as %s or, to change it again, as %s (a new Secret takes a minute or two to reach every node)",
 		errPassphrase, k.Where(), passphraseKey, previousKey)
 }
 

@@ -10,9 +10,9 @@ import (
 	"github.com/hawser-csi/hawser/internal/data/backup"
 )
 
-// Prepare makes a repository for the id's volume if need be, and returns the volume's backups. So that its cost does not
-// grow with their number, it looks for damage only in those that a new backup could be or build on: the id's own, and
-// the latest.
+// Prepare makes a repository for the id's volume if need be, and returns the volume's backups. So that its cost does
+// not grow with their number, it looks for damage only in those that a new backup could be or build on: the id's own,
+// and the latest.
 func (t *Target) Prepare(ctx context.Context, id backup.ID) ([]backup.Backup, error) {
 	c, err := t.catalog(ctx)
 	if err != nil {

@@ -50,11 +50,15 @@ func (p program) measure(name string, in io.Reader, out io.Writer, args ...strin
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = in, out, os.Stderr
 	began := time.Now()
 	harness.Must(p, cmd.Run())
-	if name != "" {
-		p.ReportMetric(time.Since(began).Seconds(), name+"-s")
-		p.ReportMetric((cmd.ProcessState.UserTime() + cmd.ProcessState.SystemTime()).Seconds(), name+"-cpu-s")
-		p.ReportMetric(float64(cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss)/1024, name+"-MiB")
+	if name == "" {
+		return
 	}
+	took, state := time.Since(began).Seconds(), cmd.ProcessState
+	cpu, peak := (state.UserTime() + state.SystemTime()).Seconds(), float64(state.SysUsage().(*syscall.Rusage).Maxrss)/1024
+	fmt.Printf("%s took %.1f s, %.1f s of CPU and %.0f MiB\n", name, took, cpu, peak) // a benchmark's log comes only at its end
+	p.ReportMetric(took, name+"-s")
+	p.ReportMetric(cpu, name+"-cpu-s")
+	p.ReportMetric(peak, name+"-MiB")
 }
 
 func (p program) work(verb backup.Verb, id backup.ID) []string {

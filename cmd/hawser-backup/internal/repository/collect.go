@@ -103,7 +103,7 @@ func (s *session) collect(
 // tidy reports that kopia has no pack left to delete or to join with another, and no upload to wait for.
 func (s *session) tidy(ctx context.Context) (bool, error) {
 	const shortPack = 12 << 20 // kopia joins those of a kind that hold less
-	listed, err := s.catchUp(ctx)
+	listed, err := s.blobs.all(ctx)
 	if err != nil {
 		return false, err
 	}

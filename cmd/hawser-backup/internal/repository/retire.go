@@ -118,8 +118,9 @@ func (s *session) findSignsOfLoss(ctx context.Context, listed map[blob.ID]blob.M
 
 // retireIfEmpty reports whether the repository needs no other maintenance now.
 func (t *Target) retireIfEmpty(ctx context.Context, s *session) (handled bool, err error) {
-	listed, err := s.catchUp(ctx)
-	if err != nil {
+	// The listing comes first, so that it has no backup that the indexes lack.
+	listed, err := s.blobs.all(ctx)
+	if err = cmp.Or(err, s.Refresh(ctx)); err != nil {
 		return false, err
 	}
 	snapshots, err := snapshot.ListSnapshotManifests(ctx, s, nil, nil) // stock kopia's count too

@@ -141,27 +141,30 @@ func (r rig) keepBackingUp(first error) {
 	r.wantListed("b")
 }
 
-// The backup reuses a chunk of the deleted one, and the clocks jump so that nothing looks recent.
+// To the maintainer nothing looks recent. In an emptied repository, the backup reuses a chunk of the deleted one.
 func TestARetirementAtAnyStepOfABackupLosesNothing(t *testing.T) {
-	first, refused := startInMemory(t), 0
-	for n := 1; ; n++ {
-		r := first.again().emptied()
-		writer, reached := r.atRequest(n, func() error {
-			*r.ahead += 3 * day
-			_ = r.maintain(t.Context(), volume) // it reports a note whose backup is not saved yet
-			return nil
+	for name, empty := range map[string]func(rig) rig{"Emptied": rig.emptied, "New": func(r rig) rig { return r }} {
+		t.Run(name, func(t *testing.T) {
+			first, refused := startInMemory(t), 0
+			for n := 1; ; n++ {
+				r := empty(first.again())
+				writer, reached := r.atRequest(n, func() error {
+					_ = r.wrongBy(3*day).maintain(t.Context(), volume) // it reports a note whose backup is not saved yet
+					return nil
+				})
+				must(t, r.prepare())
+				err := writer.store(idOf('b'), "", small, chunks(1).send)
+				if err != nil {
+					refused++
+				}
+				if r.keepBackingUp(err); !reached.Load() {
+					break
+				}
+			}
+			if refused == 0 {
+				t.Error("no backup met a retirement")
+			}
 		})
-		must(t, r.prepare())
-		err := writer.store(idOf('b'), "", small, chunks(1).send)
-		if err != nil {
-			refused++
-		}
-		if r.keepBackingUp(err); !reached.Load() {
-			break
-		}
-	}
-	if refused == 0 {
-		t.Error("no backup met a retirement")
 	}
 }
 

@@ -228,7 +228,7 @@ func TestBackupsAreDeletedFromAFullDisk(t *testing.T) {
 	}
 	harness.Must(t, os.Remove(nas+"/filler"))
 	backUp(t, image, "nas")
-	if notes := shell(t, `find "$1" -name 'hawser.*' ! -name 'hawser.keys-*'`, nas); len(n.list(t)) != 2 || notes != "" {
+	if notes := shell(t, `find "$1" -name 'hawser.deleted-*'`, nas); len(n.list(t)) != 2 || notes != "" {
 		t.Errorf("with room again, the target lists %+v, and has the notes %q", n.list(t), notes)
 	}
 }

@@ -37,8 +37,8 @@ const Folder = "$FOLDER"
 // connect gives every server its certificate and every node its port. They take effect at the next start.
 func (d *Driver) connect(t testing.TB) {
 	t.Helper()
-	if d.Controller.Machine != machine.Local {
-		t.Fatal("a controller with a Channel must run on this machine")
+	if d.Controller.Machine != machine.Local && d.Setup.Channel == Cuttable {
+		t.Fatal("a controller with a Cuttable Channel must run on this machine")
 	}
 	if d.Issue = d.Setup.Issue; d.Issue == nil {
 		d.Issue = Authority(t)

@@ -79,11 +79,24 @@ func (s openStore) captureTrees(
 	c := &treeCapture{openStore: s, writers: writers, pods: backends.PodsOf(writers), transfers: transfers}
 	_, c.remote = s.Host.(Remote)
 	_, c.inSet = writers.(backends.SetWriters)
-	if len(transfers) == 1 && transfers[0].fuzzy && !c.inSet {
-		return s.captureWhole(ctx, handle, writers, prepare, transfers)
+	fuzzy := len(transfers) == 1 && transfers[0].fuzzy
+	if !fuzzy || c.inSet {
+		err := c.run(ctx, handle, prepare)
+		if !fuzzy || !errors.Is(err, fault.InUse) {
+			return err
+		}
+		_ = writers.Pause(func() error { return err }) // which makes the set mixed
+		if err := s.top.RemoveAll(ctx, workPath(handle)); err != nil {
+			return err
+		}
 	}
+	return s.captureWhole(ctx, handle, writers, prepare, transfers)
+}
+
+func (c *treeCapture) run(ctx context.Context, handle string, prepare func() error) error {
+	transfers := c.transfers
 	c.images = slices.ContainsFunc(transfers, transfer.isImage)
-	c.raw = c.images && writers.Raw()
+	c.raw = c.images && c.writers.Raw()
 	if err := c.refuseAgain(ctx); err != nil {
 		return err
 	}
@@ -96,11 +109,11 @@ func (s openStore) captureTrees(
 	if err := c.finish(ctx); err != nil {
 		return err
 	}
-	s.refusals.forget(transfers)
+	c.refusals.forget(transfers)
 	for i, replica := range c.replicas {
 		transfers[i].copyDigest = replica.Digest()
 	}
-	return s.syncCopies(transfers[slices.IndexFunc(transfers, transfer.isDirectory):]) // which syncs the filesystem
+	return c.syncCopies(transfers[slices.IndexFunc(transfers, transfer.isDirectory):]) // which syncs the filesystem
 }
 
 // copyAll is the first pass.
@@ -142,7 +155,7 @@ func (c *treeCapture) finish(ctx context.Context) (err error) {
 			return err
 		}
 		pause := c.unpausable == nil
-		if pause && c.busy && c.took > backends.PodPauseLimit {
+		if pause && c.busy && c.took > 2*backends.PodPauseLimit { // a pass is quicker once the pods are paused
 			err = errSlowPass
 			break
 		}

@@ -11,12 +11,12 @@ import (
 	"github.com/hawser-csi/hawser/internal/data/tree"
 )
 
-// A copy of sources that are not frozen shows one instant only if nothing wrote to them meanwhile.
+// A copy of images that are not frozen shows one instant only if nothing wrote to them meanwhile.
 // Equal change times before and after do not show that by themselves:
 //
 //   - A write in the same tick of the clock as the one before it leaves the time as it is. So the copy waits a tick.
 //   - A write sets the time when it begins, and may land during the copy. So the sources are read a second time.
-//     That is needless after a reflink, which waits for such writes, and on NFS, whose server applies each write whole.
+//     That is needless after a reflink, which waits for such writes.
 //   - A clock that steps back may give a file the time that it had. Then the sources are always read a second time.
 
 const (
@@ -52,10 +52,9 @@ func (s openStore) copyIfUnchanged(
 	if err == nil && !frozen {
 		var ended int64
 		ended, err = s.top.Touch(workDir)
-		_, remote := s.Host.(Remote)
 		steppedBack := began <= before.Newest || ended < began
-		if err == nil && (steppedBack || written > 0 && !remote) {
-			err = s.withFreshCache(ctx, func(in openStore) error { return in.readAgain(ctx, transfers) })
+		if err == nil && (steppedBack || written > 0) {
+			err = s.readAgain(ctx, transfers)
 		}
 	}
 	return cmp.Or(s.checkStamp(ctx, transfers, before), err) // a change explains most failures

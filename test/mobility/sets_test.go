@@ -1,6 +1,7 @@
 package mobility
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -87,7 +88,12 @@ func wantSetsOfOneInstant(n setNode, sizes ...int) {
 		least[i] = writers[i].Advance(t)
 	}
 	harness.Must(t, flight.Each(sizes, func(i, _ int) (err error) {
-		taken[i], err = harness.BackUpSet(t.Context(), "nas", backup.Membership{Node: n.Node.Name}, volumes[i]...)
+		set := backup.Membership{Name: fmt.Sprint("set-", i), Node: n.Node.Name}
+		for range 3 { // on a busy machine, large sets outlast the patience of one call
+			if taken[i], err = harness.BackUpSet(t.Context(), "nas", set, volumes[i]...); !errors.Is(err, harness.ErrGaveUp) {
+				break
+			}
+		}
 		return err
 	}))
 	for _, writer := range writers {

@@ -67,16 +67,18 @@ func (m *Manager) backUpMember(ctx context.Context, u upload, progress *jobs.Pro
 		w.seat, w.left = m.Meetings.Meet(ctx, u.set.node, u.set.Key, u.volumeID), false
 		defer func() { w.leave(err) }()
 	}
-	earlier, finished, err := m.findEarlier(ctx, u)
-	if err != nil || finished.ID != "" {
-		return finished, err
-	}
 	release, admitted := m.admit(u, resumed)
 	defer release()
-	if !resumed {
-		if !admitted {
-			w.spoil("came when its namespace had %d unfinished backups in sets", maxUnfinishedInSets)
+	if !admitted {
+		w.spoil("came when its namespace had %d unfinished backups in sets", maxUnfinishedInSets)
+	}
+	var earlier []backup.Backup
+	if admitted { // the others must not fill the queue for the target's quick requests
+		if earlier, b, err = m.findEarlier(ctx, u); err != nil || b.ID != "" {
+			return b, err
 		}
+	}
+	if admitted && !resumed {
 		w.checkRaw(w.Raw())
 		w.await(meeting.Present)
 	}

@@ -20,10 +20,10 @@ import (
 // Without reflinks, images are copied while their pods run, and then in rounds where the kernel saw writes.
 //
 // A round begins with a look at the logs, which tells the stale blocks: those whose completed writes the copy lacks.
-// It copies them, and looks again. If no write to any of them has completed since the first look, and none is in flight,
-// then each was read as it was at that look. The copy holds every write that had completed then, and no other,
-// whatever has been written elsewhere since. That is the proof of an instant, and it needs no pause.
-// A frozen filesystem gives it in one round. A raw device gives it unless its writer keeps returning to the same blocks.
+// It copies them, and looks again. If no write to any of them has completed since the first look, and none is in
+// flight, then each was read as it was at that look. The copy holds every write that had completed then, and no other,
+// whatever has been written elsewhere since. That is the proof of an instant, and it needs no pause. A frozen
+// filesystem gives it in one round. A raw device gives it unless its writer keeps returning to the same blocks.
 const (
 	// The cut follows a round that took quickRound or less, or maxRounds rounds.
 	quickRound = 50 * time.Millisecond

@@ -118,6 +118,10 @@ func (e *liveExport) begin(ctx context.Context) error {
 	} else {
 		e.image.stale = e.image.whole()
 	}
+	if !known && !e.req.Since.IsZero() {
+		klog.FromContext(ctx).Info("The writes since the last backup are not all known, so all of the volume is read",
+			"volume", e.req.Volume)
+	}
 	e.to, err = e.req.Begin(backends.Shape{SectorSize: e.image.SectorSize, Bytes: summary.Bytes}, known)
 	return err
 }

@@ -111,7 +111,7 @@ func (m *Manager) Backup(ctx context.Context, req BackupRequest) (BackupStatus, 
 		if progress := m.uploads.Running()[u.id.String()]; progress != nil && progress.Waiting() {
 			return m.answerQueued(ctx, u, progress)
 		} else if progress != nil && progress.Total.Load() > 0 { // the snapshotter has few workers to keep waiting
-			return BackupStatus{}, fault.Busy.Errorf("the volume is being sent, and the backup's instant comes last: %v",
+			return BackupStatus{}, fault.Busy.Errorf("the volume is being sent ahead of the backup's instant: %v",
 				progress)
 		}
 		if u.hasSiblings() {

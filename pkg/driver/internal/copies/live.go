@@ -45,16 +45,17 @@ func (m *Manager) backUpLive(
 	if i := slices.IndexFunc(earlier, func(b backup.Backup) bool { return b.ID == latest }); i >= 0 {
 		l.base = earlier[i]
 	}
+	var sendErr error
+	send := func(ctx context.Context, to *transfer.Writer) error {
+		progress.Done.Store(0)
+		to.OnBegin = func(h transfer.Header) { progress.Total.Store(max(h.Bytes, 1)) } // Backup looks for a total
+		to.OnData = m.counting(progress)
+		sendErr = l.send(ctx, to)
+		return sendErr
+	}
 	for try := 1; ; try++ {
-		var sendErr error
 		base, _ := backup.ParseID(l.base.ID)
-		err := m.Targets.Store(ctx, u.id, backup.Backup{}, base.Name, func(ctx context.Context, to *transfer.Writer) error {
-			progress.Done.Store(0)
-			to.OnBegin = func(h transfer.Header) { progress.Total.Store(max(h.Bytes, 1)) } // Backup looks for a total
-			to.OnData = m.counting(progress)
-			sendErr = l.send(ctx, to)
-			return sendErr
-		})
+		err := m.Targets.Store(ctx, u.id, backup.Backup{}, base.Name, send)
 		if fault.Of(err) != fault.Busy || try == uploadTries {
 			return l.described, err
 		} else if fault.Of(sendErr) != fault.Busy { // it is the target that lacks something

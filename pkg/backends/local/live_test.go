@@ -203,6 +203,26 @@ func TestARawVolumeThatNeverRestsIsCopiedAtOneInstant(t *testing.T) {
 	t.Logf("%d writes", writer.Count())
 }
 
+// The writer adds a record, and then points to it from a block that the round is about to read.
+func TestARoundThatReadsALaterWriteDoesNotCount(t *testing.T) {
+	r := startReceiver(t, 4, 0)
+	var count, left int64
+	step := func() {
+		if left--; left >= 0 {
+			count++
+			write(t, r.device, count*256*harness.KiB, "record")
+			must(t, machine.Local.WriteAt(r.device, 0, []byte{byte(count)}))
+		}
+	}
+	w := pauses{writers: writers{raw: true}, before: func() { left = 2; step() }, after: func() { left = 0 }}
+	req := backends.SnapshotRequest{Ref: ref(r.SnapshotHandle("pointed")), Volume: r.volume, Writers: w}
+	_, err := r.CreateSnapshot(meanwhile{t.Context(), step}, req)
+	must(t, err)
+	copied := r.file(".hawser/snapshots/" + req.Handle + "/0")
+	harness.WantData(t, machine.Local, copied, 0, []byte{byte(count)})
+	wantWritten(t, copied, count*256*harness.KiB, "record")
+}
+
 // restless also acts when a copy waits.
 type restless struct{ meanwhile }
 

@@ -15,7 +15,8 @@ type ScratchKeeper interface {
 	ScratchPrefix() string
 	// Scratches returns the handles that have that prefix.
 	Scratches(ctx context.Context, secrets Secrets) ([]string, error)
-	// Promote makes the requested volume from a detached scratch volume, which it may use up.
+	// Promote makes the requested volume from a detached scratch volume. The two must not share an id, since
+	// another controller may be deleting the scratch volume.
 	// The volume must appear in one step, finished, since the driver takes its existence to mean that it is whole.
 	// A device has the requested size already. A filesystem that the store mounts itself may have to grow.
 	Promote(ctx context.Context, scratch string, req CreateRequest) error

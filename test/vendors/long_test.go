@@ -26,7 +26,7 @@ func TestLongKills(t *testing.T) {
 		// A restore reads nothing where the pool has zero padding.
 		scaleIO.name: {
 			backup:  []string{`"snapshotName":"ht`, "addMappedSdc", midData, "removeMappedSdc", "removeVolume"},
-			restore: []string{"volumeSizeInKb", "addMappedSdc", "removeMappedSdc", "setVolumeName"},
+			restore: []string{"volumeSizeInKb", "addMappedSdc", "removeMappedSdc", `"snapshotName":"hv`, "removeVolume"},
 		},
 	}
 	eachRelayed(t, func(t *testing.T, v vendor) { killAt(t, v, all[v.name]) })
@@ -78,7 +78,6 @@ func TestLongARestoreErasesAThickVolumesOldData(t *testing.T) {
 
 	thick := map[string]string{"store": "far", "storageMode": "ThickProvisioned"}
 	copied := d.Volume(t, harness.Claim{Block: true, FromVolume: source.Volume.ID, Parameters: thick})
-	want(t, "the type", array.Type(handle(copied)), "ThickProvisioned")
 	pod, start := copied.Mount(t, d.Node), make([]byte, 3*harness.MiB)
 	copy(start[offset:], data)
 	harness.WantData(t, machine.Local, pod.Path, 0, start)

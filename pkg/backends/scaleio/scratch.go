@@ -23,16 +23,15 @@ func (s *store) Scratches(ctx context.Context, secrets backends.Secrets) (handle
 	return handles, err
 }
 
-// Promote renames the scratch volume. A copy would be a snapshot, and so not thick.
+// Promote makes a writable snapshot. The array deletes by id, which a rename keeps, so a request to delete
+// the scratch volume would take the new volume if it arrived after the rename.
 func (s *store) Promote(ctx context.Context, scratch string, req backends.CreateRequest) error {
 	a := s.gateway.as(req.Secrets)
 	v, err := a.findVolume(ctx, scratch)
 	if err != nil {
 		return err
 	}
-	return a.act(ctx, v, "setVolumeName", struct {
-		Name string `json:"newName"`
-	}{req.Handle})
+	return a.snapshotVolumes(ctx, true, snapshotDef{v.ID, req.Handle})
 }
 
 // CheckRoom goes by the room for thick volumes, which is real.

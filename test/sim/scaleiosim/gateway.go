@@ -98,7 +98,6 @@ func (a *Array) routes() http.Handler {
 	const action = "POST /api/instances/{volume}/action/"
 	mux.Handle(action+"removeVolume", onVolume(a, a.remove))
 	mux.Handle(action+"setVolumeSize", onVolume(a, a.resize))
-	mux.Handle(action+"setVolumeName", onVolume(a, a.rename))
 	mux.Handle(action+"addMappedSdc", onVolume(a, a.addMapping))
 	mux.Handle(action+"removeMappedSdc", onVolume(a, a.removeMapping))
 	mux.Handle(action+"setMappedSdcLimits", onVolume(a, a.setLimits))

@@ -191,16 +191,6 @@ func (a *Array) resize(v *volume, req struct {
 	return sim.OK(sim.None{})
 }
 
-func (a *Array) rename(v *volume, req struct {
-	NewName string `json:"newName"`
-}) sim.Answer {
-	if r := a.checkName(req.NewName); r.code != 0 {
-		return a.refuse(r)
-	}
-	v.name = req.NewName
-	return sim.OK(sim.None{})
-}
-
 func (a *Array) remove(v *volume, req struct {
 	RemoveMode string `json:"removeMode"`
 }) sim.Answer {

@@ -32,15 +32,6 @@ func (s *Store) Export(ctx context.Context, req backends.ExportRequest) error {
 	})
 }
 
-// Volume gives no Origin where the store cannot tell a promoted volume from an empty one.
-func (s *Store) Volume(ctx context.Context, ref backends.Ref) (backends.Volume, error) {
-	volume, err := s.ScratchKeeper.Volume(ctx, ref)
-	if volume.Origin != nil && *volume.Origin == (backends.Origin{}) {
-		volume.Origin = nil
-	}
-	return volume, err
-}
-
 // Create implements backends.Importer, for a request with Contents.
 func (s *Store) Create(ctx context.Context, req backends.CreateRequest) (backends.Volume, error) {
 	blank, err := s.scratchFor(req)

@@ -57,6 +57,12 @@ type RoomChecker interface {
 	CheckRoom(ctx context.Context, secrets Secrets) (time.Duration, error)
 }
 
+// BackupChecker is a store that takes snapshots, but may be unfit for the many that backups take.
+type BackupChecker interface {
+	// CheckBackups returns a fault.Precondition, with the cause and the cure, if the store is unfit.
+	CheckBackups(ctx context.Context, secrets Secrets) error
+}
+
 // ExportRequest names a snapshot to read.
 type ExportRequest struct {
 	Ref

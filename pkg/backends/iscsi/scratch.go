@@ -5,11 +5,15 @@ import (
 	"strings"
 	"time"
 
+	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/internal/reserve"
 )
 
-var _ backends.ScratchKeeper = targetdStore{}
+var (
+	_ backends.ScratchKeeper = targetdStore{}
+	_ backends.BackupChecker = targetdStore{}
+)
 
 const scratchPrefix = "hawser-t1-"
 
@@ -36,4 +40,15 @@ func (s targetdStore) CheckRoom(ctx context.Context, secrets backends.Secrets) (
 		return 0, err
 	}
 	return reserve.CheckPool(s.pool, pool.available(), pool.Size)
+}
+
+// CheckBackups refuses ZFS, where targetd makes a copy from a ZFS snapshot that it removes only with the source.
+func (s targetdStore) CheckBackups(ctx context.Context, secrets backends.Secrets) error {
+	pool, err := s.api(secrets).poolInfo(ctx)
+	if err != nil || pool.isLVM() || s.allowZFSBackups {
+		return err
+	}
+	return fault.Precondition.Errorf("each backup would leave a ZFS snapshot in %s that targetd cannot remove, "+
+		"until the pool is full; have the server destroy the snapshots named @%s*, "+
+		"and then set the store's targetd.allowZFSBackups", s.pool, snapshotPrefix)
 }

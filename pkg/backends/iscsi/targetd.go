@@ -34,6 +34,8 @@ type targetdStore struct {
 	lunStore
 	client *rest.Client
 	pool   string
+	// allowZFSBackups means that the server removes the ZFS snapshots that backups leave.
+	allowZFSBackups bool
 	// exporting keeps two volumes from choosing the same LUN number.
 	exporting flight.Slots
 }
@@ -45,6 +47,7 @@ func openTargetd(luns lunStore, keys *params.Set) targetdStore {
 		pool:      keys.Required("targetd.pool", "a thin pool such as vg0/thin, or a ZFS dataset such as tank/volumes"),
 		exporting: flight.NewSlots(1, "targetd"),
 	}
+	s.allowZFSBackups = keys.Bool("targetd.allowZFSBackups", false)
 	s.client.URL = strings.TrimSuffix(s.client.URL, rpcPath)
 	if s.pool != "" && !strings.Contains(s.pool, "/") {
 		keys.Fail("targetd.pool", "%q is not a thin pool such as vg0/thin, or a ZFS dataset such as tank/volumes; "+

@@ -52,6 +52,11 @@ func (m *Manager) takeTemporary(
 			err = m.removeFromStore(ctx, t.ID, request.Secrets)
 			absent = err == nil
 		}
+		if store, ok := s.Adapter.(backends.BackupChecker); ok && absent && purpose.Kind == jobs.BackupSnapshot {
+			if err := store.CheckBackups(ctx, request.Secrets); err != nil {
+				return err
+			}
+		}
 		if absent {
 			taken, err = m.takeNewTemporary(ctx, s, t, request)
 		}

@@ -56,6 +56,25 @@ func TestADeltaLosesNoChange(t *testing.T) {
 	})
 }
 
+func TestWhatTheImagesVersionWritesIsRead(t *testing.T) {
+	const block, written = 64 << 10, `<superblock uuid="" time="1" transaction="2" data_block_size="128" nr_data_blocks="0">
+  <diff left="1" right="2">
+    <same begin="0" length="4"/>
+    <different begin="4" length="1"/>
+    <same begin="5" length="5"/>
+    <same begin="20" length="5"/>
+    <left_only begin="25" length="5"/>
+    <right_only begin="40" length="2"/>
+  </diff>
+</superblock>` // by thin_delta 1.1.0
+	want := []changes.Extent{
+		changes.Between(4*block, 5*block), changes.Between(25*block, 30*block), changes.Between(40*block, 42*block),
+	}
+	if got, err := parseDelta(strings.NewReader(written), false, maxExtents); !slices.Equal(got, want) {
+		t.Errorf("got %v and %v, want %v", got, err, want)
+	}
+}
+
 func TestADeltaWithAnUnknownOrImpossibleLineIsRefused(t *testing.T) {
 	for _, lines := range []string{
 		`<range begin="1" data_begin="2" length="3"/>`,

@@ -1,6 +1,7 @@
 package vendors
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -165,6 +166,41 @@ func TestARestoreShowsNothingUntilItIsWhole(t *testing.T) {
 	b.wantOnly(restored)
 }
 
+// The array serves a killed controller's last request while the next controller is deleting the scratch volume.
+func TestASweepSparesACopyThatIsFinishedLate(t *testing.T) {
+	t.Parallel()
+	s := scaleIO.start(t)
+	s.addNear(t)
+	d := s.run(t, 1)
+	source := d.Volume(t, harness.Claim{Block: true, Size: 8 * harness.MiB, Parameters: near}).Mount(t, d.Node)
+	source.Write(t, "kept")
+	claim := harness.Claim{
+		Name: "copied", Block: true, FromVolume: source.Volume.ID, Parameters: map[string]string{"store": "far"},
+	}
+	source.Unmount(t)
+	promoting, promote := s.Hold(`"snapshotName":"hv`)
+	go func() { _, _ = d.Create(harness.Once(t.Context()), claim) }()
+	<-promoting
+	d.Node.Kill(t)
+	harness.Must(t, os.RemoveAll(d.Node.StateDir))
+	removing, remove := s.Hold("removeVolume")
+	d.Node.Start(t)
+	<-removing
+	promote()
+	b := backing{d, t, s}
+	isCopy := func(name string) bool { return !scratchName.MatchString(name) }
+	harness.Eventually(t, func() error {
+		if !slices.ContainsFunc(s.system.Volumes(), isCopy) {
+			return errors.New("the copy has not appeared")
+		}
+		return nil
+	})
+	copied := d.Volume(t, claim)
+	remove()
+	b.wantOnly(copied)
+	copied.Mount(t, d.Node).Want(t, "kept")
+}
+
 func TestAnotherNodeTakesOverFromADeadOne(t *testing.T) {
 	t.Parallel()
 	b := startBacking(t, portworx.start(t))
@@ -208,19 +244,39 @@ func TestPortworxRestoresAsTheClassSays(t *testing.T) {
 	b.wantOnly(restored)
 }
 
-func TestPortworxVolumesOfASetAreEachBackedUp(t *testing.T) {
+// backUpSet backs up the pods' volumes as a set, and restores them.
+func (b backing) backUpSet(pods ...*harness.Target) (restored []string, whyMixed string) {
+	b.t.Helper()
+	var volumes []*harness.Volume
+	for _, pod := range pods {
+		volumes = append(volumes, pod.Volume)
+	}
+	b.AwaitNodes(b.t)
+	taken, err := harness.BackUpSet(b.t.Context(), target, backup.Membership{}, volumes...)
+	harness.Must(b.t, err)
+	var ids []string
+	for _, member := range taken {
+		ids = append(ids, member.GetSnapshotId())
+		restored = append(restored, b.Volume(b.t, harness.Claim{FromSnapshot: member.GetSnapshotId()}).Mount(b.t, b.Node).Path)
+	}
+	return restored, backup.WhyMixed(harness.ListBackups(b.t, b.Controller, ids...))
+}
+
+func TestPortworxVolumesOfAPodAreOneInstant(t *testing.T) {
 	t.Parallel()
 	b := startBacking(t, portworx.start(t))
-	pod := b.Volume(t, harness.Claim{}).Mount(t, b.Node)
-	pod.Write(t, "kept")
-	volumes := []*harness.Volume{pod.Volume, b.Volume(t, harness.Claim{})}
-	taken, err := harness.BackUpSet(t.Context(), target, backup.Membership{}, volumes...)
-	harness.Must(t, err)
-	if why := backup.WhyMixed(harness.ListBackups(t, b.Controller)); !strings.Contains(why, "paused") {
-		t.Errorf("the set is mixed because %q", why)
+	cgroup := harness.NewPodCgroup(t, b.Node.Machine)
+	var pods []*harness.Target
+	for range 2 {
+		v := b.Volume(t, harness.Claim{})
+		harness.Must(t, v.Stage(t.Context(), b.Node))
+		pods = append(pods, v.Publish(t, b.Node, cgroup.Pod()))
 	}
-	b.wantOnly(volumes...)
-	b.wantWhole(harness.Claim{FromSnapshot: taken[0].GetSnapshotId()})
+	cgroup.StartCounting(t, pods[0].Path, pods[1].Path)
+	restored, whyMixed := b.backUpSet(pods...)
+	want(t, "why the set is mixed", whyMixed, "")
+	want(t, "whether the pod is still paused", cgroup.Paused(), false)
+	harness.WantOneCount(t, b.Node.Machine, restored...)
 }
 
 func TestAStickyVolumeLeavesNoStickyCopies(t *testing.T) {

@@ -73,3 +73,33 @@ func wantMixed(t *testing.T, whyMixed, why string) {
 		t.Errorf("the set is mixed because of %q; want %q", whyMixed, why)
 	}
 }
+
+func TestAPortworxSetIsMixedUnlessItsWritersStayPaused(t *testing.T) {
+	t.Parallel()
+	b := startBacking(t, portworx.start(t))
+	cgroup := harness.NewPodCgroup(t, b.Node.Machine)
+	staged := func(claim harness.Claim) *harness.Volume {
+		v := b.Volume(t, claim)
+		harness.Must(t, v.Stage(t.Context(), b.Node))
+		return v
+	}
+	unused := b.Volume(t, harness.Claim{})
+	// whyMixed calls atCut while Portworx holds the request for the volume's snapshot.
+	whyMixed := func(v *harness.Volume, atCut func()) string {
+		b.AwaitNodes(t)
+		var taken []*csi.Snapshot
+		finish := b.during(`"`+handle(v)+`"}`, func() (err error) {
+			taken, err = harness.BackUpSet(t.Context(), target, backup.Membership{}, v, unused)
+			return err
+		})
+		atCut()
+		harness.Must(t, finish())
+		return backup.WhyMixed(harness.ListBackups(t, b.Controller, taken[0].GetSnapshotId(), taken[1].GetSnapshotId()))
+	}
+	v := staged(harness.Claim{})
+	want(t, "why a set without pods is mixed", whyMixed(v, func() {}), "")
+	wantMixed(t, whyMixed(v, func() { v.Publish(t, b.Node, cgroup.Pod()) }), "given to another pod")
+	wantMixed(t, whyMixed(v, func() { cgroup.SetPaused(t, false) }), "another process ended the pause")
+	wantMixed(t, whyMixed(b.Volume(t, harness.Claim{}).Mount(t, b.Node).Volume, func() {}), "cgroup")
+	wantMixed(t, whyMixed(staged(harness.Claim{Mode: harness.ReadWriteMany}), func() {}), "several nodes")
+}

@@ -190,7 +190,7 @@ func (w *member) pauseTogether(writers backends.Writers, work func() error) (beg
 		w.spoil("could not be captured during the pause")
 	case err != nil:
 		w.spoil("could not be held still: %v", err)
-		if s := w.u.Store; !s.NodeLocal() && s.Traits.Device { // its snapshot is one instant without a pause
+		if s := w.u.Store; !s.NodeLocal() && s.Traits.ShareType == "" { // its snapshot is one instant without a pause
 			err = nil
 		}
 	case !volumes.Freezes(writers):

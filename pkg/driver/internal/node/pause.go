@@ -41,6 +41,10 @@ const (
 	RawBlock Outcome = "raw-block"
 	// NoCgroup means that a directory was flushed, but has a pod whose cgroup is not known.
 	NoCgroup Outcome = "no-cgroup"
+	// MultiNode means that a volume that its store mounts may have writers on other nodes.
+	MultiNode Outcome = "multi-node"
+	// OldNode means that a node of an earlier release may have the volume, and would not say so.
+	OldNode Outcome = "old-node"
 	// Busy means that the volume was being staged, unstaged or expanded, or was given to another pod.
 	Busy Outcome = "busy"
 	// SlowFlush means that the flush took longer than FlushLimit.
@@ -68,6 +72,10 @@ func (o Outcome) Err() error {
 	case NoCgroup:
 		kind, why = fault.Precondition, "the cgroup of one of its pods was not found; "+
 			"kubelet needs cgroupsPerQOS, and the CSIDriver podInfoOnMount"
+	case MultiNode:
+		kind, why = fault.Precondition, "it may be written on several nodes; back it up by itself"
+	case OldNode:
+		why = "a node that may have it runs an earlier release; finish the upgrade"
 	case Busy:
 		why = "it was being staged, unstaged, expanded or given to another pod; try again"
 	case SlowFlush:
@@ -201,15 +209,17 @@ func outcomeOf(err error) Outcome {
 
 func (p *pause) run(ctx context.Context, n *Node, ids []string) error {
 	var w writers
-	var shares []staged
+	var dirs []staged
 	err := poll.While(ctx, lockWait, fault.Busy, func() (err error) {
-		w, shares, err = n.lockForPause(ctx, ids)
+		w, dirs, err = n.lockForPause(ctx, ids)
 		return err
 	})
 	if err != nil {
 		return err
-	} else if len(shares) > 0 { // a store has volumes of one kind
-		return p.runOnShares(ctx, n, shares)
+	} else if len(dirs) > 0 && dirs[0].Share { // a store has volumes of one kind
+		return p.runOnShares(ctx, n, dirs)
+	} else if len(dirs) > 0 { // only the member of a set is paused, and that is one volume
+		return p.runOnStoreMount(ctx, n, dirs[0])
 	} else if len(w.filesystems)+len(w.devices) == 0 {
 		return NotStaged
 	}
@@ -254,7 +264,7 @@ func (p *pause) hold(ctx context.Context, n *Node, filesystems []string) error {
 	})
 }
 
-func (n *Node) lockForPause(ctx context.Context, ids []string) (w writers, shares []staged, err error) {
+func (n *Node) lockForPause(ctx context.Context, ids []string) (w writers, dirs []staged, err error) {
 	w = writers{node: n}
 	for _, id := range ids {
 		if err := operation.Share(ctx, ContentsKey(id), pauseKey(id)); err != nil {
@@ -265,12 +275,12 @@ func (n *Node) lockForPause(ctx context.Context, ids []string) (w writers, share
 		case !ok, volume.Options.ReadOnly:
 		case volume.onDevice():
 			err = w.add(ctx, volume)
-		case volume.Share:
-			shares = append(shares, volume)
+		default:
+			dirs = append(dirs, volume)
 		}
 		if err != nil {
 			return w, nil, err
 		}
 	}
-	return w, shares, nil
+	return w, dirs, nil
 }

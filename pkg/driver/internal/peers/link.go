@@ -92,6 +92,7 @@ func (n *Nodes) connect(ctx context.Context, l *link) (answered bool, _ error) {
 			answered = true
 			n.markUp(l, &Node{
 				Name: received.Node, Address: l.address, instance: received.Instance, conn: conn, life: life,
+				pausesPods: received.PausesPods,
 			})
 		}
 	}

@@ -20,8 +20,9 @@ const maxAnswerBytes = 256 << 20
 type Node struct {
 	Name, Address string
 
-	instance string
-	conn     *grpc.ClientConn
+	instance   string
+	pausesPods bool
+	conn       *grpc.ClientConn
 	// life ends with the connection, and has the reason as its cause.
 	life context.Context
 }

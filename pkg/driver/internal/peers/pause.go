@@ -145,6 +145,8 @@ func (n *Nodes) Roster(ctx context.Context, ids []string) (check func() node.Out
 		switch {
 		case !all && !n.allAnswer(): // a node may stage a volume while it is cut off from the controller
 			return node.Unreachable
+		case !all && !n.allPausePods():
+			return node.OldNode
 		case slices.ContainsFunc(now, func(w writer) bool { return !slices.ContainsFunc(before, w.within) }):
 			return node.Busy
 		}
@@ -160,6 +162,16 @@ func (n *Nodes) allAnswer() bool {
 		}
 	}
 	return n.untried == 0 && n.lookup == nil
+}
+
+// allPausePods reports whether every connected node lists all of its staged volumes. The caller holds mu.
+func (n *Nodes) allPausePods() bool {
+	for _, l := range n.links {
+		if l.node != nil && !l.node.pausesPods {
+			return false
+		}
+	}
+	return true
 }
 
 // writer is a node, and those of a snapshot's volumes that it has staged.

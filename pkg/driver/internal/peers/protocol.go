@@ -37,6 +37,8 @@ type beat struct {
 	Node string `json:"node,omitempty"`
 	// Instance is new at each start. It tells one server with two addresses from two servers with one name.
 	Instance string `json:"instance,omitempty"`
+	// PausesPods is false in releases whose Staged has only the volumes on devices.
+	PausesPods bool `json:"pausesPods,omitempty"`
 	// Staged is in the first beat, and in one that is sent at once whenever the node's Staged volumes change.
 	Staged []fingerprint `json:"staged,omitzero"`
 }

@@ -73,7 +73,8 @@ func (p *Peers) NewServer(
 	node string, source Source, staged Staged, next Interceptors, options ...grpc.ServerOption,
 ) *Server {
 	s := &Server{
-		peers: p, source: source, staged: staged, hello: beat{Node: node, Instance: rand.Text()}, tickets: newIssuer(),
+		peers: p, source: source, staged: staged, tickets: newIssuer(),
+		hello:   beat{Node: node, Instance: rand.Text(), PausesPods: true},
 		readers: semaphore.NewWeighted(maxReaders), stopping: make(chan struct{}),
 	}
 	handshake := &tls.Config{GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) {

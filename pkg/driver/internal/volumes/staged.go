@@ -10,7 +10,7 @@ import (
 	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 )
 
-// Staged is the volumes that this node writes to, in the network stores whose snapshots pause their writers.
+// Staged is the volumes that this node writes to, in the network stores whose snapshots may pause their writers.
 type Staged struct {
 	Catalog *catalog.Catalog
 	Node    *node.Node
@@ -21,8 +21,7 @@ type Staged struct {
 func (s Staged) IDs() (ids []string, changed <-chan struct{}) {
 	var stores []string
 	for _, store := range s.Catalog.Stores {
-		pausable := store.Traits.Device || store.Traits.ShareType != ""
-		if !store.NodeLocal() && pausable && catalog.Has[backends.Snapshotter](store) {
+		if !store.NodeLocal() && catalog.Has[backends.Snapshotter](store) {
 			stores = append(stores, store.Name)
 		}
 	}

@@ -7,7 +7,6 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/base/flight"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
@@ -86,9 +85,6 @@ func (w networkWriters) Pause(work func() error) error {
 	// The copy of a share shows by itself that nothing changed.
 	case len(w.ids) == 0, w.store.Traits.ShareType != "", !w.store.Traits.Device && !w.strict:
 		return work()
-	case !w.store.Traits.Device:
-		return fault.Precondition.Errorf("the volumes of the store %s cannot be paused; back them up one by one",
-			w.store.Name)
 	case w.strict:
 		return w.pauseStrictly(work)
 	}

@@ -61,6 +61,7 @@ func (n node) list(t testing.TB) (all []backup.Backup) {
 }
 
 func TestAnotherClusterRestoresFromS3(t *testing.T) {
+	t.Parallel()
 	server := s3.Start(t)
 	target := s3Target(t, server.Address, s3.Bucket, s3Secret())
 	old := startNode(t, "old", "cluster: old\nbackups: {offsite: "+target+"}")
@@ -133,6 +134,7 @@ func mistakesAreNamed(t *testing.T, server s3.Server, id string) {
 }
 
 func TestDamageIsAnErrorAndNeverData(t *testing.T) {
+	t.Parallel()
 	config, path := directoryTarget(t)
 	n := startNode(t, "n", config)
 	image, _ := n.large(t, 8)
@@ -238,6 +240,7 @@ func TestARestoreLeavesLittleInThePageCache(t *testing.T) {
 }
 
 func TestOnlyChangedBlocksAreRead(t *testing.T) {
+	t.Parallel()
 	config, _ := directoryTarget(t)
 	mountXFS(t)
 	metrics := harness.FreeAddress()

@@ -40,6 +40,7 @@ func startPair(t testing.TB) (p pair) {
 }
 
 func TestTreeArrivesWholeOnAnotherNode(t *testing.T) {
+	t.Parallel()
 	p := startPair(t)
 	source := p.a.Volume(t, harness.Claim{Parameters: directory}).Mount(t, p.a.Node)
 	shell(t, plant, source.Path)
@@ -53,6 +54,7 @@ func TestTreeArrivesWholeOnAnotherNode(t *testing.T) {
 }
 
 func TestImageArrivesSparseAndOutlivesItsSource(t *testing.T) {
+	t.Parallel()
 	p := startPair(t)
 	source := p.a.Volume(t, harness.Claim{Size: 4 * harness.GiB}).Mount(t, p.a.Node)
 	source.Write(t, "then")
@@ -75,6 +77,7 @@ func TestImageArrivesSparseAndOutlivesItsSource(t *testing.T) {
 }
 
 func TestCopyThatCannotWorkIsRefusedAndLeavesNothing(t *testing.T) {
+	t.Parallel()
 	p := startPair(t)
 	source := p.a.Volume(t, harness.Claim{Size: 64 * harness.MiB}).Mount(t, p.a.Node)
 	source.Write(t, "data")
@@ -97,6 +100,7 @@ func TestCopyThatCannotWorkIsRefusedAndLeavesNothing(t *testing.T) {
 }
 
 func TestWithoutPeersThePodMustGoToTheData(t *testing.T) {
+	t.Parallel()
 	a, b := startNode(t, "a", ""), startNode(t, "b", "")
 	id := snapshot(t, a.Volume(t, harness.Claim{}))
 	for _, parameters := range []map[string]string{nil, inOther} {
@@ -106,6 +110,7 @@ func TestWithoutPeersThePodMustGoToTheData(t *testing.T) {
 }
 
 func TestOnlyAPeerIsAnswered(t *testing.T) {
+	t.Parallel()
 	p := startPair(t)
 	id := snapshot(t, p.a.Volume(t, harness.Claim{}))
 	answered := func(secret map[string]string, id string) bool {
@@ -132,6 +137,7 @@ func TestOnlyAPeerIsAnswered(t *testing.T) {
 }
 
 func TestServerWithNoControllerTakesNoOrders(t *testing.T) {
+	t.Parallel()
 	p := startPair(t)
 	v := p.a.Volume(t, harness.Claim{})
 	for _, name := range []string{harness.PeerName, harness.ControllerName} {
@@ -191,6 +197,7 @@ func TestCopyOutlivesItsCallerAndWhatAKillLeftIsRemoved(t *testing.T) {
 
 // TestStormOfCopies kills either side at random while volumes go back and forth.
 func TestStormOfCopies(t *testing.T) {
+	t.Parallel()
 	p, random := startPair(t), rand.New(rand.NewPCG(harness.StormSeed(), 0))
 	ctx := harness.RetryIf(t.Context(), func(error) bool { return true })
 	image, sum := p.a.large(t, 48)

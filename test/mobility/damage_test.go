@@ -27,6 +27,7 @@ func (n node) damageOf(t *testing.T, ids ...string) map[string]string {
 }
 
 func TestABackupFromAHurtBaseIsWhole(t *testing.T) {
+	t.Parallel()
 	config, path := directoryTarget(t)
 	mountXFS(t)
 	n := startNode(t, "n", config)
@@ -53,6 +54,7 @@ func TestABackupFromAHurtBaseIsWhole(t *testing.T) {
 }
 
 func TestListTellsOfEachIDOrFails(t *testing.T) {
+	t.Parallel()
 	config, path := directoryTarget(t)
 	n := startNode(t, "n", config)
 	whole := backUp(t, n.Volume(t, harness.Claim{}), "nas")

@@ -31,6 +31,7 @@ func hold(t *testing.T, secretDir, current, previous string) {
 }
 
 func TestThePassphraseOfTheLastReleaseIsChanged(t *testing.T) {
+	t.Parallel()
 	const next = "canary, the next"
 	_, nas := directoryTarget(t)
 	secret, once := harness.SecretDir(t, s3Secret()), harness.Once(t.Context())

@@ -2,15 +2,21 @@
 package mobility
 
 import (
+	"flag"
 	"fmt"
 	"path/filepath"
+	"runtime"
 	"testing"
 
 	"github.com/hawser-csi/hawser/test/harness"
 	"github.com/hawser-csi/hawser/test/harness/machine"
 )
 
-func TestMain(m *testing.M) { harness.Main(m) }
+func TestMain(m *testing.M) {
+	// These tests spend much of their time waiting for retries and faults. The flag -parallel still overrides this.
+	_ = flag.Set("test.parallel", fmt.Sprint(runtime.GOMAXPROCS(0)+1))
+	harness.Main(m)
+}
 
 // node is a server with the local stores disk and other.
 type node struct {

@@ -196,6 +196,7 @@ func TestAnUploadYieldsItsRoomToClaimsAndPods(t *testing.T) {
 }
 
 func TestAKeptBaseYieldsItsRoom(t *testing.T) {
+	t.Parallel()
 	for name, setup := range map[string]harness.Setup{"today's": {}, "left by 0.2.0": {Release: harness.V020}} {
 		t.Run(name, func(t *testing.T) {
 			s := startSmall(t, "xfs", 400, "", setup)
@@ -215,6 +216,7 @@ func TestAKeptBaseYieldsItsRoom(t *testing.T) {
 }
 
 func TestAKeptBaseMakesWayForTheNextBackup(t *testing.T) {
+	t.Parallel()
 	s := startSmall(t, "xfs", 400, "", harness.Setup{})
 	pod := s.pod(100, 100)
 	backUp(t, pod.Volume, "nas")
@@ -229,6 +231,7 @@ func TestAKeptBaseMakesWayForTheNextBackup(t *testing.T) {
 }
 
 func TestAStoreThatHasPromisedTooMuchIsStillBackedUp(t *testing.T) {
+	t.Parallel()
 	for _, fsType := range []string{"ext4", "xfs"} {
 		t.Run(fsType, func(t *testing.T) {
 			s := startSmall(t, fsType, 400, "", harness.Setup{Release: harness.V020})
@@ -243,6 +246,7 @@ func TestAStoreThatHasPromisedTooMuchIsStillBackedUp(t *testing.T) {
 }
 
 func TestABackupKeepsClearOfMostOfTheReserve(t *testing.T) {
+	t.Parallel()
 	s := startSmall(t, "ext4", 400, "reserve: 200Mi", harness.Setup{})
 	pod := s.files(60)
 	leaveFree := func(mib int) {

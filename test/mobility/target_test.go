@@ -61,6 +61,7 @@ func refuse(w http.ResponseWriter, r *http.Request, status int, code string) boo
 }
 
 func TestAFaultyS3Server(t *testing.T) {
+	t.Parallel()
 	server := s3.Start(t)
 	for name, test := range map[string]func(*testing.T, proxied){
 		"LosesTheCatalog":              func(t *testing.T, p proxied) { losesTheCatalog(t, p, server) },
@@ -213,6 +214,7 @@ func isOverItsQuota(t *testing.T, p proxied) {
 }
 
 func TestBackupsAreDeletedFromAFullDisk(t *testing.T) {
+	t.Parallel()
 	config, nas := directoryTarget(t)
 	harness.Must(t, unix.Mount("nas", nas, "tmpfs", 0, "size=16M"))
 	t.Cleanup(func() { harness.Must(t, machine.Local.Unmount(nas)) })
@@ -234,6 +236,7 @@ func TestBackupsAreDeletedFromAFullDisk(t *testing.T) {
 }
 
 func TestADeadTargetDelaysNoOther(t *testing.T) {
+	t.Parallel()
 	silent, err := net.Listen("tcp", "127.0.0.1:0")
 	harness.Must(t, err)
 	config, _ := directoryTarget(t)

@@ -11,6 +11,7 @@ import (
 )
 
 func TestAnEntryThatItsNewStoreCannotHoldEndsTheCopy(t *testing.T) {
+	t.Parallel()
 	dir := harness.Dir(t)
 	for _, fs := range []string{"ext4", "xfs"} {
 		shell(t, `mkdir "$1"; truncate -s 600M "$1.img"; mkfs.$2 -q "$1.img"; mount -o loop "$1.img" "$1"`, dir+"/"+fs, fs)

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"maps"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/kopia/kopia/repo/blob"
@@ -46,6 +45,7 @@ func (t *Target) ReadBack(ctx context.Context, volume string, turn Turn) (done b
 			err := r.run(ctx)
 			if err == nil && len(r.records) > 0 {
 				t.summarize(ctx, s, summaryPatience)
+				done.Bytes += r.structureBytes() // which a summary reads again
 			}
 			return err
 		})
@@ -103,15 +103,19 @@ func (r *readBack) walk(ctx context.Context) (err error) {
 	}
 	r.unjudged = false
 	r.listed, err = r.blobs.all(ctx)
-	var size int64
-	for id, found := range r.listed {
-		if !strings.HasPrefix(string(id), string(content.PackBlobIDPrefixRegular)) {
-			size += found.Length
-		}
-	}
+	size := r.structureBytes()
 	r.turn.Bytes = max(r.turn.Bytes, r.done.Bytes+(1+dataPerStructure)*size)
 	r.done.Bytes += size
 	return err
+}
+
+func (r *readBack) structureBytes() (size int64) {
+	for id, found := range r.listed {
+		if !startsWithAny(id, string(content.PackBlobIDPrefixRegular)) {
+			size += found.Length
+		}
+	}
+	return size
 }
 
 func (r *readBack) due() []blob.ID {

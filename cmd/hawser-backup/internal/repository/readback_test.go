@@ -32,6 +32,16 @@ func startWithPacks(t *testing.T) (r rig, packs []string) {
 	return r, packs
 }
 
+// rot changes a pack's chunk of noise. The first pack also has a chunk of zeros, which may come before it.
+func rot(pack string) error {
+	data, err := os.ReadFile(pack)
+	if err != nil {
+		return err
+	}
+	data[len(data)/2] ^= 1
+	return os.WriteFile(pack, data, 0o600)
+}
+
 func (r rig) readBack(turn Turn) backup.Reading {
 	r.t.Helper()
 	done, err := r.ReadBack(r.t.Context(), volume, turn)
@@ -72,7 +82,7 @@ func TestAReadBackReadsSharedDataOnceAndAgainWhenItIsDue(t *testing.T) {
 	// No backup gets old, but the data that they share does.
 	*r.ahead += 20 * day
 	r.backUp('d', chunks(1, 2, 3, 4))
-	must(t, errors.Join(r.Delete(t.Context(), idOf('a')), r.Delete(t.Context(), idOf('b')), flip(packs[0])))
+	must(t, errors.Join(r.Delete(t.Context(), idOf('a')), r.Delete(t.Context(), idOf('b')), rot(packs[0])))
 	r.readBack(monthly)
 	r.wantVerified(20, 20)
 	r.wantListed("cd")
@@ -93,7 +103,7 @@ func TestAReadBackReadsSharedDataOnceAndAgainWhenItIsDue(t *testing.T) {
 func TestRotDamagesOnlyTheBackupsThatNeedIt(t *testing.T) {
 	r, packs := startWithPacks(t)
 	r.checkpointEvery = 0
-	must(t, flip(packs[1]))
+	must(t, rot(packs[1]))
 	r.readBack(monthly)
 	r.wantListed("BCa")
 	r.wantVerified(0, -1, -1)
@@ -121,7 +131,7 @@ func TestAReadBackGoesOnWhereALimitOrAKillStoppedIt(t *testing.T) {
 	}
 	r.wantVerified(0, 0, -1)
 
-	must(t, errors.Join(flip(packs[0]), flip(packs[1]))) // which shows if they are read again
+	must(t, errors.Join(rot(packs[0]), rot(packs[1]))) // which shows if they are read again
 	if done := r.readBack(Turn{OlderThan: day, Bytes: 1}); done.More {
 		t.Errorf("the last turn gave %+v", done)
 	}
@@ -170,7 +180,7 @@ func TestALedgerThatIsForgedOrFromTheFutureVouchesForNothing(t *testing.T) {
 	*r.ahead += 400 * day
 	r.readBack(monthly)
 	*r.ahead -= 400 * day
-	must(t, flip(packs[2]))
+	must(t, rot(packs[2]))
 	r.readBack(monthly)
 	r.wantListed("Cab")
 	r.wantVerified(0, 0, -1)

@@ -12,8 +12,8 @@ import (
 type LiveExporter interface {
 	// ExportsLive reports whether ExportLive is the way to read this volume.
 	ExportsLive(ctx context.Context, volume string) bool
-	// ExportLive gives passes that add up to the volume as it was at the instant that it returns, which lies within
-	// a Pause of the writers. It leaves nothing in the store, so it cannot be resumed.
+	// ExportLive gives passes that add up to the volume as it was at the instant that it returns. For SetWriters,
+	// that instant lies within a Pause. The export leaves nothing in the store, so it cannot be resumed.
 	ExportLive(ctx context.Context, req LiveRequest) (instant time.Time, err error)
 }
 

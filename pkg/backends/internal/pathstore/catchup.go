@@ -32,6 +32,8 @@ const (
 	cutLimit = time.Second
 	// maxPatience bounds the wait for a calmer moment, after a pause that proved nothing.
 	maxPatience = 10 * time.Minute
+	// Rounds that pause nothing go on until calmRounds have run, for up to calmLimit, since a busy node runs few.
+	calmRounds, calmLimit = 200, 30 * time.Second
 	// readersAtOnce lets a round keep up with a writer that has many requests in flight.
 	readersAtOnce = 8
 )
@@ -142,15 +144,19 @@ func (c *catchUp) round(ctx context.Context) (time.Time, error) {
 	return time.Time{}, ctx.Err()
 }
 
-// prove runs rounds until the copies show an instant after this call began.
-func (c *catchUp) prove(ctx context.Context, limit time.Duration) (time.Time, error) {
+// prove runs rounds until the copies show an instant after this call began. It gives up after the limit, once it has
+// run this many rounds or calmLimit has passed.
+func (c *catchUp) prove(ctx context.Context, limit time.Duration, rounds int) (time.Time, error) {
 	c.look(false)
-	for round, began := 0, time.Now(); round < 2 || time.Since(began) < limit; round++ {
+	began := time.Now()
+	for round := 0; ; round++ {
+		if took := time.Since(began); round >= 2 && took >= limit && (round >= rounds || took >= calmLimit) {
+			return time.Time{}, errNeverStill
+		}
 		if instant, err := c.round(ctx); err != nil || !instant.IsZero() {
 			return instant, err
 		}
 	}
-	return time.Time{}, errNeverStill
 }
 
 // recheck reports whether the logs have followed every device of the images. If not, the next look finds a gap.
@@ -191,6 +197,7 @@ func (c *catchUp) converge(ctx context.Context, writers backends.Writers) error 
 
 // cut brings the copies to one instant within a pause of the writers. The blocks that it leaves stale have been
 // written since. It pauses a second time only if the first pause proved nothing, and then pauses the pods if it can.
+// If that fails too, a volume that is copied alone may find its instant later, with no pause.
 func (c *catchUp) cut(ctx context.Context, writers backends.Writers) (instant time.Time, err error) {
 	pods, withPods := backends.PodsOf(writers), false
 	defer pods.Include(false)
@@ -203,10 +210,16 @@ func (c *catchUp) cut(ctx context.Context, writers backends.Writers) (instant ti
 		if !withPods && canPause(pods) {
 			withPods = true
 			pods.Include(true)
-		} else if err := c.awaitCalm(ctx); errors.Is(err, errNeverStill) {
+			continue
+		}
+		calm, calmErr := c.awaitCalm(ctx)
+		if errors.Is(calmErr, errNeverStill) {
 			break
-		} else if err != nil {
-			return instant, err
+		} else if calmErr == nil && c.alone(writers) { // no other volume needs the instant to be within a pause
+			instant, err = calm, c.confirm()
+		}
+		if calmErr != nil || err == nil {
+			return instant, calmErr
 		}
 	}
 	if errors.Is(err, errNeverStill) {
@@ -221,15 +234,13 @@ func canPause(pods backends.Pods) bool {
 	return err == nil || errors.Is(err, backends.ErrWritesPending)
 }
 
-// tryCut returns errSourceChanged if a log turns out to have had a gap.
 func (c *catchUp) tryCut(ctx context.Context, writers backends.Writers) (instant time.Time, _ error) {
 	if err := c.converge(ctx, writers); err != nil {
 		return instant, err
 	}
-	_, inSet := writers.(backends.SetWriters)
-	fuzzy := len(c.images) == 1 && c.images[0].fuzzy && !inSet
+	fuzzy := c.alone(writers) && c.images[0].fuzzy
 	err := writers.Pause(func() (err error) {
-		if instant, err = c.prove(ctx, cutLimit); fuzzy && errors.Is(err, errNeverStill) {
+		if instant, err = c.prove(ctx, cutLimit, 0); fuzzy && errors.Is(err, errNeverStill) {
 			instant, err = time.Now(), nil
 		}
 		return err
@@ -237,17 +248,26 @@ func (c *catchUp) tryCut(ctx context.Context, writers backends.Writers) (instant
 	if err != nil {
 		return instant, err
 	}
+	return instant, c.confirm()
+}
+
+func (c *catchUp) alone(writers backends.Writers) bool {
+	_, inSet := writers.(backends.SetWriters)
+	return len(c.images) == 1 && !inSet
+}
+
+// confirm follows a proof. It returns errSourceChanged if a log turns out to have had a gap.
+func (c *catchUp) confirm() error {
 	whole, err := c.recheck()
 	if err == nil && !whole {
-		err = errSourceChanged
+		return errSourceChanged
 	}
-	return instant, err
+	return err
 }
 
 // awaitCalm is the more patient, the more work a refusal would waste.
-func (c *catchUp) awaitCalm(ctx context.Context) error {
-	_, err := c.prove(ctx, min(max(time.Since(c.began)/2, cutLimit), maxPatience))
-	return err
+func (c *catchUp) awaitCalm(ctx context.Context) (time.Time, error) {
+	return c.prove(ctx, min(max(time.Since(c.began)/2, cutLimit), maxPatience), calmRounds)
 }
 
 // rehearse comes before any copying. After a recent refusal, it refuses again unless rounds that keep nothing
@@ -263,7 +283,7 @@ func (c *catchUp) rehearse(ctx context.Context) error {
 	for range proofs {
 		if !poll.Sleep(ctx, quickRound) { // writes gather, as they do before a real cut
 			return ctx.Err()
-		} else if _, err := c.prove(ctx, cutLimit); err != nil {
+		} else if _, err := c.prove(ctx, cutLimit, calmRounds); err != nil {
 			return err
 		}
 	}

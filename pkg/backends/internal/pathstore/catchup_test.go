@@ -41,11 +41,11 @@ func TestARoundProvesNothingWhileAWriteToItsBlocksIsInFlight(t *testing.T) {
 				_, err := machine.Local.Shell(`grep -qv ' 0$' /sys/block/"$1"/inflight`, filepath.Base(device))
 				return err
 			})
-			if _, err := c.prove(t.Context(), 0); (err == nil) != provable || err != nil && !errors.Is(err, errNeverStill) {
+			if _, err := c.prove(t.Context(), 0, 0); (err == nil) != provable || err != nil && !errors.Is(err, errNeverStill) {
 				t.Errorf("with block 1 stale and block %s in flight, got %v", block, err)
 			}
 			thaw()
-			_, err = c.prove(t.Context(), 0)
+			_, err = c.prove(t.Context(), 0, 0)
 			harness.Must(t, err)
 		}
 	}))

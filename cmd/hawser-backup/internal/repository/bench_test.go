@@ -38,8 +38,8 @@ func startProgram(b *testing.B) program {
 	p := program{B: b, dir: b.TempDir(), config: filepath.Join(b.TempDir(), "config.yaml"), target: backup.Target{
 		Name: "t", SecretDir: secrets, Host: address, Bucket: s3.Bucket, PlainHTTP: true,
 	}}
-	harness.Must(b, os.WriteFile(p.config, fmt.Appendf(nil, `backups: {t: {endpoint: "http://%s", bucket: %s, secretDir: %s}}`,
-		address, s3.Bucket, secrets), 0o600))
+	const config = `{stores: {disk: {backend: local, path: %s}}, backups: {t: {endpoint: "http://%s", bucket: %s, secretDir: %s}}}`
+	harness.Must(b, os.WriteFile(p.config, fmt.Appendf(nil, config, b.TempDir(), address, s3.Bucket, secrets), 0o600))
 	b.ReportMetric(0, "ns/op")
 	return p
 }

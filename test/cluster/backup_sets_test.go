@@ -52,9 +52,9 @@ func scheduleTakesOneInstant(ns namespace, wal claim) {
 	if lead != "0" && lead != "1" {
 		ns.t.Errorf("wal is %s writes ahead of data", lead)
 	}
-	member := strings.Fields(ns.get("volumesnapshots", ".items[*].metadata.name"))[0]
-	if said, _ := try("", "kubectl", "hawser", "backup", "delete", "-n", ns.name, member); !strings.Contains(said, "--break-set") {
-		ns.t.Errorf("deleting %s alone gave:\n%s", member, said)
+	_, err := try("", "kubectl", "hawser", "backup", "delete", "--namespace", ns.name, imports[0])
+	if err == nil || !strings.Contains(err.Error(), "name them all, or give --break-set") {
+		ns.t.Errorf("deleting one member gave %v", err)
 	}
 }
 

@@ -247,6 +247,17 @@ func (u *stormUser) judge(ctx context.Context, b keptBackup) (outcome string) {
 	}
 }
 
+// patiently repeats a call whose time ran out, since it may have waited for its turn behind the other users.
+// The faults are held back meanwhile, so a call that runs out of time thrice is stuck.
+func patiently(ctx context.Context, call func() error) (err error) {
+	for range 3 {
+		if err = call(); !errors.Is(err, harness.ErrGaveUp) || ctx.Err() != nil {
+			break
+		}
+	}
+	return err
+}
+
 func isLoss(err error) bool {
 	code := status.Code(err)
 	return code == codes.NotFound || code == codes.FailedPrecondition && strings.Contains(err.Error(), "damaged")
@@ -258,8 +269,13 @@ func (u *stormUser) restore(ctx context.Context, b keptBackup, mixed bool) error
 	at := b.driver.Node
 	for i, id := range b.ids {
 		claim := b.claims[i]
-		claim.Name, claim.FromSnapshot = "", id
-		v, err := b.driver.Create(harness.RetryIf(ctx, func(err error) bool { return b.target != lossy || !isLoss(err) }), claim)
+		claim.Name, claim.FromSnapshot = harness.NewName("pvc"), id
+		untilLost := harness.RetryIf(ctx, func(err error) bool { return b.target != lossy || !isLoss(err) })
+		var v *harness.Volume
+		err := patiently(ctx, func() (err error) {
+			v, err = b.driver.Create(untilLost, claim)
+			return err
+		})
 		if err != nil {
 			return err
 		}

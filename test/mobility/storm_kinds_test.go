@@ -155,31 +155,31 @@ func mountAll(t *testing.T, d *harness.Driver, claims ...harness.Claim) *stormPo
 
 // A taker backs up a pod's volumes. It returns how to delete the backups, unless they go one by one.
 type taker func(
-	ctx context.Context, d *harness.Driver, target string, volumes []*harness.Volume,
+	ctx context.Context, d *harness.Driver, name, target string, volumes []*harness.Volume,
 ) ([]*csi.Snapshot, func(context.Context) error, error)
 
 func alone(
-	ctx context.Context, _ *harness.Driver, target string, volumes []*harness.Volume,
+	ctx context.Context, _ *harness.Driver, name, target string, volumes []*harness.Volume,
 ) ([]*csi.Snapshot, func(context.Context) error, error) {
-	taken, err := volumes[0].BackUp(ctx, "", target)
+	taken, err := volumes[0].BackUp(ctx, name, target)
 	return []*csi.Snapshot{taken}, nil, err
 }
 
 func asSet(
-	ctx context.Context, d *harness.Driver, target string, volumes []*harness.Volume,
+	ctx context.Context, d *harness.Driver, name, target string, volumes []*harness.Volume,
 ) ([]*csi.Snapshot, func(context.Context) error, error) {
-	taken, err := harness.BackUpSet(ctx, target, backup.Membership{Node: d.Node.Name}, volumes...)
+	taken, err := harness.BackUpSet(ctx, target, backup.Membership{Name: name, Node: d.Node.Name}, volumes...)
 	return taken, nil, err
 }
 
 func asGroup(
-	ctx context.Context, d *harness.Driver, target string, volumes []*harness.Volume,
+	ctx context.Context, d *harness.Driver, name, target string, volumes []*harness.Volume,
 ) ([]*csi.Snapshot, func(context.Context) error, error) {
 	var ids []string
 	for _, v := range volumes {
 		ids = append(ids, v.ID)
 	}
-	group, err := d.BackUpGroup(ctx, "", target, ids...)
+	group, err := d.BackUpGroup(ctx, name, target, ids...)
 	taken := make([]*csi.Snapshot, len(ids))
 	for _, member := range group.GetSnapshots() {
 		taken[slices.Index(ids, member.GetSourceVolumeId())] = member
@@ -199,7 +199,13 @@ func (p *stormPod) idle(take taker) stormSubject {
 			harness.Must(t, machine.Local.WriteAt(pod.DataPath(), slotsAt+int64(offset), slot))
 			volumes, want = append(volumes, pod.Volume), append(want, string(p.models[i]))
 		}
-		taken, removeGroup, err := take(ctx, p.driver, target, volumes)
+		var taken []*csi.Snapshot
+		var removeGroup func(context.Context) error
+		name := harness.NewName("backup")
+		err := patiently(ctx, func() (err error) {
+			taken, removeGroup, err = take(ctx, p.driver, name, target, volumes)
+			return err
+		})
 		b := stormBackup{ids: idsOf(taken), driver: p.driver, claims: p.claims, remove: removeGroup}
 		if b.group = removeGroup != nil; !b.group {
 			b.remove = func(ctx context.Context) error {

@@ -27,7 +27,8 @@ func TestALaterBackupOfAnEncryptedImageReadsWhatChanged(t *testing.T) {
 	harness.Shell(t, guest.Machine, `dd if=/dev/zero of="$1/large" bs=1M count=16 conv=fsync`, pod.Path)
 	backUp := func(label string) (id string, read int64) {
 		counter := func() (bytes int64) {
-			sum := harness.Shell(t, guest.Machine, `sed -n 's/^read_bytes: //p' /proc/"$1"/task/*/io`, d.Node.PID(t))
+			sum := harness.Shell(t, guest.Machine, `driver=$(grep -lsx hawser /proc/[0-9]*/comm) || :
+				sed -n 's/^read_bytes: //p' "${driver%/comm}"/task/*/io`)
 			for line := range strings.Lines(sum) {
 				var n int64
 				_, err := fmt.Sscan(line, &n)

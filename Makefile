@@ -49,11 +49,13 @@ bench:
 
 bench-copies:
 	@scripts/need-packages "make bench-copies" $(HOST_PACKAGES) rsync openssh-server openssh-client
-	go test ./test/mobility -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x -timeout 2h
+	go test -p 1 ./test/mobility ./cmd/hawser-backup/internal/repository -run '^$$' -bench '$(or $(BENCH),.)' \
+		-benchtime 1x -timeout 2h
 
 test-backups:
-	@scripts/need-packages "make test-backups" $(HOST_PACKAGES) acl attr util-linux-extra
+	@scripts/need-packages "make test-backups" $(HOST_PACKAGES) acl attr util-linux-extra postgresql-15
 	go test -tags long ./test/mobility -v -timeout 2h -args -storm.kills 100
+	go test -tags long ./test/vendors -v -timeout 2h -run 'Long|Set' -args -storm.kills 100
 
 bench-lab: lab
 	go test -tags lab -p 1 ./test/lab/... -run '^$$' -bench . -benchtime 1x -timeout 30m

@@ -42,6 +42,8 @@ func TestAnImageThatFillsItsStoreIsBackedUpByWhatChanged(t *testing.T) {
 	want := map[string]string{backUp(t, pod.Volume, "nas"): shell(t, sums, pod.Path)}
 
 	shell(t, `dd if=/dev/urandom of="$1/large" bs=1M seek=40 count=2 iflag=fullblock conv=notrunc`, pod.Path)
+	pod.Unmount(t)
+	pod = pod.Volume.Mount(t, s.Node)
 	read, written := s.counter(t, "read_bytes"), s.counter(t, "write_bytes")
 	second := backUp(t, pod.Volume, "nas")
 	read, written = s.counter(t, "read_bytes")-read, s.counter(t, "write_bytes")-written

@@ -120,9 +120,10 @@ func openInstance() (_ *instance, err error) {
 		i.stop, err = unix.Eventfd(0, unix.EFD_CLOEXEC)
 	}
 	// The clock must agree between CPUs, so that a write's completion is read after its issue.
+	// An instance inherits the host's options. Without overwrite, the kernel would drop events and not say so.
 	for _, setting := range [][2]string{
 		{"trace_clock", "mono"}, {"buffer_size_kb", "1024"}, {"buffer_percent", "0"}, {"options/context-info", "0"},
-		{"options/disable_on_free", "1"}, {"tracing_on", "1"},
+		{"options/overwrite", "1"}, {"options/disable_on_free", "1"}, {"tracing_on", "1"},
 	} {
 		if err == nil {
 			err = i.set(setting[0], setting[1])

@@ -190,7 +190,8 @@ func (t *tracer) unwatch(needed map[int32]bool) {
 	}
 }
 
-// readNotices takes any notice for a gap. The caller holds mu.
+// readNotices takes any notice for a gap, except that a device which Across detaches closes its file.
+// The caller holds mu.
 func (t *tracer) readNotices() {
 	const overflow = -1
 	var notice [unix.SizeofInotifyEvent]byte // those of a file have no name
@@ -199,8 +200,12 @@ func (t *tracer) readNotices() {
 		if errors.Is(err, unix.EAGAIN) {
 			return
 		}
-		watch := int32(binary.NativeEndian.Uint32(notice[:]))
-		if t.loseIf(func(l *Log) bool { return err != nil || watch == overflow || watch == l.watch }); err != nil {
+		watch, what := int32(binary.NativeEndian.Uint32(notice[:])), binary.NativeEndian.Uint32(notice[4:])
+		t.loseIf(func(l *Log) bool {
+			excused := l.crossing > 0 && what == unix.IN_CLOSE_WRITE
+			return err != nil || watch == overflow || watch == l.watch && !excused
+		})
+		if err != nil {
 			return
 		}
 	}

@@ -2,13 +2,15 @@
 // It is the source of changes for an image that is in use. Many logs can follow one image, each at its own pace.
 //
 // A log never guesses. It reports a gap if the kernel dropped events or counted writes that it did not trace,
-// if the image was attached or detached, or if a process wrote to the file itself, as growing the image does.
-// It lives in memory, so none outlasts its process.
+// if the image was attached or detached other than in Across, or if a process wrote to the file itself,
+// as growing the image does. It lives in memory, so none outlasts its process.
 package writelog
 
 import (
+	"errors"
 	"fmt"
 	"maps"
+	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -24,6 +26,8 @@ import (
 // Log is the writes and discards that an image's device has completed. One goroutine at a time may use it.
 type Log struct {
 	image string
+	// closed is guarded by the tracer's setup.
+	closed bool
 
 	// The tracer's mutex guards the rest.
 	attachment
@@ -33,6 +37,8 @@ type Log struct {
 	flying map[changes.Extent]int
 	// accounted is what the device's own counters had when the log began, and what the log has seen since.
 	accounted int64
+	// crossing counts the calls of Across that are under way for the image.
+	crossing int
 }
 
 // attachment is how an image can be written. It differs after any change to that.
@@ -61,7 +67,33 @@ func Follow(image string) (*Log, error) {
 
 // Close ends the log. The last one takes the kernel's trace with it.
 func (l *Log) Close() {
-	_ = shared.change(func() { delete(shared.logs, l) }) // a filter that stays too wide does no harm
+	_ = shared.change(func() { // a filter that stays too wide does no harm
+		l.closed = true
+		delete(shared.logs, l)
+	})
+}
+
+// Across keeps the logs of an image whole while work attaches it or detaches it.
+// Nothing may write to a new device until Across has returned.
+func Across(image string, work func() error) error {
+	shared.mu.Lock()
+	logs := slices.DeleteFunc(slices.Collect(maps.Keys(shared.logs)), func(l *Log) bool { return l.image != image })
+	shared.mu.Unlock()
+	cross := func(step int) {
+		for _, l := range logs {
+			shared.mu.Lock()
+			shared.readNotices()
+			l.crossing += step
+			shared.mu.Unlock()
+		}
+	}
+	cross(1)
+	defer cross(-1)
+	err := work()
+	for _, l := range logs {
+		_, _ = l.Recheck() // a failure is a gap
+	}
+	return err
 }
 
 // Attached reports whether the image had a device at the last Recheck.
@@ -98,15 +130,22 @@ func (l *Log) Recheck() (whole bool, err error) {
 	now, events, err := l.findAttachment() // before the lock, since a dead disk must stall no other image's log
 	shared.setup.Lock()
 	defer shared.setup.Unlock()
-	if err == nil {
+	if l.closed {
+		return false, os.ErrClosed
+	} else if err == nil {
 		now.watch, err = shared.watch(l.image, events)
 	}
-	shared.mu.Lock()
-	moved := err != nil || now != l.attachment
-	l.attachment, shared.logs[l] = now, true
-	shared.mu.Unlock()
-	if moved && err == nil {
-		err = shared.configure()
+	if err != nil {
+		now = attachment{}
+	}
+	before, expected := l.moveTo(now)
+	moved := err != nil || now != before
+	if moved {
+		err = errors.Join(err, shared.configure())
+	}
+	if expected && now.disk != "" { // the change time shows any write that the device took before it was traced
+		var stat unix.Stat_t
+		expected = unix.Stat(l.image, &stat) == nil && stat.Ctim == before.changed
 	}
 	shared.mu.Lock()
 	defer shared.mu.Unlock()
@@ -115,11 +154,28 @@ func (l *Log) Recheck() (whole bool, err error) {
 	if err != nil {
 		l.attachment = attachment{}
 	}
-	if moved {
+	if moved && (err != nil || !expected) {
 		l.lose()
 		l.accounted = l.counted()
+	} else if moved && now.disk == "" {
+		clear(l.flying) // they are those of the next image to have the device
 	}
 	return !l.gap, err
+}
+
+// moveTo sets the log's attachment. It reports whether the same file has gained or lost its device within Across.
+func (l *Log) moveTo(now attachment) (before attachment, expected bool) {
+	shared.mu.Lock()
+	defer shared.mu.Unlock()
+	before = l.attachment
+	expected = l.crossing > 0 && now.watch == before.watch && (now.disk == "") != (before.disk == "")
+	if expected {
+		update([]*Log{l}) // a device keeps its counters when it is detached
+	}
+	if l.attachment, shared.logs[l] = now, true; expected {
+		l.accounted = l.counted()
+	}
+	return before, expected
 }
 
 // findAttachment also returns the inotify events that mean a write behind the device.

@@ -203,6 +203,21 @@ func TestAttachingAndDetachingAreGaps(t *testing.T) {
 	}
 }
 
+func TestAcrossExcusesNoWriteThatCameBeforeTheTrace(t *testing.T) {
+	image := newImage(t, harness.Dir(t))
+	harness.Shell(t, machine.Local, `sleep 0.02`) // so that a write gets a later change time
+	log, err := Follow(image)
+	harness.Must(t, err)
+	defer log.Close()
+	harness.Must(t, loop.Borrow(image, func(device string) {
+		harness.Shell(t, machine.Local, `dd if=/dev/urandom of="$1" bs=4k count=1 oflag=direct`, device)
+		harness.Must(t, Across(image, func() error { return nil }))
+		if !take(t, log).Gap {
+			t.Error("the write leaves no gap")
+		}
+	}))
+}
+
 // The drivers of one host share its instances, and each sweeps them when it starts.
 func TestASweepSparesALogThatIsBeginningOrEnding(t *testing.T) {
 	image := newImage(t, harness.Dir(t))

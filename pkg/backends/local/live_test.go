@@ -13,6 +13,7 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/data/changes"
+	"github.com/hawser-csi/hawser/internal/linux/loop"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/test/harness"
 	"github.com/hawser-csi/hawser/test/harness/machine"
@@ -120,16 +121,44 @@ func TestALiveExportSendsWhatChangedOrInDoubtEverything(t *testing.T) {
 			_, err := r.Expand(t.Context(), ref(r.volume), 32*mib)
 			must(t, err)
 		}, 12},
-		{"a new device", func() { detach(); r.attach(); write(t, r.device, 0, "restaged") }, 12},
+		{"a new device", func() {
+			write(t, r.device, 2*mib, "staged")
+			detach()
+			r.attach()
+			write(t, r.device, 0, "restaged")
+		}, 2},
+		{"an untraced write before a new device", func() {
+			untraced(t, func() { write(t, r.device, 0, "unseen") })
+			detach()
+			r.attach()
+		}, 12},
+		{"a write between two devices", func() { detach(); write(t, r.file(r.volume), 0, "between"); r.attach() }, 12},
 		{"a restart", func() { must(t, r.Close()); write(t, r.device, 0, "restarted") }, 12},
-		{"the loss of the device", detach, 12},
+		{"the loss of the device", detach, 0},
 		{"nothing, with no device", func() {}, 0},
-		{"a device that came and went", func() { r.attach(); write(t, r.device, 0, "brief"); detach() }, 12},
+		{"a device that came and went", func() { r.attach(); write(t, r.device, 0, "brief"); detach() }, 1},
+		{"another process's device", func() {
+			must(t, loop.Borrow(r.file(r.volume), func(device string) { write(t, device, 0, "foreign") }))
+		}, 12},
 	} {
 		step.act()
 		if r.wantCopy(); r.sent != step.sentMiB*mib || r.patched != (step.sentMiB < 12) {
 			t.Errorf("after %s, %d bytes were sent (as a patch: %v), want %d MiB", step.name, r.sent, r.patched, step.sentMiB)
 		}
+	}
+}
+
+// The pods of a CronJob may come and go more often than the image can be read.
+func TestAVolumeThatIsRestagedDuringEveryPassIsReadOnce(t *testing.T) {
+	r := startReceiver(t, 16, 16)
+	r.afterPass = func() {
+		write(t, r.device, mib, harness.NewName("ending"))
+		must(t, r.Disconnect(t.Context(), r.link))
+		r.attach()
+		write(t, r.device, 3*mib, harness.NewName("begun"))
+	}
+	if r.wantCopy(); r.sent > 17*mib {
+		t.Errorf("%d bytes were sent", r.sent)
 	}
 }
 

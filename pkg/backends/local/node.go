@@ -9,6 +9,7 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/linux/loop"
+	"github.com/hawser-csi/hawser/internal/linux/writelog"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/internal/pathstore"
 )
@@ -42,7 +43,11 @@ func (s store) Connect(ctx context.Context, req backends.ConnectRequest) (backen
 		return backends.Source{}, fault.Precondition.Errorf("%s", replaced(device))
 	}
 	options := loop.Options{ReadOnly: req.Access.ReadOnly, SectorSize: e.SectorSize, Label: s.label(req.Handle)}
-	device, err := attach(path, options)
+	var device string
+	err = writelog.Across(path, func() (err error) {
+		device, err = attach(path, options)
+		return err
+	})
 	if err != nil {
 		return backends.Source{}, err
 	}
@@ -79,7 +84,10 @@ func attach(image string, options loop.Options) (string, error) {
 }
 
 func (s store) Disconnect(ctx context.Context, link backends.Link) error {
-	s.ForgetChanges(link.Handle)
+	return writelog.Across(filepath.Join(s.disk.path, link.Handle), func() error { return s.detach(ctx, link) })
+}
+
+func (s store) detach(ctx context.Context, link backends.Link) error {
 	var c connection
 	if err := link.Note.Load(&c); err != nil {
 		return err

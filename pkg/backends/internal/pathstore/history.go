@@ -78,11 +78,6 @@ func (h *history) forget(matches func(exported) bool) {
 	}
 }
 
-// ForgetChanges ends the logs of a volume that is losing its device or its data.
-func (s *Store) ForgetChanges(volume string) {
-	s.history.forget(func(e exported) bool { return e.volume == volume })
-}
-
 // ForgetAllChanges ends the logs of all volumes.
 func (s *Store) ForgetAllChanges() { s.history.forget(func(exported) bool { return true }) }
 

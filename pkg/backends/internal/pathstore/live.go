@@ -26,8 +26,7 @@ const (
 )
 
 var errGap = fault.InUse.Errorf("the record of the volume's writes was broken %d times during the backup, as it is "+
-	"when the volume is staged or unstaged, its image is written directly, or the driver is starved of CPU; "+
-	"try again when that has ended", maxGaps)
+	"when its image is written directly, or the driver is starved of CPU; try again when that has ended", maxGaps)
 
 // ExportsLive implements backends.LiveExporter. It tries a log, since a snapshot is better than no backup.
 func (s *Store) ExportsLive(ctx context.Context, volume string) bool {

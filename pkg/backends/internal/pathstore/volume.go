@@ -182,7 +182,7 @@ func (s *Store) drop(ctx context.Context, k kind, handle string) error {
 		if err != nil {
 			return r, err
 		}
-		s.ForgetChanges(handle)
+		s.history.forget(func(e exported) bool { return e.volume == handle })
 		return r, in.remove(ctx, r)
 	})
 	return err

@@ -63,18 +63,21 @@ func (e toEndpoint) RoundTrip(request *http.Request) (*http.Response, error) {
 
 var errBucketIgnored = errors.New("the server ignores the bucket in the host name")
 
-// withinBucket fails a listing that a server took for a request to list its buckets.
-// The client would read the answer as an empty bucket.
+// withinBucket fails a listing whose answer is something else, such as a proxy's page or the server's list of buckets.
+// The client would read any of these as an empty bucket.
 type withinBucket struct{ http.RoundTripper }
 
 func (w withinBucket) RoundTrip(request *http.Request) (*http.Response, error) {
 	response, err := w.RoundTripper.RoundTrip(request)
-	if err != nil || request.URL.Path != "/" {
+	if err != nil || response.StatusCode != http.StatusOK || !request.URL.Query().Has("list-type") {
 		return response, err
 	}
 	body := bufio.NewReader(response.Body)
-	if start, _ := body.Peek(256); bytes.Contains(start, []byte("<ListAllMyBucketsResult")) {
+	switch start, _ := body.Peek(body.Size()); {
+	case bytes.Contains(start, []byte("<ListAllMyBucketsResult")):
 		return nil, errors.Join(errBucketIgnored, response.Body.Close())
+	case !bytes.Contains(start, []byte("<List")):
+		return nil, errors.Join(errors.New("the answer to a listing is not one of S3"), response.Body.Close())
 	}
 	response.Body = struct {
 		io.Reader

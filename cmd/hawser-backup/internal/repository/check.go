@@ -168,14 +168,15 @@ func (c *checker) walk(ctx context.Context) {
 		level := c.unread
 		c.unread = nil
 		slices.SortFunc(level, func(a, b branch) int { return inPackOrder(a.place, b.place) })
-		_ = c.planReads(ctx, metadataBatch, func(add queue) error { // it fails only with the context
-			for i := range level {
-				_ = add(step{place: level[i].place, run: func(ctx context.Context) error {
-					c.read(ctx, level[i])
+		_ = c.planReads(ctx, metadataBatch, func(add queue) (err error) { // it fails only with the context
+			for i := 0; i < len(level) && err == nil; i++ {
+				b := level[i]
+				err = add(step{place: b.place, run: func(ctx context.Context) error {
+					c.read(ctx, b)
 					return nil
 				}})
 			}
-			return nil
+			return err
 		})
 	}
 }

@@ -54,7 +54,13 @@ func (t *Target) deleteFrom(ctx context.Context, repository string, id backup.ID
 		}
 		return err
 	})
-	if fault.Of(err) == fault.NoSpace {
+	if errors.Is(err, errShared) { // nothing will carry this deletion out, so only a backup that is there gets a note
+		err = t.lookFor(ctx, repository, id)
+		if err == nil {
+			err = t.note(ctx, repository, deletedNote+id.Name)
+		}
+		return fault.NotFound.Ignore(err)
+	} else if fault.Of(err) == fault.NoSpace {
 		return t.withReserve(ctx, func() error { return t.note(ctx, repository, deletedNote+id.Name) })
 	}
 	if errors.Is(err, errRetired) {

@@ -117,48 +117,59 @@ func (t *Target) keepFormat(ctx context.Context, s *session, used text) error {
 
 var errNoFormat = errors.New("the repository has no " + formatBlob + ", no copy of it, and no index that can be read")
 
-// repairBlobs follows a failure to open a repository. It rewrites an unreadable format blob, and removes unreadable
-// indexes.
-func repairBlobs(ctx context.Context, repository string, storage blob.Storage, passphrase string) error {
-	found, err := findFormat(ctx, repository, storage, passphrase, true)
-	if err == nil && found.data != "" {
-		err = replaceFormat(ctx, storage, found.data)
-	}
+// repairBlobs rewrites an unreadable format blob, and removes unreadable indexes.
+func (s *session) repairBlobs(ctx context.Context) error {
+	all, err := findFormats(ctx, s.name, s.blobs, s.passphrase, true)
 	if err != nil {
 		return err
 	}
-	return blob.DeleteMultiple(ctx, storage, blob.IDsFromMetadata(found.unreadable), 1)
+	found := all[min(s.keySet, len(all)-1)]
+	s.keySets, s.locked = len(all), found.besideLocked
+	if s.shared() && !s.blobs.IsReadOnly() {
+		return errShared
+	} else if found.data != "" {
+		if err := replaceFormat(ctx, s.blobs, found.data); err != nil {
+			return err
+		}
+	}
+	s.repaired = s.repaired || len(found.unreadable) > 0
+	return blob.DeleteMultiple(ctx, s.blobs, blob.IDsFromMetadata(found.unreadable), 1)
 }
 
 // candidate is a set of keys that a passphrase gives.
 type candidate struct {
 	// data is the format blob to write, and is empty for the one that is in place.
 	data text
+	// These tell apart the repositories that share a directory. Derived keys have no uniqueID.
+	key      string
+	uniqueID []byte
 	// proven means that the keys open an index. unreadable are the indexes that they do not open.
 	proven     bool
 	unreadable []blob.Metadata
+	// besideLocked means that those may belong to a spare which the passphrase does not open.
+	besideLocked bool
 }
 
-// findFormat finds a repository's keys: in its format blob, in a spare, or as layout 1 derived them. A damaged
+// findFormats finds a repository's keys: in its format blob, in a spare, or as layout 1 derived them. A damaged
 // format looks like a wrong passphrase, and wrong keys look like damaged indexes, so an index decides between them.
-// Unless it is thorough, a format blob that opens is enough.
-func findFormat(
+// Unless it is thorough, a format blob that opens is enough. It returns several only for a shared directory.
+func findFormats(
 	ctx context.Context, repository string, storage blob.Storage, passphrase string, thorough bool,
-) (candidate, error) {
+) ([]candidate, error) {
 	spares, err := blob.ListAllBlobs(ctx, storage, spareFormat)
 	if err != nil {
-		return candidate{}, err
+		return nil, err
 	}
 	var opened []candidate
-	var refused []text
+	var refused, locked []text
 	for _, id := range append([]blob.ID{formatBlob}, blob.IDsFromMetadata(spares)...) {
 		data, err := readText(ctx, storage, id)
 		if err != nil {
-			return candidate{}, err
+			return nil, err
 		} else if id != formatBlob && !isSpareOf(id, data) {
 			continue
 		} else if len(refused) > 0 && refused[0] == data && len(spares) == 1 { // the format blob is whole
-			return candidate{}, repo.ErrInvalidPassword
+			return nil, repo.ErrInvalidPassword
 		}
 		c, source := candidate{}, storage
 		if id != formatBlob {
@@ -168,44 +179,55 @@ func findFormat(
 		switch {
 		case errors.Is(err, repo.ErrInvalidPassword):
 			refused = append(refused, data)
+			if id != formatBlob {
+				locked = append(locked, data)
+			}
 		case fault.Of(err) != "", err == nil && id == formatBlob && !thorough:
-			return c, err
+			return []candidate{c}, err
 		case err == nil:
+			c.uniqueID = keys.UniqueID()
 			rivalled := slices.ContainsFunc(spares, func(b blob.Metadata) bool { return !isSpareOf(b.BlobID, data) })
-			if c.proven, c.unreadable, err = tryIndexes(ctx, storage, keys); err != nil {
-				return c, err
+			if err := c.try(ctx, storage, keys); err != nil {
+				return nil, err
 			} else if c.proven || id == formatBlob || !rivalled { // of two rivals, create may have chosen either
 				opened = append(opened, c)
 			}
 		}
 	}
-	if proven := slices.DeleteFunc(slices.Clone(opened), func(c candidate) bool { return !c.proven }); len(proven) > 0 {
-		return sparingOthers(proven), nil
+	if i := slices.IndexFunc(opened, func(c candidate) bool { return c.proven && len(c.unreadable) == 0 }); i >= 0 {
+		return opened[i : i+1], nil
 	}
 	derived, err := deriveFormat(ctx, repository, storage, passphrase)
+	proven := provenOnce(append(slices.Clone(opened), derived), locked)
 	hasIndexes := slices.ContainsFunc(derived.unreadable, func(b blob.Metadata) bool { return b.Length > 0 })
 	switch {
-	case err != nil || derived.proven:
-		return derived, err
+	case err != nil || len(proven) > 0:
+		return proven, err
 	case len(refused) > 0 && (hasIndexes || len(opened) == 0):
-		return candidate{}, repo.ErrInvalidPassword
+		return nil, repo.ErrInvalidPassword
 	case len(opened) > 0:
-		return opened[0], nil
+		return opened[:1], nil
 	case hasIndexes:
-		return candidate{}, errors.Join(errNoFormat, repo.ErrInvalidPassword)
+		return nil, errors.Join(errNoFormat, repo.ErrInvalidPassword)
 	}
-	return candidate{}, errNoFormat
+	return nil, errNoFormat
 }
 
-// sparingOthers returns the first candidate, and counts no index as unreadable that another opens.
-func sparingOthers(proven []candidate) candidate {
-	first := proven[0]
-	for _, other := range proven[1:] {
-		first.unreadable = slices.DeleteFunc(first.unreadable, func(b blob.Metadata) bool {
-			return !slices.Contains(blob.IDsFromMetadata(other.unreadable), b.BlobID)
+// provenOnce returns the first proven candidate for each set of keys.
+func provenOnce(all []candidate, locked []text) (proven []candidate) {
+	isForeign := func(spare text) bool { // `kopia repository change-password` locks the repository's own spare
+		parsed, err := format.ParseKopiaRepositoryJSON([]byte(spare))
+		return err == nil && !slices.ContainsFunc(all, func(c candidate) bool {
+			return bytes.Equal(c.uniqueID, parsed.UniqueID)
 		})
 	}
-	return first
+	for _, c := range all {
+		if c.proven && !slices.ContainsFunc(proven, func(other candidate) bool { return other.key == c.key }) {
+			c.besideLocked = len(c.unreadable) > 0 && slices.ContainsFunc(locked, isForeign)
+			proven = append(proven, c)
+		}
+	}
+	return proven
 }
 
 // deriveFormat tries the keys of layout 1, which came from the passphrase and the repository's name.
@@ -215,7 +237,7 @@ func deriveFormat(
 	keys, err := stretch(passphrase, dirOf(repository), 2*keySize)
 	crypter, unusable := format.NewFormattingOptionsProvider(contentFormat(keys), nil)
 	if err = cmp.Or(err, unusable); err == nil {
-		c.proven, c.unreadable, err = tryIndexes(ctx, storage, crypter)
+		err = c.try(ctx, storage, crypter)
 	}
 	if err == nil && c.proven {
 		c.data, err = newFormat(ctx, keys, passphrase)
@@ -227,27 +249,26 @@ func deriveFormat(
 // range (r). Its number is the last epoch of each.
 var indexBlobName = regexp.MustCompile(`^x([ensr])(?:\d+_)??(\d+)(?:_[^_]*)?$`)
 
-// tryIndexes reports whether the keys open any index, and returns the indexes that the keys do not open.
-func tryIndexes(
-	ctx context.Context, storage blob.Storage, crypter format.Provider,
-) (opened bool, unreadable []blob.Metadata, err error) {
+// try tries the keys on every index.
+func (c *candidate) try(ctx context.Context, storage blob.Storage, crypter format.Provider) error {
+	c.key = string(crypter.GetMasterKey())
 	all, err := blob.ListAllBlobs(ctx, storage, indexPrefix)
 	for _, b := range all {
 		var data buffer
 		if name := indexBlobName.FindStringSubmatch(string(b.BlobID)); name == nil || name[1] == "e" {
 			continue
 		} else if err := storage.GetBlob(ctx, b.BlobID, 0, -1, &data); err != nil && !errors.Is(err, errUnreadable) {
-			return false, nil, err
+			return err
 		}
 		encrypted := firstArgument(crypter.Encryptor().Decrypt)
 		encrypted.Slices = [][]byte{data.Bytes()}
 		if _, err := content.ParseIndexBlob(b.BlobID, encrypted, crypter); err != nil {
-			unreadable = append(unreadable, b)
+			c.unreadable = append(c.unreadable, b)
 		} else {
-			opened = true
+			c.proven = true
 		}
 	}
-	return opened, unreadable, err
+	return err
 }
 
 // firstArgument returns the zero of a type that kopia's functions take and its packages do not export.

@@ -77,6 +77,8 @@ func (t *Target) record(ctx context.Context, s *session, name string) (record, e
 		return record{}, err
 	case len(found) > 0:
 		return found[len(found)-1], nil
+	case s.others() != nil:
+		return record{}, s.others()
 	case s.lostManifests:
 		return record{}, errLostManifests
 	}
@@ -86,6 +88,8 @@ func (t *Target) record(ctx context.Context, s *session, name string) (record, e
 func (t *Target) noSuchBackup() error {
 	return fault.NotFound.Errorf("%s holds no such backup", t.Where())
 }
+
+func isDamaged(b backup.Backup) bool { return b.Damage != "" }
 
 func backupsOf(records []record) (backups []backup.Backup) {
 	for _, r := range records {
@@ -100,11 +104,11 @@ func (t *Target) list(ctx context.Context, repository string) (backups []backup.
 		if err = cmp.Or(err, s.check(ctx, records)); err != nil {
 			return err
 		}
-		backups = backupsOf(records)
+		backups = append(backups, backupsOf(records)...)
 		if s.lostManifests {
-			return errLostManifests
+			return cmp.Or(s.others(), errLostManifests)
 		}
-		return nil
+		return s.others()
 	})
 	return backups, err
 }
@@ -112,22 +116,22 @@ func (t *Target) list(ctx context.Context, repository string) (backups []backup.
 // recentCount is how many of the latest backups Prepare checks. Store checks a base of any age.
 const recentCount = 3
 
-// recent also returns the passphrase that opened the repository.
+// recent also reports whether the repository can take a new backup.
 func (t *Target) recent(
 	ctx context.Context, repository string, id backup.ID,
-) (backups []backup.Backup, passphrase string, err error) {
+) (backups []backup.Backup, usable bool, err error) {
 	err = t.withSession(ctx, repository, reading, func(ctx context.Context, s *session) error {
-		passphrase = s.passphrase
+		usable = s.passphrase == t.secrets[passphraseKey] && !s.shared()
 		records, err := t.records(ctx, s, nil)
 		first := max(0, len(records)-recentCount)
 		if own := slices.IndexFunc(records, func(r record) bool { return r.name == id.Name }); own >= 0 {
 			first = min(first, own)
 		}
-		err = cmp.Or(err, s.check(ctx, records[first:]))
-		backups = backupsOf(records)
+		err = cmp.Or(err, s.check(ctx, records[first:]), s.others())
+		backups = append(backups, backupsOf(records)...)
 		return err
 	})
-	return backups, passphrase, err
+	return backups, usable && err == nil, err
 }
 
 // List returns every backup that can be read, and says why others cannot.
@@ -157,6 +161,12 @@ func (t *Target) List(ctx context.Context) (all []backup.Backup, err error) {
 			err = errors.Join(err, fmt.Errorf("%s: %w", dirOf(repository), failure))
 		}
 		all = append(all, found...)
+	}
+	for _, repository := range c.remains {
+		if unavailable == nil {
+			found, _ := t.list(ctx, repository) // most are garbage
+			all = append(all, slices.DeleteFunc(found, isDamaged)...)
+		}
 	}
 	return all, cmp.Or(unavailable, err)
 }
@@ -199,21 +209,22 @@ func (t *Target) checkVolume(ctx context.Context, volume string, ids []backup.ID
 		return nil, failure
 	}
 	for _, repository := range repositories {
-		var records []record
-		err := t.withSession(ctx, repository, reading, func(ctx context.Context, s *session) (err error) {
-			records, err = t.records(ctx, s, nil)
+		err := t.withSession(ctx, repository, reading, func(ctx context.Context, s *session) error {
+			records, err := t.records(ctx, s, nil)
 			records = slices.DeleteFunc(records, func(r record) bool {
 				wanted := slices.ContainsFunc(ids, func(id backup.ID) bool { return id.Name == r.name })
 				return !wanted || found[r.name].ID != ""
 			})
-			return cmp.Or(err, s.check(ctx, records))
+			if err = cmp.Or(err, s.check(ctx, records)); err != nil {
+				return err
+			}
+			for _, r := range records {
+				found[r.name] = r.Backup
+			}
+			return s.others()
 		})
 		if err != nil {
 			failure = gravest(failure, err)
-			continue
-		}
-		for _, r := range records {
-			found[r.name] = r.Backup
 		}
 	}
 	return found, failure

@@ -72,6 +72,9 @@ type session struct {
 	lostManifests bool
 	// deleted are the names of the backups whose deletion is only noted.
 	deleted map[string]bool
+	// repaired says that the session has set aside indexes that it could not read.
+	repaired bool
+	sharing
 }
 
 func (s *session) begin(ctx context.Context, mode access) (err error) {
@@ -103,6 +106,16 @@ func (s *session) shifted(by time.Duration, work func() error) error {
 func (t *Target) withSession(
 	ctx context.Context, repository string, mode access, work func(context.Context, *session) error,
 ) error {
+	for keySet := 0; ; keySet++ {
+		if err := t.withKeySet(ctx, repository, keySet, mode, work); !errors.Is(err, errMoreKeys) {
+			return err
+		}
+	}
+}
+
+func (t *Target) withKeySet(
+	ctx context.Context, repository string, keySet int, mode access, work func(context.Context, *session) error,
+) error {
 	ctx, abort := context.WithCancelCause(ctx)
 	defer abort(nil)
 	target, err := t.storage(ctx, dirOf(repository))
@@ -114,7 +127,7 @@ func (t *Target) withSession(
 	if mode == reading {
 		storage = newOverlay(storage)
 	}
-	s := &session{name: repository, blobs: &blobListing{Storage: storage}, now: t.now}
+	s := &session{name: repository, blobs: &blobListing{Storage: storage}, now: t.now, sharing: sharing{keySet: keySet}}
 	if mode == writing {
 		// The times in an index decide which entry wins and when it is collected, so a writer goes by the target's
 		// clock. It reads that clock from the marker with which kopia begins to write.
@@ -132,6 +145,10 @@ func (t *Target) withSession(
 		return t.explain(context.Cause(ctx))
 	case errors.Is(err, repo.ErrInvalidPassword):
 		return t.locked(repository, err)
+	case errors.Is(err, errShared):
+		return fault.Precondition.Errorf("%s in %s %w, and so frees no space; its backups still restore, "+
+			"and you can remove that directory and its entry in %s/ once you need none of them",
+			dirOf(repository), t.Where(), err, catalogDir)
 	case errors.Is(err, errNoFormat):
 		return t.explainMissing(ctx, repository)
 	case err != nil && fault.Of(err) == "": // the storage and the stream give their own failures a kind
@@ -173,8 +190,12 @@ func (t *Target) unlock(ctx context.Context, s *session) error {
 		DisableRepositoryLog: true, DoNotWaitForUpgrade: true,
 	}
 	opened, err := repo.Open(ctx, file, s.passphrase, options)
-	if err != nil {
-		if err = repairBlobs(ctx, s.name, s.blobs, s.passphrase); err == nil {
+	doubted := err == nil && s.hasOtherKeys(ctx)
+	if doubted {
+		_ = opened.Close(ctx)
+	}
+	if err != nil || doubted {
+		if err = s.repairBlobs(ctx); err == nil {
 			opened, err = repo.Open(ctx, file, s.passphrase, options)
 		}
 	}

@@ -230,7 +230,7 @@ func (k keyring) opens(ctx context.Context, passphrase string, generation int) e
 	err := opensOne(own, func(repository string) error {
 		storage, err := k.storage(ctx, dirOf(repository))
 		if err == nil {
-			_, err = findFormat(ctx, repository, storage, passphrase, false)
+			_, err = findFormats(ctx, repository, storage, passphrase, false)
 		}
 		if errors.Is(err, repo.ErrInvalidPassword) {
 			return k.locked(repository, err)

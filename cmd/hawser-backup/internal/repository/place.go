@@ -84,16 +84,20 @@ func (t *Target) holder(ctx context.Context, id backup.ID) (string, error) {
 	}
 	absent := t.noSuchBackup()
 	for _, repository := range all {
-		err := t.withSession(ctx, repository, reading, func(ctx context.Context, s *session) error {
-			_, err := t.record(ctx, s, id.Name)
-			return err
-		})
+		err := t.lookFor(ctx, repository, id)
 		if err == nil {
 			return repository, nil
 		}
 		absent = gravest(absent, err)
 	}
 	return "", absent
+}
+
+func (t *Target) lookFor(ctx context.Context, repository string, id backup.ID) error {
+	return t.withSession(ctx, repository, reading, func(ctx context.Context, s *session) error {
+		_, err := t.record(ctx, s, id.Name)
+		return err
+	})
 }
 
 // gravest chooses between two reasons why a backup was not found in a volume's repositories. The backup is missing or
@@ -128,6 +132,9 @@ func (t *Target) withNewest(ctx context.Context, id backup.ID, work func(context
 	all, err := t.repositoriesOf(ctx, id.Repository)
 	if err != nil {
 		return err
+	}
+	for len(all) > 1 && errors.Is(t.refuseClosed(ctx, all[0]), errRetired) {
+		all = all[1:]
 	}
 	changes, err := t.changes(ctx)
 	if err != nil {

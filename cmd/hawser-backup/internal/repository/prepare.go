@@ -25,7 +25,7 @@ func (t *Target) Prepare(ctx context.Context, id backup.ID) ([]backup.Backup, er
 	var found []backup.Backup
 	next, usable := place{volume: id.Repository, generation: keys.generation}, false
 	for i, repository := range newestFirst(c.repositories, id.Repository) {
-		backups, passphrase, err := t.recent(ctx, repository, id)
+		backups, takesMore, err := t.recent(ctx, repository, id)
 		isCurrent := i == 0 && placeOf(repository).generation == keys.generation
 		unopened := errors.Is(err, errPassphrase) || errors.Is(err, errNoFormat)
 		if err != nil && !unopened && (isCurrent || !errors.Is(err, errDamaged)) {
@@ -33,8 +33,8 @@ func (t *Target) Prepare(ctx context.Context, id backup.ID) ([]backup.Backup, er
 		}
 		found = append(slices.DeleteFunc(backups, func(b backup.Backup) bool { return has(found, b.ID) }), found...)
 		if isCurrent {
-			next, usable = placeOf(repository), err == nil && passphrase == t.secrets[passphraseKey]
-			if !usable && ignoreEmpty(err) != nil {
+			next, usable = placeOf(repository), takesMore
+			if !usable && (err == nil || ignoreEmpty(err) != nil) {
 				next.attempt++
 			}
 		}

@@ -72,8 +72,8 @@ func TestLateWritesOfAKilledFirstTryDoNoHarm(t *testing.T) {
 				must(t, err)
 				for _, b := range all { // stock kopia repairs nothing
 					storage, _ := r.storage(t.Context(), b.Repository)
-					found, err := findFormat(t.Context(), filepath.Base(b.Repository), storage, "secret", true)
-					if err != nil || !found.proven || found.data != "" {
+					found, err := findFormats(t.Context(), filepath.Base(b.Repository), storage, "secret", true)
+					if err != nil || !found[0].proven || found[0].data != "" {
 						t.Errorf("the format blob no longer opens the backup: %+v, error %v", found, err)
 					}
 				}

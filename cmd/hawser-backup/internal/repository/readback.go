@@ -41,6 +41,9 @@ func (t *Target) ReadBack(ctx context.Context, volume string, turn Turn) (done b
 			break
 		}
 		failure := t.withSession(ctx, repository, reading, func(ctx context.Context, s *session) error {
+			if s.repaired || s.lostManifests {
+				t.dropSummary(ctx, repository)
+			}
 			r := readBack{target: t, session: s, turn: turn, done: &done}
 			err := r.run(ctx)
 			if err == nil && len(r.records) > 0 {
@@ -49,7 +52,9 @@ func (t *Target) ReadBack(ctx context.Context, volume string, turn Turn) (done b
 			}
 			return err
 		})
-		err = errors.Join(err, ignoreEmpty(failure))
+		if !errors.Is(failure, errRetired) {
+			err = errors.Join(err, ignoreEmpty(failure))
+		}
 	}
 	return done, err
 }

@@ -39,12 +39,13 @@ func (t *Target) Verify(ctx context.Context, id backup.ID, to *transfer.Writer) 
 // read leaves a note of any rot that made it fail, so that the next backup will not reuse the rotten content.
 func (t *Target) read(ctx context.Context, id backup.ID, to *transfer.Writer, onlyToRestore bool) error {
 	var rotten *content.ID
+	repaired := false
 	repository, err := t.holder(ctx, id)
 	if err != nil {
 		return err
 	}
 	err = t.withSession(ctx, repository, reading, func(ctx context.Context, s *session) error {
-		defer func() { rotten = s.rotten.Load() }()
+		defer func() { rotten, repaired = s.rotten.Load(), s.repaired }()
 		r, err := t.record(ctx, s, id.Name)
 		if err != nil {
 			return err
@@ -64,6 +65,9 @@ func (t *Target) read(ctx context.Context, id backup.ID, to *transfer.Writer, on
 		t.summarize(ctx, s, summaryPatience)
 		return nil
 	})
+	if err != nil && repaired {
+		t.dropSummary(ctx, repository)
+	}
 	if rotten == nil || !errors.Is(err, errDamaged) {
 		return err
 	}

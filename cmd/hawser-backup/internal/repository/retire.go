@@ -24,8 +24,10 @@ import (
 // then looks for notes. So at least one sees the other, whatever the clocks. A closed repository never opens again and
 // its name is never used again, so no late request can harm a later backup.
 const (
-	// savedNote and a backup's name make an empty blob, which lasts until the backup is deleted.
-	// It also shows a backup whose index or manifest has been lost.
+	// savingNote and a backup's name make an empty blob, which the backup writes before it is saved. Since it may then
+	// be killed, the note only puts off the retirement, for savingLasts.
+	savingNote, savingLasts = "hawser.saving-", 30 * 24 * time.Hour
+	// savedNote takes its place, and lasts until the backup is deleted. It shows one whose index or manifest is lost.
 	savedNote = "hawser.saved-"
 	// allNoted says that the backups of earlier releases have been given their notes.
 	allNoted = "hawser.all-noted"
@@ -52,9 +54,9 @@ func (t *Target) refuseClosed(ctx context.Context, repository string) error {
 	return err
 }
 
-// admit comes before a backup is saved. Once it has succeeded, the repository lasts until that backup is deleted.
+// admit comes before a backup is saved. Once it has succeeded, the repository waits for that backup.
 func (t *Target) admit(ctx context.Context, s *session, name string) error {
-	note := blob.ID(savedNote + name)
+	note := blob.ID(savingNote + name)
 	if err := s.blobs.PutBlob(ctx, note, text(""), blob.PutOptions{}); err != nil {
 		return err
 	}
@@ -85,6 +87,13 @@ func (s *session) noteBackups(
 		if _, exists := listed[note]; exists {
 			continue
 		} else if err := to.PutBlob(ctx, note, text(""), blob.PutOptions{}); err != nil {
+			return err
+		}
+	}
+	for _, r := range records {
+		if _, exists := listed[blob.ID(savingNote+r.name)]; !exists {
+			continue
+		} else if err := to.DeleteBlob(ctx, blob.ID(savingNote+r.name)); err != nil {
 			return err
 		}
 	}
@@ -136,20 +145,22 @@ func (t *Target) retireIfEmpty(ctx context.Context, s *session) (handled bool, e
 	switch {
 	case err != nil && !errors.Is(err, errLostManifests):
 		return true, err
-	case !t.quiet(listed, "p", "q", "s", formatBlob):
+	case !t.quiet(listed, quietFor, "p", "q", "s", formatBlob):
 		// Uploads that keep failing would put off the retirement for ever, so their space is freed as usual.
-		return saved || err != nil || t.quiet(listed, "p", "s"), nil
+		return saved || err != nil || t.quiet(listed, quietFor, "p", "s"), nil
 	case saved || err != nil:
 		return true, fault.Precondition.Errorf("it shows no backup, and is kept since %w; put its files back, "+
 			"or delete those backups by their ids, or remove its directory and its entry in %s/", errLostManifests, catalogDir)
+	case !t.quiet(listed, savingLasts, savingNote):
+		return false, nil
 	}
 	return true, t.retire(ctx, s.name, listed)
 }
 
-// quiet reports whether all blobs with these prefixes are old.
-func (t *Target) quiet(listed map[blob.ID]blob.Metadata, prefixes ...string) bool {
+// quiet reports whether all blobs with these prefixes are this old.
+func (t *Target) quiet(listed map[blob.ID]blob.Metadata, age time.Duration, prefixes ...string) bool {
 	for id, found := range listed {
-		if startsWithAny(id, prefixes...) && t.now().Sub(found.Timestamp) < quietFor {
+		if startsWithAny(id, prefixes...) && t.now().Sub(found.Timestamp) < age {
 			return false
 		}
 	}
@@ -166,7 +177,7 @@ func (t *Target) retire(ctx context.Context, repository string, empty map[blob.I
 		return err
 	}
 	listed, err := blob.ReadBlobMap(ctx, storage)
-	written := []string{"p", "q", "s", indexPrefix, savedNote}
+	written := []string{"p", "q", "s", indexPrefix, savingNote, savedNote}
 	if err != nil || fingerprint(listed, written...) != fingerprint(empty, written...) {
 		return err
 	} else if err := catalog.PutBlob(ctx, blob.ID(repository+retiredEntry), text(""), blob.PutOptions{}); err != nil {
@@ -182,11 +193,32 @@ func (t *Target) sweep(ctx context.Context, c catalog, repository string) error 
 		return err
 	}
 	listed, err := blob.ReadBlobMap(ctx, storage)
-	if err != nil || !t.quiet(listed, "") {
+	if err != nil {
 		return err
+	} else if used, err := t.usedAgain(ctx, repository, listed); err != nil {
+		return err
+	} else if used {
+		return c.PutBlob(ctx, blob.ID(repository), catalogEntry, blob.PutOptions{})
+	} else if !t.quiet(listed, quietFor, "") {
+		return nil
 	}
 	return cmp.Or(blob.DeleteMultiple(ctx, c, blob.IDsFromMetadata(c.bids[repository]), 1),
 		t.erase(ctx, c, storage, repository, listed))
+}
+
+// usedAgain reports that a retired repository may have backups, which were put back or come from an earlier release.
+// Without its format blob, a damaged one is only what a partial erasure has uncovered.
+func (t *Target) usedAgain(ctx context.Context, repository string, listed map[blob.ID]blob.Metadata) (bool, error) {
+	if len(listed) == 0 {
+		return false, nil
+	}
+	found, err := t.list(ctx, repository)
+	if err != nil && !errors.Is(err, errDamaged) && !errors.Is(err, errPassphrase) && !errors.Is(err, errRetired) {
+		return false, err
+	} else if _, hasKeys := listed[formatBlob]; hasKeys {
+		return len(found) > 0 || err != nil, nil
+	}
+	return len(slices.DeleteFunc(found, isDamaged)) > 0, nil
 }
 
 // erase deletes the keys first, so that no reader takes a part of the repository for all of it.

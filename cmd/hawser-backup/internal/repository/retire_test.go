@@ -206,7 +206,7 @@ func TestABackupThatIsAboutToBeSavedStopsARetirement(t *testing.T) {
 		if verb == "put" && noted.Load() {
 			stall()
 		}
-		noted.CompareAndSwap(false, strings.HasPrefix(string(id), savedNote))
+		noted.CompareAndSwap(false, strings.HasPrefix(string(id), savingNote))
 		return nil
 	})
 	maintainer, _ := r.atRequest(1, func() error {
@@ -227,4 +227,50 @@ func TestARepositoryThatAnEarlierReleaseMakesAgainIsKept(t *testing.T) {
 	must(t, r.maintainFor(4*day))
 	r.wantListed("a")
 	r.want(idOf('a'), chunks(1))
+}
+
+func TestARetiredRepositoryThatIsPutBackIsKept(t *testing.T) {
+	r := startInMemory(t)
+	r.backUp('a', chunks(1))
+	dir := filepath.Join(r.Path, dirOf(volume))
+	must(t, os.CopyFS(filepath.Join(r.Path, "versions"), os.DirFS(dir)))
+	must(t, errors.Join(r.Delete(t.Context(), idOf('a')), r.maintainFor(4*day)))
+	r.wantRetired()
+	must(t, os.Rename(filepath.Join(r.Path, "versions"), dir))
+	if all, err := r.List(t.Context()); len(all) != 1 || err != nil {
+		t.Errorf("the target lists %v, error %v", all, err)
+	}
+	must(t, r.maintainFor(4*day))
+	r.want(idOf('a'), chunks(1))
+}
+
+// Two first backups at once leave a second repository, and some servers go on listing an empty directory.
+func TestWhatIsLeftOfALaterRepositoryStopsNoBackup(t *testing.T) {
+	r := startInMemory(t)
+	must(t, os.Mkdir(filepath.Join(r.Path, dirOf(volume+".0.1")), 0o700))
+	must(t, os.WriteFile(filepath.Join(r.Path, catalogDir, volume+".0.1"+retiredEntry+blobSuffix), nil, 0o600))
+	r.backUp('a', chunks(1))
+	_, err := r.ReadBack(t.Context(), volume, Turn{Bytes: 1 << 30, For: day})
+	must(t, err)
+}
+
+func TestABackupThatIsKilledJustBeforeItIsSavedKeepsNoSpace(t *testing.T) {
+	r := startInMemory(t)
+	var noted atomic.Bool
+	writer, _ := r.watching(func(verb string, id blob.ID) error {
+		if verb == "put" && noted.Load() {
+			return fault.Denied.Errorf("killed")
+		}
+		noted.CompareAndSwap(false, strings.HasPrefix(string(id), savingNote))
+		return nil
+	})
+	if writer.store(idOf('a'), "", small, chunks(1).send) == nil {
+		t.Fatal("the backup was saved")
+	}
+	if err := r.maintainFor(9 * day); err != nil || len(r.blobs("p*")) > 0 {
+		t.Fatalf("maintenance has left %q, error %v", r.blobs("p*"), err)
+	}
+	*r.ahead += settledFor
+	must(t, r.maintainFor(4*day))
+	r.wantRetired()
 }

@@ -69,6 +69,9 @@ func (s *session) catchUp(ctx context.Context) (listed map[blob.ID]blob.Metadata
 
 // summarize writes a summary if every backup is whole. A failure only makes List slower, and so is not reported.
 func (t *Target) summarize(ctx context.Context, s *session, patience time.Duration) {
+	if s.shared() {
+		return
+	}
 	// kopia may compact its manifests when it reads them, which must come before the listing.
 	_, err := t.records(ctx, s, nil)
 	listed, unlisted := s.catchUp(ctx)
@@ -79,8 +82,7 @@ func (t *Target) summarize(ctx context.Context, s *session, patience time.Durati
 	}
 	checking, stop := context.WithTimeout(ctx, patience)
 	defer stop()
-	if s.check(checking, records) != nil || s.lostManifests ||
-		slices.ContainsFunc(records, func(r record) bool { return r.Damage != "" }) {
+	if s.check(checking, records) != nil || s.lostManifests || slices.ContainsFunc(backupsOf(records), isDamaged) {
 		return
 	}
 	plain, _ := json.Marshal(summary{fingerprint(listed, summarized...), backupsOf(records)})
@@ -91,6 +93,13 @@ func (t *Target) summarize(ctx context.Context, s *session, patience time.Durati
 		sealed.Sealed = sealer.Seal(nil, nil, plain, []byte(summaryBlob))
 		data, _ := json.Marshal(sealed)
 		_ = storage.PutBlob(ctx, summaryBlob, text(data), blob.PutOptions{})
+	}
+}
+
+// dropSummary follows rot, which changes no listing. It ignores a failure, since keys that can only read may restore.
+func (t *Target) dropSummary(ctx context.Context, repository string) {
+	if storage, err := t.storage(ctx, dirOf(repository)); err == nil {
+		_ = storage.DeleteBlob(ctx, summaryBlob)
 	}
 }
 

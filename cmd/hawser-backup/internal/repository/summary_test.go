@@ -1,6 +1,7 @@
 package repository
 
 import (
+	"errors"
 	"io"
 	"os"
 	"reflect"
@@ -63,5 +64,28 @@ func TestASummaryHidesNoChange(t *testing.T) {
 	r.secrets[passphraseKey] = "mistyped"
 	if all, err := r.List(t.Context()); len(all) > 0 || err == nil {
 		t.Errorf("another passphrase lists %v", all)
+	}
+}
+
+func TestRotThatAReaderHasMetEndsTheSummary(t *testing.T) {
+	for _, pattern := range []string{"xn*", "q*"} {
+		for name, read := range map[string]func(rig){
+			"ReadBack": func(r rig) { _, _ = r.ReadBack(r.t.Context(), volume, Turn{Bytes: 1 << 30, For: day}) },
+			"Restore":  func(r rig) { _ = r.read(idOf('a'), func(*transfer.Reader) error { return nil }) },
+		} {
+			t.Run(name+pattern, func(t *testing.T) {
+				r := startInMemory(t)
+				r.backUp('a', chunks(1))
+				each(t, r.blobs(pattern), func(file string) error {
+					info, err := os.Stat(file)
+					must(t, err)
+					return errors.Join(flip(file), os.Chtimes(file, info.ModTime(), info.ModTime()))
+				})
+				read(r)
+				if all, _ := r.List(t.Context()); len(all) > 0 && all[0].Damage == "" {
+					t.Errorf("the target lists %+v", all)
+				}
+			})
+		}
 	}
 }

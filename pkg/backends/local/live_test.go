@@ -330,3 +330,26 @@ func TestBlocksThatAreSetAsideCostNoPodItsRoom(t *testing.T) {
 	}
 	r.wantCopy() // through memory
 }
+
+func TestAGapDoesNotHaveTheWholeImageCopiedInAPause(t *testing.T) {
+	r := startReceiver(t, 16, 16)
+	var count, reads int
+	var paused bool
+	w := pauses{after: func() { paused = false }, before: func() {
+		if count++; count == 2 { // the first pause is a flush
+			untraced(t, func() { write(t, r.device, 3*mib, "untraced") })
+		}
+		paused = true
+	}}
+	req := backends.SnapshotRequest{Ref: ref(r.SnapshotHandle("gap")), Volume: r.volume, Writers: w}
+	_, err := r.CreateSnapshot(meanwhile{t.Context(), func() {
+		if paused {
+			reads++
+		}
+	}}, req)
+	must(t, err)
+	wantWritten(t, r.file(".hawser/snapshots/"+req.Handle+"/0"), 3*mib, "untraced")
+	if reads >= 16 {
+		t.Errorf("the pauses held %d reads", reads)
+	}
+}

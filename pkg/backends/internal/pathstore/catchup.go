@@ -60,6 +60,8 @@ type catchUp struct {
 	began   time.Time
 	// looked is the time of the last look. It is zero if that look did not see one instant.
 	looked time.Time
+	// paused is set while the writers wait for the rounds.
+	paused bool
 }
 
 // follow starts a log of writes for each source. The caller closes the result even after an error.
@@ -133,6 +135,9 @@ func (c *catchUp) look(copied bool) (clean bool) {
 
 // round returns the instant that the copies show, or zero if they may show none.
 func (c *catchUp) round(ctx context.Context) (time.Time, error) {
+	if c.paused && slices.ContainsFunc(c.images, func(image *imageCopy) bool { return image.lost }) {
+		return time.Time{}, errSourceChanged // writers must not wait for a copy of the whole image
+	}
 	for _, image := range c.images {
 		if err := image.refresh(ctx); err != nil {
 			return time.Time{}, err
@@ -240,6 +245,8 @@ func (c *catchUp) tryCut(ctx context.Context, writers backends.Writers) (instant
 	}
 	fuzzy := c.alone(writers) && c.images[0].fuzzy
 	err := writers.Pause(func() (err error) {
+		c.paused = true
+		defer func() { c.paused = false }()
 		if instant, err = c.prove(ctx, cutLimit, 0); fuzzy && errors.Is(err, errNeverStill) {
 			instant, err = time.Now(), nil
 		}

@@ -22,11 +22,12 @@ import (
 // a filesystem that is frozen for the same set. It cannot return to its program, so the pause goes on beside it.
 const stopWait = 500 * time.Millisecond
 
-// kubeletTarget has the pod's UID, which the records of earlier releases lack.
+// kubeletTarget has the pod's UID, which the records of earlier releases lack. It overrules the volume context,
+// in which a volume's own attributes can name any pod if the CSIDriver lacks podInfoOnMount.
 var kubeletTarget = regexp.MustCompile(`/pods/([^/]+)/volumes/kubernetes\.io~csi/[^/]+/mount$`)
 
 func (m mountRecord) podUID() string {
-	if match := kubeletTarget.FindStringSubmatch(m.Path); m.PodUID == "" && match != nil {
+	if match := kubeletTarget.FindStringSubmatch(m.Path); match != nil {
 		return match[1]
 	}
 	return m.PodUID

@@ -44,6 +44,9 @@ func (d Dir) DigestOfFile(name string) (digest Digest, err error) {
 // facts are what a digest takes from one entry.
 type facts struct {
 	kind, checksum uint32
+	// crosscheck is a CRC of another polynomial, for a Replica. A record that ends in its own CRC can change
+	// without changing that CRC of its file.
+	crosscheck     uint32
 	size, modified int64
 	unread         bool
 }
@@ -62,6 +65,7 @@ var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 func (f *facts) read(offset int64, data []byte) {
 	for block := range slices.Chunk(data, changes.BlockSize) {
 		f.checksum = crc32.Update(f.checksum^uint32(offset/changes.BlockSize), castagnoli, block)
+		f.crosscheck = crc32.Update(f.crosscheck^uint32(offset/changes.BlockSize), crc32.IEEETable, block)
 		offset += changes.BlockSize
 	}
 }

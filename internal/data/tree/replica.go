@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"hash/maphash"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -18,6 +19,8 @@ import (
 //   - So does a write to a mapped page that is dirty already. So a file's pages are cleaned before it is read.
 //   - A write sets the time when it begins, and may land after the read. So a file is read again in each pass,
 //     until it has been read after that write must have landed. A reflink waits for such writes by itself.
+//   - A page fault sets the time before it makes the page writable, and a reflink does not wait for that.
+//     So a file that was reflinked soon after a change is reflinked once more.
 //
 // A Replica keeps under 100 bytes of memory for each entry. It is of no use after a pass has failed.
 type Replica struct {
@@ -43,7 +46,13 @@ type PassTimes struct {
 	Clock int64
 	// Landed is a time such that every write that began before it has ended. It is zero if none is known.
 	Landed int64
+	// Faulted is such a time for page faults. A pass counts a reflink that it makes again as a change,
+	// so Faulted is zero for one that is to find none.
+	Faulted int64
 }
+
+// LongestFault is how long a page fault may take after it has set its file's times.
+const LongestFault = 3 * time.Second
 
 // PassResult is what a pass found.
 type PassResult struct {
@@ -60,10 +69,11 @@ type receiptKey uint64
 
 // receipt stands for an entry of the copy, and says what the source's entry was when it was read.
 type receipt struct {
-	// file is a hash of the type and, but for a directory, the inode. stamp is one of the inode, its size and times.
-	file, stamp uint64
-	// checksum is that of facts. For a directory it is the directory's number.
-	checksum uint32
+	// stamp is a hash of the inode, its size and times. file is one of the type and, but for a directory, the inode.
+	stamp uint64
+	file  uint32
+	// checksum and crosscheck are those of facts. A directory's checksum is its number.
+	checksum, crosscheck uint32
 	// read is the pass that last read the entry, and seen the pass that last found it.
 	read, seen uint32
 	// targetSize is the length of a symlink.
@@ -159,8 +169,8 @@ func (p *pass) judge(key receiptKey, stat Stat) (receipt, state) {
 	p.Newest = max(p.Newest, changed)
 	old, known := p.receipts[key]
 	r := old
-	if r.file = uint64(stat.Type()); !stat.IsDir() {
-		r.file = mix(stat.Inode.Number, "", int64(stat.Type()))
+	if r.file = stat.Type(); !stat.IsDir() {
+		r.file = uint32(maphash.Comparable(p.seed, [2]uint64{stat.Inode.Number, uint64(stat.Type())}))
 	}
 	r.stamp = mix(stat.Inode.Number, "", changed, stat.Size, stat.Modified[0], stat.Modified[1])
 	r.read, r.seen = p.number, p.number
@@ -172,6 +182,9 @@ func (p *pass) judge(key receiptKey, stat Stat) (receipt, state) {
 		return r, replaced
 	case r.stamp != old.stamp, int(old.read) < p.trusted, changed >= read.Clock && !future,
 		p.interrupted && stat.IsDir():
+		return r, modified
+	case old.reflinked && !future && changed > read.Clock-LongestFault.Nanoseconds() &&
+		changed < p.passes[p.number].Faulted:
 		return r, modified
 	case stat.Type() != unix.S_IFREG, old.reflinked:
 	case old.hidden, changed >= read.Landed && (!future || read.Landed == 0):

@@ -2,7 +2,9 @@ package tree_test
 
 import (
 	"context"
+	"encoding/binary"
 	"fmt"
+	"hash/crc32"
 	"maps"
 	"math"
 	"os"
@@ -153,4 +155,49 @@ func TestALaterPassWritesOnlyTheBlocksThatChanged(t *testing.T) {
 		t.Errorf("the pass read %d bytes and wrote %d", read-readBefore, written-writtenBefore)
 	}
 	harness.Shell(t, machine.Local, `diff -r "$1/from" "$1/to"`, dir)
+}
+
+// All records that end in their own CRC have the same CRC. Postgres's control file is such a record.
+func TestAPassFindsAHiddenChangeThatKeepsTheCRC(t *testing.T) {
+	_, dir := open(t, `mkdir from; mount -t tmpfs memory from; truncate -s 8 from/record`)
+	memory, err := tree.OpenDir(dir + "/from")
+	must(t, err)
+	defer memory.Close()
+	file, err := os.OpenFile(dir+"/from/record", os.O_RDWR, 0)
+	must(t, err)
+	defer file.Close()
+	record, err := unix.Mmap(int(file.Fd()), 0, 8, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	must(t, err)
+	defer func() { must(t, unix.Munmap(record)) }()
+	replica := &tree.Replica{From: "record", To: "copy"}
+	for _, polynomial := range []uint32{crc32.Castagnoli, crc32.Castagnoli, crc32.IEEE, crc32.IEEE} {
+		record[0]++
+		binary.LittleEndian.PutUint32(record[4:], crc32.Checksum(record[:4], crc32.MakeTable(polynomial)))
+		if !pass(t.Context(), t, memory, replica) {
+			t.Errorf("a pass missed the record %x", record)
+		}
+	}
+}
+
+// No test can stall a page fault, so a write to the copy stands for the difference that such a fault leaves.
+func TestAReflinkThatAFaultMayHaveOutlastedIsMadeOnceMore(t *testing.T) {
+	t.Parallel()
+	_, dir := open(t, `truncate -s 300M img; mkfs.xfs -q img; mkdir fs; mount -o loop img fs; echo new >fs/from`)
+	top, err := tree.OpenDir(dir + "/fs")
+	must(t, err)
+	defer top.Close()
+	stat, err := top.Lstat("from")
+	must(t, err)
+	replica, changed := &tree.Replica{From: "from", To: "to", Options: tree.CopyOptions{Reflink: true}}, stat.Ctim.Nano()
+	_, err = replica.Pass(t.Context(), top, tree.PassTimes{Clock: changed + 1})
+	must(t, err)
+	must(t, machine.Local.WriteAt(dir+"/fs/to", 0, []byte("old")))
+	later := changed + 2*tree.LongestFault.Nanoseconds()
+	for _, want := range []bool{true, false} {
+		result, err := replica.Pass(t.Context(), top, tree.PassTimes{Clock: later, Faulted: later})
+		if must(t, err); result.Changed != want {
+			t.Errorf("whether the pass found a change is %t", result.Changed)
+		}
+	}
+	harness.Shell(t, machine.Local, `cmp "$1/from" "$1/to"`, dir+"/fs")
 }

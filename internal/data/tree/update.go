@@ -175,7 +175,7 @@ func (p *pass) updateFile(ctx context.Context, u *update) (err error) {
 	case err != nil:
 		return err
 	case u.state >= doubtful:
-		u.found.checksum, u.found.unread = r.checksum, r.reflinked
+		u.found.checksum, u.found.crosscheck, u.found.unread = r.checksum, r.crosscheck, r.reflinked
 		u.found.size += int64(r.targetSize)
 		err = p.builder.moveTo(p.builder.placeOf(u.Entry))
 		p.builder.moveOut()
@@ -191,7 +191,8 @@ func (p *pass) updateFile(ctx context.Context, u *update) (err error) {
 			err = p.builder.Leave()
 		}
 	}
-	if r.checksum, r.reflinked, r.targetSize = u.found.checksum, u.found.unread, 0; !u.HasData() {
+	r.checksum, r.crosscheck = u.found.checksum, u.found.crosscheck
+	if r.reflinked, r.targetSize = u.found.unread, 0; !u.HasData() {
 		r.targetSize = uint16(u.found.size)
 	}
 	return err
@@ -213,9 +214,8 @@ func (p *pass) openSource(u *update) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	if u.state == doubtful && !u.receipt.hidden { // its pages have been clean since the last read
-		return file, nil
-	} else if err := p.expose(file, u); err != nil {
+	// Even a doubtful file may have a dirty page, from a fault that was under way at the last read.
+	if err := p.expose(file, u); err != nil {
 		return nil, errors.Join(err, file.Close())
 	}
 	return file, nil
@@ -233,7 +233,7 @@ func (p *pass) readAgain(ctx context.Context, u *update) error {
 		found.read(offset, data)
 		return nil
 	})
-	if found.checksum != u.receipt.checksum {
+	if found.checksum != u.receipt.checksum || found.crosscheck != u.receipt.crosscheck {
 		u.state, p.Changed = modified, true
 	}
 	return err

@@ -11,6 +11,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sync/errgroup"
@@ -379,4 +380,30 @@ func TestAGroupSeesWritesToAnImageThatWasIdle(t *testing.T) {
 	must(t, err)
 	wantWritten(t, f.file(f.restore("image", group.Snapshots[0].Handle, mib)), 0, "second")
 	wantWritten(t, f.file(f.restore("image", group.Snapshots[1].Handle, mib)), 0, "first")
+}
+
+// stuck is a pod whose pause runs out before the copy can use it, as when its node cannot write out its cache.
+type stuck struct{ *pausable }
+
+func (s stuck) Pause(work func() error) error {
+	if !s.included {
+		return work()
+	}
+	s.pauses++
+	time.Sleep(backends.PodPauseLimit/2 + time.Millisecond)
+	return fault.Unavailable.Errorf("timed out")
+}
+
+// Pauses that follow each other closely would fail the pod's liveness probe.
+func TestALongPauseInVainIsNotRepeated(t *testing.T) {
+	t.Parallel()
+	f := storeOn(t, "ext4")
+	volume, paths := f.twoFiles()
+	pod := stuck{&pausable{}}
+	writing := meanwhile{t.Context(), func() { must(t, machine.Local.WriteAt(paths[0], 0, []byte{1})) }}
+	req := backends.SnapshotRequest{Ref: ref(f.SnapshotHandle("stuck")), Volume: volume, Writers: pod}
+	_, err := f.CreateSnapshot(writing, req)
+	if wantFault(t, err, fault.InUse, "timed out"); pod.pauses != 1 {
+		t.Errorf("the pod was paused %d times", pod.pauses)
+	}
 }

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/poll"
 	"github.com/hawser-csi/hawser/internal/data/tree"
 	"github.com/hawser-csi/hawser/pkg/backends"
 )
@@ -61,7 +62,9 @@ type treeCapture struct {
 	// last is what the last pass found, and took is how long it took.
 	last found
 	took time.Duration
-	// paused is the time for which the pods have been paused for cuts.
+	// firstTook is how long the first pass took.
+	firstTook time.Duration
+	// paused is the time for which the pods may have been paused for cuts that failed.
 	paused time.Duration
 }
 
@@ -133,9 +136,10 @@ func (c *treeCapture) copyAll(ctx context.Context, handle string) error {
 		for _, t := range c.transfers {
 			c.replicas = append(c.replicas, &tree.Replica{From: t.path, To: t.to, Options: options})
 		}
-		if err := c.passIn(ctx, in, before.Newest); err != nil {
+		if err := c.passIn(ctx, in, before.Newest, verifying); err != nil {
 			return err
 		}
+		c.firstTook = c.took
 		// This saves a vain second read of a directory that is plainly in use.
 		c.busy = !c.images && c.last.Newest > before.Newest
 		return nil
@@ -150,19 +154,29 @@ func (c *treeCapture) finish(ctx context.Context) (err error) {
 		}
 		c.busy = true
 	}
-	for range cutTries {
+	for try := range cutTries {
+		// A probe that failed during the last pause must succeed before the next.
+		if c.paused > 0 && !poll.Sleep(ctx, 2*c.paused) {
+			return ctx.Err()
+		}
 		if err = c.converge(ctx); err != nil {
 			return err
 		}
-		pause := c.unpausable == nil
-		if pause && c.busy && c.took > 2*backends.PodPauseLimit { // a pass is quicker once the pods are paused
+		// An idle member of a set is paused only in case it wakes, which is not worth a pause that might run out.
+		pause := c.unpausable == nil && (c.busy || c.took < backends.PodPauseLimit/2)
+		if pause && c.took > 2*backends.PodPauseLimit { // a pass is quicker once the pods are paused
 			err = errSlowPass
 			break
 		}
+		began := time.Now()
 		if err = c.cut(ctx, pause); !c.mayRetry(ctx, err) {
 			return err
 		}
-		if c.busy = true; c.paused > backends.PodPauseLimit/2 {
+		if c.busy = true; pause { // the pods also wait for their nodes' flushes, before the passes
+			c.paused += min(time.Since(began), backends.PodPauseLimit)
+		}
+		// A set's first pause may have been spent on waiting for other members.
+		if c.paused > backends.PodPauseLimit/2 && (try > 0 || !c.inSet) {
 			break
 		}
 	}
@@ -204,7 +218,7 @@ func (c *treeCapture) converge(ctx context.Context) error {
 			flushed, between = time.Now(), between+between/4
 		}
 		before := c.took
-		if err := c.pass(ctx, c.last.Newest); err != nil {
+		if err := c.pass(ctx, c.last.Newest, converging); err != nil {
 			return err
 		}
 		c.busy = c.busy || c.last.unfrozen
@@ -228,7 +242,6 @@ func (c *treeCapture) cut(ctx context.Context, pause bool) error {
 			var cancel context.CancelFunc
 			limited, cancel = context.WithTimeout(ctx, backends.PodPauseLimit)
 			defer cancel()
-			defer func() { c.paused += time.Since(c.transfers[0].instant) }()
 		}
 		if stirred, passErr = c.lastPasses(limited, pause); ctx.Err() == nil && limited.Err() != nil {
 			passErr = pauseError{errSlowPass}
@@ -257,16 +270,16 @@ func (c *treeCapture) lastPasses(ctx context.Context, paused bool) (stirred bool
 		c.flush()
 	}
 	// A pass can show something only if the one before it began after the last change.
-	after := c.last.Newest
+	after, purpose := c.last.Newest, verifying
 	if paused {
-		after = math.MaxInt64
+		after, purpose = math.MaxInt64, catchingUp
 	}
 	for i := range cutPasses {
 		hidden := c.last.Hidden
-		if err := c.pass(ctx, after); err != nil {
+		if err := c.pass(ctx, after, purpose); err != nil {
 			return true, err
 		}
-		hidden, after = cmp.Or(hidden, c.last.Hidden), c.last.Newest
+		hidden, after, purpose = cmp.Or(hidden, c.last.Hidden), c.last.Newest, verifying
 		switch stirred = stirred || c.last.unfrozen || hidden != nil; {
 		case hidden != nil && !paused:
 			return true, hidden
@@ -280,17 +293,31 @@ func (c *treeCapture) lastPasses(ctx context.Context, paused bool) (stirred bool
 	return true, errKeptChanging
 }
 
+// passPurpose says which reflinks a pass makes again, of those that a page fault may have outlasted.
+type passPurpose int
+
+const (
+	verifying  passPurpose = iota // none
+	converging                    // those whose faults must have ended by now
+	catchingUp                    // all, since the pods have just been paused
+)
+
 // pass begins once the store's clock has passed the time after, or has ticked.
-func (c *treeCapture) pass(ctx context.Context, after int64) error {
-	return c.withFreshCache(ctx, func(in openStore) error { return c.passIn(ctx, in, after) })
+func (c *treeCapture) pass(ctx context.Context, after int64, purpose passPurpose) error {
+	return c.withFreshCache(ctx, func(in openStore) error { return c.passIn(ctx, in, after, purpose) })
 }
 
-func (c *treeCapture) passIn(ctx context.Context, in openStore, after int64) error {
+func (c *treeCapture) passIn(ctx context.Context, in openStore, after int64, purpose passPurpose) error {
 	clock, err := awaitTick(ctx, in.top, tree.Summary{Newest: after})
 	if err != nil {
 		return err
 	}
 	began, times := time.Now(), tree.PassTimes{Clock: clock, Landed: c.landed(clock)}
+	if purpose == converging {
+		times.Faulted = clock - tree.LongestFault.Nanoseconds()
+	} else if purpose == catchingUp {
+		times.Faulted = clock
+	}
 	c.last = found{}
 	for i, replica := range c.replicas {
 		result, err := replica.Pass(ctx, in.top, times)
@@ -310,8 +337,6 @@ func (c *treeCapture) passIn(ctx context.Context, in openStore, after int64) err
 // landed returns a time such that the writes that began before it have ended.
 func (c *treeCapture) landed(clock int64) int64 {
 	switch {
-	case c.remote && !c.busy: // the server applies each write whole
-		return clock
 	case c.remote:
 		return clock - asyncWrite.Nanoseconds()
 	case c.unpausable != nil:

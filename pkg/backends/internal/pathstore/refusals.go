@@ -17,8 +17,10 @@ import (
 const (
 	// The sources must first hold still for as long as two passes took, within these bounds.
 	shortestWatch, longestWatch = time.Second, 5 * time.Second
-	// After pauses that were in vain, pods are left alone for restFactor times as long, and at least for shortestRest.
-	restFactor, shortestRest = 60, time.Minute
+	// If the pods could be paused, a rest follows that is so many times as long as their pauses, and as the wasted copy.
+	restPerPause, restPerCopy = 60, 10
+	// It also doubles with each refusal within these bounds, since Kubernetes comes to wait minutes between repeats.
+	shortestRest, longestDoubledRest = time.Minute, time.Hour
 	// forgetRefusal outlasts the longest time between two repeats.
 	forgetRefusal = time.Hour
 )
@@ -28,8 +30,9 @@ type refusal struct {
 	// watch is how long the sources must hold still for a new try.
 	watch time.Duration
 	// rest is when the pods may be paused again. It is zero if they could not be paused.
-	rest     time.Time
-	repeated time.Time
+	rest       time.Time
+	restLength time.Duration
+	repeated   time.Time
 }
 
 // refusals are keyed by the paths of their sources.
@@ -76,7 +79,11 @@ func (c *treeCapture) refuse(cause error) error {
 	why := cause.Error()
 	switch {
 	case c.unpausable == nil:
-		last.rest = time.Now().Add(max(restFactor*c.paused, shortestRest))
+		before, _ := c.refusals.find(c.transfers)
+		last.restLength = max(restPerPause*c.paused, restPerCopy*c.firstTook,
+			shortestRest, min(2*before.restLength, longestDoubledRest))
+		last.rest = time.Now().Add(last.restLength)
+		why += fmt.Sprintf(" (while it changes, it is not tried again before %s)", last.rest.UTC().Format(time.RFC3339))
 	case errors.Is(cause, errKeptChanging):
 		why = fmt.Sprintf("it kept changing, and its writers cannot be paused: %v", c.unpausable)
 	}

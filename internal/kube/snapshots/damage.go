@@ -16,13 +16,5 @@ func (c Content) Damage() string { return c.Annotations[damageKey] }
 
 // SetDamage records what a check has found.
 func (c *Content) SetDamage(ctx context.Context, client kube.Client, damage string) error {
-	damage = bounded.Text(damage)
-	if damage == c.Damage() {
-		return nil
-	}
-	var value *string // null removes the annotation
-	if damage != "" {
-		value = &damage
-	}
-	return c.patch(ctx, client, kube.Fields{"metadata": kube.Fields{"annotations": kube.Fields{damageKey: value}}})
+	return c.annotate(ctx, client, damageKey, bounded.Text(damage))
 }

@@ -36,9 +36,8 @@ func (c *Content) SetFindings(ctx context.Context, client kube.Client, found bac
 	dropped := max(0, bits.Len64(uint64(found.RepositoryBytes))-6)
 	size := found.RepositoryBytes >> dropped << dropped
 	text, err := json.Marshal(Verification{found.Verification, found.Repository, size})
-	if err != nil || string(text) == c.Annotations[verificationKey] || found.Verification == (backup.Verification{}) {
+	if err != nil || found.Verification == (backup.Verification{}) {
 		return err
 	}
-	annotations := kube.Fields{verificationKey: string(text)}
-	return c.patch(ctx, client, kube.Fields{"metadata": kube.Fields{"annotations": annotations}})
+	return c.annotate(ctx, client, verificationKey, string(text))
 }

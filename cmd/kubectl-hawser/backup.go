@@ -49,6 +49,7 @@ func backupListCommand() *cobra.Command {
 	}
 	filter, output := filterFlags(cmd), outputFlag(cmd)
 	runWithClient(cmd, false, func(client backups.Client, _ []string) error {
+		client.Out = cmd.ErrOrStderr() // so that what --latest skips stays out of the list
 		list, err := client.List(cmd.Context(), "", *filter)
 		if list == nil {
 			return err

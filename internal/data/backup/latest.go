@@ -2,7 +2,9 @@ package backup
 
 import (
 	"cmp"
+	"regexp"
 	"slices"
+	"strings"
 	"time"
 )
 
@@ -11,6 +13,22 @@ func (b Backup) Origin() string { return cmp.Or(b.Namespace, b.SnapshotNamespace
 
 // Source is the same for the backups of one claim, whichever volumes the claim has had.
 func (b Backup) Source() string { return b.Origin() + " " + cmp.Or(b.Claim, b.Volume) }
+
+// PlainName is the name of the backup's VolumeSnapshot, without the suffix of a set.
+func (b Backup) PlainName() string {
+	set, _ := ParseMembership(b.SnapshotName)
+	return strings.TrimSuffix(b.SnapshotName, set.Suffix())
+}
+
+var scheduledName = regexp.MustCompile(`^(.+-.+)-[0-9]{8}-[0-9]{4}$`)
+
+// Series returns CLAIM-SCHEDULE if the backup has a name such as schedules give, and otherwise nothing.
+func (b Backup) Series() string {
+	if match := scheduledName.FindStringSubmatch(b.PlainName()); match != nil {
+		return match[1]
+	}
+	return ""
+}
 
 // Sets returns the members of each backup's set, by the backup's id. A backup that was taken alone has no entry.
 // Anyone in a namespace can reuse a set's name, so a whole set of one instant is told apart from later arrivals.
@@ -57,17 +75,18 @@ type Skipped struct {
 	Why string
 }
 
-// Latest chooses what to restore the wanted claims from, the newest first. A claim that has been backed up in a set gets
-// its newest whole set, with all of that set's members, wanted or not. Any other claim gets its newest undamaged backup.
+// Latest chooses what to restore the wanted claims from, the newest first. A claim that belongs to a set gets its
+// newest whole set, with all of that set's members, wanted or not. Any other claim gets its newest undamaged backup.
 // No claim gets two backups, and a claim may get none.
 func Latest(all []Backup, wanted func(Backup) bool) (chosen []Backup, skipped []Skipped) {
 	all = slices.SortedFunc(slices.Values(all), func(a, b Backup) int {
 		return cmp.Or(b.Created.Compare(a.Created), cmp.Compare(b.ID, a.ID))
 	})
-	// inSets has the volumes that were ever in a set, and the claims that were in a newer one than the backup at hand.
-	sets, inSets, served := Sets(all), map[string]bool{}, map[string]bool{}
+	sets, inSets, served := Sets(all), map[string][]Backup{}, map[string]bool{}
 	for _, b := range all {
-		inSets[b.Volume] = inSets[b.Volume] || b.Set != nil
+		if b.Set != nil {
+			inSets[b.Source()] = append(inSets[b.Source()], b)
+		}
 	}
 	for _, b := range all {
 		if !wanted(b) || served[b.Source()] {
@@ -77,7 +96,7 @@ func Latest(all []Backup, wanted func(Backup) bool) (chosen []Backup, skipped []
 		switch other := slices.IndexFunc(members, func(m Backup) bool { return served[m.Source()] }); {
 		case b.Damage != "":
 			why = "it is damaged: " + b.Damage
-		case b.Set == nil && (inSets[b.Volume] || inSets[b.Source()]):
+		case b.Set == nil && b.yieldsTo(inSets[b.Source()]):
 			why = "it was taken alone, and its claim belongs to a set"
 		case b.Set == nil:
 			members = []Backup{b}
@@ -86,7 +105,6 @@ func Latest(all []Backup, wanted func(Backup) bool) (chosen []Backup, skipped []
 		case other >= 0:
 			why = "it was taken with " + cmp.Or(members[other].Claim, members[other].Volume) + ", which has a newer backup"
 		}
-		inSets[b.Source()] = inSets[b.Source()] || b.Set != nil
 		if why != "" {
 			skipped = append(skipped, Skipped{b, why})
 			continue
@@ -96,4 +114,19 @@ func Latest(all []Backup, wanted func(Backup) bool) (chosen []Backup, skipped []
 		}
 	}
 	return chosen, skipped
+}
+
+// yieldsTo reports whether a backup that was taken alone gives way to those of its claim in sets, the newest first.
+// It does not if the claim has left those sets or has a new volume, nor if it was scheduled and they were made by hand.
+func (b Backup) yieldsTo(inSets []Backup) bool {
+	for _, member := range inSets {
+		switch earlier := member.Created.Before(b.Created); {
+		case earlier && member.Volume != b.Volume:
+		case earlier && member.Set.Members == 1:
+			return false
+		case member.Set.Members > 1 && (member.Series() != "" || b.Series() == ""):
+			return true
+		}
+	}
+	return false
 }

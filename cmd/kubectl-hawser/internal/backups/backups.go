@@ -80,13 +80,23 @@ func (c Client) List(ctx context.Context, driver string, filter Filter) (List, e
 	if all == nil {
 		return nil, failure
 	}
-	if err := c.nameClaims(ctx, all); err != nil {
+	if err := cmp.Or(c.nameClaims(ctx, all), c.nameUnrecorded(ctx, all)); err != nil {
 		return nil, err
 	}
 	all.markMixed()
-	chosen, _, err := filter.choose(all)
+	chosen, skipped, err := filter.choose(all)
+	c.printSkipped(skipped)
 	return chosen, errors.Join(err, failure)
 }
+
+func (c Client) printSkipped(skipped []backup.Skipped) {
+	for _, b := range skipped {
+		fmt.Fprintf(c.Out, "Skipping %s of %s, made at %s, since %s\n",
+			b.ID, claimOf(b.Backup), b.Created.UTC().Format(time.RFC3339), b.Why)
+	}
+}
+
+func claimOf(b backup.Backup) string { return b.Origin() + "/" + cmp.Or(b.Claim, b.Volume) }
 
 // read runs `hawser-backup list`. If a part of the targets cannot be read, it returns the rest with the error.
 func (c Client) read(ctx context.Context, s driverpod.Server, args ...string) (all List, err error) {

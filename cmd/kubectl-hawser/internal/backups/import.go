@@ -47,7 +47,8 @@ func (c Client) Import(ctx context.Context, filter Filter, className, namespace 
 	if err != nil {
 		return errors.Join(unread, err)
 	}
-	refused := c.reportSkipped(skipped, chosen)
+	c.printSkipped(skipped)
+	refused := checkNoneLeftOut(skipped, chosen)
 	for _, b := range filter.superseded(all, chosen) {
 		fmt.Fprintf(c.Out, "If a claim was made again empty, its earlier volume has backups too. For %s/%s, import %s, "+
 			"of %s.\n", b.Origin(), b.Claim, b.ID, b.Created.UTC().Format(time.RFC3339))
@@ -74,30 +75,26 @@ func (c Client) Import(ctx context.Context, filter Filter, className, namespace 
 	return errors.Join(table.Flush(), err, refused, unread)
 }
 
-// reportSkipped prints why backups were skipped. It fails if that leaves out a claim which has an undamaged backup.
-func (c Client) reportSkipped(skipped []backup.Skipped, chosen List) error {
+// checkNoneLeftOut fails if nothing was chosen for a claim that has an undamaged backup.
+func checkNoneLeftOut(skipped []backup.Skipped, chosen List) error {
 	var without []string
 	for _, b := range skipped {
-		claim := b.Origin() + "/" + cmp.Or(b.Claim, b.Volume)
-		fmt.Fprintf(c.Out, "Skipping %s of %s, since %s\n", b.ID, claim, b.Why)
 		if b.Damage == "" && !slices.ContainsFunc(chosen, func(o backup.Backup) bool { return o.Source() == b.Source() }) {
-			without = append(without, claim)
+			without = append(without, claimOf(b.Backup))
 		}
 	}
 	if len(without) == 0 {
 		return nil
 	}
 	slices.Sort(without)
-	return fmt.Errorf("nothing was imported for %s, for want of a whole set of one instant; --mixed imports backups "+
-		"of different instants, from which an application may not start", strings.Join(slices.Compact(without), ", "))
+	return fmt.Errorf("nothing was imported for %s, for want of a whole set of one instant; if the others went "+
+		"on without a claim, --claim with its name imports their last common set; --mixed imports backups of "+
+		"different instants, from which an application may not start", strings.Join(slices.Compact(without), ", "))
 }
 
 // importName differs from the name of the VolumeSnapshot that made the backup, whose deletion may delete it.
 func importName(b backup.Backup, driver string) string {
-	name, sum := cmp.Or(b.SnapshotName, b.Claim, "backup"), sha256.Sum256([]byte(driver+b.ID))
-	if set, ok := backup.ParseMembership(name); ok {
-		name = strings.TrimSuffix(name, set.Suffix())
-	}
+	name, sum := cmp.Or(b.PlainName(), b.Claim, "backup"), sha256.Sum256([]byte(driver+b.ID))
 	return fmt.Sprintf("%s-import-%x", strings.TrimRight(name[:min(len(name), 200)], ".-"), sum[:4])
 }
 

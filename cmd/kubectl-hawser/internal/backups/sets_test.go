@@ -25,9 +25,10 @@ func idOf(name string) string {
 
 // history makes backups from one text for each day, such as "data wal", which is a set. A backup is named by its claim and
 // its day, as in wal1. After a claim, "?" makes it mixed, "!" damaged, "-" missing, and "'" of another volume.
-// A text that starts with "alone" makes no set.
+// A text that starts with "alone" makes no set, and one that starts with "nightly" is that schedule's.
 func history(days ...string) (all List) {
 	for day, text := range days {
+		text, scheduled := strings.CutPrefix(text, "nightly ")
 		text, alone := strings.CutPrefix(text, "alone ")
 		claims, at := strings.Fields(text), time.Date(2030, 1, day+1, 0, 0, 0, 0, time.UTC)
 		for _, marked := range claims {
@@ -38,6 +39,12 @@ func history(days ...string) (all List) {
 			}
 			if !alone {
 				b.Set = &backup.Set{ID: fmt.Sprint("shop/day", day+1), Members: len(claims), Instant: at}
+			}
+			if scheduled {
+				b.SnapshotName = claim + "-nightly" + at.Format("-20060102-1504")
+			}
+			if scheduled && !alone {
+				b.SnapshotName += backup.Membership{Name: "x", Members: len(claims)}.Suffix()
 			}
 			switch marked[len(marked)-1] {
 			case '?':
@@ -82,11 +89,20 @@ func TestImportTakesWholeSets(t *testing.T) {
 		"after sets began":    {history("alone data wal", "data wal"), latest, "data2 wal2", "<nil>"},
 		"of a new volume":     {history("data", "alone data'"), latest, "data2", "import [^ ]*data1.*<nil>"},
 		"of claims that part": {history("data wal", "data", "wal"), latest, "data2 wal3", "<nil>"},
+		"scheduled, after a set by hand": {
+			history("data wal", "nightly alone data wal"), latest, "data2 wal2", "<nil>",
+		},
+		"before those of a second schedule": {
+			history("nightly data wal", "nightly alone data wal"), latest, "data1 wal1", "taken alone.*<nil>",
+		},
+		"by hand, after claims parted": {
+			history("data wal", "data", "wal", "alone data"), latest, "data4 wal3", "<nil>",
+		},
 		"of one claim": {
 			history("data wal", "data wal?", "alone logs"), Filter{Latest: true, Claim: "data"}, "data1 wal1", "<nil>",
 		},
 		"not of a claim that was left behind": {
-			history("data wal", "data"), latest, "data2", "data, which has a newer backup.*shop/wal.*--mixed",
+			history("data wal", "data"), latest, "data2", "data, which has a newer backup.*shop/wal.*--claim.*--mixed",
 		},
 		"of that claim by name": {history("data wal", "data"), Filter{Latest: true, Claim: "wal"}, "data1 wal1", "<nil>"},
 		"of claims made again empty": {
@@ -132,6 +148,39 @@ func TestTheListShowsThatAClaimsSetIsMixed(t *testing.T) {
 	if err != nil || list.Print(out) != nil || list[0].Set.Mixed != "" || list[1].Set.Mixed == "" ||
 		!regexp.MustCompile("day1 .* ok\n.* day2 .* mixed: wal: it was thawed\n").MatchString(out.String()) {
 		t.Errorf("got %v and\n%s", err, out)
+	}
+}
+
+func TestTheListOfTheLatestSaysWhatItSkips(t *testing.T) {
+	client, _, out := clientOf(t, history("data wal", "data wal?"))
+	if _, err := client.List(t.Context(), "", Filter{Latest: true}); err != nil ||
+		!regexp.MustCompile("Skipping.*shop/data.*2030-01-02.*thawed").MatchString(out.String()) {
+		t.Errorf("got %v and\n%s", err, out)
+	}
+}
+
+func TestBackupsOfVolumesThatRecordNoClaimAreNamed(t *testing.T) {
+	all := history("nightly data data-2", "nightly data' data-2'", "alone data-2'", "alone logs")
+	for i, b := range all {
+		all[i].SnapshotNamespace, all[i].Namespace, all[i].Claim = b.Namespace, "", ""
+	}
+	client, server, _ := clientOf(t, all)
+	client.Installed.Namespace = "hawser"
+	server.Set("configmaps/hawser/hawser-backups", "{data: {schedules.yaml: 'nightly: {keep: 7}'}}")
+	server.Set("persistentvolumes/pv", "{spec: {csi: {volumeHandle: logs}, claimRef: {namespace: shop, name: logs}}}")
+	for want, filter := range map[string]Filter{
+		"data 2;data-2 2;logs 4;":     {Latest: true},
+		"data 1;data 2;":              {Claim: "data"},
+		"data-2 1;data-2 2;data-2 3;": {Claim: "data-2"},
+	} {
+		list, err := client.List(t.Context(), "", filter)
+		var got string
+		for _, b := range list {
+			got += fmt.Sprintf("%s %d;", b.Claim, b.Created.Day())
+		}
+		if err != nil || got != want {
+			t.Errorf("%+v gave %q and %v, want %q", filter, got, err, want)
+		}
 	}
 }
 

@@ -61,6 +61,9 @@ func (v *view) groups(ctx context.Context, s Schedule, claims []*claim) (groups 
 	return groups, err
 }
 
+// podsPerPage is small, since a namespace's users decide how large its pods are.
+const podsPerPage = 50
+
 // linkByPods returns the claims that pods use now. It lists the pods, and only when a backup is due, since a cache of
 // all of a cluster's pods would be the largest thing in this program.
 func (v *view) linkByPods(ctx context.Context, g grouping, namespace string) (map[*claim]bool, error) {
@@ -69,11 +72,12 @@ func (v *view) linkByPods(ctx context.Context, g grouping, namespace string) (ma
 		named[c.Name] = c
 	}
 	var ofIdlePods [][]*claim
-	err := kube.Each(ctx, v.client.Pods(namespace), metav1.ListOptions{}, func(pod *corev1.Pod) error {
+	err := kube.Each(ctx, v.client.Pods(namespace), metav1.ListOptions{Limit: podsPerPage}, func(pod *corev1.Pod) error {
 		var claims []*claim
-		for _, name := range kube.ClaimsOf(pod) {
-			if c := named[name]; c != nil {
-				claims = append(claims, c)
+		// An ephemeral claim is left out. It goes with its pod, and would then hold the others' backups for ever.
+		for _, volume := range pod.Spec.Volumes {
+			if source := volume.PersistentVolumeClaim; source != nil && named[source.ClaimName] != nil {
+				claims = append(claims, named[source.ClaimName])
 			}
 		}
 		if pod.Spec.NodeName == "" || kube.Finished(pod) {

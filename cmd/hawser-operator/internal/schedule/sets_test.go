@@ -304,6 +304,53 @@ func TestASlowMemberIsAwaitedAndAFailingOneIsNot(t *testing.T) {
 	d.holds("30 data wal", "?210 data", "?270 data", "273 data wal")
 }
 
+func TestAMemberThatHangsStopsNoSiblingAndRejoinsItsSet(t *testing.T) {
+	d := newDatabase(t, hourly)
+	d.run(30)
+	d.stuck = "wal"
+	d.run(90, 150, 210, 270, 330)
+	d.holds("30 data wal", "90 data wal", "?270 data", "?330 data")
+
+	// The claim that is behind waits, or two slow claims would never meet again.
+	d.stuck = "data"
+	d.run(390)
+	d.stuck = ""
+	d.bind(d.member("wal", 90), 90, true)
+	d.run(600)
+	d.bind(d.member("data", 390), 390, true)
+	d.run(601, 602)
+	d.holds("90 data wal", "?390 data", "601 data wal")
+}
+
+func TestOnlyTheLastScheduleOfAClaimsSetsEndsThem(t *testing.T) {
+	apart := strings.NewReplacer("hourly", "apart", "keep:", "oneInstant: false, keep:").Replace(hourly)
+	t.Run("in its place", func(t *testing.T) {
+		d := newDatabase(t, hourly)
+		d.run(30)
+		d.controller.Schedules, _ = Parse([]byte(apart))
+		d.run(90)
+		d.holds("30 data wal", "90 data", "90 wal")
+	})
+	t.Run("beside it", func(t *testing.T) {
+		d := newDatabase(t, strings.Replace(hourly, "hourly", "apart", 1)+"\n"+hourly)
+		d.run(30)
+		d.controller.Schedules[0].oneInstant = false
+		d.run(90)
+		d.holds("30 data wal", "30 data wal", "[90 data]", "[90 wal]", "90 data wal")
+	})
+}
+
+func TestAPodsEphemeralClaimsHoldNoSets(t *testing.T) {
+	d := newDatabase(t, hourly)
+	d.addClaim("db-tmp")
+	d.set("pods/db", `{spec: {volumes: [{name: tmp, ephemeral: {}},
+		{name: data, persistentVolumeClaim: {claimName: data}}, {name: wal, persistentVolumeClaim: {claimName: wal}}]}}`)
+	d.run(30)
+	d.drop("persistentvolumeclaims/db-tmp")
+	d.run(90, 150, 151)
+	d.holds("[30 db-tmp]", "90 data wal", "150 data wal")
+}
+
 func TestOneMemberHoldsItsSet(t *testing.T) {
 	for name, hold := range map[string]func(d *database, member string){
 		"kept": func(d *database, member string) {

@@ -81,8 +81,7 @@ type member struct {
 // members of a set that the driver then finds incomplete and records as mixed.
 func (v *view) start(ctx context.Context, s Schedule, group []*claim) error {
 	for _, c := range group {
-		// Without this wait, a claim whose uploads outlast the schedule's interval would never be in a whole set again.
-		if slices.ContainsFunc(c.unfinished(s), func(b *backup) bool { return !b.failing() }) {
+		if slices.ContainsFunc(c.unfinished(s), func(b *backup) bool { return v.awaits(s, group, b) }) {
 			return nil
 		}
 	}
@@ -107,6 +106,17 @@ func (v *view) start(ctx context.Context, s Schedule, group []*claim) error {
 		failures = append(failures, v.create(ctx, s, members, size))
 	}
 	return errors.Join(failures...)
+}
+
+// patience is how long a set is put off for a slow member. It ends before the others' backups count as overdue.
+const patience = 2 * time.Hour
+
+// awaits reports whether a group's next set waits for a member's unfinished backup. Claims that have fallen behind that
+// member wait until it ends, or two whose uploads outlast the schedule's interval would never be in a whole set again.
+func (v *view) awaits(s Schedule, group []*claim, b *backup) bool {
+	next := s.after(b.snapshot.CreationTimestamp.Time)
+	level := func(c *claim) bool { return v.wants(c, s) && !v.due(c, s).Before(next) }
+	return !b.failing() && (v.now.Sub(next) < patience || !slices.ContainsFunc(group, level))
 }
 
 func (v *view) notStarted(c *claim, s Schedule, err error) error {
@@ -142,7 +152,7 @@ func (v *view) create(ctx context.Context, s Schedule, members []member, size in
 	}
 	for _, m := range members {
 		snapshot := &snapshotv1.VolumeSnapshot{ObjectMeta: metav1.ObjectMeta{
-			Name: m.snapshotName(s, v.now, set), Namespace: m.Namespace, Labels: m.labelsFor(s),
+			Name: v.nameFor(m, s, set), Namespace: m.Namespace, Labels: m.labelsFor(s),
 		}}
 		snapshot.Spec.VolumeSnapshotClassName, snapshot.Spec.Source.PersistentVolumeClaimName = &m.class, &m.Name
 		klog.InfoS("Starting a backup", "snapshot", klog.KObj(&snapshot.ObjectMeta))
@@ -155,15 +165,25 @@ func (v *view) create(ctx context.Context, s Schedule, members []member, size in
 	return err
 }
 
-// snapshotName makes a claim that has left its set a set of one. That tells a restore that the older sets no longer bind
+// nameFor makes a claim that has left its set a set of one. That tells a restore that the older sets no longer bind
 // the claim. It does the same for a claim whose own name would pass for a member's.
-func (m member) snapshotName(s Schedule, at time.Time, set stored.Membership) string {
-	alone := snapshotName(m.Name, s.name, at, "")
-	if _, lookalike := stored.ParseMembership(alone); set.Members == 1 && !lookalike && m.lastMember(s) == nil {
+func (v *view) nameFor(m member, s Schedule, set stored.Membership) string {
+	alone := snapshotName(m.Name, s.name, v.now, "")
+	if _, lookalike := stored.ParseMembership(alone); set.Members == 1 && !lookalike && !v.hasLeftSet(m.claim, s) {
 		return alone
 	}
 	set.Node = cmp.Or(m.node, set.Node)
-	return snapshotName(m.Name, s.name, at, set.Suffix())
+	return snapshotName(m.Name, s.name, v.now, set.Suffix())
+}
+
+// hasLeftSet is for a claim that s backs up alone. Its sets may have been those of a schedule that s has replaced.
+// While another schedule goes on taking them, a restore must prefer them to the backups of s.
+func (v *view) hasLeftSet(c *claim, s Schedule) bool {
+	takesSets := func(s Schedule) bool {
+		return s.oneInstant && s.selects(c.PersistentVolumeClaim) && c.lastMember(s) != nil
+	}
+	return takesSets(s) || !slices.ContainsFunc(v.Schedules, takesSets) &&
+		slices.ContainsFunc(c.history(), func(b *backup) bool { return b.set != nil && b.adopted() })
 }
 
 // maxUnfinishedMembers is how many members a server takes for one namespace and target. It would take more one by one.

@@ -106,7 +106,7 @@ func (s series) surplus(whole func(*backup) bool) (found []*backup) {
 	later, laterUnmixed := map[int]bool{}, map[int]bool{} // by sequence
 	for _, b := range slices.Backward(s.backups) {
 		successors := later
-		if b.set != nil && b.mixed() == "" {
+		if b.mayBeOneInstant() {
 			successors = laterUnmixed
 		}
 		if len(successors) > s.keep || len(successors) == s.keep && !successors[b.sequence()] {

@@ -107,6 +107,12 @@ func (b *backup) mixed() string {
 	return ""
 }
 
+// mayBeOneInstant disregards damage, which a later backup or a bucket's old versions can repair.
+func (b *backup) mayBeOneInstant() bool {
+	why, final := b.judge(func(*backup) bool { return true })
+	return b.set != nil && (why == "" || !final)
+}
+
 // newestMixed returns the schedule's newest backup of the claim whose set has been judged, if that set is mixed.
 func (c *claim) newestMixed(s Schedule) *backup {
 	for _, b := range slices.Backward(c.by(s)) {

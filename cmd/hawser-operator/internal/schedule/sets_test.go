@@ -273,6 +273,17 @@ func TestASetWithADamagedMemberPushesOutNoWholeOne(t *testing.T) {
 	d.holds("30 data wal", "90 data wal", "150 data wal")
 }
 
+func TestMixedSetsPushOutNoSetThatMayBeRepaired(t *testing.T) {
+	d := newDatabase(t, strings.Replace(hourly, "keep: 2", "keep: 1", 1))
+	d.run(30)
+	d.thawed, d.records[idOf(d.member("wal", 30))].Damage = true, "a pack is missing"
+	d.run(90, 91, 150, 151)
+	d.holds("30 data wal", "?150 data wal")
+	d.thawed = false
+	d.run(210, 211)
+	d.holds("210 data wal")
+}
+
 func TestASetThatTheOperatorLeftHalfMadeIsTakenAgain(t *testing.T) {
 	d := newDatabase(t, hourly)
 	d.must(d.try(30))

@@ -284,6 +284,13 @@ func TestMixedSetsPushOutNoSetThatMayBeRepaired(t *testing.T) {
 	d.holds("210 data wal")
 }
 
+func TestSetsThatAreAlwaysMixedAreTakenAgainOnlyOnce(t *testing.T) {
+	d := newDatabase(t, strings.Replace(hourly, "keep: 2", "keep: 1", 1))
+	d.thawed = true
+	d.run(30, 31, 32, 90, 91, 92)
+	d.holds("?90 data wal")
+}
+
 func TestASetThatTheOperatorLeftHalfMadeIsTakenAgain(t *testing.T) {
 	d := newDatabase(t, hourly)
 	d.must(d.try(30))

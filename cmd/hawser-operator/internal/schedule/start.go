@@ -66,7 +66,8 @@ func (v *view) isDue(c *claim, s Schedule) bool { return !v.now.Before(v.due(c, 
 func (v *view) wants(c *claim, s Schedule) bool {
 	made := c.by(s)
 	n := len(made)
-	again := n > 0 && c.mayRepeat(s) && made[n-1].mixed() != "" && (n == 1 || made[n-2].mixed() == "")
+	again := n > 0 && c.mayRepeat(s) && made[n-1].mixed() != "" &&
+		(n == 1 && made[0].sequence() <= 1 || n > 1 && made[n-2].mixed() == "") // the one before may have been pruned
 	return c.idle(s) && (again || v.isDue(c, s))
 }
 

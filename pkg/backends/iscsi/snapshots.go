@@ -82,7 +82,11 @@ func (s targetdStore) CreateSnapshot(ctx context.Context, req backends.SnapshotR
 	if err := req.Writers.Pause(func() error { return a.copy(ctx, source.Name, name) }); err != nil {
 		return backends.Snapshot{}, err
 	}
-	return s.Snapshot(ctx, req.Ref)
+	taken, err := s.Snapshot(ctx, req.Ref)
+	if _, inSet := req.Writers.(backends.SetWriters); inSet && err == nil && formatSnapshot(taken) != name {
+		return backends.Snapshot{}, backends.ErrLateSnapshot
+	}
+	return taken, err
 }
 
 // DeleteSnapshot removes every snapshot with the handle. A retry that overtook its first attempt may have made two.

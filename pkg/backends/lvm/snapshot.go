@@ -82,7 +82,11 @@ func (s *store) CreateSnapshot(ctx context.Context, req backends.SnapshotRequest
 	err := req.Writers.Pause(func() (err error) {
 		ctx, cancel := context.WithTimeout(ctx, setPauseLimit)
 		defer cancel()
-		taken, err = s.takeSnapshot(ctx, req, func(take func() error) error { return take() })
+		own := false
+		taken, err = s.takeSnapshot(ctx, req, func(take func() error) error { own = true; return take() })
+		if err == nil && !own {
+			return backends.ErrLateSnapshot
+		}
 		return err
 	})
 	return taken, err

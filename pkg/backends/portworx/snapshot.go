@@ -30,6 +30,9 @@ func (s *store) Snapshots(ctx context.Context, secrets backends.Secrets) ([]back
 
 func (s *store) CreateSnapshot(ctx context.Context, req backends.SnapshotRequest) (backends.Snapshot, error) {
 	a := api{s.cluster, req.Secrets}
+	var made struct {
+		ID string `json:"snapshot_id"`
+	}
 	v, err := a.ensure(ctx, req.Handle, func() error {
 		source, err := a.findVolume(ctx, req.Volume)
 		if err != nil {
@@ -41,9 +44,12 @@ func (s *store) CreateSnapshot(ctx context.Context, req backends.SnapshotRequest
 				Source string            `json:"volume_id"`
 				Name   string            `json:"name"`
 				Labels map[string]string `json:"labels"`
-			}{source.ID, req.Handle, labels.New(s.env, backends.Claim{}, own)}, nil)
+			}{source.ID, req.Handle, labels.New(s.env, backends.Claim{}, own)}, &made)
 		})
 	})
+	if _, inSet := req.Writers.(backends.SetWriters); inSet && err == nil && made.ID != "" && made.ID != v.ID {
+		return backends.Snapshot{}, backends.ErrLateSnapshot
+	}
 	return v.asSnapshot(), err
 }
 

@@ -69,6 +69,15 @@ func (s openStore) readingAllOf(ctx context.Context, from source, work func(open
 	return work(s)
 }
 
+// CopiesInPasses implements backends.PassCopier. The snapshot reports a volume that cannot be found.
+func (s *Store) CopiesInPasses(ctx context.Context, volume string) bool {
+	passes, _ := within(ctx, s, reading, "", func(in openStore) (bool, error) {
+		from, err := in.volumeSource(volume)
+		return needPasses([]transfer{{source: from}}), err
+	})
+	return passes
+}
+
 // capture makes durable copies that show their sources at one instant.
 // The copies go in the handle's work directory, which prepare sets up for each try.
 func (s openStore) capture(
@@ -117,6 +126,8 @@ func (s openStore) tryCapture(
 			return s.precopy(ctx, handle, writers, transfers, c)
 		}
 	}
+	_, inSet := writers.(backends.SetWriters) // which records that an image was taken at one instant
+	fuzzy := alone && first.fuzzy && (!inSet || !images)
 	work := func() error {
 		first.instant = time.Now()
 		before, err := s.scan(ctx, transfers)
@@ -127,7 +138,7 @@ func (s openStore) tryCapture(
 		switch {
 		case err != nil:
 			return err
-		case !first.live, alone && first.fuzzy:
+		case !first.live, fuzzy:
 			return s.copyAll(ctx, transfers, options)
 		case alone && images && reflinked:
 			if first.copyDigest, err = s.top.Reflink(first.path, first.to); err == nil {

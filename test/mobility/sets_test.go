@@ -3,6 +3,7 @@ package mobility
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"testing"
@@ -107,21 +108,40 @@ func wantSetsOfOneInstant(n setNode, sizes ...int) {
 	n.wantSets("mixed", 0)
 }
 
-func TestARawVolumeMakesASetMixedAndFailsAGroup(t *testing.T) {
+func TestASetWithOneRawVolumeIsOneInstant(t *testing.T) {
 	n := startSetNode(t)
 	pods, volumes := n.pods(1)
 	raw := n.Volume(t, harness.Claim{Block: true}).Mount(t, n.Node)
+	writer := harness.Alternate(t, raw, pods[0])
+	least := writer.Advance(t)
+	taken, err := harness.BackUpSet(t.Context(), "nas", backup.Membership{}, raw.Volume, volumes[0])
+	harness.Must(t, err)
+	writer.Stop()
+	n.wantMixed("", taken...)
+	rawCopy := n.Volume(t, harness.Claim{Block: true, FromSnapshot: taken[0].GetSnapshotId()}).Mount(t, n.Node)
+	harness.WantOneInstant(t, least, rawCopy, n.restoreAll(taken[1:])[0])
+}
+
+func TestTwoRawVolumesMakeASetMixedAndFailAGroup(t *testing.T) {
+	n := startSetNode(t)
+	pods, volumes := n.pods(1)
+	for range 2 {
+		volumes = append(volumes, n.Volume(t, harness.Claim{Block: true}).Mount(t, n.Node).Volume)
+	}
 	pods[0].Write(t, "files")
-	_, err := n.BackUpGroup(t.Context(), "", "nas", volumes[0].ID, raw.Volume.ID)
-	harness.WantCode(t, err, codes.FailedPrecondition, "one instant", "raw block")
+	for range 3 { // the third try comes too soon to be made
+		_, err := n.BackUpGroup(t.Context(), "nightly", "nas", volumes[1].ID, volumes[2].ID)
+		harness.WantCode(t, err, codes.FailedPrecondition, "one instant", "raw block")
+	}
+	n.wantSets("mixed", 2)
 	if left := n.list(t); len(left) > 0 {
 		t.Errorf("the failed group has left %+v", left)
 	}
-	taken, err := harness.BackUpSet(t.Context(), "nas", backup.Membership{}, volumes[0], raw.Volume)
+	taken, err := harness.BackUpSet(t.Context(), "nas", backup.Membership{}, volumes...)
 	harness.Must(t, err)
-	n.wantMixed(raw.Volume.ID+" is a raw block volume", taken...)
+	n.wantMixed("is a raw block volume", taken...)
 	n.restoreAll(taken[:1])[0].Want(t, "files")
-	n.wantSets("mixed", 2)
+	n.wantSets("mixed", 3)
 }
 
 func TestASetIsNotJoinedFromAnotherNamespace(t *testing.T) {
@@ -137,6 +157,24 @@ func TestASetIsNotJoinedFromAnotherNamespace(t *testing.T) {
 	n.wantMixed("", taken...)
 	if all := n.list(t); len(all) != 2 || all[0].Set.ID != "default/db" {
 		t.Errorf("the target has %+v", all)
+	}
+}
+
+// Unlike these tests' images, directories are backed up from snapshots, which must not share a handle.
+func TestAGroupHasASnapshotForEachVolumeOfAStore(t *testing.T) {
+	n := startSetNode(t)
+	directory := map[string]string{"layout": "directory"}
+	contents := map[string]string{}
+	for range 2 {
+		pod := n.Volume(t, harness.Claim{Parameters: directory}).Mount(t, n.Node)
+		pod.Write(t, pod.Volume.Name)
+		contents[pod.Volume.ID] = pod.Volume.Name
+	}
+	group, err := n.BackUpGroup(t.Context(), "", "nas", slices.Collect(maps.Keys(contents))...)
+	harness.Must(t, err)
+	for _, member := range group.GetSnapshots() {
+		restored := n.Volume(t, harness.Claim{FromSnapshot: member.GetSnapshotId(), Parameters: directory})
+		restored.Mount(t, n.Node).Want(t, contents[member.GetSourceVolumeId()])
 	}
 }
 

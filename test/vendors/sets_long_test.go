@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc/codes"
 
 	"github.com/hawser-csi/hawser/internal/data/backup"
 	"github.com/hawser-csi/hawser/internal/linux/fsfreeze"
@@ -102,4 +103,52 @@ func TestAPortworxSetIsMixedUnlessItsWritersStayPaused(t *testing.T) {
 	wantMixed(t, whyMixed(v, func() { cgroup.SetPaused(t, false) }), "another process ended the pause")
 	wantMixed(t, whyMixed(b.Volume(t, harness.Claim{}).Mount(t, b.Node).Volume, func() {}), "cgroup")
 	wantMixed(t, whyMixed(staged(harness.Claim{Mode: harness.ReadWriteMany}), func() {}), "several nodes")
+}
+
+func TestASetIsOneInstantWithARawVolumeOfAnArray(t *testing.T) {
+	t.Parallel()
+	b := startBacking(t, scaleIO.start(t))
+	raw, files := b.Volume(t, harness.Claim{Block: true}).Mount(t, b.Node), b.Volume(t, ext4).Mount(t, b.Node)
+	b.AwaitNodes(t)
+	writer := harness.Alternate(t, raw, files)
+	least := writer.Advance(t)
+	taken, err := harness.BackUpSet(t.Context(), target, backup.Membership{}, raw.Volume, files.Volume)
+	harness.Must(t, err)
+	writer.Stop()
+	want(t, "why the set is mixed", backup.WhyMixed(harness.ListBackups(t, b.Controller)), "")
+	harness.WantOneInstant(t, least,
+		b.Volume(t, harness.Claim{Block: true, FromSnapshot: taken[0].GetSnapshotId()}).Mount(t, b.Node),
+		b.Volume(t, harness.Claim{FromSnapshot: taken[1].GetSnapshotId()}).Mount(t, b.Node))
+}
+
+// The snapshotter keeps the first creation time that it hears.
+func TestAGroupKeepsItsInstantOrFailsUnderANewController(t *testing.T) {
+	t.Parallel()
+	b := startBacking(t, scaleIO.start(t))
+	ids := []string{b.Volume(t, ext4).ID, b.Volume(t, ext4).ID}
+	b.AwaitNodes(t)
+	told, err := harness.Retry(t.Context(), b.Controller.CreateVolumeGroupSnapshot, &csi.CreateVolumeGroupSnapshotRequest{
+		Name: "nightly", SourceVolumeIds: ids, Parameters: map[string]string{"backupTo": target},
+	})
+	harness.Must(t, err)
+	b.replaceController()
+	b.AwaitNodes(t)
+	for range 2 {
+		again, err := b.BackUpGroup(t.Context(), "nightly", target, ids...)
+		if t.Log(err); err == nil && !again.GetCreationTime().AsTime().Equal(told.GetGroupSnapshot().GetCreationTime().AsTime()) {
+			t.Errorf("the group has moved from %v to %v", told, again)
+		}
+	}
+	harness.Must(t, b.DeleteGroup(t.Context(), told.GetGroupSnapshot()))
+}
+
+// Portworx takes a second snapshot of the same name, and the older one is the one that is read.
+func TestASetTakesNoSnapshotOfAnEarlierAttempt(t *testing.T) {
+	t.Parallel()
+	b := startBacking(t, portworx.start(t))
+	first, second := b.Volume(t, harness.Claim{}), b.Volume(t, harness.Claim{})
+	b.AwaitNodes(t)
+	b.site.Overtake(`"` + handle(first) + `"}`)
+	_, err := harness.BackUpSet(t.Context(), target, backup.Membership{}, first, second)
+	harness.WantCode(t, err, codes.FailedPrecondition, "an earlier attempt's snapshot")
 }

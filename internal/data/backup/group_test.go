@@ -15,8 +15,13 @@ func TestAGroupIDRoundTripsAndAdmitsOnlyItsMembers(t *testing.T) {
 		if parsed, ok := ParseGroupID(id.String()); !ok || parsed != id {
 			t.Fatalf("%s parses as %+v", id, parsed)
 		}
-		member := ID{id.Target, "disk", digest.Draw(t, "volume"), rapid.OneOf(rapid.Just(id.Name), digest).Draw(t, "its name")}
-		if _, err := id.Members([]string{member.String()}); (err == nil) != (member.Name == id.Name) {
+		volume, other := digest.Draw(t, "volume"), digest.Draw(t, "another volume")
+		if volume != other && id.Member("disk", volume).Name == id.Member("disk", other).Name {
+			t.Fatalf("the members for %s and %s have one name", volume, other)
+		}
+		owner := GroupID{id.Target, rapid.OneOf(rapid.Just(id.Name), digest).Draw(t, "its group")}
+		member := owner.Member("disk", volume)
+		if _, err := id.Members([]string{member.String()}); (err == nil) != (owner == id) {
 			t.Fatalf("%s as a member of %s: %v", member, id, err)
 		}
 		_, isGroup := ParseGroupID(member.String())

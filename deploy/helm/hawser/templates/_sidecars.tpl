@@ -68,6 +68,10 @@
     {{- end }}
     {{- if eq $sidecar "snapshotter" }}
     - --feature-gates=CSIVolumeGroupSnapshot={{ or (hasKey $driver.can "groupSnapshot") $driver.groupBackups | default false }}
+    {{- /* The snapshot-controller resets a group's members to their first status, and only a resync mends that. */}}
+    {{- if $driver.groupBackups }}
+    - --resync-period=1m
+    {{- end }}
     {{- /* It serves every node, and ten slow snapshots would hold all of its default threads. */}}
     {{- if $local }}
     - --worker-threads=100

@@ -49,6 +49,7 @@ type Manager struct {
 	imports     *jobs.Board[backends.Volume]
 	uploads     *jobs.Board[backup.Backup]
 	groups      *jobs.Board[[]backup.Backup]
+	groupTries  groupTries
 	tenants     tenants
 }
 
@@ -60,6 +61,8 @@ func New(o Options) *Manager {
 		imports: jobs.NewBoard[backends.Volume](o.Runner, importsAtOnce),
 		uploads: jobs.NewBoard[backup.Backup](o.Runner, backupsAtOnce),
 		groups:  jobs.NewBoard[[]backup.Backup](o.Runner, 0), // only their members take turns
+
+		groupTries: groupTries{byEntry: map[string]groupTry{}},
 	}
 }
 
@@ -79,6 +82,7 @@ func (m *Manager) Start(ctx context.Context, group *errgroup.Group) {
 		}
 	}
 	group.Go(func() error { m.removePartialVolumes(ctx, partial); return nil })
+	group.Go(func() error { m.discardAbandonedGroups(ctx); return nil })
 	for _, s := range m.Catalog.Stores {
 		group.Go(func() error { m.watchTemporaries(ctx, s); return nil })
 	}

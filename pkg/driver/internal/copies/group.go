@@ -6,12 +6,14 @@ import (
 	"crypto/rand"
 	"errors"
 	"slices"
+	"strings"
 	"sync"
 
 	"k8s.io/klog/v2"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/base/flight"
+	"github.com/hawser-csi/hawser/internal/base/poll"
 	"github.com/hawser-csi/hawser/internal/data/backup"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/jobs"
@@ -30,25 +32,21 @@ type GroupStatus struct {
 type group struct {
 	id      backup.GroupID
 	members []upload
-	// volumes lists the members' volume ids.
-	volumes string
 }
 
-// entry is the group's id in the journal. It has the volumes, so that it covers no other group of the same name.
-func (g group) entry() string { return g.id.String() + g.volumes }
-
-// GroupOf returns the id that a group of this name has, the same every time.
-func GroupOf(s *catalog.Store, target, name string) backup.GroupID {
-	return backup.GroupID{Target: target, Name: s.Digest(memberName(name))}
+// entry is the group's id in the journal. It lists the members, so that it covers no other group of the same name.
+func (g group) entry() string {
+	ids := []string{g.id.String()}
+	for _, u := range g.members {
+		ids = append(ids, u.id.String())
+	}
+	return strings.Join(ids, " ")
 }
-
-// memberName keeps a group's members apart from a single backup that has the group's name.
-func memberName(group string) string { return "group\x00" + group }
 
 // BackUpGroup is Backup for several volumes at one instant. The requests differ only in their volumes.
 func (m *Manager) BackUpGroup(ctx context.Context, requests []BackupRequest) (GroupStatus, error) {
 	first := requests[0]
-	g := group{id: GroupOf(first.Store.Store, first.Target, first.Name)}
+	g := group{id: backup.GroupID{Target: first.Target, Name: first.Store.Digest("group\x00" + first.Name)}}
 	if err := operation.Lock(ctx, g.id.String()); err != nil {
 		return GroupStatus{}, err
 	}
@@ -57,12 +55,16 @@ func (m *Manager) BackUpGroup(ctx context.Context, requests []BackupRequest) (Gr
 		namespace: first.Parameters[catalog.KubernetesKey+"volumegroupsnapshot/namespace"], whole: true,
 	}
 	for _, req := range requests {
-		req.Name = memberName(req.Name)
 		u := newUpload(req, set)
-		g.members, g.volumes = append(g.members, u), g.volumes+" "+u.volumeID
+		u.id = g.id.Member(u.id.Store, u.id.Repository)
+		g.members = append(g.members, u)
+	}
+	if rest, err := m.groupTries.ask(g.entry()); rest > 0 {
+		poll.Sleep(ctx, min(rest, readyWait))
+		return GroupStatus{Failed: true}, err
 	}
 	job := jobs.Job[[]backup.Backup]{
-		Key: g.id.String(), For: g.volumes,
+		Key: g.id.String(), For: g.entry(),
 		Spec: operation.Spec{Name: "BackUpGroup", Limit: operation.LongLimit, Secrets: first.Volume.Secrets},
 		Work: func(ctx context.Context, _ *jobs.Progress) ([]backup.Backup, error) { return m.backUpGroup(ctx, g) },
 	}
@@ -72,6 +74,7 @@ func (m *Manager) BackUpGroup(ctx context.Context, requests []BackupRequest) (Gr
 	members, err := m.groups.Ask(ctx, readyWait, job)
 	switch {
 	case !errors.Is(err, jobs.ErrPending):
+		m.groupTries.end(g.entry(), err)
 		return GroupStatus{ID: g.id, Members: members, Ready: err == nil, Failed: err != nil}, err
 	case members == nil:
 		return GroupStatus{}, fault.Busy.Errorf("the group's volumes are still being captured")
@@ -114,7 +117,7 @@ func (m *Manager) backUpGroup(ctx context.Context, g group) ([]backup.Backup, er
 		return asking.Err()
 	})
 	if !announced && !resumed {
-		if err := m.discardGroup(ctx, g); err != nil {
+		if err := m.discardUnlessWhole(ctx, g); err != nil {
 			klog.FromContext(ctx).Error(err, "Could not remove what a failed group left; a retry does")
 		}
 	}
@@ -134,13 +137,18 @@ func (m *Manager) announce(g group, members []backup.Backup) error {
 
 // beginGroup reports whether the group may have been announced before. Such a group never moves to a later instant.
 func (m *Manager) beginGroup(ctx context.Context, g group) (resumed bool, _ error) {
-	saved, exists := make([]backup.Backup, len(g.members)), make([]bool, len(g.members))
+	saved := make([]backup.Backup, len(g.members))
+	exists, taken := make([]bool, len(g.members)), make([]bool, len(g.members))
 	err := flight.Each(g.members, func(i int, u upload) error {
 		earlier, err := m.prepare(ctx, u)
 		if own := slices.IndexFunc(earlier, func(b backup.Backup) bool { return b.ID == u.id.String() }); own >= 0 {
 			saved[i] = earlier[own]
 		}
 		exists[i] = saved[i].ID != "" || m.Journal.Has(u.Store.backupSnapshotID(u.id))
+		if taken[i] = exists[i]; err == nil && !taken[i] { // a new controller has none of the last one's journal
+			_, err = u.Store.Snapshot(ctx, u.snapshotOf(u.id))
+			taken[i], err = err == nil, fault.Elsewhere.Ignore(fault.NotFound.Ignore(err))
+		}
 		return err
 	})
 	switch {
@@ -152,13 +160,32 @@ func (m *Manager) beginGroup(ctx context.Context, g group) (resumed bool, _ erro
 		if err := m.discardGroup(ctx, g); err != nil {
 			return false, err
 		}
-	case !slices.Contains(exists, false):
+	case !slices.Contains(taken, false):
 		return true, nil
 	case slices.Contains(exists, true):
 		return true, fault.Exists.Errorf("a group of this name exists, and has only some of these volumes; " +
 			"delete it and make another")
 	}
 	return false, m.Journal.Add(jobs.Cleanup{Kind: jobs.UnannouncedGroup, ID: g.entry()})
+}
+
+// discardUnlessWhole spares a group that another controller has made, and announced, during this one's attempt.
+func (m *Manager) discardUnlessWhole(ctx context.Context, g group) error {
+	saved := make([]backup.Backup, len(g.members))
+	spec := operation.Spec{Name: "FindGroupMember", Limit: operation.ShortLimit, Background: true}
+	err := flight.Each(g.members, func(i int, u upload) error {
+		if u.Store.NodeLocal() {
+			return nil
+		}
+		return m.Runner.Run(context.WithoutCancel(ctx), spec, func(ctx context.Context) (err error) {
+			saved[i], err = m.Targets.Find(ctx, u.id)
+			return fault.NotFound.Ignore(err)
+		})
+	})
+	if err != nil || backup.WhyMixed(saved) == "" {
+		return err
+	}
+	return m.discardGroup(ctx, g)
 }
 
 func (m *Manager) discardGroup(ctx context.Context, g group) error {

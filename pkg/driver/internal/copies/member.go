@@ -3,10 +3,12 @@ package copies
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/base/poll"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/jobs"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/meeting"
@@ -32,7 +34,8 @@ var waits = map[meeting.Stage]struct {
 	meeting.Ready:      {operation.LongLimit / 2, "copy its data"},
 	meeting.Flushed:    {time.Minute, "write out its cache"},
 	meeting.PodsPaused: {holdLimit, "pause its pods"},
-	meeting.Held:       {holdLimit, "freeze"},
+	meeting.OthersHeld: {time.Minute, "freeze"},
+	meeting.Held:       {holdLimit, "freeze or, if it is a raw block volume, to be captured"},
 }
 
 // member is the backends.SetWriters of one volume of a set. It locks the volume's mounts only while it pauses them,
@@ -43,6 +46,8 @@ type member struct {
 	// State is the last that was heard, but its Mixed is never cleared.
 	meeting.State
 	paused, left bool
+	// rawElsewhere means that the last flush found a network volume staged as a raw block volume.
+	rawElsewhere bool
 	// reached is the member's own stage, which it has had since then.
 	reached meeting.Stage
 	since   time.Time
@@ -51,7 +56,9 @@ type member struct {
 // begin ties the member's waits to a capture, and keeps the volume fit to copy for the rest of that operation.
 func (w *member) begin(capture context.Context) error {
 	w.ctx = capture
-	return operation.Share(capture, node.ContentsKey(w.u.volumeID))
+	return poll.While(capture, node.PauseLimit, fault.Busy, func() error {
+		return operation.Share(capture, node.ContentsKey(w.u.volumeID))
+	})
 }
 
 func (w *member) take(step meeting.Step) {
@@ -132,9 +139,13 @@ func (w *member) cut(created time.Time) jobs.Cut {
 	return cut
 }
 
+// checkRaw makes a raw volume the set's one member that is not paused, or else makes the set mixed.
 func (w *member) checkRaw(raw bool) {
-	if raw {
-		w.spoil("is a raw block volume in use, which cannot be frozen")
+	if !raw {
+		return
+	}
+	if w.take(meeting.Step{Unpaused: true}); w.Unpaused != w.u.volumeID {
+		w.spoil("is a raw block volume in use, which cannot be frozen, and so is %s", w.Unpaused)
 	}
 }
 
@@ -143,6 +154,9 @@ func (w *member) CutNow() bool { return w.reach(meeting.Ready) }
 func (w *member) Flush() error {
 	return w.withWriters(func(writers backends.Writers) error {
 		if !volumes.Freezes(writers) && !writers.Raw() {
+			return nil
+		} else if !w.u.Store.NodeLocal() { // the cut reports any other trouble
+			w.rawElsewhere = errors.Is(backends.Flush(volumes.Strict(writers)), node.RawBlock)
 			return nil
 		}
 		return backends.Flush(writers)
@@ -161,7 +175,10 @@ func (w *member) Pause(work func() error) error {
 	}
 	w.await(meeting.Flushed)
 	return w.withWriters(func(writers backends.Writers) error {
-		if w.checkRaw(writers.Raw()); volumes.Freezes(writers) {
+		raw := w.rawElsewhere || writers.Raw()
+		if w.checkRaw(raw); raw && w.Mixed == "" {
+			return cmp.Or(w.cutUnpaused(writers, work), w.refusal())
+		} else if volumes.Freezes(writers) {
 			w.await(meeting.PodsPaused)
 		}
 		if w.Mixed == "" {
@@ -174,6 +191,22 @@ func (w *member) Pause(work func() error) error {
 		}
 		return writers.Pause(work)
 	})
+}
+
+// cutUnpaused runs work while all other members are held. A store captures a raw volume at one instant or fails.
+func (w *member) cutUnpaused(writers backends.Writers, work func() error) error {
+	err := writers.Pause(func() error {
+		w.await(meeting.OthersHeld)
+		if err := work(); err != nil {
+			return err
+		}
+		w.await(meeting.Held)
+		return nil
+	})
+	if err != nil { // the store's own error has not been cleared of secrets yet
+		w.spoil("is a raw block volume in use, and could not be captured while the others were paused")
+	}
+	return err
 }
 
 // pauseTogether reports whether work began. If it did not, the set is mixed.

@@ -2,9 +2,11 @@ package copies
 
 import (
 	"context"
+	"fmt"
 	"time"
 
 	"github.com/hawser-csi/hawser/internal/data/backup"
+	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/jobs"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/meeting"
@@ -98,7 +100,7 @@ func (m *Manager) captureMember(
 ) (b backup.Backup, err error) {
 	u := w.u
 	if m.sendsLive(ctx, u) { // the set's members that upload before their cut must all do so at once
-		err = m.inSetTurn(ctx, u, u.set.Set, progress, func() (err error) {
+		err = m.inSetTurn(ctx, u, fmt.Sprint(u.set.Key), progress, func() (err error) {
 			b, err = m.backUpLive(ctx, u, earlier, progress, w, func(instant time.Time) jobs.Cut {
 				defer w.leave(nil)
 				return w.cut(instant)
@@ -107,11 +109,22 @@ func (m *Manager) captureMember(
 		})
 		return b, err
 	}
+	// A capture keeps its volume from being staged or grown, so one with nothing to do ahead of the cut begins late.
+	store, ok := u.Store.Adapter.(backends.PassCopier)
+	if !w.left && (!ok || !store.CopiesInPasses(ctx, u.Volume.Handle)) {
+		w.await(meeting.Ready)
+	}
+	if err := w.refusal(); err != nil {
+		return b, err
+	}
 	snapshot, taken, err := m.takeBackupSnapshot(ctx, &u, w)
 	if err != nil {
 		return b, err
 	}
 	w.leave(nil)
+	if mixed := u.recordedSet(taken.Created).Mixed; mixed != "" && u.set.whole {
+		return b, notOneInstant(mixed + "; delete the group and make another")
+	}
 	return u.describe(taken), m.inSetTurn(ctx, u, u.id.String(), progress, func() error {
 		return m.upload(ctx, u, snapshot, taken, earlier, progress)
 	})

@@ -3,6 +3,9 @@
 // A member reaches Held only while its writers are paused, and stays paused until it hears that all have reached it.
 // So every member that hears this was paused when the last one arrived. The proof compares no clocks: the instant is
 // read from one server's clock, and serves only to tell one meeting from another.
+//
+// One member need not be paused. It makes its cut once it hears OthersHeld, and only then reaches Held. The others
+// were paused for all of its cut, so the instant of that cut is theirs too.
 package meeting
 
 import (
@@ -37,7 +40,9 @@ const (
 	// PodsPaused means that the member has no more pods to pause. Filesystems are frozen only after this stage,
 	// since a process that waits for a frozen filesystem cannot be paused.
 	PodsPaused
-	// Held means that nothing can write to the member.
+	// OthersHeld is where the Unpaused member waits for the others. They go straight on to Held.
+	OthersHeld
+	// Held means that nothing can write to the member, or that the Unpaused member has made its cut.
 	Held
 )
 
@@ -50,9 +55,11 @@ type Key struct {
 	Attempt string `json:"attempt,omitempty"`
 }
 
-// Step is what a member says. It has Reach or Leave, or else only spoils the set.
+// Step is what a member says. It has Reach, Unpaused or Leave, or else only spoils the set.
 type Step struct {
 	Reach Stage `json:"reach,omitempty"`
+	// Unpaused asks to be the member that is not paused. The first to ask is.
+	Unpaused bool `json:"unpaused,omitempty"`
 	// Trouble makes the set mixed. A member that leaves before all are Present may come back, and spoils nothing yet.
 	Trouble string `json:"trouble,omitempty"`
 	Leave   bool   `json:"leave,omitempty"`
@@ -63,6 +70,8 @@ type State struct {
 	Passed  Stage     `json:"passed,omitempty"`
 	Instant time.Time `json:"instant,omitzero"`
 	Mixed   string    `json:"mixed,omitempty"`
+	// Unpaused is the one volume that may make its cut without a pause.
+	Unpaused string `json:"unpaused,omitempty"`
 }
 
 // Seat is a member's place at a meeting. It takes one step at a time, and the last must Leave.
@@ -157,6 +166,8 @@ func (m *meeting) apply(volume string, step Step) (State, <-chan struct{}) {
 		m.leave(volume, step.Trouble)
 	case step.Trouble != "":
 		m.spoil(step.Trouble)
+	case step.Unpaused:
+		m.Unpaused = cmp.Or(m.Unpaused, volume)
 	case m.Passed < Present && len(m.seats) < m.key.Members && time.Now().After(m.deadline):
 		m.spoil(cmp.Or(m.absence, fmt.Sprintf("only %d of the set's %d backups came within %v of each other; "+
 			"the others were not asked for, or were taken before a restart", len(m.seats), m.key.Members, ArrivalLimit)))

@@ -39,6 +39,9 @@ func (d *Driver) createBackupGroup(
 		return nil, final(err)
 	} else if err != nil {
 		return nil, err
+	} else if !status.Ready && !d.listsSnapshots() {
+		// Without ListSnapshots, the snapshotter takes each member whose id it knows to be ready.
+		return nil, fault.Busy.Errorf("the group has been taken, and is being uploaded")
 	}
 	return describeBackupGroup(status.ID, status.Members, status.Ready), nil
 }

@@ -60,6 +60,10 @@ func (d *Driver) everyStoreWithoutSecrets(able func(*catalog.Store) bool) bool {
 		!d.someStore(func(s *catalog.Store) bool { return !able(s) || !s.SelfSufficient() || !d.serves(s) })
 }
 
+func (d *Driver) listsSnapshots() bool {
+	return d.everyStoreWithoutSecrets(catalog.Has[backends.SnapshotLister])
+}
+
 // attaches is true even if no store needs an attach: the attacher reads capabilities once, and stores come and go.
 func (d *Driver) attaches() bool {
 	return len(d.Catalog.Stores) == 0 || d.someStore(func(s *catalog.Store) bool { return !s.NodeLocal() })
@@ -122,7 +126,7 @@ func (d controllerServer) ControllerGetCapabilities(
 		csi.ControllerServiceCapability_RPC_GET_VOLUME_HEALTH:      all(catalog.Has[backends.Provisioner]),
 		csi.ControllerServiceCapability_RPC_LIST_VOLUMES:           all(catalog.Has[backends.Lister]),
 		csi.ControllerServiceCapability_RPC_LIST_VOLUME_HEALTH:     all(catalog.Has[backends.Lister]),
-		csi.ControllerServiceCapability_RPC_LIST_SNAPSHOTS:         all(catalog.Has[backends.SnapshotLister]),
+		csi.ControllerServiceCapability_RPC_LIST_SNAPSHOTS:         d.listsSnapshots(),
 	}) {
 		response.Capabilities = append(response.Capabilities, &csi.ControllerServiceCapability{
 			Type: &csi.ControllerServiceCapability_Rpc{Rpc: &csi.ControllerServiceCapability_RPC{Type: rpc}},

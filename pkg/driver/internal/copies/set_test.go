@@ -1,7 +1,10 @@
 package copies
 
 import (
+	"cmp"
 	"context"
+	"fmt"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -124,6 +127,29 @@ func TestAnUnannouncedGroupGoesOnceNobodyAsksForIt(t *testing.T) {
 		}
 		if time.Sleep(2 * jobs.IdleLimit); store.has.Load() {
 			t.Error("the group is still there")
+		}
+	})
+}
+
+func TestOnlyItsOwnUnfinishedMembersMakeANamespacesSetMixed(t *testing.T) {
+	withMember(t, func(t *testing.T, m *Manager, _ *memberStore, u upload) {
+		for i := range maxUnfinishedInSets {
+			failed := jobs.Cleanup{ID: fmt.Sprint(i), Target: "nas", Cut: &jobs.Cut{Namespace: "shop"}}
+			m.temporaries.put(newTemporary(u.Store.Store, failed, nil))
+		}
+		for namespace, full := range map[string]bool{"shop": true, "other": false} {
+			var trouble string
+			m.Meetings.Meet = func(context.Context, string, meeting.Key, string) meeting.Seat {
+				return func(step meeting.Step) meeting.State {
+					trouble = cmp.Or(trouble, step.Trouble)
+					return meeting.State{}
+				}
+			}
+			u.set.namespace = namespace
+			_, _ = m.askUpload(t.Context(), u, time.Minute) // which fails for want of hawser-backup
+			if strings.Contains(trouble, "64 unfinished") != full {
+				t.Errorf("the set in %s has heard %q", namespace, trouble)
+			}
 		}
 	})
 }

@@ -18,8 +18,9 @@ import (
 
 // The names under which a Front answers, which no DNS has, and what its STS wants.
 const (
-	Host, STSHost = "s3.test", "sts.test"
-	Role          = "arn:aws:iam::123456789012:role/hawser"
+	Host    = "s3.test"
+	STSHost = "sts.test"
+	Role    = "arn:aws:iam::123456789012:role/hawser"
 )
 
 // A Meddler answers a request in the server's place, or returns false.

@@ -122,7 +122,7 @@ func TestAPassThatFindsNoChangeLeavesAnExactCopy(t *testing.T) {
 					during = during[before:]
 					pass(interrupting{t.Context(), &during}, t, top, replica)
 				}
-				if pass(t.Context(), t, top, replica) && pass(t.Context(), t, top, replica) {
+				if changed := pass(t.Context(), t, top, replica); changed && pass(t.Context(), t, top, replica) {
 					r.Fatal("a pass found changes in a source that was left alone")
 				}
 				if got, want := kept(dir+"/"+replica.To), kept(from); !maps.Equal(got, want) {

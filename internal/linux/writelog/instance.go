@@ -142,9 +142,9 @@ func (i *instance) set(file, value string) error {
 // enable traces an event for the writes to these loop devices. The kernel swaps a filter without losing an event.
 func (i *instance) enable(event string, devices []uint32) (err error) {
 	filter, dir := filterOf(devices), "events/block/"+event
-	switch {
-	case filter == i.filters[event]:
-	case filter == "":
+	switch filter {
+	case i.filters[event]:
+	case "":
 		err = i.set(dir+"/enable", "0")
 	default:
 		if err = i.set(dir+"/filter", filter); err == nil {

@@ -69,7 +69,7 @@ func (t *tracer) configure() error {
 	switch {
 	case len(byDevice) == 0 && trace != nil:
 		if err := trace.close(); err != nil {
-			klog.ErrorS(err, "A trace of writes was left running")
+			klog.Background().Error(err, "A trace of writes was left running")
 		}
 		return nil
 	case len(byDevice) == 0:

@@ -37,8 +37,8 @@ type fronted struct {
 
 // reopen reads the config and the Secret, as each run of the program does.
 func (f *fronted) reopen() {
-	target, err := NewTarget(f.config, f.rig.t.TempDir())
-	must(f.rig.t, err)
+	target, err := NewTarget(f.config, f.t.TempDir())
+	must(f.t, err)
 	f.Target, target.server.transport.Proxy = target, nil
 	target.server.transport.DialContext = func(ctx context.Context, network, address string) (net.Conn, error) {
 		if f.noWildcard && strings.HasPrefix(address, s3.Bucket+".") {
@@ -51,33 +51,33 @@ func (f *fronted) reopen() {
 func (f *fronted) write(secret map[string]string) {
 	for key, value := range secret {
 		draft := filepath.Join(f.config.SecretDir, "."+key)
-		must(f.rig.t, os.WriteFile(draft, []byte(value+"\n"), 0o600))
-		must(f.rig.t, os.Rename(draft, filepath.Join(f.config.SecretDir, key)))
+		must(f.t, os.WriteFile(draft, []byte(value+"\n"), 0o600))
+		must(f.t, os.Rename(draft, filepath.Join(f.config.SecretDir, key)))
 	}
 }
 
 // works takes a backup through its life.
 func (f *fronted) works() {
-	f.rig.t.Helper()
+	f.t.Helper()
 	f.reopen()
 	f.backUp('a', chunks(1))
 	f.backUp('b', chunks(1, 2))
-	must(f.rig.t, f.Delete(f.rig.t.Context(), idOf('a')))
-	must(f.rig.t, f.Maintain(f.rig.t.Context()))
+	must(f.t, f.Delete(f.t.Context(), idOf('a')))
+	must(f.t, f.Maintain(f.t.Context()))
 	f.wantListed("b")
 	f.want(idOf('b'), chunks(1, 2))
 }
 
 func (f *fronted) wantError(err error, kind fault.Kind, words string) {
-	f.rig.t.Helper()
+	f.t.Helper()
 	if fault.Of(err) != kind || !strings.Contains(err.Error(), words) ||
 		strings.Contains(err.Error(), "canary") || strings.Contains(err.Error(), "damaged") {
-		f.rig.t.Errorf("got %v (%s), want %q (%s)", err, fault.Of(err), words, kind)
+		f.t.Errorf("got %v (%s), want %q (%s)", err, fault.Of(err), words, kind)
 	}
 }
 
 func (f *fronted) refuses(kind fault.Kind, words string) {
-	f.rig.t.Helper()
+	f.t.Helper()
 	f.reopen()
 	f.wantError(f.prepare(), kind, words)
 }
@@ -209,7 +209,7 @@ func hasItsOwnAuthority(t *testing.T, f *fronted) {
 		r.Host = s3.Host
 		f.ServeHTTP(w, r)
 	}))
-	t.Cleanup(f.Server.Close)
+	t.Cleanup(f.Close)
 	f.config.Host, f.config.PlainHTTP = f.Listener.Addr().String(), false
 	f.refuses(fault.Unavailable, "certificate")
 	f.config.SkipVerify = true
@@ -303,7 +303,7 @@ func wantsAChecksum(_ *testing.T, f *fronted) {
 
 // refusesPacks answers with status 403. That must neither pass for damage nor leave any.
 func refusesPacks(method, code, message string, kind fault.Kind, words string) func(*testing.T, *fronted) {
-	return func(t *testing.T, f *fronted) {
+	return func(_ *testing.T, f *fronted) {
 		f.reopen()
 		f.backUp('c', chunks(3))
 		f.Meddle(func(w http.ResponseWriter, r *http.Request) bool {

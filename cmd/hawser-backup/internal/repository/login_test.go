@@ -40,7 +40,7 @@ func (f *fronted) duringAnUpload(change func()) {
 	f.backUp('a', chunks(1))
 	f.want(idOf('a'), chunks(1))
 	if !changed.Load() {
-		f.rig.t.Error("the backup sent no pack")
+		f.t.Error("the backup sent no pack")
 	}
 }
 

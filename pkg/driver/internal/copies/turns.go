@@ -105,7 +105,7 @@ func beginTurn(first, second flight.Slots) *sharedTurn {
 	hold := func() error {
 		close(turn.begun)
 		<-life.Done()
-		return nil
+		return life.Err()
 	}
 	go func() { _ = first.Do(life, func() error { return second.Do(life, hold) }) }()
 	return turn

@@ -87,7 +87,8 @@ func (s *Server) pause(req pauseRequest, stream grpc.ServerStream) error {
 	pause := s.staged.Flush(ctx, req.IDs)
 	if next() == freezeStep {
 		if outcome := pause.Freeze(); outcome != node.Clean {
-			defer pause.Thaw() // which may wait for a stalled disk, past the controller's stepLimit
+			// The answer goes first, since a thaw may wait for a stalled disk past the controller's stepLimit.
+			defer func() { _ = pause.Thaw() }()
 			return stream.SendMsg(stepDone{Outcome: outcome})
 		}
 		next()

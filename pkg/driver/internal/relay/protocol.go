@@ -65,7 +65,8 @@ func (s session) receive(message any) error {
 	return json.Unmarshal(line, message)
 }
 
-func (s session) answer(r reply, err error) error {
+func (s session) answer(err error) error {
+	var r reply
 	if err != nil {
 		r.Failure = new(transfer.FailureOf(err))
 	}

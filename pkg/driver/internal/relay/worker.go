@@ -52,6 +52,9 @@ func NewWorker(c *catalog.Catalog, runner *operation.Runner, stateDir string) *W
 // Itself returns the only node of a server that has no others.
 func (w *Worker) Itself(name string) Nodes {
 	dial := func(ctx context.Context) (io.ReadWriteCloser, error) {
+		if err := ctx.Err(); err != nil {
+			return nil, err
+		}
 		near, far := net.Pipe()
 		ctx, cancel := context.WithCancel(ctx)
 		context.AfterFunc(ctx, func() { _ = far.Close() })
@@ -76,11 +79,11 @@ func (w *Worker) Serve(ctx context.Context, conn io.ReadWriter) {
 	store := w.catalog.Named(c.Store)
 	switch {
 	case store == nil || !catalog.Has[backends.ScratchKeeper](store):
-		_ = s.answer(reply{}, fault.Precondition.Errorf("its config lacks the controller's store %q", c.Store))
+		_ = s.answer(fault.Precondition.Errorf("its config lacks the controller's store %q", c.Store))
 	case !validHandle.MatchString(c.Handle):
-		_ = s.answer(reply{}, fault.Invalid.Errorf("%q is not the name of a scratch volume", c.Handle))
+		_ = s.answer(fault.Invalid.Errorf("%q is not the name of a scratch volume", c.Handle))
 	case c.Release:
-		_ = s.answer(reply{}, w.release(ctx, c.Handle))
+		_ = s.answer(w.release(ctx, c.Handle))
 	default:
 		w.serveCopy(ctx, s, store, c.Handle)
 	}
@@ -89,7 +92,7 @@ func (w *Worker) Serve(ctx context.Context, conn io.ReadWriter) {
 func (w *Worker) serveCopy(ctx context.Context, s session, store *catalog.Store, handle string) {
 	letGo, other := w.take(ctx, handle)
 	if other != nil {
-		_ = s.answer(reply{}, errHeld)
+		_ = s.answer(errHeld)
 		return
 	}
 	defer letGo()
@@ -98,7 +101,7 @@ func (w *Worker) serveCopy(ctx context.Context, s session, store *catalog.Store,
 	if failure := w.disconnect(ctx, handle); failure != nil {
 		klog.ErrorS(failure, "Could not disconnect a scratch volume yet")
 	}
-	if s.answer(reply{}, err) == nil {
+	if s.answer(err) == nil {
 		_, _ = io.Copy(io.Discard, s.Reader) // until the controller hangs up
 	}
 }

@@ -78,6 +78,7 @@ type session struct {
 }
 
 func (s *session) begin(ctx context.Context, mode access) (err error) {
+	filterIndexes(s.ContentReader())
 	if s.suspects, err = s.blobs.notes(ctx, suspectNote); err != nil {
 		return err
 	} else if s.deleted, err = s.blobs.notes(ctx, deletedNote); err != nil {

@@ -115,6 +115,7 @@ func (t *treeUpload) Leave() error {
 		if err := t.to.Flush(t.ctx); err != nil {
 			return err
 		}
+		filterIndexes(t.to.ContentReader())
 	}
 	e, data := t.entry, known(object.EmptyID, nil)
 	switch {

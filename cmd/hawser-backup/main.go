@@ -18,15 +18,11 @@ import (
 	"github.com/hawser-csi/hawser/internal/data/transfer"
 )
 
-const (
-	// memoryGoal has the garbage collector keep the program near 200 MiB.
-	memoryGoal = 150 << 20
-	// pipeSize lets a whole chunk pass between this program and the driver without either waiting.
-	pipeSize = 1 << 20
-)
+// pipeSize lets a whole chunk pass between this program and the driver without either waiting.
+const pipeSize = 1 << 20
 
 func main() {
-	debug.SetMemoryLimit(memoryGoal)
+	debug.SetMemoryLimit(repository.MemoryGoal)
 	root := &cobra.Command{
 		Use: "hawser-backup", Short: "List and verify Hawser's backups", Version: version.String(), SilenceUsage: true,
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},

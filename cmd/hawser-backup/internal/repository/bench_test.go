@@ -4,11 +4,13 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"flag"
 	"fmt"
 	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime/debug"
 	"strings"
 	"syscall"
 	"testing"
@@ -44,10 +46,16 @@ func startProgram(b *testing.B) program {
 	return p
 }
 
-// measure reports the time, the CPU time and the peak memory of one run, under this name.
 func (p program) measure(name string, in io.Reader, out io.Writer, args ...string) {
 	cmd := exec.Command(harness.BackupBinary(p), args...)
-	cmd.Stdin, cmd.Stdout, cmd.Stderr = in, out, os.Stderr
+	cmd.Stdin, cmd.Stdout = in, out
+	p.run(name, cmd)
+}
+
+// run reports the time, the CPU time and the peak memory of one run, under this name. Linux counts the peak of
+// a process's parent as its own too, so this process must stay the smaller.
+func (p program) run(name string, cmd *exec.Cmd) {
+	cmd.Env, cmd.Stderr = append(cmd.Environ(), "GOGC=", "GOMEMLIMIT="), os.Stderr
 	began := time.Now()
 	harness.Must(p, cmd.Run())
 	if name == "" {
@@ -108,9 +116,11 @@ func manyFiles(ctx context.Context, directories, each, edition int) io.ReadClose
 	return transfer.Pipe(ctx, func(_ context.Context, out io.Writer) error { return transfer.Write(out, send) })
 }
 
+var benchFiles = flag.Int("files", 2_000_000, "how many files BenchmarkTwoMillionFiles has, in whole thousands")
+
 func BenchmarkTwoMillionFiles(b *testing.B) {
-	const files = 2_000_000
-	for name, directories := range map[string]int{"ManyDirectories": 50_000, "OneDirectory": 1} {
+	files := *benchFiles
+	for name, directories := range map[string]int{"ManyDirectories": files / 40, "OneDirectory": 1} {
 		b.Run(name, func(b *testing.B) {
 			p := startProgram(b)
 			for edition, step := range []string{"backup", "later"} {
@@ -119,6 +129,7 @@ func BenchmarkTwoMillionFiles(b *testing.B) {
 				p.ask(step, backup.Store, id, stream)
 				harness.Must(b, stream.Close())
 			}
+			p.inDirectory().measureMaintenance()
 			restored, out := io.Pipe()
 			var size counter
 			var reader errgroup.Group
@@ -131,12 +142,77 @@ func BenchmarkTwoMillionFiles(b *testing.B) {
 				return from.Tree(dataOf{&size})
 			})
 			p.measure("restore", nil, out, p.work(backup.Restore, idOf('b'))...)
-			if err := reader.Wait(); err != nil || size != 40*files+files/100 {
+			if err := reader.Wait(); err != nil || int(size) != 40*files+files/100 {
 				b.Fatalf("the restore gave %d bytes, error %v", size, err)
 			}
 			p.measure("verify", nil, nil, "verify", "--config", p.config, idOf('b').String())
 			p.wantListed("list", 2, idOf('a').String(), idOf('b').String()) // with ids, it uses no summary
+			p.measure("read-back", nil, nil, "read-back", "--config", p.config, idOf('b').String())
 		})
+	}
+}
+
+// inDirectory copies the repository to a directory, since a bucket's clock cannot be moved.
+func (p program) inDirectory() program {
+	from, err := NewTarget(p.target, p.dir)
+	harness.Must(p, err)
+	source, err := from.storage(p.Context(), dirOf(volume))
+	harness.Must(p, err)
+	p.target = backup.Target{Name: "t", SecretDir: p.target.SecretDir, Path: p.TempDir()}
+	to, err := openDirectory(p.target.Path, dirOf(volume), nil)
+	harness.Must(p, err)
+	harness.Must(p, source.ListBlobs(p.Context(), "", func(found blob.Metadata) error {
+		data, err := readText(p.Context(), source, found.BlobID)
+		return errors.Join(err, to.PutBlob(p.Context(), found.BlobID, data, blob.PutOptions{}))
+	}))
+	return p
+}
+
+// measureMaintenance has one day join the short packs and merge all of the indexes, and another find all files unused.
+func (p program) measureMaintenance() {
+	dir := filepath.Join(p.target.Path, dirOf(volume))
+	harness.Must(p, os.WriteFile(filepath.Join(dir, "xe2"+blobSuffix), []byte("epoch-marker"), 0o600))
+	p.maintain("maintenance", 2*day)
+	if merged, _ := filepath.Glob(filepath.Join(dir, "xs0_*")); len(merged) == 0 {
+		p.Fatal("no indexes were merged")
+	}
+	small := manyFiles(p.Context(), 1, 1, 0)
+	defer small.Close()
+	p.ask("after-maintenance", backup.Store, idOf('c'), small)
+	p.ask("", backup.Delete, idOf('a'), nil)
+	p.ask("delete", backup.Delete, idOf('b'), nil)
+	p.maintain("collection", 4*day)
+	p.ask("after-collection", backup.Prepare, idOf('d'), nil)
+}
+
+// maintainVariable has the test binary stand in for hawser-backup, whose clock cannot be moved.
+const maintainVariable = "HAWSER_TEST_MAINTAIN"
+
+type maintenanceRequest struct {
+	Target backup.Target
+	Dir    string
+	Ahead  time.Duration
+}
+
+func (p program) maintain(name string, ahead time.Duration) {
+	request, _ := json.Marshal(maintenanceRequest{p.target, p.dir, ahead})
+	cmd := exec.Command("/proc/self/exe")
+	cmd.Env = append(os.Environ(), maintainVariable+"="+string(request))
+	p.run(name, cmd)
+}
+
+func maintainAsChild(encoded string) {
+	debug.SetMemoryLimit(MemoryGoal)
+	var request maintenanceRequest
+	_ = json.Unmarshal([]byte(encoded), &request)
+	t, err := NewTarget(request.Target, request.Dir)
+	if err == nil {
+		t.now = func() time.Time { return time.Now().Add(request.Ahead) }
+		t.diskNow = t.now
+		err = t.maintain(context.Background(), volume)
+	}
+	if err != nil {
+		panic(err)
 	}
 }
 

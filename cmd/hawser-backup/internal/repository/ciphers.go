@@ -2,6 +2,7 @@ package repository
 
 import (
 	"crypto/cipher"
+	"runtime/debug"
 	"sync"
 )
 
@@ -18,6 +19,7 @@ func (c change) knownCipher(passphrase string) cipher.AEAD {
 	defer knownCiphers.Unlock()
 	key := [2]string{c.Salt, passphrase}
 	if knownCiphers.of[key] == nil {
+		debug.FreeOSMemory() // scrypt takes 64 MiB at once, and would add that to all the garbage
 		knownCiphers.of[key], _ = c.cipher(passphrase)
 	}
 	return knownCiphers.of[key]

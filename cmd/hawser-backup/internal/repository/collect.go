@@ -102,22 +102,23 @@ func (s *session) collect(
 
 // tidy reports that kopia has no pack left to delete or to join with another, and no upload to wait for.
 func (s *session) tidy(ctx context.Context) (bool, error) {
-	const shortPack = 12 << 20 // kopia joins those of a kind that hold less
 	listed, err := s.blobs.all(ctx)
 	if err != nil {
 		return false, err
 	}
-	tidy, held := true, map[blob.ID]int64{}
+	tidy, held := true, map[blob.ID]content.PackInfo{}
 	err = s.ContentReader().IterateContents(ctx, content.IterateOptions{IncludeDeleted: true}, func(info content.Info) error {
 		tidy = tidy && !info.Deleted
-		held[info.PackBlobID] += int64(info.PackedLength)
+		pack := held[info.PackBlobID]
+		pack.ContentCount, pack.TotalSize = pack.ContentCount+1, pack.TotalSize+int64(info.PackedLength)
+		held[info.PackBlobID] = pack
 		return ctx.Err()
 	})
 	short := map[blob.ID]int{}
 	for id := range listed {
-		if startsWithAny(id, "p", "q", "s") && held[id] < shortPack {
+		if startsWithAny(id, "p", "q", "s") && isShort(held[id]) {
 			short[id[:1]]++
-			tidy = tidy && held[id] > 0 && short[id[:1]] == 1
+			tidy = tidy && held[id].TotalSize > 0 && short[id[:1]] == 1
 		}
 	}
 	return tidy, err

@@ -1,6 +1,7 @@
 package repository
 
 import (
+	"os"
 	"reflect"
 	"testing"
 	_ "unsafe" // for linkname
@@ -16,6 +17,10 @@ var keyDerivers map[string]interface{ deriveKeyFromPassword() }
 // These tests open repositories hundreds of times, and kopia has no option for the cost of its scrypt.
 // The tests that run hawser-backup pay the real one.
 func TestMain(m *testing.M) {
+	if request := os.Getenv(maintainVariable); request != "" {
+		maintainAsChild(request)
+		return
+	}
 	cost := reflect.ValueOf(keyDerivers[format.DefaultKeyDerivationAlgorithm]).Elem().FieldByName("n")
 	reflect.NewAt(cost.Type(), cost.Addr().UnsafePointer()).Elem().SetInt(16)
 	scryptCost = 16

@@ -155,7 +155,7 @@ func (s *session) maintain(ctx context.Context, safety maintenance.SafetyParamet
 	began, unused := s.Time(), true
 	s.DisableIndexRefresh() // the snapshots and the contents must be those of one instant
 	failure := s.write(ctx, func(ctx context.Context, w repo.DirectRepositoryWriter) error {
-		if err := setOwner(ctx, w); err != nil {
+		if err := cmp.Or(s.compactInParts(ctx, indexPartBytes), setOwner(ctx, w)); err != nil {
 			return err
 		}
 		full := func(ctx context.Context, run maintenance.RunParameters) (err error) {
@@ -165,7 +165,7 @@ func (s *session) maintain(ctx context.Context, safety maintenance.SafetyParamet
 			run.Params.ListParallelism = 3 // with more, kopia lists each kind of blob in 16 parts
 			return maintenance.Run(ctx, run, safety)
 		}
-		return maintenance.RunExclusive(ctx, w, maintenance.ModeFull, false, full)
+		return maintenance.RunExclusive(ctx, shortPacksOnly{w}, maintenance.ModeFull, false, full)
 	})
 	if failure == nil {
 		return unused, nil

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"slices"
 	"sync"
 	"time"
 
@@ -69,30 +68,26 @@ type loss struct {
 func (s *session) findLost(
 	ctx context.Context, ids content.IDRange, read func(content.Info) bool,
 ) (lost []loss, err error) {
-	var unread []content.Info
-	err = s.ContentReader().IterateContents(ctx, content.IterateOptions{Range: ids}, func(info content.Info) error {
-		if err := s.checkPack(ctx, info); err != nil {
-			lost = append(lost, loss{info, err})
-		} else if read(info) {
-			unread = append(unread, info)
-		}
-		return ctx.Err()
-	})
-	slices.SortFunc(unread, inPackOrder)
 	var mu sync.Mutex
-	var readers errgroup.Group
-	readers.SetLimit(readsAhead)
-	for _, info := range unread {
-		readers.Go(func() error {
-			if _, err := s.GetContent(ctx, info.ContentID); err != nil {
-				mu.Lock()
-				defer mu.Unlock()
-				lost = append(lost, loss{info, err})
-			}
-			return nil
-		})
-	}
-	return lost, cmp.Or(readers.Wait(), err, context.Cause(ctx))
+	// GetContent fails without a request for a content that the listing shows to be lost.
+	doubtful := func(info content.Info) bool { return s.checkPack(ctx, info) != nil || read(info) }
+	all := content.IterateOptions{Range: ids}
+	err = inBatches(ctx, s.ContentReader(), all, contentsPerIndex, doubtful, func(batch []content.Info) error {
+		var readers errgroup.Group
+		readers.SetLimit(readsAhead)
+		for _, info := range batch {
+			readers.Go(func() error {
+				if _, err := s.GetContent(ctx, info.ContentID); err != nil {
+					mu.Lock()
+					defer mu.Unlock()
+					lost = append(lost, loss{info, err})
+				}
+				return nil
+			})
+		}
+		return readers.Wait()
+	})
+	return lost, cmp.Or(err, context.Cause(ctx))
 }
 
 // markDeleted marks contents as deleted. They can still be read if their packs are put back.

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -23,7 +24,9 @@ type Sequence struct {
 	Stop func()
 }
 
-// StartSequence zeroes the first size bytes of the device, and then writes to them without a pause.
+// StartSequence zeroes the first size bytes of the device, and then keeps writing to them. It rests for
+// a fraction of a millisecond between writes: on a starved machine, a writer that never does is as fast as the driver's
+// reads, and the driver rightly refuses to copy so small a volume.
 func StartSequence(t testing.TB, device string, size int64) *Sequence {
 	t.Helper()
 	file, err := os.OpenFile(device, os.O_WRONLY|unix.O_DIRECT, 0)
@@ -41,6 +44,7 @@ func StartSequence(t testing.TB, device string, size int64) *Sequence {
 			if _, err = file.WriteAt(block, s.offset(n)); err == nil {
 				s.done.Store(n)
 			}
+			time.Sleep(200 * time.Microsecond)
 		}
 		ended <- errors.Join(err, file.Close(), unix.Munmap(block))
 	}()

@@ -97,12 +97,13 @@ func TestARosterDoubtsAPauseThatMayHaveMissedAWriter(t *testing.T) {
 		"no node has the volume":              {"b", func(*link) {}, node.Clean},
 		"a bystander falls silent":            {"a", func(other *link) { other.node = nil }, node.Clean},
 		"only a silent node could have it":    {"b", func(other *link) { other.node = nil }, node.Unreachable},
+		"an old node could have it":           {"b", func(other *link) { other.node.pausesPods = false }, node.OldNode},
 		"a node stages it for the first time": {"b", stage("b"), node.Busy},
 		"a second node stages it":             {"a", stage("a"), node.Busy},
 	} {
 		n := &Nodes{links: map[string]*link{
-			"first": {node: &Node{instance: "1"}, staged: fingerprints([]string{"a"})},
-			"other": {node: &Node{instance: "2"}},
+			"first": {node: &Node{instance: "1", pausesPods: true}, staged: fingerprints([]string{"a"})},
+			"other": {node: &Node{instance: "2", pausesPods: true}},
 		}}
 		check := n.Roster(t.Context(), []string{c.id})
 		if c.change(n.links["other"]); check() != c.want {

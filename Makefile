@@ -55,7 +55,7 @@ bench-copies:
 test-backups:
 	@scripts/need-packages "make test-backups" $(HOST_PACKAGES) acl attr util-linux-extra postgresql-15
 	go test -tags long ./test/mobility -v -timeout 2h -args -storm.kills 100
-	go test -tags long ./test/vendors -v -timeout 2h -run 'Long|Set' -args -storm.kills 100
+	go test -tags long ./test/vendors -v -timeout 2h -run 'Long|Set|Group' -args -storm.kills 100
 
 bench-lab: lab
 	go test -tags lab -p 1 ./test/lab/... -run '^$$' -bench . -benchtime 1x -timeout 30m

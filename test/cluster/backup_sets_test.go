@@ -74,3 +74,17 @@ func TestASetSpansBothDrivers(t *testing.T) {
 	ns.remove("pvc/wal")
 	ns.awaitGone(volume) // while the array runs
 }
+
+func TestAGroupsBackupsAreOneInstantAndOutliveIt(t *testing.T) {
+	ns := hawser(t)
+	ns.cleanUpBackups()
+	ns.restoreGroup("hawser-local-nas")
+	content := ns.get("volumegroupsnapshot/db", ".status.boundVolumeGroupSnapshotContentName")
+	ns.remove("volumegroupsnapshot/db")
+	ns.remove("volumegroupsnapshotcontent/" + content)
+	said := ns.kubectlHawser("backup", "import", "--for-class=hawser-local", "--target=nas", "--claim=table", "--latest")
+	if imports := regexp.MustCompile(`\S+-import-\w+`).FindAllString(said, -1); len(imports) != 2 {
+		t.Errorf("want an import of each claim:\n%s", said)
+	}
+	expectNoDenials(t)
+}

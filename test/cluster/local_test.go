@@ -162,8 +162,9 @@ func (ns namespace) snapshotAll(class string) {
 	ns.await("volumegroupsnapshot/db", ".status.readyToUse", "true")
 }
 
-func TestAGroupSnapshotOfLocalVolumesHoldsOneInstant(t *testing.T) {
-	ns := hawser(t)
+// restoreGroup takes the group "db" of a running pod's two claims, and fails unless they restore as one instant.
+func (ns namespace) restoreGroup(class string) {
+	t := ns.t
 	ns.claim(claim{name: "wal"})
 	ns.claim(claim{name: "table"})
 	const inTurn = `while :; do
@@ -174,7 +175,7 @@ func TestAGroupSnapshotOfLocalVolumesHoldsOneInstant(t *testing.T) {
 		"volumeMounts: [", "volumeMounts: [{name: wal, mountPath: /wal}, ",
 	).Replace(pod{name: "app", claim: "table", script: inTurn}.manifest()))
 	eventually(t, prints("^1\n", "exec", "--namespace", ns.name, "app", "--", "cat", "/data/file"))
-	ns.snapshotAll("hawser-local")
+	ns.snapshotAll(class)
 	ns.remove("pod/app")
 
 	records := map[string]int{}
@@ -187,6 +188,11 @@ func TestAGroupSnapshotOfLocalVolumesHoldsOneInstant(t *testing.T) {
 	if ahead := records["wal"] - records["table"]; records["table"] < 2 || ahead < 0 || ahead > 1 {
 		t.Errorf("the restored volumes have %v records; the log is written first, and is at most one ahead", records)
 	}
+}
+
+func TestAGroupSnapshotOfLocalVolumesHoldsOneInstant(t *testing.T) {
+	ns := hawser(t)
+	ns.restoreGroup("hawser-local")
 	ns.remove("volumegroupsnapshot/db")
 	eventually(t, func() error {
 		if left := ns.contents(); len(left) > 0 {

@@ -48,7 +48,9 @@ func Start(t testing.TB) Server {
 	harness.Must(t, os.WriteFile(dir+"/identities.json", []byte(identities), 0o600))
 	args := []string{
 		// weed names its sockets in /tmp after its ports alone, so each gets a /tmp of its own.
-		"unshare", "--mount", "sh", "-ec", `cd "$1"; mount --bind "$0" /tmp; shift; exec ./weed "$@"`, dir, Tools(t),
+		// Unmounts must still propagate to it, or it would keep the disks of other tests mounted.
+		"unshare", "--mount", "--propagation", "slave",
+		"sh", "-ec", `cd "$1"; mount --bind "$0" /tmp; shift; exec ./weed "$@"`, dir, Tools(t),
 		"-logtostderr", "server", "-dir", "/tmp", "-ip", ip, "-ip.bind", ip,
 		"-master.telemetry=false", "-master.volumeSizeLimitMB", "2000", "-volume.max", "40",
 		"-s3", "-s3.config", "/tmp/identities.json", "-volume.port", "8340", "-s3.port.iceberg", "0",

@@ -10,6 +10,8 @@ import (
 
 	"github.com/kopia/kopia/repo/blob"
 	"github.com/kopia/kopia/repo/content/indexblob"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
 )
 
 // indexPartBytes is about the size of an index of contentsPerIndex.
@@ -55,7 +57,11 @@ func (s *session) compact(ctx context.Context, indexes []blob.ID, prefix blob.ID
 	merger := indexblob.NewManagerV1(set, indexblob.NewEncryptionManager(set, keys, nil, nil), nil, s.Time, keys, nil)
 	for i, part := range parts {
 		// The number keeps apart two parts that have the same entries, and so the same hash.
-		if err := merger.CompactEpoch(ctx, part, prefix+blob.ID(fmt.Sprintf("%04x", i))); err != nil {
+		err := merger.CompactEpoch(ctx, part, prefix+blob.ID(fmt.Sprintf("%04x", i)))
+		if errors.Is(err, fault.NoSpace) {
+			// Nothing else deletes the parts, which would keep the room of the reserve. The failure has ended ctx.
+			return errors.Join(err, blob.DeleteMultiple(context.WithoutCancel(ctx), s.blobs, set.written, 1))
+		} else if err != nil {
 			return err
 		}
 	}
@@ -65,7 +71,8 @@ func (s *session) compact(ctx context.Context, indexes []blob.ID, prefix blob.ID
 // indexSet gives each index the name of one set, in place of a set of its own.
 type indexSet struct {
 	blob.Storage
-	suffix string
+	suffix  string
+	written []blob.ID
 }
 
 func (s *indexSet) PutBlob(ctx context.Context, id blob.ID, data blob.Bytes, options blob.PutOptions) error {
@@ -73,5 +80,7 @@ func (s *indexSet) PutBlob(ctx context.Context, id blob.ID, data blob.Bytes, opt
 	if !strings.HasSuffix(own, "-c1") { // the set would look whole too soon
 		return fmt.Errorf("kopia has split the index %s", id)
 	}
-	return s.Storage.PutBlob(ctx, blob.ID(name+s.suffix), data, options)
+	id = blob.ID(name + s.suffix)
+	s.written = append(s.written, id)
+	return s.Storage.PutBlob(ctx, id, data, options)
 }

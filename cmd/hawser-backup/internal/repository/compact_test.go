@@ -7,11 +7,13 @@ import (
 	"slices"
 	"strings"
 	"sync/atomic"
+	"syscall"
 	"testing"
 
 	"github.com/kopia/kopia/repo/blob"
 	"github.com/kopia/kopia/repo/content"
 
+	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/data/transfer"
 )
 
@@ -33,12 +35,18 @@ func TestIndexesMergedInPartsReplaceTheirSourcesOnlyWhenAllAreWritten(t *testing
 	sources := len(r.blobs("xn0_*"))
 	r.put("xe2", "epoch-marker")
 	var written atomic.Int64
+	var failure error = syscall.ENOSPC
 	failing, _ := r.watching(func(verb string, id blob.ID) error {
 		if verb == "put" && strings.HasPrefix(string(id), "xs") && written.Add(1) >= int64(sources) {
-			return errors.New("the disk has failed")
+			return failure
 		}
 		return nil
 	})
+	if err := failing.compactFirstEpoch(); !errors.Is(err, fault.NoSpace) || len(r.blobs("xs0_*")) > 0 {
+		t.Fatalf("a full target is left with %v, error %v", r.blobs("xs0_*"), err)
+	}
+	written.Store(0)
+	failure = errors.New("the disk has failed")
 	if err := failing.compactFirstEpoch(); err == nil || len(r.blobs("xs0_*")) != sources-1 {
 		t.Fatalf("%d indexes gave %v, error %v", sources, r.blobs("xs0_*"), err)
 	}

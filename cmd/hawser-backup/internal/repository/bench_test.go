@@ -129,7 +129,6 @@ func BenchmarkTwoMillionFiles(b *testing.B) {
 				p.ask(step, backup.Store, id, stream)
 				harness.Must(b, stream.Close())
 			}
-			p.inDirectory().measureMaintenance()
 			restored, out := io.Pipe()
 			var size counter
 			var reader errgroup.Group
@@ -148,6 +147,7 @@ func BenchmarkTwoMillionFiles(b *testing.B) {
 			p.measure("verify", nil, nil, "verify", "--config", p.config, idOf('b').String())
 			p.wantListed("list", 2, idOf('a').String(), idOf('b').String()) // with ids, it uses no summary
 			p.measure("read-back", nil, nil, "read-back", "--config", p.config, idOf('b').String())
+			p.inDirectory().measureMaintenance()
 		})
 	}
 }

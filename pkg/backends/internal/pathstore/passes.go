@@ -313,9 +313,10 @@ func (c *treeCapture) passIn(ctx context.Context, in openStore, after int64, pur
 		return err
 	}
 	began, times := time.Now(), tree.PassTimes{Clock: clock, Landed: c.landed(clock)}
-	if purpose == converging {
+	switch purpose {
+	case converging:
 		times.Faulted = clock - tree.LongestFault.Nanoseconds()
-	} else if purpose == catchingUp {
+	case catchingUp:
 		times.Faulted = clock
 	}
 	c.last = found{}

@@ -1,0 +1,90 @@
+package adminapi
+
+import "time"
+
+// The methods for standbys, which only a controller answers. Any replica will do, and each call may be repeated.
+// All take a StandbyRequest and give Standbys.
+const (
+	// ListStandbys gives the standbys of the Volumes, or of all volumes if the request names none.
+	ListStandbys Method = "ListStandbys"
+	// SealStandbys stops the standbys of the Volumes from changing, all on one node and at one instant, or none.
+	// Until they are promoted or unsealed, the controller neither replaces nor deletes them.
+	SealStandbys Method = "SealStandbys"
+	// UnsealStandbys lets the sealed standbys of the Volumes follow their volumes again.
+	UnsealStandbys Method = "UnsealStandbys"
+	// KeepStandbys has the Node keep standbys of the Volumes, as one set, whatever their classes say.
+	// It returns once their space is admitted.
+	KeepStandbys Method = "KeepStandbys"
+	// UpdateStandbys returns once the Node's standbys of the Volumes hold an instant later than the call's start.
+	UpdateStandbys Method = "UpdateStandbys"
+	// ReleaseStandbys undoes KeepStandbys.
+	ReleaseStandbys Method = "ReleaseStandbys"
+)
+
+// StandbyPath is where a controller's HTTP endpoint answers the methods for standbys: over TLS, as a POST to this
+// path and the method's name, and only to a client with the controller's certificate.
+const StandbyPath = "/v1/standbys/"
+
+// StandbyRequest names standbys.
+type StandbyRequest struct {
+	// Volumes are the ids of the volumes that the standbys are copies of.
+	Volumes []string `json:"volumes,omitempty"`
+	// Node has the standbys. Without it, SealStandbys chooses the node whose standbys are sealed, or else newest.
+	Node string `json:"node,omitempty"`
+	// IfCutOff has SealStandbys fail if the standbys' node can reach the volumes' node.
+	IfCutOff bool `json:"ifCutOff,omitempty"`
+}
+
+// Standbys is what the nodes that answer have.
+type Standbys struct {
+	// Copies has several entries for a volume whose standby is being replaced, and the one to promote comes first.
+	Copies []Standby `json:"copies"`
+	// Missing has the volumes that should have a whole standby, and have none on a node that answers.
+	Missing []MissingStandby `json:"missing,omitempty"`
+	// Unasked says why each of the other nodes gave no answer.
+	Unasked []string `json:"unasked,omitempty"`
+}
+
+// Of returns the standby that a promotion of the volume would use.
+func (s Standbys) Of(volume string) (_ Standby, found bool) {
+	for _, standby := range s.Copies {
+		if standby.Volume == volume && standby.Whole {
+			return standby, true
+		}
+	}
+	return Standby{}, false
+}
+
+// Standby is a copy of a volume on another node.
+type Standby struct {
+	Volume string `json:"volume"`
+	// Claim is a namespace and a name, or empty if the volume was not made for a claim.
+	Claim string `json:"claim,omitempty"`
+	// Node has the standby, and Source the volume.
+	Node   string `json:"node"`
+	Source string `json:"source"`
+	// Set is the same for the standbys on a node that hold one instant.
+	Set  string `json:"set,omitempty"`
+	Size int64  `json:"sizeBytes"`
+	// Every is the time between passes.
+	Every time.Duration `json:"every"`
+	// Whole is false until the first pass has ended. Only then can the standby be promoted.
+	Whole bool `json:"whole"`
+	// Instant is by the clock of the volume's node. The standby has every write that was synced before it.
+	Instant time.Time `json:"instant,omitzero"`
+	// Lag is the age of the Instant. It goes on growing after the volume's node is lost.
+	Lag    time.Duration `json:"lag"`
+	Sealed bool          `json:"sealed,omitempty"`
+	// OneOff is true of a standby that KeepStandbys asked for.
+	OneOff bool `json:"oneOff,omitempty"`
+	// Problem says why the last pass failed.
+	Problem string `json:"problem,omitempty"`
+}
+
+// MissingStandby is a volume that would not outlive its node.
+type MissingStandby struct {
+	Volume string `json:"volume"`
+	Claim  string `json:"claim,omitempty"`
+	Source string `json:"source"`
+	Why    string `json:"why"`
+}

@@ -105,6 +105,7 @@ func New(o Options) (_ *Driver, err error) {
 		if d.peers, err = peers.New(params.New(o.Config.Peers), o.Mode); err != nil {
 			return nil, fmt.Errorf("peers: %w", err)
 		}
+		d.catalog.Standbys = o.Mode != ModeAll
 	}
 	return d, nil
 }

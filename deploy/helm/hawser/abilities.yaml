@@ -13,6 +13,7 @@ flocker:
     keyService: ""
     mkfsOptions: ""
     profile: gold, silver, bronze
+    standbyEvery: ""
     store: ""
     subPath: ""
 iscsi:
@@ -26,6 +27,7 @@ iscsi:
     keyService: ""
     mkfsOptions: ""
     reservations: true, false
+    standbyEvery: ""
     store: ""
     subPath: ""
     wwid: ""
@@ -49,6 +51,7 @@ local:
     layout: image, directory
     mkfsOptions: ""
     sectorSize: 512, 4096
+    standbyEvery: ""
     store: ""
     subPath: ""
   trims: true
@@ -68,6 +71,7 @@ lvm:
     iopsLimit: ""
     keyService: ""
     mkfsOptions: ""
+    standbyEvery: ""
     store: ""
     subPath: ""
   trims: true
@@ -91,6 +95,7 @@ nfs:
     path: ""
     server: ""
     share: ""
+    standbyEvery: ""
     store: ""
     subDir: ""
     subPath: ""
@@ -134,6 +139,7 @@ portworx:
     sharedv4: true, false
     snap_interval: ""
     snap_schedule: ""
+    standbyEvery: ""
     sticky: true, false
     store: ""
     subPath: ""
@@ -164,6 +170,7 @@ rbd:
     mkfsOptions: ""
     monitors: ""
     pool: ""
+    standbyEvery: ""
     store: ""
     subPath: ""
     userId: ""
@@ -189,6 +196,7 @@ scaleio:
     keyService: ""
     mkfsOptions: ""
     protectionDomain: ""
+    standbyEvery: ""
     storageMode: ThinProvisioned, ThickProvisioned
     storagePool: ""
     store: ""
@@ -212,6 +220,7 @@ targetd:
     keyService: ""
     mkfsOptions: ""
     pool: ""
+    standbyEvery: ""
     store: ""
     subPath: ""
   trims: true

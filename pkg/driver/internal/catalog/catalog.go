@@ -24,6 +24,8 @@ type Catalog struct {
 	// Stores are sorted by name.
 	Stores      []*Store
 	KeyServices []*keys.Vault
+	// Standbys is true of a controller and its nodes. Other servers refuse a class that asks for standbys.
+	Standbys bool
 	// statics serve the volumes that their attributes describe, by backend.
 	statics map[string]*Store
 
@@ -129,7 +131,7 @@ func (c *Catalog) Named(name string) *Store {
 // Local returns the catalog of the node-local stores alone.
 func (c *Catalog) Local() *Catalog {
 	stores := slices.DeleteFunc(slices.Clone(c.Stores), func(s *Store) bool { return !s.NodeLocal() })
-	return &Catalog{Stores: stores, KeyServices: c.KeyServices}
+	return &Catalog{Stores: stores, KeyServices: c.KeyServices, Standbys: c.Standbys}
 }
 
 // Static returns the store of a backend's static volumes, or nil.

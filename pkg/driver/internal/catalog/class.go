@@ -7,6 +7,7 @@ import (
 	"math"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/hawser-csi/hawser/internal/base/csiid"
 	"github.com/hawser-csi/hawser/internal/base/fault"
@@ -36,6 +37,8 @@ type Class struct {
 	Limit cgroup.Limit
 	// SubPath may hold variables.
 	SubPath string
+	// StandbyEvery is the time between the passes of a volume's standby, or zero if it is to have none.
+	StandbyEvery time.Duration
 
 	fsType      string
 	mkfsOptions string
@@ -61,7 +64,12 @@ func (c *Catalog) Class(ctx context.Context, parameters map[string]string) (Clas
 			return Class{}, fault.Invalid.Errorf("%w", err)
 		}
 	}
-	return s.readClass(p)
+	class, err := s.readClass(p)
+	if err == nil && class.StandbyEvery > 0 && !c.Standbys {
+		err = fault.Invalid.Errorf("key %q: a controller places standbys on other nodes, and this server is not one "+
+			"of those; run --mode controller and --mode node, each with peers in its config", standbyKey)
+	}
+	return class, err
 }
 
 // CheckClass checks a StorageClass's parameters as CreateVolume does, and returns how its volumes would be formatted.
@@ -106,7 +114,7 @@ func (s *Store) readClass(p *params.Set) (Class, error) {
 		fsType: p.String("fsType", ""), mkfsOptions: p.String("mkfsOptions", ""),
 		Encrypted: p.Bool("encrypted", false), SubPath: p.String("subPath", ""),
 	}
-	c.Limit = c.readLimit(p)
+	c.Limit, c.StandbyEvery = c.readLimit(p), c.readStandbyEvery(p)
 	if s.Name == "" {
 		c.ReadOnly = p.Bool("readOnly", false)
 	}
@@ -224,6 +232,31 @@ func (c Class) readLimit(p *params.Set) cgroup.Limit {
 		p.Fail(bandwidthKey, noDevice)
 	}
 	return limit
+}
+
+const (
+	standbyKey = "standbyEvery"
+	// Each pass freezes the volume, and a standby that is over a day behind is better kept as a backup.
+	shortestStandbyEvery, longestStandbyEvery = time.Second, 24 * time.Hour
+)
+
+func (c Class) readStandbyEvery(p *params.Set) time.Duration {
+	text := p.String(standbyKey, "0")
+	switch every, err := time.ParseDuration(strings.ToLower(text)); {
+	case err != nil || every != 0 && (every < shortestStandbyEvery || every > longestStandbyEvery):
+		p.Fail(standbyKey, "%q is not a time from 1s to 24h, such as 10s or 5m, or 0 for no standby", text)
+	case every == 0:
+	case c.Store.Name == "":
+		p.Fail(standbyKey, "only volumes that a local store has made can have a standby, and this one is static")
+	case !c.Traits.NodeLocal:
+		p.Fail(standbyKey, "only local volumes can have a standby, and these outlive their node already; leave it out")
+	case !c.Traits.Device:
+		p.Fail(standbyKey, "only volumes on a block device can have a standby, and these are directories; "+
+			"use layout: image")
+	default:
+		return every
+	}
+	return 0
 }
 
 // LimitsOnlyRaw reports whether the class has an I/O limit, and a backend that mounts its filesystems itself.

@@ -3,6 +3,7 @@ package endpoint
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"net"
@@ -22,16 +23,25 @@ const (
 
 // Serve adds /healthz to mux, and serves mux until ctx ends.
 func Serve(ctx context.Context, listen string, mux *http.ServeMux) error {
+	return ServeBoth(ctx, listen, mux, nil)
+}
+
+// ServeBoth is Serve for a port that also takes TLS, unless secure is nil. Secure tells a handler which it has got.
+func ServeBoth(ctx context.Context, listen string, mux *http.ServeMux, secure *tls.Config) error {
 	if err := address.CheckListen(listen); err != nil {
 		return fmt.Errorf("--http-endpoint %q is not :PORT or HOST:PORT: %w", listen, err)
 	}
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write([]byte("ok\n")) })
 	server := &http.Server{
-		Addr: listen, Handler: mux, ConnState: new(connections).track, MaxHeaderBytes: maxHeaderBytes,
+		Handler: mux, ConnContext: withConn, ConnState: new(connections).track, MaxHeaderBytes: maxHeaderBytes,
 		ReadTimeout: 10 * time.Second, WriteTimeout: time.Minute, IdleTimeout: 2 * time.Minute,
 	}
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
-	if err := server.ListenAndServe(); !errors.Is(err, http.ErrServerClosed) {
+	listener, err := net.Listen("tcp", listen)
+	if err == nil {
+		err = server.Serve(eitherListener{listener, secure})
+	}
+	if !errors.Is(err, http.ErrServerClosed) {
 		return fmt.Errorf("--http-endpoint: %w", err)
 	}
 	return nil

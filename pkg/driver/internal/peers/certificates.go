@@ -15,13 +15,14 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/base/secretdir"
+	"github.com/hawser-csi/hawser/internal/kube/adminapi"
 	"github.com/hawser-csi/hawser/pkg/driver/config"
 )
 
 // The DNS names in the certificates of nodes and of controllers.
 const (
 	nodeName       = "hawser-peer"
-	controllerName = "hawser-controller"
+	controllerName = adminapi.ControllerName
 )
 
 // identity is the contents of the secretDir.
@@ -39,13 +40,9 @@ func (p *Peers) readIdentity() (*identity, error) {
 	if last := p.lastGood.Load(); last != nil && maps.Equal(last.files, secret) {
 		return last, nil // each connection keeps its identity, so a thousand should share one
 	}
-	pem := func(key string) []byte { return []byte(strings.TrimSpace(strings.TrimPrefix(secret[key], "\uFEFF"))) }
-	read := &identity{files: secret, authorities: x509.NewCertPool()}
-	if !read.authorities.AppendCertsFromPEM(pem("ca.crt")) {
-		return nil, fault.Precondition.Errorf("%s has no ca.crt with a PEM certificate", p.secretDir)
-	}
-	if read.pair, err = tls.X509KeyPair(pem("tls.crt"), pem("tls.key")); err != nil {
-		return nil, fault.Precondition.Errorf("%s has no tls.crt and tls.key that go together: %w", p.secretDir, err)
+	read := &identity{files: secret}
+	if read.pair, read.authorities, err = secretdir.Certificates(secret); err != nil {
+		return nil, fault.Precondition.Errorf("%s %w", p.secretDir, err)
 	}
 	p.lastGood.Store(read)
 	return read, nil
@@ -75,6 +72,15 @@ func (i *identity) tlsConfig() *tls.Config {
 			return nil
 		},
 	}
+}
+
+// ControllerTLS is for a controller's connections from the operator.
+func (p *Peers) ControllerTLS(*tls.ClientHelloInfo) (*tls.Config, error) {
+	own, err := p.identity()
+	if err != nil {
+		return nil, err
+	}
+	return adminapi.ControllerTLS(own.pair, own.authorities), nil
 }
 
 func hasName(certificate *x509.Certificate, name string) bool {

@@ -20,6 +20,8 @@ const (
 	Group       Kind = "g1"
 	Backup      Kind = "b1"
 	BackupGroup Kind = "bg1"
+	// Standby is a snapshot id with a volume's store and handle. It stands for that volume's newest whole standby.
+	Standby Kind = "r1"
 )
 
 // IsStoreName reports whether a name is a DNS label of at most 32 bytes.

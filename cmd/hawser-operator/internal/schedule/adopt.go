@@ -3,19 +3,14 @@ package schedule
 import (
 	"context"
 	"errors"
-	"fmt"
-	"hash/crc32"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
 
-	"k8s.io/apimachinery/pkg/util/validation"
-
 	stored "github.com/hawser-csi/hawser/internal/data/backup"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/snapshots"
-	"github.com/hawser-csi/hawser/internal/kube/wellknown"
 )
 
 // A schedule writes the first two labels on its VolumeSnapshots, where a namespace's users can write them too.
@@ -84,7 +79,7 @@ func (v *view) adopt(ctx context.Context, c *claim, s Schedule) error {
 		first, last = false, max(last, b.sequence())
 	}
 	for _, b := range c.backups {
-		if b.adopted() || !c.looksScheduled(b.snapshot, s) || b.ClassName() != className(b.Spec.Driver, b.target) {
+		if b.adopted() || !c.looksScheduled(b.snapshot, s) || b.ClassName() != snapshots.ChartClass(b.Spec.Driver, b.target) {
 			continue
 		}
 		inherited := first && b.MadeUnprotected()
@@ -140,24 +135,12 @@ func (c *claim) isScheduledName(name, schedule string) bool {
 
 const nameLayout = "-20060102-1504"
 
-// snapshotName starts with the claim's name, which a backup of an old volume records in no other way.
-// It ends with membership, which is empty or the suffix of a set.
-func snapshotName(claim, schedule string, at time.Time, membership string) string {
-	suffix := "-" + schedule + at.UTC().Format(nameLayout) + membership
-	if len(claim)+len(suffix) > validation.DNS1123SubdomainMaxLength {
-		suffix = fmt.Sprintf("-%08x%s", crc32.ChecksumIEEE([]byte(claim)), suffix)
-		claim = strings.TrimRight(claim[:max(0, validation.DNS1123SubdomainMaxLength-len(suffix))], ".-")
-	}
-	return claim + suffix
+// nameTag follows the claim's name in that of a schedule's VolumeSnapshot.
+func nameTag(schedule string, at time.Time) string {
+	return "-" + schedule + at.UTC().Format(nameLayout)
 }
 
-// className returns the name of the chart's class. Labels would not tell that from a copy that someone has changed.
-func className(driver, target string) string {
-	switch driver {
-	case wellknown.LocalDriver:
-		return "hawser-local-" + target
-	case wellknown.NetworkDriver:
-		return "hawser-network-" + target
-	}
-	return ""
+// snapshotName ends with membership, which is empty or the suffix of a set.
+func snapshotName(claim, schedule string, at time.Time, membership string) string {
+	return snapshots.Name(claim, nameTag(schedule, at)+membership)
 }

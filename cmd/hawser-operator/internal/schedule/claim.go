@@ -44,8 +44,8 @@ func (c *claim) ref() *corev1.ObjectReference {
 // waiting returns a schedule's VolumeSnapshots that have no content yet, as backups whose contents are empty.
 func (c *claim) waiting(s Schedule) (found []*backup) {
 	for _, made := range c.unbound {
-		ofChart := made.ClassName() == className(wellknown.LocalDriver, s.target) ||
-			made.ClassName() == className(wellknown.NetworkDriver, s.target)
+		ofChart := made.ClassName() == snapshots.ChartClass(wellknown.LocalDriver, s.target) ||
+			made.ClassName() == snapshots.ChartClass(wellknown.NetworkDriver, s.target)
 		if ofChart && made.DeletionTimestamp == nil && c.looksScheduled(made, s) {
 			found = append(found, &backup{snapshot: made})
 		}
@@ -98,7 +98,7 @@ func (v *view) hopeless(c *claim, b *backup, schedule string, node nodeState) (w
 		return "its node is lost"
 	case b.failedForGood():
 		return "it has failed for good: " + b.Failure()
-	case doomed && b.failing():
+	case doomed && b.snapshot.Failing():
 		return "its claim is being deleted, and it is failing: " + failure
 	case v.future(b.snapshot.CreationTimestamp.Time):
 		return "it is dated in the future"

@@ -42,7 +42,7 @@ func indexNodes(nodes []*corev1.Node) nodeIndex {
 }
 
 func (n nodeIndex) stateOf(volume *corev1.PersistentVolume, now time.Time) nodeState {
-	topology := topologyOf(volume)
+	topology := kube.TopologyOf(volume)
 	if topology == "" {
 		return nodeReady
 	}
@@ -57,21 +57,6 @@ func (n nodeIndex) stateOf(volume *corev1.PersistentVolume, now time.Time) nodeS
 		return nodeUnready
 	}
 	return nodeLost
-}
-
-// topologyOf returns a local volume's value of the topology key, and "" for any other volume.
-func topologyOf(volume *corev1.PersistentVolume) string {
-	if affinity := volume.Spec.NodeAffinity; affinity != nil && affinity.Required != nil {
-		for _, term := range affinity.Required.NodeSelectorTerms {
-			for _, match := range term.MatchExpressions {
-				if match.Key == wellknown.TopologyKey && match.Operator == corev1.NodeSelectorOpIn &&
-					len(match.Values) == 1 {
-					return match.Values[0]
-				}
-			}
-		}
-	}
-	return ""
 }
 
 // nodeOfBackup returns the state of the node that is to make a backup, or nodeReady if that cannot be read.

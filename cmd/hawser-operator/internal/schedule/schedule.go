@@ -94,10 +94,9 @@ func (k keys) parse(name string) (s Schedule, err error) {
 	return s, nil
 }
 
-// selects leaves out a claim that has no volume yet, and the temporary claim of a move, which a backup would hold up.
-// That claim is known by its name too, since a label alone would take any claim out of any schedule.
+// selects leaves out a claim that has no volume yet, and the plugin's temporary claims, which a backup would hold up.
 func (s Schedule) selects(claim *corev1.PersistentVolumeClaim) bool {
-	temporary := claim.Labels[wellknown.NameLabel] == mover.Name && mover.ClaimOf(claim.Name, nil) != claim.Name
+	temporary := mover.IsTemporary(claim.Name, claim.Labels[wellknown.NameLabel])
 	return claim.Spec.VolumeName != "" && claim.Status.Phase != corev1.ClaimPending && !temporary &&
 		s.selector.Matches(labels.Set(claim.Labels)) &&
 		(len(s.namespaces) == 0 || slices.Contains(s.namespaces, claim.Namespace))

@@ -1,9 +1,7 @@
 package schedule
 
 import (
-	"cmp"
 	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"slices"
@@ -12,7 +10,6 @@ import (
 	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
-	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/klog/v2"
 
 	stored "github.com/hawser-csi/hawser/internal/data/backup"
@@ -74,8 +71,7 @@ func (v *view) wants(c *claim, s Schedule) bool {
 // member is a claim whose backup can start.
 type member struct {
 	*claim
-	// node is empty unless the claim's volume is local.
-	class, node string
+	source snapshots.Source
 }
 
 // start backs up a group of claims as one set. If some cannot take part, the rest are backed up when they are due, as
@@ -91,7 +87,7 @@ func (v *view) start(ctx context.Context, s Schedule, group []*claim) error {
 	size := len(group)
 	for _, c := range group {
 		m, err := v.memberFor(ctx, c, s)
-		if errors.Is(err, errNoClass) {
+		if errors.Is(err, snapshots.ErrNoClass) {
 			size--
 		}
 		if err == nil && c.idle(s) && (v.isDue(c, s) || c.mayRepeat(s)) {
@@ -117,7 +113,7 @@ const patience = 2 * time.Hour
 func (v *view) awaits(s Schedule, group []*claim, b *backup) bool {
 	next := s.after(b.snapshot.CreationTimestamp.Time)
 	level := func(c *claim) bool { return v.wants(c, s) && !v.due(c, s).Before(next) }
-	return !b.failing() && (v.now.Sub(next) < patience || !slices.ContainsFunc(group, level))
+	return !b.snapshot.Failing() && (v.now.Sub(next) < patience || !slices.ContainsFunc(group, level))
 }
 
 func (v *view) notStarted(c *claim, s Schedule, err error) error {
@@ -134,11 +130,11 @@ func (c *claim) labelsFor(s Schedule) labels.Set {
 func (v *view) create(ctx context.Context, s Schedule, members []member, size int) (err error) {
 	first := members[0]
 	client := v.client.Snapshots.VolumeSnapshots(first.Namespace)
-	sum := sha256.Sum256(fmt.Append(nil, s.name, first.UID, v.now.Unix()))
-	set := stored.Membership{Name: fmt.Sprintf("%x", sum[:6]), Members: size}
+	var sources []snapshots.Source
 	for _, m := range members {
-		set.Node = cmp.Or(set.Node, m.node)
+		sources = append(sources, m.source)
 	}
+	set := snapshots.NewSet(fmt.Sprint(s.name, first.UID, v.now.Unix()), size, sources)
 	if size > 1 && !v.admit(s, first.Namespace, set) {
 		return nil
 	}
@@ -152,10 +148,8 @@ func (v *view) create(ctx context.Context, s Schedule, members []member, size in
 		}
 	}
 	for _, m := range members {
-		snapshot := &snapshotv1.VolumeSnapshot{ObjectMeta: metav1.ObjectMeta{
-			Name: v.nameFor(m, s, set), Namespace: m.Namespace, Labels: m.labelsFor(s),
-		}}
-		snapshot.Spec.VolumeSnapshotClassName, snapshot.Spec.Source.PersistentVolumeClaimName = &m.class, &m.Name
+		snapshot := m.source.NewSnapshot(nameTag(s.name, v.now), set, size == 1 && v.hasLeftSet(m.claim, s))
+		snapshot.Namespace, snapshot.Labels = m.Namespace, m.labelsFor(s)
 		klog.InfoS("Starting a backup", "snapshot", klog.KObj(&snapshot.ObjectMeta))
 		if _, failure := client.Create(ctx, snapshot, metav1.CreateOptions{}); failure != nil {
 			err = errors.Join(err, v.notStarted(m.claim, s, failure))
@@ -164,17 +158,6 @@ func (v *view) create(ctx context.Context, s Schedule, members []member, size in
 		}
 	}
 	return err
-}
-
-// nameFor makes a claim that has left its set a set of one. That tells a restore that the older sets no longer bind
-// the claim. It does the same for a claim whose own name would pass for a member's.
-func (v *view) nameFor(m member, s Schedule, set stored.Membership) string {
-	alone := snapshotName(m.Name, s.name, v.now, "")
-	if _, lookalike := stored.ParseMembership(alone); set.Members == 1 && !lookalike && !v.hasLeftSet(m.claim, s) {
-		return alone
-	}
-	set.Node = cmp.Or(m.node, set.Node)
-	return snapshotName(m.Name, s.name, v.now, set.Suffix())
 }
 
 // hasLeftSet is for a claim that s backs up alone. Its sets may have been those of a schedule that s has replaced.
@@ -201,7 +184,7 @@ func (v *view) admit(s Schedule, namespace string, set stored.Membership) bool {
 		for _, c := range v.claims {
 			for _, s := range v.Schedules {
 				for _, b := range c.unfinished(s) {
-					stuck := b.failing() && v.now.Sub(b.snapshot.CreationTimestamp.Time) > time.Hour
+					stuck := b.snapshot.Failing() && v.now.Sub(b.snapshot.CreationTimestamp.Time) > time.Hour
 					if m, ok := stored.ParseMembership(b.snapshot.Name); ok && !stuck {
 						v.meetings[meeting{c.Namespace, s.target, m.Node}]++
 					}
@@ -232,8 +215,6 @@ func (v *view) unanswered(c *claim, s Schedule) (count int) {
 	return count
 }
 
-var errNoClass = errors.New("the chart has no VolumeSnapshotClass for the claim's driver")
-
 func (v *view) memberFor(ctx context.Context, c *claim, s Schedule) (member, error) {
 	if v.unanswered(c, s) >= maxUnanswered {
 		return member{}, errors.New("the driver has not answered for the last backups; kubectl hawser status says why")
@@ -245,17 +226,9 @@ func (v *view) memberFor(ctx context.Context, c *claim, s Schedule) (member, err
 	if v.nodes.stateOf(volume, v.now) != nodeReady {
 		return member{}, errors.New("its node is gone or not ready")
 	}
-	node := topologyOf(volume)
-	if len(validation.IsDNS1123Subdomain(node)) > 0 { // a long name that was cut at a dot cannot be part of another name
-		node = ""
+	source, err := snapshots.SourceOf(c.Name, volume, v.classes, s.target)
+	if err != nil {
+		return member{}, fmt.Errorf("%w; leave the claim out of the selector, or use kubectl hawser move", err)
 	}
-	if source := volume.Spec.CSI; source != nil {
-		for _, class := range v.classes {
-			if class.Name == className(source.Driver, s.target) && snapshots.ClassTarget(class) == s.target {
-				return member{c, class.Name, node}, nil
-			}
-		}
-	}
-	return member{}, fmt.Errorf("%w and the target %s; leave the claim out of the selector, or use kubectl hawser move",
-		errNoClass, s.target)
+	return member{c, source}, nil
 }

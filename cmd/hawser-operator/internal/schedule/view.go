@@ -77,12 +77,6 @@ func (b *backup) abandoned() bool {
 	return b.Dynamic() && b.DeletionTimestamp == nil && !b.Ready() && b.snapshot == nil
 }
 
-// failing reports whether the backup's VolumeSnapshot shows an error. Aborted is none: it is the driver's answer while a
-// backup is at work and has no instant yet, which can last for hours.
-func (b *backup) failing() bool {
-	return b.snapshot.Failure() != "" && !strings.Contains(b.snapshot.Failure(), "code = Aborted")
-}
-
 func (b *backup) failedForGood() bool {
 	return strings.Contains(b.Failure(), stored.GivenUp)
 }

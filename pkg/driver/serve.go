@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc"
 	"k8s.io/klog/v2"
 
+	"github.com/hawser-csi/hawser/internal/kube/adminapi"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/admin"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/copies"
@@ -80,10 +81,7 @@ func (d *Driver) Serve(ctx context.Context, endpoints Endpoints) error {
 		group.Go(func() error { return parts.Admin.ServeEndpoint(ctx, endpoints.HTTP, parts.Metrics) })
 	}
 	if d.options.Mode != ModeController {
-		trimmer := &trim.Trimmer{Runner: &d.runner, Volumes: records, Ended: func(store string, outcome trim.Outcome) {
-			parts.Metrics.Trims.WithLabelValues(store, string(outcome)).Inc()
-		}}
-		group.Go(func() error { trimmer.Run(ctx, d.catalog.Stores); return nil })
+		group.Go(func() error { parts.Trimmer.Run(ctx); return nil })
 	}
 	if register {
 		group.Go(func() error { return server.Register(ctx, d.options.Name, path, endpoints.KubeletDir) })
@@ -142,11 +140,15 @@ func (d *Driver) assemble(records *node.Node) *server.Driver {
 			NodeName: o.NodeName, ServiceAccountDir: o.ServiceAccountDir,
 		}
 	}
+	trimmer := trim.New(&d.runner, records, d.catalog.Stores, func(store string, outcome adminapi.TrimOutcome) {
+		metrics.Trims.WithLabelValues(store, string(outcome)).Inc()
+	})
 	return &server.Driver{
 		Name: o.Name, Version: o.Version, Mode: o.Mode,
 		Cluster: o.Config.Cluster, NodeName: o.NodeName, StateDir: o.StateDir, Writers: writers,
 		Catalog: d.catalog, Node: records, Runner: &d.runner, Copies: copier, Admin: reporter, Metrics: metrics,
 		Attachments: catalog.Attachments{Driver: o.Name, ServiceAccountDir: o.ServiceAccountDir}, Router: router,
+		Trimmer: trimmer,
 	}
 }
 

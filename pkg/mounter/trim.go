@@ -17,22 +17,36 @@ const (
 	trimStep = 1 << 30
 )
 
-// Trim discards the unused blocks in one range of the filesystem mounted at path, and returns where the next range
-// begins. It cannot be interrupted.
+// TrimStep is the result of one Trim.
+type TrimStep struct {
+	// Next is where the next range begins.
+	Next int64
+	// Discarded is the filesystem's own count. Some releases of xfs give the length of the whole range, so the counts of
+	// all ranges may add up to more than Free, the filesystem's unused space.
+	Discarded, Free int64
+}
+
+// Trim discards the unused blocks in one range of the filesystem mounted at path. It cannot be interrupted.
 // It is a fault.Unsupported if the device takes no discards, and a fault.OutOfRange past the filesystem's end.
-func Trim(path string, offset int64) (next int64, err error) {
+func Trim(path string, offset int64) (step TrimStep, err error) {
 	err = mountroot.Do("trim", path, func(fd int) error {
-		next = offset + trimStepOn(fd)
-		span := struct{ start, length, minLength uint64 }{uint64(offset), uint64(next - offset), 0}
-		return ioctl.Call(fd, ioctlTrim, &span)
+		length := trimStepOn(fd)
+		span := struct{ start, length, minLength uint64 }{uint64(offset), uint64(length), 0}
+		if err := ioctl.Call(fd, ioctlTrim, &span); err != nil {
+			return err
+		}
+		var usage unix.Statfs_t
+		err := unix.Fstatfs(fd, &usage)
+		step = TrimStep{Next: offset + length, Discarded: int64(span.length), Free: int64(usage.Bfree) * usage.Frsize}
+		return err
 	})
 	switch {
 	case errors.Is(err, unix.EOPNOTSUPP):
-		return 0, fault.Unsupported.Errorf("the volume's device takes no discards: %w", err)
+		return step, fault.Unsupported.Errorf("the volume's device takes no discards: %w", err)
 	case errors.Is(err, unix.EINVAL) && offset > 0:
-		return 0, fault.OutOfRange.Errorf("%w", err)
+		return step, fault.OutOfRange.Errorf("%w", err)
 	}
-	return next, err
+	return step, err
 }
 
 // trimStepOn rounds the step to whole xfs allocation groups before Linux 6.10, which walks a whole group for any part.

@@ -24,9 +24,9 @@ func TestAnOldKernelTrimsEachGroupOfAnXFSOnce(t *testing.T) {
 	}
 	steps := 0
 	for offset := int64(0); offset < 10*harness.GiB; steps++ {
-		var err error
-		offset, err = Trim(dir+"/xfs", offset)
+		step, err := Trim(dir+"/xfs", offset)
 		harness.Must(t, err)
+		offset = step.Next
 	}
 	if steps != 4 {
 		t.Errorf("four groups took %d steps", steps)

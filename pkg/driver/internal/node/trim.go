@@ -22,22 +22,23 @@ func (n *Node) Trimmable(store string) (ids []string) {
 
 func (v staged) trimmable() bool { return v.onDevice() && !v.Options.Block && !v.Options.ReadOnly }
 
-// Trim gives back the unused blocks of a volume, one step from offset on. It returns where to go on, or zero at the
-// end. A volume that is no longer staged is a fault.NotFound.
-func (n *Node) Trim(ctx context.Context, id string, offset int64) (next int64, err error) {
+// Trim gives back the unused blocks of a volume, one step from offset on. The last step has a Next of
+// zero. A volume that is no longer staged is a fault.NotFound.
+func (n *Node) Trim(ctx context.Context, id string, offset int64) (step mounter.TrimStep, err error) {
 	if err := operation.Lock(ctx, id, ContentsKey(id)); err != nil {
-		return offset, err
+		return step, err
 	}
 	volume, err := n.staged(id, fault.NotFound)
 	if err != nil || !volume.trimmable() || !n.serves(id) {
-		return 0, fault.NotFound.Errorf("it has no working filesystem on this node")
+		return step, fault.NotFound.Errorf("it has no working filesystem on this node")
 	}
-	next, err = mounter.Trim(volume.mountPoint(), offset)
-	if err != nil || next >= volume.Device.Size() {
+	step, err = mounter.Trim(volume.mountPoint(), offset)
+	if err != nil || step.Next >= volume.Device.Size() {
 		if errors.Is(err, fault.Unsupported) && volume.Options.Encrypted {
 			err = fault.Unsupported.Errorf("%w; an encrypted volume needs the parameter allowDiscards", err)
 		}
-		return 0, fault.OutOfRange.Ignore(err)
+		step.Next = 0
+		return step, fault.OutOfRange.Ignore(err)
 	}
-	return next, nil
+	return step, nil
 }

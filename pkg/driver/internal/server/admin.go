@@ -27,6 +27,7 @@ func (d *Driver) registerAdmin(server grpc.ServiceRegistrar) {
 		answering(adminapi.ListInventory, methods.Inventory),
 		answering(adminapi.DescribeItems, methods.Describe),
 		answering(adminapi.DeleteItem, methods.Delete),
+		answering(adminapi.Trim, d.trim),
 	}}, nil)
 }
 
@@ -51,6 +52,13 @@ func (a adminServer) Delete(ctx context.Context, req adminapi.DeleteRequest) (no
 		_, err = handlers.DeleteVolume(ctx, &csi.DeleteVolumeRequest{VolumeId: req.ID})
 	}
 	return none, err
+}
+
+func (d *Driver) trim(ctx context.Context, req adminapi.TrimRequest) ([]adminapi.Trimmed, error) {
+	if d.Mode == config.ModeController {
+		return nil, fault.Unsupported.Errorf("only a node trims")
+	}
+	return d.Trimmer.Now(ctx, req)
 }
 
 func answering[Q, A any](method adminapi.Method, answer func(context.Context, Q) (A, error)) grpc.MethodDesc {

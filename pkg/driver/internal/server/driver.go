@@ -16,6 +16,7 @@ import (
 	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/peers"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/route"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/trim"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/volumes"
 )
 
@@ -33,6 +34,7 @@ type Driver struct {
 	Copies      *copies.Manager
 	Admin       *admin.Admin
 	Metrics     *admin.Metrics
+	Trimmer     *trim.Trimmer
 	// Router is nil unless this is a controller with peers.
 	Router *route.Router
 }

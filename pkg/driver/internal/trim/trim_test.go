@@ -8,8 +8,10 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/hawser-csi/hawser/internal/kube/adminapi"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
+	"github.com/hawser-csi/hawser/pkg/mounter"
 )
 
 // disks are volumes of three steps.
@@ -31,9 +33,9 @@ func (d *disks) Trimmable(store string) (ids []string) {
 	return ids
 }
 
-func (d *disks) Trim(ctx context.Context, id string, offset int64) (int64, error) {
+func (d *disks) Trim(ctx context.Context, id string, offset int64) (mounter.TrimStep, error) {
 	if err := operation.Lock(ctx, id); err != nil {
-		return offset, err
+		return mounter.TrimStep{}, err
 	}
 	d.mu.Lock()
 	d.steps[id], d.crowded = append(d.steps[id], offset), d.crowded || d.running > 0
@@ -44,7 +46,7 @@ func (d *disks) Trim(ctx context.Context, id string, offset int64) (int64, error
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.running--
-	return (offset + 1) % 3, nil
+	return mounter.TrimStep{Next: (offset + 1) % 3, Discarded: 10, Free: 25}, nil
 }
 
 func (d *disks) seen(id string) string {
@@ -55,14 +57,14 @@ func (d *disks) seen(id string) string {
 
 func start(t *testing.T, d *disks, stores ...string) (*Trimmer, func()) {
 	d.steps, d.began = map[string][]int64{}, map[int]int{}
-	trimmer := &Trimmer{Runner: &operation.Runner{}, Volumes: d, Ended: func(string, Outcome) {}}
 	all := []*catalog.Store{{Name: "untrimmed"}}
 	for _, name := range stores {
 		all = append(all, &catalog.Store{Name: name, TrimEvery: 24 * time.Hour})
 	}
+	trimmer := New(&operation.Runner{}, d, all, func(string, adminapi.TrimOutcome) {})
 	ctx, cancel := context.WithCancel(t.Context())
 	var running sync.WaitGroup
-	running.Go(func() { trimmer.Run(ctx, all) })
+	running.Go(func() { trimmer.Run(ctx) })
 	return trimmer, func() {
 		cancel()
 		running.Wait()
@@ -95,7 +97,7 @@ func TestATrimGivesWayAndGoesOnWhereItWas(t *testing.T) {
 		for time.Sleep(time.Millisecond); d.seen(id) == "[]"; {
 			time.Sleep(15 * time.Minute)
 		}
-		if err := trimmer.Runner.Run(t.Context(), operation.Spec{Limit: time.Hour}, func(ctx context.Context) error {
+		if err := trimmer.runner.Run(t.Context(), operation.Spec{Limit: time.Hour}, func(ctx context.Context) error {
 			return operation.Lock(ctx, id)
 		}); err != nil {
 			t.Fatal(err)
@@ -109,4 +111,32 @@ func TestATrimGivesWayAndGoesOnWhereItWas(t *testing.T) {
 			t.Errorf("in the next slot, the steps were %s", d.seen(id))
 		}
 	})
+}
+
+func TestATrimOnRequestWaitsForABusyVolumeButNotForEver(t *testing.T) {
+	for held, want := range map[time.Duration]adminapi.Trimmed{
+		10 * time.Second: {Outcome: adminapi.TrimDone, Bytes: 25},
+		time.Minute:      {Outcome: adminapi.TrimFailed},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			d := &disks{count: 2}
+			trimmer, stop := start(t, d)
+			defer stop()
+			id := d.Trimmable("untrimmed")[1]
+			var call sync.WaitGroup
+			defer call.Wait()
+			call.Go(func() {
+				_ = trimmer.runner.Run(t.Context(), operation.Spec{Name: "Grow", Limit: time.Hour}, func(ctx context.Context) error {
+					defer time.Sleep(held)
+					return operation.Lock(ctx, id)
+				})
+			})
+			synctest.Wait()
+			got, err := trimmer.Now(t.Context(), adminapi.TrimRequest{Volumes: []string{id, "v1:other:absent"}})
+			if err != nil || len(got) != 1 || got[0].Volume != id || got[0].Outcome != want.Outcome ||
+				got[0].Bytes != want.Bytes || (got[0].Reason == "") != (want.Outcome == adminapi.TrimDone) {
+				t.Errorf("with the volume held for %s: %+v, %v", held, got, err)
+			}
+		})
+	}
 }

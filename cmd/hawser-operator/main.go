@@ -10,12 +10,10 @@ import (
 	"net/http"
 	"os"
 	"os/signal"
-	"sync"
 	"syscall"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
@@ -23,6 +21,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/hawser-csi/hawser/cmd/hawser-operator/internal/certificates"
+	"github.com/hawser-csi/hawser/cmd/hawser-operator/internal/claims"
 	"github.com/hawser-csi/hawser/cmd/hawser-operator/internal/failover"
 	"github.com/hawser-csi/hawser/cmd/hawser-operator/internal/informer"
 	"github.com/hawser-csi/hawser/cmd/hawser-operator/internal/rollcall"
@@ -34,8 +33,8 @@ import (
 	"github.com/hawser-csi/hawser/internal/kube"
 )
 
-// The chart names these ports, and mounts these files.
-const (
+// The chart names these ports, and mounts these files. Only tests change them.
+var (
 	mainAddress, backupsAddress = ":9827", ":9828"
 	// configFile is a driver's config, which has the backup targets.
 	configFile = "/etc/hawser/config/config.yaml"
@@ -103,25 +102,31 @@ func (o options) run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	return o.serve(ctx, client, pod)
+}
+
+// serve runs the controllers and serves their metrics, until ctx ends or one of them fails.
+func (o options) serve(ctx context.Context, client kube.Client, pod string) error {
 	group, ctx := errgroup.WithContext(ctx)
 	mux := http.NewServeMux()
-	mux.Handle("GET /metrics", promhttp.Handler())
+	mux.Handle("GET /metrics", scrape.Handler(prometheus.DefaultGatherer, tokenFile))
 	group.Go(func() error { return endpoint.Serve(ctx, mainAddress, mux) })
 	// These two need no Lease, so they never wait for one that a lost pod holds.
 	go stranded.New(ctx, client, o.namespace, prometheus.DefaultRegisterer).Run(ctx)
 	if o.certificates {
 		go certificates.New(ctx, client, o.namespace, prometheus.DefaultRegisterer).Run(ctx)
 	}
-	nodes := sync.OnceValue(func() *informer.Cache[*corev1.Node] { return informer.Nodes(ctx, client) })
+	nodes := informer.Nodes(ctx, client)
+	prometheus.MustRegister(claims.NewCollector(ctx, client, nodes))
 	if o.failover {
 		options := failover.Options{After: o.after, Namespace: o.namespace}
-		controller := failover.New(ctx, client, nodes(), options, prometheus.DefaultRegisterer)
+		controller := failover.New(ctx, client, nodes, options, prometheus.DefaultRegisterer)
 		group.Go(func() error { return lead(ctx, client, o.namespace, failoverLease, pod, controller.Run, func() {}) })
 	}
 	if o.schedulesFile != "" {
 		mux := http.NewServeMux()
 		group.Go(func() error { return endpoint.Serve(ctx, backupsAddress, mux) })
-		group.Go(func() error { return o.runBackups(ctx, client, nodes(), pod, mux) })
+		group.Go(func() error { return o.runBackups(ctx, client, nodes, pod, mux) })
 	}
 	return group.Wait()
 }
@@ -133,7 +138,7 @@ func (o options) runBackups(
 ) error {
 	schedules, err := readSchedules(o.schedulesFile)
 	budgets, budgetsErr := schedule.ParseBudgets(o.budgets)
-	registry := prometheus.NewRegistry() // not the default one, which the main port serves with no token
+	registry := prometheus.NewRegistry() // not the default one, which the main port serves
 	controller := schedule.New(ctx, client, nodes, schedule.Options{
 		Schedules: schedules, RetainingClasses: o.retainingClasses, Inspect: schedule.InspectWith(configFile),
 	}, registry)

@@ -1,5 +1,16 @@
 # Rendered from deploy/helm/hawser by 'make manifests'. Do not edit.
 ---
+# Source: hawser/templates/monitoring.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: hawser-metrics
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: hawser
+    app.kubernetes.io/instance: "hawser"
+    app.kubernetes.io/version: "0.3.0"
+---
 # Source: hawser/templates/rbac.yaml
 apiVersion: v1
 kind: ServiceAccount
@@ -32,6 +43,20 @@ metadata:
     app.kubernetes.io/name: hawser
     app.kubernetes.io/instance: "hawser"
     app.kubernetes.io/version: "0.3.0"
+---
+# Source: hawser/templates/monitoring.yaml
+apiVersion: v1
+kind: Secret
+metadata:
+  name: hawser-metrics
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: hawser
+    app.kubernetes.io/instance: "hawser"
+    app.kubernetes.io/version: "0.3.0"
+  annotations: {kubernetes.io/service-account.name: hawser-metrics}
+type: kubernetes.io/service-account-token
+
 ---
 # Source: hawser/templates/drivers.yaml
 apiVersion: v1
@@ -149,6 +174,9 @@ metadata:
     csi.hawser.io/serves: "local.csi.hawser.io,local.csi.hawser.io/local"
     csi.hawser.io/may-drop: ""
 rules:
+  - apiGroups: [""]
+    resources: [nodes, persistentvolumes]
+    verbs: [list, watch]
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list]
@@ -565,6 +593,12 @@ spec:
             readOnlyRootFilesystem: true
             seccompProfile:
               type: RuntimeDefault
+          volumeMounts:
+            - {name: metrics, mountPath: /etc/hawser/metrics, readOnly: true}
+      volumes:
+        # Without the token the metrics name no claim, and all else goes on.
+        - name: metrics
+          secret: {secretName: hawser-metrics, optional: true}
 
 ---
 # Source: hawser/templates/controller.yaml

@@ -66,6 +66,9 @@ strandedControllers:
     - {resources: [pods], verbs: [get, list, watch, delete]}
   heartbeats:
     - {group: coordination.k8s.io, resources: [leases], verbs: [get]}
+claimMetrics:
+  cluster:
+    - {resources: [nodes, persistentvolumes], verbs: [list, watch]}
 certificates:
   namespace:
     - {resources: [secrets], verbs: [create]} # which RBAC cannot limit by name

@@ -1,8 +1,7 @@
 {{- /*
-The backup metrics name claims only to a scraper that sends this Secret's token. Kubernetes makes the token, so
+The operator's metrics name claims only to a scraper that sends this Secret's token. Kubernetes makes the token, so
 it stays the same however the chart is rendered. The ServiceAccount has no permissions.
 */}}
-{{- if include "hawser.hasBackups" . }}
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -19,7 +18,6 @@ metadata:
   labels: {{- include "hawser.labels" . | nindent 4 }}
   annotations: {kubernetes.io/service-account.name: hawser-metrics}
 type: kubernetes.io/service-account-token
-{{- end }}
 {{- if .Values.monitoring.podMonitor }}
 ---
 apiVersion: monitoring.coreos.com/v1
@@ -39,7 +37,7 @@ spec:
     {{- range $ports }}
     - port: {{ . }}
       path: /metrics
-      {{- if eq . "backups" }}
+      {{- if has . (list "operator" "backups") }}
       authorization: {credentials: {name: hawser-metrics, key: token}}
       {{- end }}
       relabelings:

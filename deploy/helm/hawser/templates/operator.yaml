@@ -95,7 +95,7 @@ spec:
           {{- /* The target's directory may belong to another user. */}}
           {{- if $driver.backupPaths }}{{ $_ := set $security.capabilities "add" (list "DAC_OVERRIDE") }}{{ end }}
           securityContext: {{- toYaml $security | nindent 12 }}
-      {{- if $backups }}
+          {{- if $backups }}
           # A pod is ready once it has accepted its schedules and protected the backups that exist.
           # Until then a rollout keeps one pod of the old version.
           readinessProbe:
@@ -108,10 +108,12 @@ spec:
             - {name: {{ quote $name }}, value: {{ quote $value }}}
             {{- end }}
           {{- end }}
+          {{- end }}
           volumeMounts:
+            - {name: metrics, mountPath: /etc/hawser/metrics, readOnly: true}
+            {{- if $backups }}
             - {name: schedules, mountPath: /etc/hawser/schedules, readOnly: true}
             - {name: config, mountPath: /etc/hawser/config, readOnly: true}
-            - {name: metrics, mountPath: /etc/hawser/metrics, readOnly: true}
             - {name: tmp, mountPath: /tmp}
             {{- range $name, $target := $driver.config.backups }}
             - {name: target-{{ $name }}, mountPath: {{ quote $target.secretDir }}, readOnly: true}
@@ -121,14 +123,16 @@ spec:
             - {name: {{ include "hawser.volumeName" $path }}, mountPath: {{ quote $path }}, mountPropagation: HostToContainer}
             {{- end }}
             {{- with include "hawser.tokenMounts" $driver }}{{ trim . | nindent 12 }}{{ end }}
+            {{- end }}
       volumes:
+        # Without the token the metrics name no claim, and all else goes on.
+        - name: metrics
+          secret: {secretName: hawser-metrics, optional: true}
+        {{- if $backups }}
         - name: schedules
           configMap: {name: hawser-backups}
         - name: config
           configMap: {name: hawser-{{ $driver.role }}}
-        # Without the token the metrics name no claim, and backups go on.
-        - name: metrics
-          secret: {secretName: hawser-metrics, optional: true}
         - {name: tmp, emptyDir: {}}
         # Without its Secret a target cannot be checked, so nothing is pruned there. All other work goes on.
         {{- range $name, $_ := $driver.config.backups }}
@@ -140,5 +144,5 @@ spec:
           hostPath: {path: {{ quote $path }}, type: Directory}
         {{- end }}
         {{- with include "hawser.tokenVolumes" $driver }}{{ trim . | nindent 8 }}{{ end }}
-      {{- end }}
+        {{- end }}
 {{- end }}

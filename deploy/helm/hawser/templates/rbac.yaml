@@ -13,7 +13,7 @@
   {{- range include "hawser.sidecarsOf" . | fromYamlArray }}{{ $_ := set (set $controller . true) "leaderElection" true }}{{ end }}
 {{- end }}
 {{- $failover := (.Values.failover).enabled }}{{ $backups := include "hawser.hasBackups" . }}
-{{- $operator := dict "strandedControllers" true "certificates" (not (.Values.peers).secretName)
+{{- $operator := dict "strandedControllers" true "claimMetrics" true "certificates" (not (.Values.peers).secretName)
   "failover" $failover "backups" $backups "leaderElection" (or $failover $backups) }}
 {{- $accounts := dict "hawser-node" dict "hawser-controller" $controller "hawser-operator" $operator }}
 

@@ -76,6 +76,8 @@ func answer(ctx context.Context, target *repository.Target, request backup.Reque
 		return nil, target.Store(ctx, request, os.Stdin)
 	case backup.Delete:
 		return nil, target.Delete(ctx, request.ID)
+	case backup.Reach:
+		return nil, target.Reach(ctx)
 	case backup.Maintain:
 		return nil, target.Maintain(ctx)
 	}

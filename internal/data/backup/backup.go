@@ -121,6 +121,8 @@ const (
 	Restore  Verb = "restore"
 	Delete   Verb = "delete"
 	Maintain Verb = "maintain"
+	// Reach tries the target's keys and passphrase.
+	Reach Verb = "reach"
 )
 
 // Request is the child's one argument. It holds no secret.

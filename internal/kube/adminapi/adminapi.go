@@ -46,6 +46,8 @@ type Status struct {
 	// Problems are the faults of the volumes that the server has staged.
 	Problems []Problem `json:"problems,omitempty"`
 	Work     []Work    `json:"work,omitempty"`
+	// Filesystems are the staged volumes that pods can write files to.
+	Filesystems []Filesystem `json:"filesystems,omitempty"`
 	// Certificate says what is wrong with the server's certificate for the channel, if anything is.
 	Certificate string `json:"certificate,omitempty"`
 	// Channel is nil unless the server is a controller with peers.
@@ -115,6 +117,15 @@ type Problem struct {
 	ID      string `json:"id"`
 	Reason  string `json:"reason"`
 	Message string `json:"message"`
+}
+
+// Filesystem is the usage of a volume. A directory without a quota has the figures of its whole disk or export.
+type Filesystem struct {
+	ID        string `json:"id"`
+	Used      int64  `json:"usedBytes"`
+	Available int64  `json:"availableBytes"`
+	// Inodes is the fraction of its inodes that is used.
+	Inodes float64 `json:"inodesUsedRatio"`
 }
 
 // Work is a call, or a copy, that has not ended.

@@ -83,7 +83,8 @@ func (b bucket) persist(ctx context.Context, patience time.Duration, request fun
 			b.target.server.keys.Expire()
 			renewed, err = true, b.target.explain(request())
 		}
-		if patience -= wait; fault.Of(err) != fault.Unavailable || patience < 0 || !poll.Sleep(ctx, wait) {
+		if patience -= wait; fault.Of(err) != fault.Unavailable || patience < 0 || b.target.hasty ||
+			!poll.Sleep(ctx, wait) {
 			return err
 		}
 	}

@@ -135,10 +135,19 @@ type keyring struct {
 }
 
 // keyring first records the change that the Secret asks for, if the target does not have it yet.
-func (t *Target) keyring(ctx context.Context, repositories []string) (k keyring, err error) {
+func (t *Target) keyring(ctx context.Context, repositories []string) (keyring, error) {
+	k, replaced, err := t.readKeyring(ctx, repositories)
+	if err != nil || len(replaced) == 0 {
+		return k, err
+	}
+	return k, k.recordChange(ctx, replaced)
+}
+
+// readKeyring also returns the passphrases that the Secret's replaces, if the target does not have that change yet.
+func (t *Target) readKeyring(ctx context.Context, repositories []string) (k keyring, replaced []string, err error) {
 	k = keyring{Target: t, repositories: repositories}
 	if k.history, err = t.changes(ctx); err != nil {
-		return k, err
+		return k, nil, err
 	}
 	k.generation = k.latest()
 	for _, repository := range repositories {
@@ -146,21 +155,21 @@ func (t *Target) keyring(ctx context.Context, repositories []string) (k keyring,
 	}
 	from, older, err := k.unrecorded(ctx)
 	if err != nil || from < 0 {
-		return k, err
+		return k, nil, err
 	}
 	passphrase, earlier := t.secrets[passphraseKey], lineage(k.history, older...)
 	if used, err := k.lastOpened(ctx, passphrase, from-1); err != nil {
-		return k, err
+		return k, nil, err
 	} else if used >= 0 || slices.Contains(earlier, passphrase) {
-		return k, fault.Denied.Errorf("%s is older than %s in %s, and takes no new backup; swap the two in the "+
+		return k, nil, fault.Denied.Errorf("%s is older than %s in %s, and takes no new backup; swap the two in the "+
 			"Secret, or choose a passphrase that the target has never had", passphraseKey, previousKey, t.Where())
 	}
 	if from == k.generation {
 		k.generation++
 	} else if err := k.opens(ctx, passphrase, k.generation); err != nil && !errors.Is(err, errNothingToOpen) {
-		return k, k.explainRefusal(err)
+		return k, nil, k.explainRefusal(err)
 	}
-	return k, k.recordChange(ctx, earlier)
+	return k, earlier, nil
 }
 
 // unrecorded returns the previous passphrases that the Secret's passphrase does not seal yet, and the last generation

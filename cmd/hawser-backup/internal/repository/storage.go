@@ -53,7 +53,8 @@ func (r *retrying) call(
 		}
 		time.Sleep(time.Duration(try) * time.Second / 2)
 		timeout := firstTimeout<<try + time.Duration(upload/slowestUpload)*time.Second
-		if err = r.target.explain(watch(ctx, timeout, work)); fault.Of(err) != fault.Unavailable {
+		if err = r.target.explain(watch(ctx, timeout, work)); fault.Of(err) != fault.Unavailable ||
+			r.target.hasty {
 			break
 		}
 	}

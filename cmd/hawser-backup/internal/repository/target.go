@@ -29,6 +29,8 @@ type Target struct {
 	secrets map[string]string
 	// server is unused if the target is a directory.
 	server server
+	// hasty makes each request only once, so that a check reports the cause of a failure before its time is up.
+	hasty bool
 
 	now func() time.Time
 	// diskNow stands in for the clock of a path's filesystem in tests, and is otherwise nil.

@@ -1,5 +1,5 @@
-// Package rollcall is the chart's test. It asks each server whether its stores and the chart's classes work, and each
-// controller whether it reaches its nodes.
+// Package rollcall is the chart's test. It asks each server whether its stores, its backup targets and the chart's
+// classes work, and each controller whether it reaches its nodes.
 //
 // `kubectl hawser status` says more, but needs permission to exec into the pods. This reads only their HTTP endpoints.
 package rollcall
@@ -59,6 +59,7 @@ func Run(ctx context.Context, out io.Writer, api kube.Client, namespace string, 
 			seen = append(seen, answer.Status)
 		}
 	}
+	r.checkTargets(ctx, answers)
 	for _, store := range adminapi.UnmatchedStores(seen) {
 		r.fail("store %s: %s", store, adminapi.UnmatchedAdvice)
 	}
@@ -121,11 +122,31 @@ func (r *report) noteAnswer(answer driverpod.Answer) {
 	}
 }
 
+// checkTargets asks all servers at once, since each may wait for a silent target.
+func (r *report) checkTargets(ctx context.Context, answers []driverpod.Answer) {
+	seen, errs := make([][]adminapi.Target, len(answers)), make([]error, len(answers))
+	workqueue.ParallelizeUntil(context.Background(), len(answers), len(answers), func(i int) {
+		errs[i] = ask(ctx, answers[i].Server, adminapi.TargetsPath, &seen[i])
+	})
+	for i, answer := range answers {
+		if errs[i] != nil {
+			r.fail("%s: %v", answer.Server, errs[i])
+		}
+		for _, target := range seen[i] {
+			if target.Problem != "" {
+				r.fail("%s: target %s: %s\n  cure: %s", answer.Server, target.Name, target.Problem, adminapi.TargetCure)
+			} else {
+				fmt.Fprintf(r.out, "ok    %s: target %s\n", answer.Server, target.Name)
+			}
+		}
+	}
+}
+
 // askAll returns the answers, and an error for each pod with a server that gave none.
 func askAll(ctx context.Context, servers []driverpod.Server) (answers []driverpod.Answer, _ map[*corev1.Pod]error) {
 	statuses, errs := make([]adminapi.Status, len(servers)), make([]error, len(servers))
 	workqueue.ParallelizeUntil(context.Background(), 32, len(servers), func(i int) { // which skips no server
-		statuses[i], errs[i] = ask(ctx, servers[i])
+		errs[i] = ask(ctx, servers[i], adminapi.StatusPath, &statuses[i])
 	})
 	failures := map[*corev1.Pod]error{}
 	for i, server := range servers {
@@ -138,9 +159,9 @@ func askAll(ctx context.Context, servers []driverpod.Server) (answers []driverpo
 	return answers, failures
 }
 
-func ask(ctx context.Context, s driverpod.Server) (adminapi.Status, error) {
+func ask(ctx context.Context, s driverpod.Server, path string, answer any) error {
 	if s.Pod.Status.Phase != corev1.PodRunning {
-		return adminapi.Status{}, fmt.Errorf("the pod is %s; kubectl describe pod says why", s.Pod.Status.Phase)
+		return fmt.Errorf("the pod is %s; kubectl describe pod says why", s.Pod.Status.Phase)
 	}
 	var httpPort int32
 	for _, port := range s.Container.Ports {
@@ -148,27 +169,25 @@ func ask(ctx context.Context, s driverpod.Server) (adminapi.Status, error) {
 			httpPort = port.ContainerPort
 		}
 	}
-	status, err := getStatus(ctx, net.JoinHostPort(s.Pod.Status.PodIP, fmt.Sprint(httpPort)))
-	if err != nil {
-		return status, fmt.Errorf("its container %s does not answer; see its log: %w", s.Container.Name, err)
+	if err := get(ctx, "http://"+net.JoinHostPort(s.Pod.Status.PodIP, fmt.Sprint(httpPort))+path, answer); err != nil {
+		return fmt.Errorf("its container %s does not answer; see its log: %w", s.Container.Name, err)
 	}
-	return status, nil
+	return nil
 }
 
-func getStatus(ctx context.Context, address string) (status adminapi.Status, err error) {
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+address+adminapi.StatusPath, nil)
+func get(ctx context.Context, url string, answer any) error {
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
 	if err != nil {
-		return status, err
+		return err
 	}
 	request.Close = true // or each round of waiting would leave a connection open
 	reply, err := (&http.Client{Transport: &http.Transport{}, Timeout: 20 * time.Second}).Do(request)
 	if err != nil {
-		return status, err
+		return err
 	}
 	defer reply.Body.Close()
 	if reply.StatusCode != http.StatusOK {
-		return status, errors.New(reply.Status)
+		return errors.New(reply.Status)
 	}
-	err = json.NewDecoder(io.LimitReader(reply.Body, 4<<20)).Decode(&status)
-	return status, err
+	return json.NewDecoder(io.LimitReader(reply.Body, 4<<20)).Decode(answer)
 }

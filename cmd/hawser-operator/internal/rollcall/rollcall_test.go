@@ -34,11 +34,18 @@ func seeing(problem string, step adminapi.Step) adminapi.Status {
 	return adminapi.Status{Channel: &adminapi.Channel{Nodes: []adminapi.Node{node}}}
 }
 
-func newRelease(t *testing.T, controller, node answer) *fakeapi.Server {
+func newRelease(t *testing.T, controller, node answer, nodesTargets ...adminapi.Target) *fakeapi.Server {
 	api := fakeapi.New(t)
 	for component, status := range map[string]answer{"controller": controller, "node": node} {
-		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-			_ = json.NewEncoder(w).Encode(status())
+		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			switch {
+			case r.URL.Path == adminapi.StatusPath:
+				_ = json.NewEncoder(w).Encode(status())
+			case component == "node":
+				_ = json.NewEncoder(w).Encode(nodesTargets)
+			default:
+				_, _ = io.WriteString(w, "null")
+			}
 		}))
 		t.Cleanup(server.Close)
 		address := netip.MustParseAddrPort(server.Listener.Addr().String())
@@ -85,6 +92,12 @@ func TestWhatFailsTheChartsTest(t *testing.T) {
 	if Run(t.Context(), io.Discard, fakeapi.New(t).Client(), "ns", 0) == nil {
 		t.Error("a release with no pods passed")
 	}
+}
+
+func TestATargetThatRefusesItsKeysFailsTheChartsTest(t *testing.T) {
+	api := newRelease(t, always(seeing("", "")), always(adminapi.Status{}),
+		adminapi.Target{Name: "far", Problem: "it refused the keys"}, adminapi.Target{Name: "near"})
+	expect(t, api, 0, `^FAIL .*node1: target far: it refused the keys\n  cure: .*Secret.*\nok .*target near`)
 }
 
 func TestAChannelThatStaysDownFailsWithItsCure(t *testing.T) {

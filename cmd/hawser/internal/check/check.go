@@ -26,14 +26,17 @@ import (
 	"github.com/hawser-csi/hawser/pkg/mounter"
 )
 
-// Run checks the store named only, or each in the options' config. With no config it checks a temporary local store.
+// Run checks the store named only, or each in the options' config, and then the backup targets.
+// With no config it checks a temporary local store.
 func Run(ctx context.Context, out io.Writer, options driver.Options, only string) error {
 	klog.SetLogger(logr.Discard()) // each failure is printed with its step
 	// The config is judged as a node's, whose peers need no addresses.
 	options.Mode = driver.ModeNode
 	names := []string{"local"}
+	var configured *driver.Driver
 	if options.Config.Stores != nil {
-		if _, err := driver.New(options); err != nil {
+		var err error
+		if configured, err = driver.New(options); err != nil {
 			return err
 		}
 		names = slices.Sorted(maps.Keys(options.Config.Stores))
@@ -54,11 +57,27 @@ func Run(ctx context.Context, out io.Writer, options driver.Options, only string
 			failed = append(failed, name)
 		}
 	}
+	if configured != nil {
+		failed = append(failed, checkTargets(ctx, out, configured)...)
+	}
 	if len(failed) > 0 {
 		return fmt.Errorf("the check failed for %s", strings.Join(failed, ", "))
 	}
 	fmt.Fprintln(out, "all checks passed")
 	return nil
+}
+
+func checkTargets(ctx context.Context, out io.Writer, d *driver.Driver) (failed []string) {
+	for _, target := range d.CheckTargets(ctx) {
+		fmt.Fprintln(out, "backup target", target.Name)
+		if target.Problem == "" {
+			fmt.Fprintln(out, "  ok    it answers, and accepts the Secret")
+		} else {
+			fmt.Fprintf(out, "  FAIL  %s\n        cure: %s\n", target.Problem, adminapi.TargetCure)
+			failed = append(failed, "the backup target "+target.Name)
+		}
+	}
+	return failed
 }
 
 func checkStore(ctx context.Context, out io.Writer, options driver.Options, name string) error {

@@ -17,6 +17,7 @@ func (a *Admin) ServeEndpoint(ctx context.Context, address string, metrics *Metr
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", a.metricsHandler(metrics))
 	mux.Handle("GET "+adminapi.StatusPath, a.statusHandler())
+	mux.HandleFunc("GET "+adminapi.TargetsPath, a.serveTargets)
 	if a.Mode != config.ModeController {
 		mux.HandleFunc("GET "+fencing.StagedPath, a.serveStaged)
 	}

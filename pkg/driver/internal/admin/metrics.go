@@ -11,6 +11,7 @@ import (
 	dto "github.com/prometheus/client_model/go"
 
 	"github.com/hawser-csi/hawser/internal/base/flight"
+	"github.com/hawser-csi/hawser/internal/kube/adminapi"
 	"github.com/hawser-csi/hawser/pkg/driver/config"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/meeting"
@@ -38,6 +39,9 @@ var (
 	nodeMetric      = gaugeNamed("hawser_node_up", "Whether the node answers this controller.", "address", "node")
 	expiryMetric    = gaugeNamed("hawser_certificate_expiry_timestamp_seconds",
 		"When this server's certificate for the channel ends, or 0 if it has none.")
+	usedMetric   = gaugeNamed("hawser_volume_used_bytes", "Space used in a staged filesystem.", "store", "volume")
+	leftMetric   = gaugeNamed("hawser_volume_available_bytes", "Space that its pods can still use.", "store", "volume")
+	inodesMetric = gaugeNamed("hawser_volume_inodes_used_ratio", "The fraction of its inodes in use.", "store", "volume")
 )
 
 func gaugeNamed(name, help string, labels ...string) *prometheus.Desc {
@@ -78,7 +82,7 @@ func (a *Admin) metricsHandler(m *Metrics) http.Handler {
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	// The registry runs its collectors side by side, so dead mounts and dead stores share one wait.
 	registry.MustRegister(scraper{a.Runner, a.collectCalls}, scraper{a.Runner, a.collectVolumes},
-		scraper{a.Runner, a.collectStores}, scraper{a.Runner, a.collectChannel})
+		scraper{a.Runner, a.collectStores}, scraper{a.Runner, a.collectChannel}, scraper{a.Runner, a.collectTargets})
 	// Concurrent scrapes share one Gather, and each returns when its client leaves. With promhttp's CoalesceGather
 	// they would all wait for the Gather, and one slow client would keep stale figures in use.
 	var gathers flight.Group[prometheus.GathererFunc]
@@ -148,6 +152,12 @@ func (a *Admin) collectVolumes(ctx context.Context, gauge gaugeFunc) error {
 	}
 	for _, report := range a.checkVolumes(ctx) {
 		staged[report.Store]++
+		if fs, measured := filesystemOf(report); measured {
+			labels := []string{report.Store, adminapi.VolumeLabel(report.ID)}
+			gauge(usedMetric, float64(fs.Used), labels...)
+			gauge(leftMetric, float64(fs.Available), labels...)
+			gauge(inodesMetric, fs.Inodes, labels...)
+		}
 		for _, problem := range report.Problems {
 			unhealthy[[2]string{report.Store, problem.Reason}]++
 		}

@@ -38,6 +38,8 @@ type Admin struct {
 	DriverName, NodeName, Installation string
 	// ClassesFile, if set, lists the StorageClasses that the metrics and the HTTP status check.
 	ClassesFile string
+
+	targets targetChecks
 }
 
 // lengthy is the age from which a call is worth an operator's notice.
@@ -48,6 +50,9 @@ func (a *Admin) Status(ctx context.Context, classes []adminapi.Class) (adminapi.
 	status := a.overview(ctx, classes)
 	if a.Mode != config.ModeController {
 		for _, report := range a.checkVolumes(ctx) {
+			if fs, measured := filesystemOf(report); measured {
+				status.Filesystems = append(status.Filesystems, fs)
+			}
 			for _, p := range report.Problems {
 				status.Problems = append(status.Problems, adminapi.Problem{
 					ID: report.ID, Reason: p.Reason, Message: operation.Redact(ctx, p.Message),
@@ -57,6 +62,14 @@ func (a *Admin) Status(ctx context.Context, classes []adminapi.Class) (adminapi.
 	}
 	status.Work = a.work()
 	return status, nil
+}
+
+func filesystemOf(report node.Report) (_ adminapi.Filesystem, measured bool) {
+	bytes, inodes := report.Usage.Bytes, report.Usage.Inodes
+	return adminapi.Filesystem{
+		ID: report.ID, Used: bytes.Used, Available: bytes.Available,
+		Inodes: float64(inodes.Used) / float64(max(1, inodes.Total)), // btrfs counts none
+	}, bytes.Total > 0
 }
 
 // overview is the part of a status that names no volume.
@@ -94,16 +107,19 @@ func (a *Admin) work() (work []adminapi.Work) {
 	return work
 }
 
-// checkStores leaves network stores to the controller, so that a scrape of every node does not log in to each.
+// answersFor leaves network stores to the controller, so that a scrape of every node does not log in to each.
+func (a *Admin) answersFor(s *catalog.Store) bool {
+	return s.ReachableIn(a.Mode) && !s.Excluded && (a.Mode != config.ModeNode || s.NodeLocal())
+}
+
 func (a *Admin) checkStores(ctx context.Context) []adminapi.Store {
 	ctx, cancel := WithHealthTimeout(ctx)
 	defer cancel()
 	stores := make([]adminapi.Store, len(a.Catalog.Stores))
 	_ = flight.Each(a.Catalog.Stores, func(i int, s *catalog.Store) error { // which logs a panic
 		seen := &stores[i]
-		reachable := s.ReachableIn(a.Mode)
-		*seen = adminapi.Store{Name: s.Name, Backend: s.Backend, Excluded: s.Excluded && reachable}
-		seen.Asked = s.SelfSufficient() && reachable && !s.Excluded && (a.Mode != config.ModeNode || s.NodeLocal())
+		*seen = adminapi.Store{Name: s.Name, Backend: s.Backend, Excluded: s.Excluded && s.ReachableIn(a.Mode)}
+		seen.Asked = s.SelfSufficient() && a.answersFor(s)
 		if !seen.Asked {
 			return nil
 		}

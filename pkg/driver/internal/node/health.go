@@ -114,6 +114,8 @@ type Report struct {
 	Size     int64    `json:"sizeBytes"`
 	Used     int64    `json:"usedBytes"`
 	Targets  []Target `json:"targets"`
+	// Usage is zero unless the volume is a filesystem that pods can write to.
+	Usage mounter.Usage `json:"-"`
 	// Claim is the claim that the volume was made for, if the attributes name it.
 	Claim backends.Claim `json:"claim,omitzero"`
 	// Problems is empty when the kernel agrees with the record and the adapter sees no fault.
@@ -159,6 +161,9 @@ func (n *Node) CheckHealth(ctx context.Context, record Record, storage Storage) 
 	if volume.shows(status.Point) {
 		usage := volume.usage(status)
 		report.Size, report.Used = usage.Bytes.Total, usage.Bytes.Used
+		if !report.Block && !report.ReadOnly {
+			report.Usage = usage
+		}
 		volume.checkFilesystem(&report, usage)
 		if n.frozenByAnother(volume.mountPoint()) {
 			report.addf(backends.Degraded, "Frozen", "a snapshot has frozen the filesystem; "+

@@ -10,6 +10,7 @@ import (
 
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
+	"github.com/hawser-csi/hawser/internal/base/flight"
 	"github.com/hawser-csi/hawser/internal/kube/adminapi"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/peers"
@@ -21,6 +22,7 @@ const statusLimit, listLimit = 30 * time.Second, time.Minute
 // AdminServer has the methods of package adminapi.
 type AdminServer interface {
 	Status(context.Context, []adminapi.Class) (adminapi.Status, error)
+	CheckTargets(context.Context, struct{}) ([]adminapi.Target, error)
 	Inventory(context.Context, struct{}) (adminapi.Inventory, error)
 	Describe(context.Context, adminapi.DescribeRequest) ([]adminapi.Item, error)
 	Delete(context.Context, adminapi.DeleteRequest) (struct{}, error)
@@ -69,6 +71,24 @@ func (a Admin) Status(ctx context.Context, classes []adminapi.Class) (adminapi.S
 		return nil
 	})
 	return status, nil
+}
+
+// CheckTargets adds what each living node sees. It asks all at once, since each may wait for a silent target.
+// A node that does not answer is left out, since Status reports it.
+func (a Admin) CheckTargets(ctx context.Context, none struct{}) ([]adminapi.Target, error) {
+	own, err := a.AdminServer.CheckTargets(ctx, none)
+	if err != nil || !a.hasLocalStores() {
+		return own, err
+	}
+	nodes := a.Nodes.Census(ctx).Living
+	ctx, cancel := context.WithTimeout(ctx, statusLimit)
+	defer cancel()
+	lists := make([][]adminapi.Target, len(nodes))
+	_ = flight.Each(nodes, func(i int, node *peers.Node) error { // which logs a panic
+		lists[i], _ = ask[[]adminapi.Target](ctx, node, adminapi.CheckTargets, none)
+		return nil
+	})
+	return slices.Concat(append(lists, own)...), nil
 }
 
 // Inventory adds the local stores of each living node.

@@ -39,13 +39,13 @@ groups:
         annotations:
           summary: "{{ $labels.pod }} on {{ $labels.node }} cannot reach the store {{ $labels.store }}."
       - alert: HawserClassInvalid
-        expr: hawser_class_valid == 0
+        expr: min by (class) (hawser_class_valid) == 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.node }} does not accept the class {{ $labels.class }}. kubectl hawser status says why."
+          summary: "A server does not accept the class {{ $labels.class }}. kubectl hawser status says why."
       - alert: HawserVolumeUnhealthy
-        expr: hawser_unhealthy_volumes{reason!="PreviousPassphrase"} > 0
+        expr: hawser_unhealthy_volumes{reason!~"PreviousPassphrase|NoDirectIO"} > 0
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -64,11 +64,38 @@ groups:
         annotations:
           summary: "{{ $labels.method }} keeps failing for the store {{ $labels.store }} in {{ $labels.pod }} on {{ $labels.node }}."
       - alert: HawserStoreFillingUp
-        expr: predict_linear(hawser_store_capacity_available_bytes[6h], 86400) < 0
+        # One large new volume would keep the six-hour trend alarming for hours, so the last half hour must agree.
+        expr: >-
+          predict_linear(hawser_store_capacity_available_bytes[6h], 86400) < 0
+          and predict_linear(hawser_store_capacity_available_bytes[30m], 86400) < 0
         for: 1h
         labels: {severity: warning}
         annotations:
           summary: "At its present rate the store {{ $labels.store }}, as seen from {{ $labels.node }}, is full within a day."
+      - alert: HawserStoreFull
+        expr: hawser_store_capacity_available_bytes == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The store {{ $labels.store }}, as seen from {{ $labels.node }}, has no room to make or grow a volume. kubectl hawser status gives the cure."
+      - alert: HawserVolumeNearlyFull
+        # Several nodes may report one volume, several claims may share it, and each replica of the operator names them.
+        expr: >-
+          max by (claim_namespace, claim, volume) (hawser_claim_info) * on (volume) group_left ()
+          max by (volume) (
+            hawser_volume_used_bytes / (hawser_volume_used_bytes + hawser_volume_available_bytes) >= 0.9
+            or hawser_volume_inodes_used_ratio >= 0.9
+          )
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The volume of {{ $labels.claim_namespace }}/{{ $labels.claim }} has used {{ $value | humanizePercentage }} of its space or inodes. kubectl hawser status gives the command that grows it."
+      - alert: HawserClaimOnLostNode
+        expr: max by (claim_namespace, claim, lost_node) (hawser_claim_node_lost) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The data of {{ $labels.claim_namespace }}/{{ $labels.claim }} is on {{ $labels.lost_node }}, which is deleted or not ready. Bring it back, or see kubectl hawser recover {{ $labels.lost_node }}."
       - alert: HawserNodeFenced
         expr: increase(hawser_fences_total[15m]) > 0
         labels: {severity: warning}
@@ -91,6 +118,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "No replica of hawser-operator leads, so no pod would leave a lost node. See their logs."
+      - alert: HawserBackupTargetUnreachable
+        expr: count by (target) (hawser_backup_target_reachable == 0)
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} servers cannot reach the backup target {{ $labels.target }}, or it refuses their Secret. kubectl hawser status says why."
       - alert: HawserBackupOverdue
         expr: hawser_backup_overdue_seconds > 3 * 3600
         for: 30m

@@ -127,7 +127,7 @@ func (c Client) inTarget(ctx context.Context, s driverpod.Server, id backup.ID) 
 func (c Client) deleteThrough(ctx context.Context, s driverpod.Server, id backup.ID) error {
 	contents := c.API.Snapshots.VolumeSnapshotContents()
 	ref := corev1.ObjectReference{Namespace: s.Pod.Namespace, Name: "hawser-delete"}
-	content := staticContent("hawser-delete-", s.Driver, id.String(), ref)
+	content := snapshots.StaticContent("hawser-delete-", s.Driver, id.String(), ref)
 	// The snapshot-controller gives this finalizer only to a content that is bound.
 	content.Finalizers = []string{"snapshot.storage.kubernetes.io/volumesnapshotcontent-bound-protection"}
 	content, err := contents.Create(ctx, content, metav1.CreateOptions{})

@@ -11,7 +11,6 @@ import (
 	"text/tabwriter"
 	"time"
 
-	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -107,59 +106,6 @@ func (i importer) add(ctx context.Context, b backup.Backup, ref corev1.ObjectRef
 	if found, err := kube.Find(ctx, i.API.CoreV1().Namespaces(), ref.Namespace); found == nil {
 		return cmp.Or(err, fmt.Errorf("there is no namespace %s; create it, or give --to-namespace", ref.Namespace))
 	}
-	if old, err := snapshots.GetSnapshot(ctx, i.API, ref.Namespace, ref.Name); err == nil {
-		return i.checkSame(ctx, old, b)
-	} else if kube.IgnoreMissing(err) != nil {
-		return err
-	}
-	// An earlier import's content outlives its VolumeSnapshot and cannot be bound again, so each has a new name.
-	content := staticContent("hawser-import-", i.driver, b.ID, ref)
-	// A store that keeps no format leaves the mode open. The driver then checks a claim against the data.
-	if b.Block {
-		content.Spec.SourceVolumeMode = new(corev1.PersistentVolumeBlock)
-	} else if b.Files || b.Filesystem != "" {
-		content.Spec.SourceVolumeMode = new(corev1.PersistentVolumeFilesystem)
-	}
-	content, err := i.API.Snapshots.VolumeSnapshotContents().Create(ctx, content, metav1.CreateOptions{})
-	if err != nil {
-		return err
-	}
-	snapshot := &snapshotv1.VolumeSnapshot{ObjectMeta: metav1.ObjectMeta{
-		Name: ref.Name, Labels: map[string]string{snapshots.ImportedLabel: "true"},
-	}}
-	snapshot.Spec.Source.VolumeSnapshotContentName = &content.Name
-	for _, original := range i.contents {
-		if err == nil && original.Dynamic() && original.ID() == b.ID {
-			err = snapshots.NoteImport(ctx, i.API, original.Name, content.Name)
-		}
-	}
-	if err == nil {
-		_, err = i.API.Snapshots.VolumeSnapshots(ref.Namespace).Create(ctx, snapshot, metav1.CreateOptions{})
-	}
-	if err != nil {
-		made := snapshots.Content{VolumeSnapshotContent: *content}
-		return errors.Join(err, snapshots.Dispose(ctx, i.API, made, snapshots.Retain))
-	}
-	return nil
-}
-
-// staticContent returns a content that refers to an existing backup, and whose deletion keeps the backup.
-func staticContent(prefix, driver, id string, ref corev1.ObjectReference) *snapshotv1.VolumeSnapshotContent {
-	return &snapshotv1.VolumeSnapshotContent{
-		ObjectMeta: metav1.ObjectMeta{GenerateName: prefix, Labels: map[string]string{snapshots.ImportedLabel: "true"}},
-		Spec: snapshotv1.VolumeSnapshotContentSpec{
-			Driver: driver, DeletionPolicy: snapshots.Retain, VolumeSnapshotRef: ref,
-			Source: snapshotv1.VolumeSnapshotContentSource{SnapshotHandle: &id},
-		},
-	}
-}
-
-func (i importer) checkSame(ctx context.Context, old snapshots.Snapshot, b backup.Backup) error {
-	if name := old.Spec.Source.VolumeSnapshotContentName; old.DeletionTimestamp == nil && name != nil {
-		content, err := snapshots.GetContent(ctx, i.API, *name)
-		if kube.IgnoreMissing(err) != nil || content.ID() == b.ID && content.DeletionTimestamp == nil {
-			return err
-		}
-	}
-	return fmt.Errorf("the VolumeSnapshot %s/%s is in the way; delete it, and import again", old.Namespace, old.Name)
+	named := metav1.ObjectMeta{Namespace: ref.Namespace, Name: ref.Name}
+	return snapshots.Import{ObjectMeta: named, Driver: i.driver, Of: b}.Make(ctx, i.API, i.contents)
 }

@@ -4,8 +4,10 @@ package cluster
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
+	"time"
 )
 
 // BenchmarkFailover loses a native node, with the default settings of the chart and of Kubernetes.
@@ -15,7 +17,7 @@ func BenchmarkFailover(b *testing.B) {
 	ns.claim(claim{name: "data", class: "hawser-flex", size: "8Gi"})
 	ns.claim(claim{name: "local"})
 
-	// The database starts beside the leading attacher. The other node then leads, so each loss is of the leader.
+	// The database starts beside the leading attacher. After that node's loss, all the leaders are on the other.
 	var db *database
 	var expectLeftAlone func(string)
 	placeOn(b, leadingNode(b, attacherLease), func() {
@@ -26,21 +28,21 @@ func BenchmarkFailover(b *testing.B) {
 	measure := func(name string, f fault, leads bool) {
 		_, node := db.writer(b)
 		if leader := leadingNode(b, attacherLease); leads != (leader == node) {
-			b.Fatalf("the database is on %s and the leader on %s", node, leader)
+			placeOn(b, otherNode(node), func() { db.remount(b) })
 		}
+		awaitWatchfulOperators(b)
 		o := survive(b, f, db)[db.store]
 		b.ReportMetric(o.detection.Seconds(), name+"-detection-s")
-		b.ReportMetric(o.fencing.Seconds(), name+"-hawser-s")
+		b.ReportMetric(o.fencing.Seconds(), name+"-fencing-s")
 		b.ReportMetric(o.total.Seconds(), name+"-total-s")
 	}
 	measure("leader-hangs", hang, true)
 	expectLeftAlone("not on a network store")
-	measure("leader-isolated", isolation, true)
-	measure("leader-loses-power", powerLoss, true)
-
-	_, leader := db.writer(b)
-	placeOn(b, otherNode(leader), func() { db.remount(b) })
 	measure("follower-hangs", hang, false)
+	measure("follower-loses-network", partition, false)
+	measure("follower-loses-power", powerLoss, false)
+	measure("leader-loses-power", powerLoss, true)
+	measure("leader-isolated", isolation, true)
 	b.ReportMetric(0, "ns/op")
 
 	db.remount(b)
@@ -50,6 +52,23 @@ func BenchmarkFailover(b *testing.B) {
 	ns.remove("persistentvolumeclaims", "--all")
 	ns.kubectl("wait", "--for=delete", volume, timeoutFlag)
 	expectNoDenials(b)
+}
+
+// awaitWatchfulOperators waits until both replicas of failover have run for long enough to trust what they see.
+func awaitWatchfulOperators(t testing.TB) {
+	t.Helper()
+	check(t, awaitDriver())
+	eventually(t, func() error {
+		starts := driverPods(t, ".status.containerStatuses[*].state.running.startedAt",
+			"--selector=app.kubernetes.io/component=operator-failover")
+		if len(starts) != 2 || slices.ContainsFunc(starts, func(text string) bool {
+			at, err := time.Parse(time.RFC3339, text)
+			return err != nil || time.Since(at) < 30*time.Second
+		}) {
+			return fmt.Errorf("the operators started at %v", starts)
+		}
+		return nil
+	})
 }
 
 const attacherLease = "lease/external-attacher-leader-csi-hawser-io"

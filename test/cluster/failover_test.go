@@ -4,6 +4,7 @@ package cluster
 
 import (
 	"bufio"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net"
@@ -26,6 +27,7 @@ var (
 	powerLoss = fault{name: "loses power", begin: "power-off", end: "power-on"}
 	hang      = fault{name: "hangs and wakes", begin: "hang", end: "wake"}
 	isolation = fault{name: "loses the API server", begin: "cut-api", end: "join-api", goesOnWriting: true}
+	partition = fault{name: "loses the network", begin: "cut-network", end: "join-network"}
 )
 
 // keepRecords tells the test of each numbered record once it is synced. It needs no API server for that.
@@ -153,8 +155,8 @@ func (db *database) expectRecords(t testing.TB) {
 	t.Logf("%s holds all %d synced records", db.store, len(synced))
 }
 
-// An outage has the times from a fault until Kubernetes showed the node as unreachable, and until the new pod's
-// first synced write. fencing is Hawser's part: from when failover was due until the old attachment had gone.
+// An outage has the times from a fault until failover was due, and until the new pod's
+// first synced write. fencing is from when failover was due until the old attachment had gone.
 type outage struct{ detection, fencing, total time.Duration }
 
 // survive puts the node of the databases through a fault, and waits until it takes pods again.
@@ -178,15 +180,15 @@ func survive(t testing.TB, f fault, databases ...*database) map[string]outage {
 		first := db.await(t, "a new pod's record", func(r report) bool {
 			return r.outcome == "synced" && r.pod != old[db] && r.at.After(start)
 		})
-		o := outage{unreachableAt(t, node).Sub(start), db.fencingTime(t), first.at.Sub(start)}
-		t.Logf("%s: %s %s: unreachable after %.0f s, Hawser's part %.1f s, first write after %.0f s",
+		o := outage{dueAt(t, node).Sub(start), db.fencingTime(t), first.at.Sub(start)}
+		t.Logf("%s: %s %s: noticed after %.1f s, fenced in %.1f s, first write after %.1f s",
 			db.store, node, f.name, o.detection.Seconds(), o.fencing.Seconds(), o.total.Seconds())
 		outages[db.store] = o
 	}
 	for _, db := range databases {
 		if f.goesOnWriting {
-			db.await(t, "a record after the node was found unreachable", func(r report) bool {
-				return r.outcome == "synced" && r.pod == old[db] && r.at.Sub(start) > outages[db.store].detection
+			db.await(t, "a record long after the node was cut off", func(r report) bool {
+				return r.outcome == "synced" && r.pod == old[db] && r.at.Sub(start) > outages[db.store].detection/2
 			})
 			db.await(t, "a refusal", func(r report) bool { return r.outcome == "refused" && r.pod == old[db] })
 		}
@@ -199,14 +201,13 @@ func survive(t testing.TB, f fault, databases ...*database) map[string]outage {
 	return outages
 }
 
-func unreachableAt(t testing.TB, node string) time.Time {
+// dueAt reads from a node's record when its failover was due.
+func dueAt(t testing.TB, node string) time.Time {
 	t.Helper()
-	const condition = `.status.conditions[?(@.type=="Ready")]`
-	ns := namespace{t, "default"}
-	expect(t, "the node's readiness", ns.get("node/"+node, condition+".status"), "Unknown")
-	at, err := time.Parse(time.RFC3339, ns.get("node/"+node, condition+".lastTransitionTime"))
-	check(t, err)
-	return at
+	var record struct{ Volumes []struct{ Due time.Time } }
+	text := namespace{t, "default"}.get("node/"+node, `.metadata.annotations.csi\.hawser\.io/failover-record`)
+	check(t, json.Unmarshal([]byte(text), &record))
+	return record.Volumes[0].Due
 }
 
 // fencingTime reads the latest event that tells it. The node has one for each claim.
@@ -266,4 +267,14 @@ func placeOn(t testing.TB, node string, start func()) {
 
 func otherNode(node string) string {
 	return map[string]string{"node1": "node2", "node2": "node1"}[node]
+}
+
+func unreachableAt(t testing.TB, node string) time.Time {
+	t.Helper()
+	const condition = `.status.conditions[?(@.type=="Ready")]`
+	ns := namespace{t, "default"}
+	expect(t, "the node's readiness", ns.get("node/"+node, condition+".status"), "Unknown")
+	at, err := time.Parse(time.RFC3339, ns.get("node/"+node, condition+".lastTransitionTime"))
+	check(t, err)
+	return at
 }

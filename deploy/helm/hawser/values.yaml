@@ -125,7 +125,9 @@ backupScheduler:
 # hawser-controller each run two replicas, on different nodes.
 failover:
   enabled: false
-  after: 5s # how long Kubernetes must have shown the node as unreachable, which it does after about 50 s of silence
+  # A node is lost once it has not renewed its lease for 12 s and answers no connection. With `after`, it is lost only
+  # when Kubernetes has shown it as unreachable for that long, which Kubernetes does after about 50 s of silence.
+  # after: 5s
   resources: # of a hawser-operator pod that runs no backup schedules
     requests: {cpu: 5m, memory: 32Mi}
 

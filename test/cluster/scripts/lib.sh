@@ -66,6 +66,17 @@ stop_daemon() {
   retry 120 on "$1" test ! -e "/proc/$pid"
 }
 
+start_api_server() {
+  cd "$STATE"
+  daemon control kube-apiserver --etcd-servers http://127.0.0.1:2379 \
+    --secure-port 443 --advertise-address 10.0.0.254 --service-cluster-ip-range 10.96.0.0/24 \
+    --tls-cert-file api.crt --tls-private-key-file api.key --token-auth-file tokens.csv \
+    --authorization-mode Node,RBAC --enable-admission-plugins NodeRestriction --allow-privileged \
+    --service-account-issuer https://kubernetes.default.svc \
+    --service-account-key-file sa.key --service-account-signing-key-file sa.key \
+    --kubelet-preferred-address-types InternalIP
+}
+
 # start_controller_manager GRACE: a node that is silent for GRACE counts as unreachable.
 start_controller_manager() {
   cd "$STATE"

@@ -48,13 +48,7 @@ on control sh -ec "
   ip addr add 10.0.0.254/24 dev boxes"
 daemon control etcd --data-dir /run/etcd --logger zap \
   --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379
-daemon control kube-apiserver --etcd-servers http://127.0.0.1:2379 \
-  --secure-port 443 --advertise-address 10.0.0.254 --service-cluster-ip-range 10.96.0.0/24 \
-  --tls-cert-file api.crt --tls-private-key-file api.key --token-auth-file tokens.csv \
-  --authorization-mode Node,RBAC --enable-admission-plugins NodeRestriction --allow-privileged \
-  --service-account-issuer https://kubernetes.default.svc \
-  --service-account-key-file sa.key --service-account-signing-key-file sa.key \
-  --kubelet-preferred-address-types InternalIP
+start_api_server
 
 for node in "${natives[@]}"; do
   n=${node#node}

@@ -1,6 +1,7 @@
 package failover
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -15,6 +16,7 @@ import (
 	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/hawser-csi/hawser/cmd/hawser-operator/internal/informer"
 	"github.com/hawser-csi/hawser/internal/kube"
@@ -52,6 +54,11 @@ type world struct {
 	fenceError string
 	// intercept sees each request that a step makes, and may fail it.
 	intercept func() error
+	// probePort turns the probes on, and answer is what a node does with one. It is nil for a node that accepts it.
+	probePort int
+	answer    map[string]error
+	// renewEvery is the kubelets' interval.
+	renewEvery time.Duration
 	// deleted is the pod of the latest deletion.
 	deleted  *corev1.Pod
 	registry *prometheus.Registry
@@ -61,10 +68,12 @@ func newWorld(t *testing.T, nodes int) *world {
 	w := &world{
 		t: t, api: fakeapi.New(t), silent: map[string]time.Time{}, renewed: map[string]time.Time{}, stale: true,
 		volumes: map[string]*corev1.PersistentVolume{}, attachments: map[string]*storagev1.VolumeAttachment{},
+		answer: map[string]error{}, renewEvery: 10 * time.Second,
 	}
 	w.api.Before, w.api.After = w.before, w.after
 	for i := range nodes {
 		w.setReady(fmt.Sprint("node", i), corev1.ConditionTrue)
+		w.api.Set(fmt.Sprint("nodes/node", i), "{status: {addresses: [{type: InternalIP, address: node%d}]}}", i)
 	}
 	w.api.Set("pods/kube-system/hawser-node", `{metadata: {labels: {%s: hawser, %s: node}}, status: {podIP: 192.0.2.1},
 		spec: {nodeName: %s, containers: [{ports: [{name: %s}]}]}}`,
@@ -165,7 +174,10 @@ func (w *world) publish() {
 }
 
 // lead runs a controller until stop, or the test's end.
-func (w *world) lead() (stop func()) {
+func (w *world) lead() (stop func()) { return w.leadAfter(0) }
+
+// leadAfter runs a controller that stands by at first.
+func (w *world) leadAfter(standBy time.Duration) (stop func()) {
 	w.locked(w.publish)
 	w.registry = prometheus.NewRegistry()
 	ctx, cancel := context.WithCancel(context.Background())
@@ -173,14 +185,23 @@ func (w *world) lead() (stop func()) {
 	if err != nil {
 		w.t.Fatal(err)
 	}
-	c := New(ctx, client, informer.Nodes(ctx, client), Options{After: after, Namespace: "kube-system"}, w.registry)
+	options := Options{After: after, ProbePort: w.probePort, Namespace: "kube-system"}
+	c := New(ctx, client, informer.Nodes(ctx, client), options, w.registry)
+	c.dial = w.dial
 	c.isStaged = func(context.Context, string, string, string) (bool, error) {
 		w.mu.Lock()
 		defer w.mu.Unlock()
 		return w.stale, nil
 	}
 	var running sync.WaitGroup
-	running.Go(func() { c.Run(ctx) })
+	running.Go(func() { c.Observe(ctx) })
+	running.Go(func() {
+		time.Sleep(standBy)
+		c.Run(ctx)
+	})
+	if w.probePort != 0 { // otherwise nothing watches the leases, and it is enough to renew them as they are read
+		running.Go(func() { wait.UntilWithContext(ctx, func(context.Context) { w.locked(w.renewLeases) }, time.Second) })
+	}
 	stop = func() {
 		cancel()
 		running.Wait()
@@ -305,14 +326,11 @@ func (w *world) before(r fakeapi.Request) error {
 func (w *world) renewLeases() {
 	for _, key := range w.api.Keys("nodes") {
 		name := strings.TrimPrefix(key, "nodes/")
-		renewed := w.silent[name]
-		if renewed.IsZero() {
-			renewed = time.Now().Truncate(10 * time.Second)
-		}
+		renewed := cmp.Or(w.silent[name], time.Now()).Truncate(w.renewEvery)
 		if !renewed.Equal(w.renewed[name]) {
 			w.renewed[name] = renewed
-			w.api.Set("leases/kube-node-lease/"+name, "{spec: {renewTime: %q}}",
-				renewed.Add(w.skew[name]).Format(metav1.RFC3339Micro))
+			w.api.Set("leases/kube-node-lease/"+name, "{spec: {renewTime: %q, leaseDurationSeconds: %d}}",
+				renewed.Add(w.skew[name]).Format(metav1.RFC3339Micro), 4*w.renewEvery/time.Second)
 		}
 	}
 }

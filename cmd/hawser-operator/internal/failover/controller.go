@@ -25,6 +25,9 @@ import (
 type Options struct {
 	// After is how long Kubernetes must have shown a node as unreachable.
 	After time.Duration
+	// ProbePort is a port of the nodes. Unless it is zero, a node that neither renews its lease nor answers there is
+	// lost before Kubernetes shows it.
+	ProbePort int
 	// Namespace is that of the driver's pods.
 	Namespace string
 }
@@ -48,14 +51,17 @@ type Controller struct {
 	metrics *metrics
 	// isStaged asks the driver at an address whether its node has a mount or a disk of a volume.
 	isStaged func(ctx context.Context, address, node, volumeID string) (bool, error)
+	// dial opens a connection and closes it.
+	dial  func(ctx context.Context, address string) error
+	queue workqueue.TypedDelayingInterface[string]
 
 	mu sync.Mutex
 	// active has the failovers that are not over, by node.
 	active map[string]*failover
 	// doubted is when the network to each node was last in doubt.
-	doubted map[string]time.Time
-	// beats is replaced, never changed.
-	beats map[string]heartbeat
+	doubted  map[string]time.Time
+	beats    map[string]heartbeat
+	contacts map[string]*contact
 }
 
 // New makes a controller that can be used until ctx ends, and registers its metrics.
@@ -66,22 +72,34 @@ func New(
 	return &Controller{
 		Options: options, client: client, nodes: nodes,
 		events: events.NewRecorder(ctx, client, "hawser-failover"), metrics: newMetrics(registry),
-		isStaged: askDriver, active: map[string]*failover{}, doubted: map[string]time.Time{},
+		isStaged: askDriver, dial: connect, queue: workqueue.NewTypedDelayingQueue[string](),
+		active: map[string]*failover{}, beats: map[string]heartbeat{},
+		// This program may have started because the API server is back, and before the nodes are.
+		doubted: map[string]time.Time{everyNode: time.Now()},
 	}
 }
 
-// Run works until ctx ends. Only the leader may call it.
+// Observe follows the nodes until ctx ends. Every replica calls it, so that a new leader knows at once which are lost.
+func (c *Controller) Observe(ctx context.Context) {
+	defer c.queue.ShutDown()
+	var observers sync.WaitGroup
+	defer observers.Wait()
+	if c.ProbePort != 0 {
+		observers.Go(func() { c.probeNodes(ctx) })
+	}
+	c.pollHeartbeats(ctx)
+}
+
+// Run works until ctx ends. Only the leader may call it, once, and beside Observe.
 func (c *Controller) Run(ctx context.Context) {
 	c.metrics.leading.Set(1)
 	defer c.metrics.leading.Set(0)
-	c.doubt(everyNode) // the last leader may have lost its connection to the API server, and the nodes theirs
 	var workers sync.WaitGroup
 	defer workers.Wait()
-	workers.Go(func() { c.pollHeartbeats(ctx) })
 	if !cache.WaitForCacheSync(ctx.Done(), c.nodes.HasSynced) {
 		return
 	}
-	queue := workqueue.NewTypedDelayingQueue[string]()
+	queue := c.queue
 	context.AfterFunc(ctx, queue.ShutDown)
 	c.nodes.OnChange(func(node *corev1.Node) {
 		c.mu.Lock()

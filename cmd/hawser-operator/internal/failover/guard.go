@@ -5,10 +5,12 @@ import (
 	"maps"
 	"time"
 
+	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
+	"k8s.io/utils/ptr"
 
 	"github.com/hawser-csi/hawser/internal/kube"
 )
@@ -18,6 +20,8 @@ const (
 	pollEvery = 5 * time.Second
 	// silence is two missed heartbeats. Kubernetes takes longer to notice, and not equally long for each node.
 	silence = 20 * time.Second
+	// overdue is the least time without a heartbeat after which a node that does not answer is lost.
+	overdue = 12 * time.Second
 	// together is how close the losses of two nodes must be to count as one event.
 	together = 5 * time.Minute
 	// Nodes that are lost together are many if they are more than one in manyShare, or more than manyNodes.
@@ -34,11 +38,26 @@ func unreachableSince(node *corev1.Node) (since time.Time, lost bool) {
 
 // heartbeat is a node's last renewal of its lease. No two clocks are compared: renewed is by the node's clock,
 // and serves only to show a change. heard is by this program's clock.
-type heartbeat struct{ renewed, heard time.Time }
+type heartbeat struct {
+	renewed, heard time.Time
+	// limit is when the next heartbeat is overdue, counted from heard.
+	limit time.Duration
+}
+
+// after returns the latest heartbeat, given a lease that may or may not have been renewed.
+func (h heartbeat) after(lease *coordinationv1.Lease) heartbeat {
+	renewed := lease.Spec.RenewTime
+	if renewed == nil || renewed.Time.Equal(h.renewed) {
+		return h
+	}
+	// A kubelet renews its lease after a quarter of the lease's duration, and up to 4% later.
+	interval := time.Duration(ptr.Deref(lease.Spec.LeaseDurationSeconds, 0)) * time.Second / 4
+	return heartbeat{renewed.Time, time.Now(), max(overdue, interval+interval/5)}
+}
 
 func (h heartbeat) silent() bool { return time.Since(h.heard) > silence }
 
-// pollHeartbeats reads the nodes' heartbeats until ctx ends. It does not watch them, since a watch that has stalled
+// pollHeartbeats reads the nodes' heartbeats until ctx ends. A watch is not enough, since one that has stalled
 // looks like silent nodes, whereas a list that fails shows that this program has lost the API server.
 func (c *Controller) pollHeartbeats(ctx context.Context) {
 	wait.NonSlidingUntilWithContext(ctx, func(ctx context.Context) {
@@ -61,13 +80,9 @@ func (c *Controller) readHeartbeats(ctx context.Context) (map[string]heartbeat, 
 	defer c.mu.Unlock()
 	beats := map[string]heartbeat{}
 	for _, lease := range leases.Items {
-		beat := c.beats[lease.Name]
-		if renewed := lease.Spec.RenewTime; renewed != nil && !renewed.Time.Equal(beat.renewed) {
-			beat = heartbeat{renewed.Time, time.Now()}
-		}
-		beats[lease.Name] = beat
+		beats[lease.Name] = c.beats[lease.Name].after(&lease)
 	}
-	c.beats = beats
+	c.beats = maps.Clone(beats)
 	return beats, nil
 }
 
@@ -91,11 +106,16 @@ func (c *Controller) trusted(node string) bool {
 	return time.Since(c.doubted[everyNode]) >= gracePeriod && time.Since(c.doubted[node]) >= gracePeriod
 }
 
+// many reports whether so many nodes, if they were lost together, point to a fault of the network.
+func many(lost, all int) bool { return lost > 1 && (lost*manyShare > all || lost > manyNodes) }
+
 // mayBegin reports whether the node's loss looks like its own and not the network's.
 func (f *failover) mayBegin(beats map[string]heartbeat) bool {
+	if f.early {
+		return f.vanished(f.name) && f.trusted(f.name)
+	}
 	nodes := f.nodes.List()
-	if gone := f.lostTogether(nodes, beats); len(gone) > 1 &&
-		(len(gone)*manyShare > len(nodes) || len(gone) > manyNodes) {
+	if gone := f.lostTogether(nodes, beats); many(len(gone), len(nodes)) {
 		f.doubt(gone...)
 		f.events.Warn(f.ref(), reasonPaused,
 			"%d of %d nodes were lost together, which is more likely a fault of the network, so no pod is moved",

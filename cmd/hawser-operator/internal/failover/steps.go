@@ -24,6 +24,8 @@ type failover struct {
 
 	// since is when the node became unreachable by the control plane's clock. noticed is by this program's clock.
 	since, noticed time.Time
+	// early is true while the node has vanished, and Kubernetes has yet to show it as unreachable.
+	early bool
 
 	state   state
 	entered time.Time
@@ -53,6 +55,8 @@ func (f *failover) step(ctx context.Context) (wait time.Duration, err error) {
 	if !since.Equal(f.since) {
 		f.since, f.noticed = since, time.Now()
 	}
+	f.early = !lost && f.vanished(f.name)
+	lost = lost || f.early
 	state := idle
 	if !lost {
 		f.chosen, f.staying = time.Time{}, 0
@@ -71,7 +75,7 @@ func (f *failover) step(ctx context.Context) (wait time.Duration, err error) {
 		f.enter(detaching)
 		return f.release(ctx, pods, lost)
 	}
-	if kube.Readiness(f.node).Status != corev1.ConditionTrue {
+	if lost || kube.Readiness(f.node).Status != corev1.ConditionTrue {
 		f.enter(fenced)
 		return max(wait, soon), nil
 	}
@@ -81,7 +85,10 @@ func (f *failover) step(ctx context.Context) (wait time.Duration, err error) {
 
 // begin adds to the record the pods that can move, once the time has come.
 func (f *failover) begin(ctx context.Context) (time.Duration, state, error) {
-	due := f.noticed.Add(f.After)
+	due, why := f.noticed.Add(f.After), "has been unreachable since "+f.since.UTC().Format(time.RFC3339)
+	if f.early {
+		due, why = time.Now(), "has stopped renewing its lease, and answers no connection"
+	}
 	if wait := max(time.Until(due), time.Until(f.chosen.Add(seldom))); wait > 0 {
 		return wait, idle, nil
 	}
@@ -119,9 +126,8 @@ func (f *failover) begin(ctx context.Context) (time.Duration, state, error) {
 			return 0, idle, err
 		}
 		f.events.Warn(f.ref(), reasonStarted,
-			"The node has been unreachable since %s. Of its %d pods with claims, %d will move, "+
-				"and %d volumes that no pod uses",
-			f.since.UTC().Format(time.RFC3339), len(candidates), moving, len(abandoned))
+			"The node %s. Of its %d pods with claims, %d will move, and %d volumes that no pod uses",
+			why, len(candidates), moving, len(abandoned))
 	}
 	for _, c := range candidates {
 		if c.obstacle != "" {

@@ -73,10 +73,11 @@ func StartSelected[T Object, L runtime.Object](
 	return c
 }
 
-// Nodes starts a cache of nodes that have only their metadata and their conditions.
+// Nodes starts a cache of nodes that have only their metadata, their conditions and their addresses.
 func Nodes(ctx context.Context, client kubernetes.Interface) *Cache[*corev1.Node] {
 	return Start(ctx, client.CoreV1().Nodes(), &corev1.Node{}, func(node *corev1.Node) {
-		node.Spec, node.Status = corev1.NodeSpec{}, corev1.NodeStatus{Conditions: node.Status.Conditions}
+		node.Spec = corev1.NodeSpec{}
+		node.Status = corev1.NodeStatus{Conditions: node.Status.Conditions, Addresses: node.Status.Addresses}
 	})
 }
 

@@ -1,0 +1,60 @@
+//go:build cluster && long
+
+package cluster
+
+import (
+	"errors"
+	"testing"
+	"time"
+)
+
+// TestANodeThatIsNotLostKeepsItsPods runs alone, since it stops parts of the cluster. Each fault outlasts the time
+// in which a lost node is noticed, and ends before Kubernetes would show a node as unreachable.
+func TestANodeThatIsNotLostKeepsItsPods(t *testing.T) {
+	ns := newNamespace(t)
+	check(t, installFully())
+	startFlex(t)
+	ns.claim(claim{name: "data", class: "hawser-flex", size: "8Gi"})
+	leader := leadingNode(t, "lease/hawser-failover")
+	node := otherNode(leader)
+	var db *database
+	var pod string
+	placeOn(t, node, func() {
+		db = startDatabase(ns, "scaleio")
+		pod, _ = db.writer(t)
+	})
+	awaitWatchfulOperators(t)
+	endure := func(place, begin, end string, meanwhile func()) {
+		run(t, "", "scripts/fault.sh", place, begin)
+		meanwhile()
+		time.Sleep(20 * time.Second)
+		run(t, "", "scripts/fault.sh", place, end)
+		now, _ := db.writer(t)
+		expect(t, "the pod after "+begin, now, pod)
+		eventually(t, renewsItsLease(t, node))
+	}
+	endure(node, "stop-kubelet", "start-kubelet", func() { // with no kubelet, the driver's port stays closed
+		onNode(t, node, "for pid in $(pidof hawser); do kill -KILL $pid; done")
+	})
+	endure(node, "stall", "resume", func() {})
+	endure("control", "stop-api", "start-api", func() {})
+	awaitWatchfulOperators(t)
+	now, _ := db.writer(t)
+	expect(t, "the pod", now, pod)
+
+	db.stop(t)
+	volume := ns.volume("data")
+	ns.remove("pvc/data")
+	ns.kubectl("wait", "--for=delete", volume, timeoutFlag)
+}
+
+func renewsItsLease(t *testing.T, node string) func() error {
+	leases := namespace{t, "kube-node-lease"}
+	before := leases.get("lease/"+node, ".spec.renewTime")
+	return func() error {
+		if leases.get("lease/"+node, ".spec.renewTime") == before {
+			return errors.New(node + " has not renewed its lease")
+		}
+		return nil
+	}
+}

@@ -46,6 +46,7 @@ type options struct {
 	namespace, schedulesFile string
 	certificates, failover   bool
 	after                    time.Duration
+	probePort                uint16
 	retainingClasses         []string
 	budgets                  string
 }
@@ -66,6 +67,8 @@ func main() {
 	flags.BoolVar(&o.certificates, "certificates", false, "make and renew the controller's and nodes' certificates")
 	flags.BoolVar(&o.failover, "failover", false, "move pods off a lost node, where their stores can fence that node")
 	flags.DurationVar(&o.after, "after", 5*time.Second, "how long Kubernetes must have shown a node as unreachable")
+	flags.Uint16Var(&o.probePort, "probe-port", 0,
+		"do not wait for Kubernetes if a node neither renews its lease nor answers on this `port`")
 	flags.StringVar(&o.schedulesFile, "schedules", "", "manage backups, with the chart's backupSchedules in this `file`")
 	flags.StringSliceVar(&o.retainingClasses, "retaining-class", nil,
 		"a VolumeSnapshotClass that must say Retain before the pod is ready; may be repeated")
@@ -119,8 +122,9 @@ func (o options) serve(ctx context.Context, client kube.Client, pod string) erro
 	nodes := informer.Nodes(ctx, client)
 	prometheus.MustRegister(claims.NewCollector(ctx, client, nodes))
 	if o.failover {
-		options := failover.Options{After: o.after, Namespace: o.namespace}
+		options := failover.Options{After: o.after, ProbePort: int(o.probePort), Namespace: o.namespace}
 		controller := failover.New(ctx, client, nodes, options, prometheus.DefaultRegisterer)
+		go controller.Observe(ctx)
 		group.Go(func() error { return lead(ctx, client, o.namespace, failoverLease, pod, controller.Run, func() {}) })
 	}
 	if o.schedulesFile != "" {

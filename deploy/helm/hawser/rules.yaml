@@ -85,7 +85,7 @@ failover:
     - {group: storage.k8s.io, resources: [volumeattachments], verbs: [get]}
     - *events
   heartbeats:
-    - {group: coordination.k8s.io, resources: [leases], verbs: [list]}
+    - {group: coordination.k8s.io, resources: [leases], verbs: [list, watch]}
 backups:
   cluster:
     - {resources: [nodes, persistentvolumeclaims], verbs: [list, watch]}

@@ -71,6 +71,8 @@ spec:
             - --failover
             {{- with $root.Values.failover.after }}
             - --after={{ . }}
+            {{- else }}
+            - --probe-port={{ $root.Values.node.ports.network }}
             {{- end }}
             {{- end }}
             {{- if $backups }}

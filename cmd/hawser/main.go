@@ -26,7 +26,7 @@ func main() {
 		SilenceErrors:     true,
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
 	}
-	root.AddCommand(moverCommand(), askCommand(), recoverCommand())
+	root.AddCommand(moverCommand(), filesCommand(), askCommand(), recoverCommand())
 	root.AddCommand(serveCommand(), checkCommand(), volumesCommand(), &cobra.Command{
 		Use:   "version",
 		Short: "Print the version",

@@ -12,10 +12,11 @@ import (
 func backupCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "backup",
-		Short: "List, import, verify and delete backups",
+		Short: "Make, list, read, import, verify and delete backups",
 		Args:  cobra.NoArgs,
 		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() }, // or a mistyped verb would succeed
 	}
+	cmd.AddCommand(backupNowCommand(), backupGetCommand())
 	cmd.AddCommand(backupListCommand(), backupImportCommand(), backupVerifyCommand(), backupDeleteCommand())
 	return cmd
 }

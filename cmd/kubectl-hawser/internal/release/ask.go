@@ -42,14 +42,22 @@ func Exec(config *rest.Config, api kube.Client) Executor {
 		if err != nil {
 			return err
 		}
-		var stderr bytes.Buffer
+		var stderr excerpt
 		streams := remotecommand.StreamOptions{Stdin: stdin, Stdout: stdout, Stderr: &stderr}
 		if err := executor.StreamWithContext(ctx, streams); err != nil {
-			said := strings.TrimPrefix(strings.TrimPrefix(stderr.String(), "hawser: "), "Error: ")
+			said := strings.TrimPrefix(strings.TrimPrefix(string(stderr), "hawser: "), "Error: ")
 			return errors.New(cmp.Or(strings.TrimSpace(said), err.Error()))
 		}
 		return nil
 	}
+}
+
+// excerpt keeps only the start of what a command says, since a tenant's pod could say anything.
+type excerpt []byte
+
+func (e *excerpt) Write(text []byte) (int, error) {
+	*e = append(*e, text[:min(len(text), 64<<10-len(*e))]...)
+	return len(text), nil
 }
 
 // Ask is an Asker that runs `hawser ask` in the server's container.

@@ -85,7 +85,7 @@ func newReader(t *testing.T) (r reader, turnOn, backUp string) {
 	deploy, err := filepath.Abs("../../deploy")
 	check(t, err)
 	check(t, os.Symlink(deploy, filepath.Join(r.dir, "deploy")))
-	return r, code[1], code[2]
+	return r, code[1], r.blocks("Back up now")[0]
 }
 
 func TestFirstClusterBacksUpPostgresUnderLoad(t *testing.T) {

@@ -106,6 +106,7 @@ func startServers(t *testing.T, pods scraped) (volume, backup string) {
 // startOperator runs the operator in this process, on a stand-in for the API server.
 func startOperator(t *testing.T, pods scraped, volume, backup string) *registry {
 	api := fakeapi.New(t)
+	api.Set("serviceaccounts/ns/hawser-operator", "{}")
 	api.Set("nodes/node1", `{status: {conditions: [{type: Ready, status: "True"}]}}`)
 	for claim, at := range map[string][2]string{"db": {volume, "node1"}, "stranded": {"v1:disk:other", "gone"}} {
 		api.Set("persistentvolumeclaims/shop/"+claim, `{metadata: {uid: %s, creationTimestamp: %q},

@@ -79,7 +79,8 @@ func (v *view) adopt(ctx context.Context, c *claim, s Schedule) error {
 		first, last = false, max(last, b.sequence())
 	}
 	for _, b := range c.backups {
-		if b.adopted() || !c.looksScheduled(b.snapshot, s) || b.ClassName() != snapshots.ChartClass(b.Spec.Driver, b.target) {
+		if b.adopted() || b.snapshot == nil || !c.looksScheduled(b.snapshot, s) ||
+			b.ClassName() != snapshots.ChartClass(b.Spec.Driver, b.target) {
 			continue
 		}
 		inherited := first && b.MadeUnprotected()

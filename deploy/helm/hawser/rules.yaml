@@ -93,7 +93,7 @@ backups:
     - {resources: [pods], verbs: [list]} # to find the claims that are backed up as one instant
     - {group: snapshot.storage.k8s.io, resources: [volumesnapshotclasses], verbs: [list, watch]}
     - {group: snapshot.storage.k8s.io, resources: [volumesnapshots], verbs: [get, list, watch, create, delete]}
-    - {group: snapshot.storage.k8s.io, resources: [volumesnapshotcontents], verbs: [get, list, watch, patch, delete]}
+    - {group: snapshot.storage.k8s.io, resources: [volumesnapshotcontents], verbs: [get, list, watch, create, patch, delete]}
     - {group: snapshot.storage.k8s.io, resources: [volumesnapshotcontents/status], verbs: [patch]}
     - *events
 secrets:

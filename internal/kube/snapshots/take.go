@@ -38,6 +38,8 @@ type Source struct {
 	Class *Class
 	// Node is empty unless the claim's volume is local.
 	Node string
+
+	volume *corev1.PersistentVolume
 }
 
 // SourceOf says how a claim, which is bound to volume, is backed up to a target.
@@ -48,7 +50,7 @@ func SourceOf(claim string, volume *corev1.PersistentVolume, classes []Class, ta
 	}
 	for i, class := range classes {
 		if csi := volume.Spec.CSI; csi != nil && class.Name == ChartClass(csi.Driver, target) && ClassTarget(class) == target {
-			return Source{claim, &classes[i], node}, nil
+			return Source{claim, &classes[i], node, volume}, nil
 		}
 	}
 	return Source{}, fmt.Errorf("%w and the target %s", ErrNoClass, target)
@@ -92,5 +94,5 @@ func Name(claim, suffix string) string {
 // Failing reports whether the snapshot shows an error. Aborted is none: it is the driver's answer while a backup is at
 // work and has no instant yet, which can last for hours.
 func (s Snapshot) Failing() bool {
-	return s.Failure() != "" && !strings.Contains(s.Failure(), "code = Aborted")
+	return s.Failure() != "" && !strings.Contains(s.Failure(), "code = Aborted") && !s.awaitsBinding()
 }

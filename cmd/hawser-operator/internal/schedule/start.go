@@ -21,7 +21,7 @@ import (
 func (v *view) runSchedule(ctx context.Context, s Schedule) error {
 	selected := map[string][]*claim{}
 	for _, c := range v.claims {
-		if s.selects(c.PersistentVolumeClaim) && c.DeletionTimestamp == nil {
+		if s.selects(c.PersistentVolumeClaim) && v.stays(c) {
 			selected[c.Namespace] = append(selected[c.Namespace], c)
 		} else if len(c.by(s)) > 0 && c.idle(s) && v.isDue(c, s) && v.now.Sub(v.due(c, s)) < time.Hour {
 			v.events.Warn(c.ref(), "BackupsStopped",
@@ -46,6 +46,13 @@ func (v *view) runSchedule(ctx context.Context, s Schedule) error {
 		}
 	}
 	return errors.Join(failures...)
+}
+
+// stays is also true of a claim that was deleted under a pod which goes on running, as after a mistake.
+// A claim that was deleted with its pod is gone within a minute or so.
+func (v *view) stays(c *claim) bool {
+	return c.DeletionTimestamp == nil ||
+		snapshots.DeletedInUse(c.PersistentVolumeClaim) && v.now.Sub(c.DeletionTimestamp.Time) >= time.Minute
 }
 
 // unfinished returns the schedule's backups of the claim that are under way.
@@ -151,7 +158,7 @@ func (v *view) create(ctx context.Context, s Schedule, members []member, size in
 		snapshot := m.source.NewSnapshot(nameTag(s.name, v.now), set, size == 1 && v.hasLeftSet(m.claim, s))
 		snapshot.Namespace, snapshot.Labels = m.Namespace, m.labelsFor(s)
 		klog.InfoS("Starting a backup", "snapshot", klog.KObj(&snapshot.ObjectMeta))
-		if _, failure := client.Create(ctx, snapshot, metav1.CreateOptions{}); failure != nil {
+		if _, failure := m.source.Create(ctx, v.client, snapshot, m.PersistentVolumeClaim); failure != nil {
 			err = errors.Join(err, v.notStarted(m.claim, s, failure))
 		} else {
 			v.acted = true

@@ -12,7 +12,6 @@ import (
 
 	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/hawser-csi/hawser/internal/data/backup"
 	"github.com/hawser-csi/hawser/internal/kube"
@@ -224,12 +223,11 @@ func (t *taker) take(ctx context.Context, set []*member) error {
 		sources = append(sources, m.Source)
 	}
 	membership := snapshots.NewSet(fmt.Sprint(nowLayout, set[0].Claim, time.Now().UnixNano()), len(set), sources)
-	client := t.API.Snapshots.VolumeSnapshots(t.Namespace)
 	for i, m := range set {
 		hasLeftSet := !t.Alone && t.lastSets[m.Claim] != nil
 		wanted := m.NewSnapshot(now.UTC().Format(nowLayout), membership, hasLeftSet)
 		// An interrupt here would leave a part of a set.
-		if m.snapshot, err = client.Create(context.WithoutCancel(ctx), wanted, metav1.CreateOptions{}); err != nil {
+		if m.snapshot, err = m.Create(context.WithoutCancel(ctx), t.API, wanted, t.claims[m.Claim]); err != nil {
 			for _, started := range set[:i] {
 				err = errors.Join(err, t.giveUp(ctx, started))
 			}

@@ -63,6 +63,8 @@ func TestADeletedNodesDataDeletesCleanlyAndIsUntouchedWhenItComesBack(t *testing
 	// Kubernetes would do this itself, a minute later.
 	kubectl(t, "delete", "pods", "--all-namespaces", "--field-selector=spec.nodeName="+lost, "--force")
 
+	check(t, says(statusCommand, "NodeGone: .*"+ns.name+"/data", "SnapshotsLost: .*"+ns.name+"/snapshot")())
+
 	t.Log("A backup that the node finished, but had no time to report, is kept.")
 	ns.kubectl("patch", backup, "--subresource=status", "--type=merge", "--patch=status: {readyToUse: false}")
 	ns.remove("volumesnapshot/backup", "volumesnapshot/snapshot", "pvc/data")

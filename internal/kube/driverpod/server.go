@@ -95,5 +95,6 @@ func WhyNotReady(pod *corev1.Pod) string {
 
 // SeeLogs is the cure for a pod whose trouble has no better one.
 func SeeLogs(pod *corev1.Pod) string {
-	return "see kubectl -n " + pod.Namespace + " describe pod " + pod.Name + ", and its logs"
+	return "see kubectl -n " + pod.Namespace + " describe pod " + pod.Name +
+		", and kubectl -n " + pod.Namespace + " logs --all-containers " + pod.Name
 }

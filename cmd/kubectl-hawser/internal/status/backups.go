@@ -7,53 +7,57 @@ import (
 	"strconv"
 	"time"
 
-	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/adminapi"
 	"github.com/hawser-csi/hawser/internal/kube/driverpod"
 	"github.com/hawser-csi/hawser/internal/kube/snapshots"
-	"github.com/hawser-csi/hawser/internal/kube/wellknown"
 )
 
 // lateAfter is the threshold of the chart's alert HawserBackupOverdue.
 const lateAfter = 3 * time.Hour
 
-// checkSnapshots reports failing snapshots, mixed sets and damaged backups. A cluster without the snapshot CRDs has none.
-func (s *collector) checkSnapshots(ctx context.Context) error {
-	ours := map[string]bool{}
-	for _, pv := range s.volumes {
-		ours[nameOfVolume(&pv)] = pv.Spec.CSI != nil && wellknown.IsDriver(pv.Spec.CSI.Driver)
-	}
-	made, err := kube.All[snapshotv1.VolumeSnapshot](ctx, s.api.Snapshots.VolumeSnapshots(""))
-	for _, object := range made {
+// checkSnapshots reports failing snapshots, mixed sets and damaged backups.
+// No cure deletes one before its claim has a newer one, since even a part of a backup may be all that is left.
+func (s *collector) checkSnapshots() {
+	for _, object := range s.snapshots {
 		snapshot := snapshots.Snapshot{VolumeSnapshot: object}
 		about := nameOfClaim(snapshot.Namespace, snapshot.SourceClaim())
-		failure := snapshot.Failure()
-		if failure != "" && !snapshot.Ready() && !s.busy[about] && ours[about] {
-			s.add(about, "SnapshotFailing", "fix what the message names, or delete that VolumeSnapshot",
-				"%s: %s", snapshot.Name, failure)
+		if snapshot.Failing() && !snapshot.Ready() && !s.busy[about] && isOurs(s.volumeOf[about]) {
+			s.add(about, "SnapshotFailing", s.cureOfCall(snapshot.Failure(), "snapshotter")+"; once a newer one is "+
+				"ready, kubectl -n "+snapshot.Namespace+" delete volumesnapshot "+snapshot.Name,
+				"%s: %s", snapshot.Name, snapshot.Failure())
 		}
 	}
-	if err != nil {
-		return kube.IgnoreMissing(err)
+	s.listBackups(s.contents)
+	byHandle := map[string]boundClaim{}
+	for _, c := range s.bound {
+		byHandle[c.volume.Spec.CSI.VolumeHandle] = c
 	}
-	contents, err := snapshots.ListContents(ctx, s.api)
-	s.listBackups(contents)
-	for _, content := range contents {
+	for _, content := range s.contents {
+		if content.DeletionTimestamp != nil {
+			continue
+		}
 		ref := content.Spec.VolumeSnapshotRef
-		if content.Mixed() != "" && content.DeletionTimestamp == nil {
-			s.add("backup "+ref.Namespace+"/"+ref.Name, "BackupSetMixed", snapshots.MixedCure,
+		about := "backup " + ref.Namespace + "/" + ref.Name
+		if content.Mixed() != "" {
+			s.add(about, "BackupSetMixed", "kubectl -n "+ref.Namespace+" get events shows why a member failed or "+
+				"could not be paused; kubectl hawser backup now -n "+ref.Namespace+" pod/POD takes a whole set; for "+
+				"claims that need no common instant, use a schedule with oneInstant: false",
 				"its set cannot be restored as one instant: %s", content.Mixed())
 		}
-		if content.Damage() != "" && content.DeletionTimestamp == nil {
-			s.add("backup "+ref.Namespace+"/"+ref.Name, "BackupDamaged",
-				"back the claim up again, which may repair the backup; or kubectl hawser backup delete "+content.ID(),
-				"%s", content.Damage())
+		if content.Damage() == "" {
+			continue
 		}
+		cure := "keep it, since its volume is gone or out of reach; put the target's lost objects back from the " +
+			"bucket's versions or a copy, and then kubectl hawser backup verify " + content.ID()
+		if c, bound := byHandle[content.SourceVolume()]; bound && !s.homes.HomeOf(c.volume).Lost() {
+			cure = "kubectl hawser backup now " + c.args() + ", which may repair it; if it is still damaged once " +
+				"that has succeeded, kubectl hawser backup delete " + content.ID()
+		}
+		s.add(about, "BackupDamaged", cure, "%s", content.Damage())
 	}
-	return err
 }
 
 // overdue matches one of the operator's series. Kubernetes names need no escapes, and the labels are sorted.
@@ -62,34 +66,47 @@ var overdue = regexp.MustCompile(
 
 var unchecked = regexp.MustCompile(`(?m)^hawser_backup_unchecked\{target="(.*)"\} (\S+)$`)
 
-// checkSchedules asks the operator's pods, since only their leader knows when each backup was due.
-func (s *collector) checkSchedules(ctx context.Context) {
+// scrape is the backup metrics of one of the operator's pods.
+type scrape struct {
+	pod     *corev1.Pod
+	metrics string
+	err     error
+}
+
+// scrapeOperators asks each of the operator's pods, since only their leader knows when each backup was due.
+func (s *collector) scrapeOperators(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, askLimit)
 	defer cancel()
 	for _, pod := range s.Pods {
-		port := backupsPort(&pod)
-		if port == 0 || pod.Status.Phase != corev1.PodRunning {
-			continue
+		if port := backupsPort(&pod); port != 0 && pod.Status.Phase == corev1.PodRunning {
+			metrics, err := s.api.CoreV1().RESTClient().Get().Namespace(pod.Namespace).Resource("pods").
+				Name(fmt.Sprint(pod.Name, ":", port)).SubResource("proxy").Suffix("metrics").
+				SetHeader(adminapi.MetricsTokenHeader, s.metricsToken(ctx)).DoRaw(ctx)
+			s.scrapes = append(s.scrapes, scrape{&pod, string(metrics), err})
 		}
-		metrics, err := s.api.CoreV1().RESTClient().Get().Namespace(pod.Namespace).Resource("pods").
-			Name(fmt.Sprint(pod.Name, ":", port)).SubResource("proxy").Suffix("metrics").
-			SetHeader(adminapi.MetricsTokenHeader, s.metricsToken(ctx)).DoRaw(ctx)
-		if err != nil {
-			s.add("pod "+driverpod.Server{Pod: &pod}.String(), driverpod.NoAnswer, driverpod.SeeLogs(&pod), "%v", err)
+	}
+}
+
+func (s *collector) checkSchedules() {
+	for _, seen := range s.scrapes {
+		logs := driverpod.SeeLogs(seen.pod)
+		if seen.err != nil {
+			s.add("pod "+driverpod.Server{Pod: seen.pod}.String(), driverpod.NoAnswer, logs, "%v", seen.err)
 		}
-		s.checkReadings(&pod, string(metrics))
-		for _, series := range unchecked.FindAllStringSubmatch(string(metrics), -1) {
-			s.add("target "+series[1], "BackupsUnchecked", driverpod.SeeLogs(&pod),
+		s.checkReadings(seen.pod, seen.metrics)
+		for _, series := range unchecked.FindAllStringSubmatch(seen.metrics, -1) {
+			s.add("target "+series[1], "BackupsUnchecked", "first cure any other problem of the target; "+logs,
 				"%s backups in it could not be checked, so their claims' backups are not pruned", series[2])
 		}
-		for _, series := range overdue.FindAllStringSubmatch(string(metrics), -1) {
+		for _, series := range overdue.FindAllStringSubmatch(seen.metrics, -1) {
+			about := nameOfClaim(series[2], series[1])
+			cure := "kubectl -n " + series[2] + " describe pvc " + series[1] + " shows why in its events; meanwhile, " +
+				"kubectl hawser backup now -n " + series[2] + " " + series[1]
+			if s.scheduled[about] = true; series[1] == "" {
+				about, cure = "a claim, whose name needs access to the Secret "+adminapi.MetricsSecret, logs
+			}
 			if seconds, _ := strconv.ParseFloat(series[4], 64); seconds > lateAfter.Seconds() {
-				about := nameOfClaim(series[2], series[1])
-				if series[1] == "" {
-					about = "a claim, whose name needs access to the Secret " + adminapi.MetricsSecret
-				}
-				s.add(about, "BackupLate",
-					"see its newest VolumeSnapshot, or else the log of "+pod.Name,
+				s.add(about, "BackupLate", cure,
 					"its backup by the schedule %s was due %.0f hours ago", series[3], seconds/3600)
 			}
 		}

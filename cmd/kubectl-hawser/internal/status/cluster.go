@@ -2,17 +2,14 @@ package status
 
 import (
 	"cmp"
-	"context"
 	"slices"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 
 	"github.com/hawser-csi/hawser/internal/base/csiid"
-	"github.com/hawser-csi/hawser/internal/data/mover"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/adminapi"
 	"github.com/hawser-csi/hawser/internal/kube/driverpod"
@@ -30,19 +27,16 @@ func replaced(pod corev1.Pod) bool {
 		(pod.DeletionTimestamp != nil || kube.Finished(&pod))
 }
 
-// checkPods takes the problems of the channel, and the cures of lost nodes by their names.
-func (s *collector) checkPods(channel []driverpod.Problem, cures map[string]string) {
+// checkPods leaves out the pods that a problem of the channel, or one of a lost node, explains.
+func (s *collector) checkPods(channel []driverpod.Problem, lost map[string]bool) {
 	if len(s.Servers(driverpod.Node)) == 0 {
 		s.add("pod hawser-node", "PodNotReady", "see kubectl -n "+s.Namespace+" describe daemonset hawser-node",
 			"none runs")
 	}
 	for _, pod := range s.Pods {
-		cure := driverpod.SeeLogs(&pod)
-		if driverpod.Node.Has(&pod) {
-			cure = cmp.Or(cures[pod.Spec.NodeName], cure)
-		}
-		if why := driverpod.WhyNotReady(&pod); why != "" && !driverpod.ExplainsPod(channel, &pod) {
-			s.add("pod "+driverpod.Server{Pod: &pod}.String(), "PodNotReady", cure, "%s", why)
+		explained := driverpod.ExplainsPod(channel, &pod) || driverpod.Node.Has(&pod) && lost[pod.Spec.NodeName]
+		if why := driverpod.WhyNotReady(&pod); why != "" && !explained {
+			s.add("pod "+driverpod.Server{Pod: &pod}.String(), "PodNotReady", driverpod.SeeLogs(&pod), "%s", why)
 		}
 	}
 }
@@ -52,8 +46,9 @@ func (s *collector) checkDrivers() {
 	missing := func(driver string) bool { return wellknown.IsDriver(driver) && !slices.Contains(s.Drivers, driver) }
 	for _, class := range s.classes {
 		if missing(class.Provisioner) {
-			s.add("class "+class.Name, "ClassInvalid", "local stores have the provisioner "+wellknown.LocalDriver+
-				", and the others "+wellknown.NetworkDriver, "no store is served by %s", class.Provisioner)
+			s.add("class "+class.Name, "ClassInvalid", remakeClass(class.Name)+"; local stores have the provisioner "+
+				wellknown.LocalDriver+", and the others "+wellknown.NetworkDriver,
+				"no store is served by %s", class.Provisioner)
 		}
 	}
 	// A store is missing if any of its driver's servers lacks it.
@@ -88,50 +83,27 @@ func (s *collector) checkPlacement() {
 		return
 	}
 	for _, store := range adminapi.UnmatchedStores(seen) {
-		s.add("store "+store, "StoreOnNoNode", "fix the values, and upgrade", "%s", adminapi.UnmatchedAdvice)
+		s.add("store "+store, "StoreOnNoNode", "correct stores."+store+".nodes in the values, and helm upgrade",
+			"%s", adminapi.UnmatchedAdvice)
 	}
 }
 
-func (s *collector) checkAttachments(ctx context.Context) error {
-	attachments := s.api.StorageV1().VolumeAttachments()
-	return kube.Each(ctx, attachments, metav1.ListOptions{}, func(a *storagev1.VolumeAttachment) error {
+func (s *collector) checkAttachments() {
+	for _, a := range s.attachments {
 		reason, since, failure := "AttachStuck", a.CreationTimestamp, a.Status.AttachError
 		if a.DeletionTimestamp != nil {
 			reason, since, failure = "DetachStuck", *a.DeletionTimestamp, a.Status.DetachError
 		} else if a.Status.Attached {
-			return nil
+			continue
 		}
 		if !wellknown.IsDriver(a.Spec.Attacher) || failure == nil && time.Since(since.Time) < stuckAfter {
-			return nil
+			continue
 		}
 		about := cmp.Or(s.byVolume[ptr.Deref(a.Spec.Source.PersistentVolumeName, "")], "attachment "+a.Name)
 		s.add(about+" on "+a.Spec.NodeName, reason,
-			"fix what the message names, or the hawser-controller pod; do not remove the VolumeAttachment's finalizer",
+			"first cure any problem of its store or of hawser-controller; kubectl -n "+s.Namespace+" logs statefulset/"+
+				"hawser-controller -c network shows each try; do not remove the VolumeAttachment's finalizer",
 			"for %s: %s",
 			age(since.Time), cmp.Or(failure, &storagev1.VolumeError{Message: "nothing has answered"}).Message)
-		return nil
-	})
-}
-
-func (s *collector) checkClaims(ctx context.Context) error {
-	for _, claim := range s.claims {
-		about := nameOfClaim(claim.Namespace, claim.Name)
-		switch {
-		case claim.DeletionTimestamp != nil && slices.Contains(claim.Finalizers, mover.Finalizer):
-			s.add(about, "Moving", "let kubectl hawser move finish, or run it again with --apply or --abort",
-				"a move has kept pods off it for %s", age(claim.DeletionTimestamp.Time))
-		case claim.Labels[wellknown.NameLabel] == mover.Name:
-			s.addWork(Work{What: "Move", About: about, Began: claim.CreationTimestamp.Time})
-		case claim.Status.Phase == corev1.ClaimPending &&
-			wellknown.IsDriver(claim.Annotations["volume.kubernetes.io/storage-provisioner"]) &&
-			!s.busy[about]:
-			warning, err := s.api.LastWarning(ctx, &claim)
-			if err != nil {
-				return err
-			} else if warning != "" {
-				s.add(about, "ClaimPending", "fix what the message names; it is tried again by itself", "%s", warning)
-			}
-		}
 	}
-	return nil
 }

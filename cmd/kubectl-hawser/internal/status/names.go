@@ -44,9 +44,14 @@ func (n names) nameOf(text string) string {
 
 func nameOfClaim(namespace, name string) string { return "claim " + namespace + "/" + name }
 
+func nameOfRef(pv *corev1.PersistentVolume) string {
+	return nameOfClaim(pv.Spec.ClaimRef.Namespace, pv.Spec.ClaimRef.Name)
+}
+
 func nameOfVolume(pv *corev1.PersistentVolume) string {
-	if ref := pv.Spec.ClaimRef; ref != nil && pv.Status.Phase == corev1.VolumeBound {
-		return nameOfClaim(ref.Namespace, ref.Name)
+	// A volume that is reserved while a deleted claim's pod still has it is Available.
+	if phase := pv.Status.Phase; pv.Spec.ClaimRef != nil && (phase == corev1.VolumeBound || phase == corev1.VolumeAvailable) {
+		return nameOfRef(pv)
 	}
 	return "volume " + pv.Name
 }

@@ -1,68 +1,70 @@
 package status
 
 import (
-	"fmt"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/hawser-csi/hawser/internal/base/csiid"
+	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/driverpod"
 	"github.com/hawser-csi/hawser/internal/kube/fencing"
-	"github.com/hawser-csi/hawser/internal/kube/wellknown"
+	"github.com/hawser-csi/hawser/pkg/backends"
 )
 
-// checkNodes reports the nodes that have been failed over, and the deleted nodes to which claims are still bound.
-// It returns, by a node's name, the cure for each node that Kubernetes has lost touch with and that has local volumes.
-func (s *collector) checkNodes() (cures map[string]string) {
-	cures, held := map[string]string{}, s.localClaims()
+// checkNodes reports the nodes that have been failed over, and the lost nodes to which claims are bound.
+// It returns the names of the latter.
+func (s *collector) checkNodes() (lost map[string]bool) {
 	for _, node := range s.nodes {
 		if slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool { return t.Key == fencing.TaintKey }) {
 			s.add("node "+node.Name, "FailedOver",
-				"bring it back, or delete it; kubectl describe node shows the failover",
-				"its pods were moved away, and it takes none until it has let go of their volumes")
+				"start it, or restore its network, and the taint goes by itself; kubectl describe node "+node.Name+
+					" shows the failover", "its pods were moved away, and it takes none until it has let go of their volumes")
 		}
-		// A node that has just rejoined has its name, but not yet the label.
-		label := node.Labels[wellknown.TopologyKey]
-		if claims := slices.Concat(held[label], held[node.Name]); len(claims) > 0 && isLost(&node) {
-			cures[node.Name] = fmt.Sprintf("bring the node back, since its disk has the data of %s; only if it is "+
-				"gone for good, kubectl delete node %s, after which its volumes and snapshots can be deleted",
-				driverpod.Some(claims), node.Name)
-		}
-		delete(held, label)
-		delete(held, node.Name)
 	}
-	for node, claims := range held {
-		s.add("node "+node, "NodeGone",
-			"if its disk survives, join it to the cluster again under that name; otherwise restore each claim from "+
-				"a backup, which kubectl hawser backup list shows; deleting an old claim or snapshot erases its "+
-				"data if Hawser runs with that disk under any node name, so to keep the data first set Retain on "+
-				"its PersistentVolume or VolumeSnapshotContent",
-			"its Node is deleted, and its disk has the data of %s", driverpod.Some(claims))
-	}
-	return cures
-}
-
-func isLost(node *corev1.Node) bool {
-	return slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
-		return c.Type == corev1.NodeReady && c.Status == corev1.ConditionUnknown
-	})
-}
-
-// localClaims names the claims that are bound to local volumes, by the value of the topology key.
-func (s *collector) localClaims() map[string][]string {
-	held := map[string][]string{}
-	for _, pv := range s.volumes {
-		affinity := pv.Spec.NodeAffinity
-		if pv.Status.Phase != corev1.VolumeBound || affinity == nil || affinity.Required == nil ||
-			len(affinity.Required.NodeSelectorTerms) != 1 {
-			continue
+	held, lost := map[kube.Home][]string{}, map[string]bool{}
+	for _, c := range s.bound {
+		if home := s.homes.HomeOf(c.volume); home.Lost() {
+			held[home], lost[home.Name] = append(held[home], c.about()), true
 		}
-		for _, match := range affinity.Required.NodeSelectorTerms[0].MatchExpressions {
-			if match.Key == wellknown.TopologyKey && match.Operator == corev1.NodeSelectorOpIn &&
-				len(match.Values) == 1 {
-				held[match.Values[0]] = append(held[match.Values[0]], nameOfVolume(&pv))
+	}
+	for home, claims := range held {
+		otherwise := "otherwise kubectl hawser recover " + home.Name + " shows which claims it can bring back and " +
+			"from when, and does so with --apply; delete no claim by hand, since the disk may have its last copy"
+		if home.Node == nil {
+			s.add("node "+home.Name, "NodeGone",
+				"if its disk survives, join it to the cluster again under that name; "+otherwise,
+				"its Node is deleted, and its disk has the data of %s", driverpod.Some(claims))
+		} else {
+			since := kube.Readiness(home.Node).LastTransitionTime
+			if since.IsZero() {
+				since = home.Node.CreationTimestamp
 			}
+			s.add("node "+home.Name, "NodeLost", "start the node and its kubelet, or restore its network; "+otherwise,
+				"it has not been ready for %s, and its disk has the data of %s", age(since.Time), driverpod.Some(claims))
 		}
 	}
-	return held
+	return lost
+}
+
+// checkSnapshotHomes reports the plain snapshots that Kubernetes shows as ready, though their Node is deleted.
+func (s *collector) checkSnapshotHomes() {
+	exists, stranded := map[string]bool{}, map[string][]string{}
+	for _, node := range s.nodes {
+		exists[backends.NodeSuffix(node.Name)] = true
+	}
+	for _, content := range s.contents {
+		_, handle, _ := csiid.Snapshot.Parse(content.ID())
+		if home, named := backends.HomeOf(handle); named && !exists[home.Suffix] && content.DeletionTimestamp == nil {
+			ref := content.Spec.VolumeSnapshotRef
+			stranded[home.Name] = append(stranded[home.Name], ref.Namespace+"/"+ref.Name)
+		}
+	}
+	for node, names := range stranded {
+		s.add("node "+node, "SnapshotsLost", "if its disk survives, join it to the cluster again under that name; "+
+			"only if the disk is destroyed, kubectl -n NAMESPACE delete volumesnapshot NAME, and then the "+
+			"VolumeSnapshotContent if its policy is Retain",
+			"its Node is deleted, so these snapshots cannot be restored, though they show as ready: %s",
+			driverpod.Some(names))
+	}
 }

@@ -19,17 +19,24 @@ func (s *collector) askControllers(ctx context.Context, ask release.Asker) {
 	defer cancel()
 	replicas := driverpod.Running(s.Pods, driverpod.Controller, s.Drivers...)
 	statuses, errs := make([]adminapi.Status, len(replicas)), make([]error, len(replicas))
+	targets, targetErrs := make([][]adminapi.Target, len(replicas)), make([]error, len(replicas))
 	var asking sync.WaitGroup
 	for i, replica := range replicas {
 		asking.Go(func() { errs[i] = ask(ctx, replica, adminapi.GetStatus, s.classesOf(replica.Driver), &statuses[i]) })
+		asking.Go(func() { targetErrs[i] = ask(ctx, replica, adminapi.CheckTargets, struct{}{}, &targets[i]) })
 	}
 	asking.Wait()
+	s.targets = slices.Concat(targets...)
 	var controllers []driverpod.Answer
 	for i, replica := range replicas {
 		if errs[i] != nil {
 			s.add("pod "+replica.String(), driverpod.NoAnswer, driverpod.SeeLogs(replica.Pod), "%v", errs[i])
-		} else {
-			controllers = append(controllers, driverpod.Answer{Server: replica, Status: statuses[i]})
+			continue
+		}
+		controllers = append(controllers, driverpod.Answer{Server: replica, Status: statuses[i]})
+		if targetErrs[i] != nil && statuses[i].Channel != nil { // without a channel it is ControllerOutdated
+			s.add("pod "+replica.String(), driverpod.NoAnswer, "if it is older than this plugin, upgrade the chart; "+
+				"otherwise "+driverpod.SeeLogs(replica.Pod), "it did not check the backup targets: %v", targetErrs[i])
 		}
 	}
 	for _, driver := range s.Drivers {
@@ -92,19 +99,26 @@ func (s *collector) noteStores(answer driverpod.Answer, rows map[place]Store) {
 }
 
 var storeCures = map[bool]string{
-	true:  "fix the disk or the store's keys; if this node is not to have the store, list the others in its key nodes",
-	false: "fix the server, the network, or the store's keys or Secret",
+	true: "mount the store's disk or activate its volume group on that node, or correct its entry in stores and helm " +
+		"upgrade; if the node is not to have the store, list the others in its key nodes",
+	false: "start its server or restore the network to it; or correct its Secret, or its entry in stores and helm upgrade",
+}
+
+func remakeClass(name string) string {
+	return "a class cannot be edited, so kubectl delete storageclass " + name + ", which touches no volume, " +
+		"and make it again, corrected"
 }
 
 func (s *collector) noteAnswer(answer driverpod.Answer) {
 	for class, mistake := range answer.Classes {
 		if mistake != "" {
-			s.add("class "+class, "ClassInvalid", "a class cannot be edited: delete it, and make it again; "+
-				"until then its claims wait, perhaps as if there were no room", "%s", mistake)
+			s.add("class "+class, "ClassInvalid", remakeClass(class)+
+				"; until then its claims wait, perhaps as if there were no room", "%s", mistake)
 		}
 	}
 	for _, p := range answer.Problems {
-		s.add(s.nameOf(p.ID)+" on "+answer.Node(), p.Reason, cureFor(p.Reason), "%s", p.Message)
+		about := s.nameOf(p.ID)
+		s.add(about+" on "+answer.Node(), p.Reason, cureFor(p.Reason, about, answer.Server), "%s", p.Message)
 	}
 	// The local controller only waits for the work that a node has told of.
 	passesOn := answer.Driver == wellknown.LocalDriver && driverpod.Controller.Has(answer.Pod)

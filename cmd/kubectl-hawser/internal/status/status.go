@@ -9,12 +9,10 @@ import (
 	"slices"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
-	storagev1 "k8s.io/api/storage/v1"
-
 	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/release"
 	"github.com/hawser-csi/hawser/internal/base/bounded"
 	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/kube/adminapi"
 	"github.com/hawser-csi/hawser/internal/kube/driverpod"
 )
 
@@ -60,44 +58,49 @@ const askLimit = 45 * time.Second
 type collector struct {
 	Report
 	release.Release
+	objects
 	names
-	api     kube.Client
-	classes []storagev1.StorageClass
-	volumes []corev1.PersistentVolume
-	claims  []corev1.PersistentVolumeClaim
-	nodes   []corev1.Node
+	api kube.Client
 	// answers are those of the nodes, and then those of the controllers.
 	answers []driverpod.Answer
+	targets []adminapi.Target
+	scrapes []scrape
+	// scheduled has the claims that a schedule selects, if the operator has named them.
+	scheduled map[string]bool
 	// added has each of the Problems.
 	added map[driverpod.Problem]bool
-	// busy has what each piece of Work is about. A copy's retries show its progress as errors.
+	// busy has what each server's piece of Work is about. A copy's retries show its progress as errors.
 	busy map[string]bool
 }
 
 // Gather reads the cluster and asks the controllers, which ask their nodes. It changes nothing.
-func Gather(ctx context.Context, api kube.Client, ask release.Asker) (Report, error) {
-	s := &collector{api: api, added: map[driverpod.Problem]bool{}, busy: map[string]bool{}}
+func Gather(ctx context.Context, api kube.Client, ask release.Asker) (_ Report, err error) {
+	s := &collector{api: api, added: map[driverpod.Problem]bool{}, busy: map[string]bool{}, scheduled: map[string]bool{}}
 	s.Stores, s.Work, s.Backups, s.Problems = []Store{}, []Work{}, []Backup{}, []driverpod.Problem{}
-	var errs [5]error
-	if s.Release, errs[0] = release.Find(ctx, api); errs[0] == nil {
-		s.classes, errs[1] = kube.All[storagev1.StorageClass](ctx, api.Classes())
-		s.volumes, errs[2] = kube.All[corev1.PersistentVolume](ctx, api.Volumes())
-		s.claims, errs[3] = kube.All[corev1.PersistentVolumeClaim](ctx, api.Claims(""))
-		s.nodes, errs[4] = kube.All[corev1.Node](ctx, api.CoreV1().Nodes())
-	}
-	if err := errors.Join(errs[:]...); err != nil {
+	if s.Release, err = release.Find(ctx, api); err != nil {
 		return Report{}, err
 	}
-	s.Pods, s.names = slices.DeleteFunc(s.Pods, replaced), newNames(s.volumes, s.claims)
-	s.askControllers(ctx, ask)
+	s.Pods = slices.DeleteFunc(s.Pods, replaced)
+	if err := s.read(ctx, ask); err != nil {
+		return Report{}, err
+	}
+	s.names = newNames(s.volumes, s.claims)
 	s.noteAnswers()
 	channel := driverpod.CheckChannel(s.Pods, s.answers)
 	s.Problems = append(s.Problems, channel...)
 	s.checkPods(channel, s.checkNodes())
 	s.checkDrivers()
 	s.checkPlacement()
-	err := errors.Join(s.checkAttachments(ctx), s.checkClaims(ctx), s.checkSnapshots(ctx))
-	s.checkSchedules(ctx)
+	s.checkTargets()
+	s.checkAttachments()
+	s.checkClaims()
+	s.checkSpace()
+	s.checkSnapshots()
+	s.checkSnapshotHomes()
+	s.checkSchedules()
+	s.checkUnprotected()
+	err = errors.Join(s.checkDeleted(ctx), s.checkSecrets(ctx))
+	s.orderCures()
 	slices.SortStableFunc(s.Stores, func(a, b Store) int {
 		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Node, b.Node))
 	})
@@ -115,23 +118,4 @@ func (s *collector) add(about, reason, cure, format string, args ...any) {
 
 func (s *collector) addWork(work Work) {
 	s.Work, s.busy[work.About] = append(s.Work, work), true
-}
-
-const putStoreBack = "put the store back in the values, and upgrade; a helm rollback may have dropped it"
-
-// cureFor covers the reasons that docs/monitoring.md lists. An adapter's message names its own cure.
-func cureFor(reason string) string {
-	switch reason {
-	case "MountLost", "DeviceMissing":
-		return "restart its pod, unless that is starting or stopping just now"
-	case "MountBroken", "FilesystemReadOnly", "FilesystemErrors":
-		return "see the node's kernel log, then restart its pod"
-	case "StaleHandle":
-		return "restore its directory on the server, then restart its pod"
-	case "NotResponding":
-		return "fix its server or the network"
-	case "StoreNotConfigured":
-		return putStoreBack
-	}
-	return "do as the message says; the docs of its backend list " + reason
 }

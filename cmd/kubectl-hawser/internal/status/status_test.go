@@ -23,8 +23,6 @@ const (
   spec: {nodeName: node%d, containers: [{name: local}, {name: network}]},
   status: {conditions: [{type: ContainersReady, status: "True"}, {type: Ready, status: "%s"}],
     containerStatuses: [{name: local, state: {running: {}}}, {name: network, state: {running: {}}}]}}`
-	localVolume = `{status: {phase: %s}, spec: {claimRef: {namespace: shop, name: %s}, nodeAffinity: {required:
-  {nodeSelectorTerms: [{matchExpressions: [{key: local.csi.hawser.io/node, operator: In, values: [%s]}]}]}}}}`
 	operatorPod = `{metadata: {labels: {app.kubernetes.io/name: hawser, app.kubernetes.io/component: operator}},
   spec: {containers: [{ports: [{name: failover, containerPort: 1}, {name: backups, containerPort: 2}]}]},
   status: {phase: %s, conditions: [{type: Ready, status: "%s"}]}}`
@@ -36,14 +34,14 @@ const (
 const nodeCount = 20
 
 // installed is a cluster with both drivers, and two replicas of the controller.
-func installed(t *testing.T) *fakeapi.Server {
+func installed(t testing.TB) *fakeapi.Server {
 	s := fakeapi.New(t)
 	for _, driver := range []string{wellknown.LocalDriver, wellknown.NetworkDriver} {
 		s.Set("csidrivers/"+driver, "{metadata: {annotations: {csi.hawser.io/namespace: ns}}}")
 	}
 	for i := range nodeCount {
 		s.Set(fmt.Sprint("pods/ns/pod", i), driverPod, "node", i, "True")
-		s.Set(fmt.Sprint("nodes/node", i), "{}")
+		s.Set(fmt.Sprint("nodes/node", i), `{status: {conditions: [{type: Ready, status: "True"}]}}`)
 	}
 	s.Set("pods/ns/first", driverPod, "controller", 5, "True")
 	s.Set("pods/ns/second", driverPod, "controller", 6, "True")
@@ -64,9 +62,11 @@ func troubled(t *testing.T) *fakeapi.Server {
 	s.Set("nodes/node0", "{spec: {taints: [{key: csi.hawser.io/failover}]}}")
 	s.Set("persistentvolumes/pv1", `{status: {phase: Bound},
   spec: {claimRef: {namespace: shop, name: db}, csi: {driver: local.csi.hawser.io, volumeHandle: "v1:disk:a"}}}`)
+	s.Set("persistentvolumeclaims/shop/db", "{spec: {volumeName: pv1}}")
 	for uid, name := range map[int]string{7: "copy", 8: "new"} {
 		s.Set("persistentvolumeclaims/shop/"+name, pendingClaim, uid)
-		s.Set("events/shop/"+name, `{type: Warning, involvedObject: {uid: "%d"}, message: the pool is full}`, uid)
+		s.Set("events/shop/"+name, `{type: Warning, involvedObject: {kind: PersistentVolumeClaim, uid: "%d"},
+  message: the pool is full}`, uid)
 	}
 	s.Set("persistentvolumeclaims/shop/held",
 		"{metadata: {deletionTimestamp: %s, finalizers: [csi.hawser.io/move]}}", old)
@@ -99,10 +99,13 @@ func serveMetrics(w http.ResponseWriter, r *http.Request) {
 }
 
 // answering plays controllers whose nodes each have the store disk. change alters what one replica says.
-func answering(t *testing.T, change func(driverpod.Server, []adminapi.Class, *adminapi.Status) error) release.Asker {
-	return func(_ context.Context, s driverpod.Server, _ adminapi.Method, question, answer any) error {
+func answering(t testing.TB, change func(driverpod.Server, []adminapi.Class, *adminapi.Status) error) release.Asker {
+	return func(_ context.Context, s driverpod.Server, method adminapi.Method, question, answer any) error {
 		if !driverpod.Controller.Has(s.Pod) {
 			t.Errorf("%s was asked", s)
+		}
+		if method == adminapi.CheckTargets {
+			return nil
 		}
 		var stores []adminapi.Store
 		if s.Driver == wellknown.LocalDriver {
@@ -168,14 +171,14 @@ func TestEachTroubleIsNamedByItsClaimOnOneScreen(t *testing.T) {
 	problems := []string{
 		"pod pod0 on node0: PodNotReady", "port 9826: NodeUnreachable: .* on node1: i/o timeout",
 		"node node0: FailedOver", "class typo: ClassInvalid: unknown key", "v1:nas:b on node4: StaleHandle",
-		"claim shop/db on node2: MountBroken: input/output error\n  cure: see the node's kernel log",
+		"claim shop/db on node2: MountBroken: input/output error\n  cure: .*dmesg",
 		"claim shop/db on node0: DetachStuck: .*no gateway", "claim shop/new: ClaimPending: the pool is full",
 		"store disk on node3: StoreFull: .*reserve.*\n  cure: .*lower",
 		"a claim, .*hawser-metrics: BackupLate: .*nameless",
 		"claim shop/held: Moving", "claim shop/db: BackupLate: .*daily was due 5 hours ago",
 		"claim shop/db: SnapshotFailing: nightly: no such bucket", "target near: BackupsUnchecked: 3 backups",
 		"backup shop/last: BackupSetMixed: .*wal was thawed\n.*oneInstant",
-		"backup shop/old: BackupDamaged: a pack is missing\n.*backup delete b1:far:x",
+		"backup shop/old: BackupDamaged: a pack is missing\n.*backup verify b1:far:x",
 	}
 	report, screen := expect(t, troubled(t), answering(t, troubles), problems...)
 	for _, pattern := range []string{
@@ -226,18 +229,4 @@ func TestAStoreIsOnNoNodeOnlyIfEveryNodeSaysSo(t *testing.T) {
 		})
 		expect(t, installed(t), ask, want)
 	}
-}
-
-func TestALostNodeIsToldWithItsClaims(t *testing.T) {
-	s := installed(t)
-	s.Set("pods/ns/pod0", driverPod, "node", 0, "False")
-	s.Set("nodes/node0", "{status: {conditions: [{type: Ready, status: Unknown}]}}")
-	s.Set("nodes/node2", "{metadata: {labels: {local.csi.hawser.io/node: shortened}}}")
-	for claim, node := range map[string]string{"a": "node0", "b": "node1", "c": "shortened", "d": "gone", "e": "gone"} {
-		s.Set("persistentvolumes/"+claim, localVolume, "Bound", claim, node)
-	}
-	s.Set("persistentvolumes/moved", localVolume, "Released", "b", "retired")
-	expect(t, s, answering(t, func(driverpod.Server, []adminapi.Class, *adminapi.Status) error { return nil }),
-		"pod0 on node0: PodNotReady: .*\n  cure: bring the node back.*claim shop/a; only if .*delete node node0",
-		"node gone: NodeGone: .*claim shop/d, claim shop/e\n  cure: if its disk survives.*erases.*Retain")
 }

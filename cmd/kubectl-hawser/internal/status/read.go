@@ -1,0 +1,127 @@
+package status
+
+import (
+	"context"
+	"slices"
+
+	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
+	"golang.org/x/sync/errgroup"
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/release"
+	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/kube/snapshots"
+	"github.com/hawser-csi/hawser/internal/kube/wellknown"
+)
+
+// objects are what Kubernetes knows. Each kind is listed once, however large the cluster is.
+type objects struct {
+	classes     []storagev1.StorageClass
+	volumes     []corev1.PersistentVolume
+	claims      []corev1.PersistentVolumeClaim
+	nodes       []*corev1.Node
+	attachments []storagev1.VolumeAttachment
+	// A cluster without the snapshot CRDs has neither of these.
+	snapshots []snapshotv1.VolumeSnapshot
+	contents  []snapshots.Content
+
+	homes kube.NodeIndex
+	// bound has the claims of Hawser's volumes, and volumeOf the volume of every bound claim, by nameOfClaim.
+	bound    []boundClaim
+	volumeOf map[string]*corev1.PersistentVolume
+	// warnings has the latest about each claim, if any claim waits for something.
+	warnings map[types.UID]*corev1.Event
+}
+
+type boundClaim struct {
+	*corev1.PersistentVolumeClaim
+	volume *corev1.PersistentVolume
+}
+
+// large pages save round trips.
+var large = metav1.ListOptions{Limit: 5000}
+
+// read lists the objects, and meanwhile asks the servers and the operator.
+func (s *collector) read(ctx context.Context, ask release.Asker) error {
+	api := s.api
+	group, listing := errgroup.WithContext(ctx)
+	group.Go(func() (err error) {
+		if s.classes, err = kube.All[storagev1.StorageClass](listing, api.Classes()); err == nil {
+			s.askControllers(listing, ask)
+		}
+		return err
+	})
+	group.Go(func() error { s.scrapeOperators(listing); return nil })
+	group.Go(func() (err error) {
+		s.volumes, err = kube.List[corev1.PersistentVolume](listing, api.Volumes(), large)
+		return err
+	})
+	group.Go(func() (err error) {
+		s.claims, err = kube.List[corev1.PersistentVolumeClaim](listing, api.Claims(""), large)
+		return err
+	})
+	group.Go(func() error {
+		return kube.Each(listing, api.CoreV1().Nodes(), large, func(node *corev1.Node) error {
+			s.nodes = append(s.nodes, node)
+			return nil
+		})
+	})
+	group.Go(func() (err error) {
+		s.attachments, err = kube.List[storagev1.VolumeAttachment](listing, api.StorageV1().VolumeAttachments(), large)
+		return err
+	})
+	group.Go(func() (err error) {
+		s.snapshots, err = kube.List[snapshotv1.VolumeSnapshot](listing, api.Snapshots.VolumeSnapshots(""), large)
+		return kube.IgnoreMissing(err)
+	})
+	group.Go(func() (err error) {
+		s.contents, err = snapshots.ListContents(listing, api)
+		return kube.IgnoreMissing(err)
+	})
+	if err := group.Wait(); err != nil {
+		return err
+	}
+	s.join()
+	return s.readWarnings(ctx)
+}
+
+func (o *objects) join() {
+	o.homes, o.volumeOf = kube.IndexNodes(o.nodes), map[string]*corev1.PersistentVolume{}
+	byName := map[string]*corev1.PersistentVolume{}
+	for i, pv := range o.volumes {
+		byName[pv.Name] = &o.volumes[i]
+	}
+	for i, claim := range o.claims {
+		// A tenant can name any volume in a claim, so the volume must name the claim too.
+		pv := byName[claim.Spec.VolumeName]
+		if pv == nil || pv.Spec.ClaimRef == nil || nameOfRef(pv) != nameOfClaim(claim.Namespace, claim.Name) {
+			continue
+		}
+		o.volumeOf[nameOfRef(pv)] = pv
+		if isOurs(pv) {
+			o.bound = append(o.bound, boundClaim{&o.claims[i], pv})
+		}
+	}
+}
+
+func isOurs(pv *corev1.PersistentVolume) bool {
+	return pv != nil && pv.Spec.CSI != nil && wellknown.IsDriver(pv.Spec.CSI.Driver)
+}
+
+func (s *collector) readWarnings(ctx context.Context) error {
+	s.warnings = map[types.UID]*corev1.Event{}
+	if !slices.ContainsFunc(s.claims, isPending) && !slices.ContainsFunc(s.bound, boundClaim.growing) {
+		return nil
+	}
+	when := func(e *corev1.Event) int64 { return max(e.CreationTimestamp.Unix(), e.LastTimestamp.Unix()) }
+	selected := metav1.ListOptions{FieldSelector: "type=Warning,involvedObject.kind=PersistentVolumeClaim"}
+	return kube.Each(ctx, s.api.CoreV1().Events(""), selected, func(e *corev1.Event) error {
+		if last := s.warnings[e.InvolvedObject.UID]; last == nil || when(e) >= when(last) {
+			s.warnings[e.InvolvedObject.UID] = e
+		}
+		return nil
+	})
+}

@@ -27,7 +27,7 @@ func main() {
 		Use: "hawser-backup", Short: "List and verify Hawser's backups", Version: version.String(), SilenceUsage: true,
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
 	}
-	root.AddCommand(listCommand(), verifyCommand(), readBackCommand(), &cobra.Command{
+	root.AddCommand(listCommand(), verifyCommand(), readBackCommand(), confirmCommand(), &cobra.Command{
 		Use: "work REQUEST", Hidden: true, Args: cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error { return work(cmd.Context(), args[0]) },
 	})
@@ -59,6 +59,9 @@ func work(ctx context.Context, argument string) error {
 	if err == nil {
 		reply.Backups, err = answer(ctx, target, request)
 	}
+	if err == nil && request.Verb == backup.List {
+		reply.Confirmed, err = target.Confirmed(ctx)
+	}
 	if err != nil {
 		reply.Failure = new(transfer.FailureOf(err))
 	}
@@ -72,6 +75,8 @@ func answer(ctx context.Context, target *repository.Target, request backup.Reque
 	case backup.Find:
 		found, err := target.Find(ctx, request.ID)
 		return []backup.Backup{found}, err
+	case backup.List:
+		return target.List(ctx)
 	case backup.Store:
 		return nil, target.Store(ctx, request, os.Stdin)
 	case backup.Delete:

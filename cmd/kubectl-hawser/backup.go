@@ -18,6 +18,7 @@ func backupCommand() *cobra.Command {
 	}
 	cmd.AddCommand(backupNowCommand(), backupGetCommand())
 	cmd.AddCommand(backupListCommand(), backupImportCommand(), backupVerifyCommand(), backupDeleteCommand())
+	cmd.AddCommand(backupConfirmCommand())
 	return cmd
 }
 

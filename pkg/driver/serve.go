@@ -148,7 +148,7 @@ func (d *Driver) assemble(records *node.Node) *server.Driver {
 		Cluster: o.Config.Cluster, NodeName: o.NodeName, StateDir: o.StateDir, Writers: writers,
 		Catalog: d.catalog, Node: records, Runner: &d.runner, Copies: copier, Admin: reporter, Metrics: metrics,
 		Attachments: catalog.Attachments{Driver: o.Name, ServiceAccountDir: o.ServiceAccountDir}, Router: router,
-		Trimmer: trimmer,
+		Trimmer: trimmer, Filler: d.filler(router, metrics),
 	}
 }
 

@@ -1,7 +1,8 @@
-// Package apiserver is the driver's read-only client of the Kubernetes API. client-go would double the driver's size.
+// Package apiserver is the driver's client of the Kubernetes API. client-go would double the driver's size.
 package apiserver
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"crypto/tls"
@@ -28,7 +29,7 @@ const (
 
 // Get decodes the object at path into found, which stays unchanged if the object does not exist.
 func Get(ctx context.Context, serviceAccountDir, path string, found any) error {
-	if err := read(ctx, serviceAccountDir, path, found); !errors.Is(err, errNotFound) {
+	if err := call(ctx, serviceAccountDir, http.MethodGet, path, nil, found); !errors.Is(err, errNotFound) {
 		return err
 	}
 	return nil
@@ -43,7 +44,7 @@ func List[T any](ctx context.Context, serviceAccountDir, path, fieldSelector str
 				Items    *[]T
 			}
 			query := url.Values{"limit": {"500"}, "continue": {next}, "fieldSelector": {fieldSelector}}
-			err := read(ctx, serviceAccountDir, path+"?"+query.Encode(), &page)
+			err := call(ctx, serviceAccountDir, http.MethodGet, path+"?"+query.Encode(), nil, &page)
 			if err != nil || page.Items == nil {
 				yield(*new(T), cmp.Or(err, errors.New("the API server's answer is not a list")))
 				return
@@ -58,10 +59,22 @@ func List[T any](ctx context.Context, serviceAccountDir, path, fieldSelector str
 	}
 }
 
+// Send creates an object with the method POST, or merges a change into one with PATCH.
+func Send(ctx context.Context, serviceAccountDir, method, path string, object any) error {
+	text, err := json.Marshal(object)
+	if err != nil {
+		return err
+	}
+	return call(ctx, serviceAccountDir, method, path, text, &struct{}{})
+}
+
+// ErrConflict means that the object has changed since the resourceVersion that a change names.
+var ErrConflict = errors.New("the API server answered 409 Conflict")
+
 var errNotFound = errors.New("the API server answered 404 Not Found")
 
-// read reads the pod's token at each call, since kubelet rotates it.
-func read(ctx context.Context, serviceAccountDir, path string, found any) error {
+// call reads the pod's token at each call, since kubelet rotates it.
+func call(ctx context.Context, serviceAccountDir, method, path string, sent []byte, found any) error {
 	token, tokenErr := bounded.ReadFile(filepath.Join(serviceAccountDir, "token"), 1)
 	authority, authorityErr := bounded.ReadFile(filepath.Join(serviceAccountDir, "ca.crt"), 1)
 	host, port := os.Getenv("KUBERNETES_SERVICE_HOST"), os.Getenv("KUBERNETES_SERVICE_PORT")
@@ -70,11 +83,16 @@ func read(ctx context.Context, serviceAccountDir, path string, found any) error 
 	} else if host == "" {
 		return errors.New("KUBERNETES_SERVICE_HOST is not set")
 	}
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "https://"+net.JoinHostPort(host, port)+path, nil)
+	address := "https://" + net.JoinHostPort(host, port) + path
+	request, err := http.NewRequestWithContext(ctx, method, address, bytes.NewReader(sent))
 	if err != nil {
 		return err
 	}
 	request.Header.Set("Authorization", "Bearer "+strings.TrimSpace(string(token)))
+	request.Header.Set("Content-Type", "application/json")
+	if method == http.MethodPatch {
+		request.Header.Set("Content-Type", "application/merge-patch+json")
+	}
 	roots := x509.NewCertPool()
 	roots.AppendCertsFromPEM(authority)
 	transport := &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots}, DisableKeepAlives: true}
@@ -83,9 +101,13 @@ func read(ctx context.Context, serviceAccountDir, path string, found any) error 
 		return err
 	}
 	defer reply.Body.Close()
-	if reply.StatusCode == http.StatusNotFound {
+	switch reply.StatusCode {
+	case http.StatusOK, http.StatusCreated:
+	case http.StatusNotFound:
 		return errNotFound
-	} else if reply.StatusCode != http.StatusOK {
+	case http.StatusConflict:
+		return ErrConflict
+	default:
 		return fmt.Errorf("the API server answered %s", reply.Status)
 	}
 	body, err := bounded.Read(reply.Body, maxMiB)

@@ -51,6 +51,7 @@ type Backup struct {
 	Draft string `json:"draft,omitempty"`
 	// Volume is the CSI id.
 	Volume string `json:"volume"`
+	Provenance
 
 	Created    time.Time `json:"created"`
 	SizeBytes  int64     `json:"sizeBytes"`
@@ -121,6 +122,8 @@ const (
 	Restore  Verb = "restore"
 	Delete   Verb = "delete"
 	Maintain Verb = "maintain"
+	// List gives every backup in the target, and says whether the target is confirmed.
+	List Verb = "list"
 	// Reach tries the target's keys and passphrase.
 	Reach Verb = "reach"
 )
@@ -139,6 +142,7 @@ type Request struct {
 
 // Reply is the child's output.
 type Reply struct {
-	Backups []Backup
-	Failure *transfer.Failure
+	Backups   []Backup
+	Confirmed bool
+	Failure   *transfer.Failure
 }

@@ -22,7 +22,7 @@ import (
 type Metrics struct {
 	Duration                       *prometheus.HistogramVec
 	Fences, KeyUses, Trims, Copied *prometheus.CounterVec
-	Freezes, Sets                  *prometheus.CounterVec
+	Freezes, Sets, Restores        *prometheus.CounterVec
 }
 
 var (
@@ -67,6 +67,8 @@ func NewMetrics(stores []*catalog.Store) *Metrics {
 		Freezes: counter("hawser_freezes_total",
 			"Freezes for copies in network stores, and pauses of pods, by how they went.", "store", "outcome"),
 		Sets: counter("hawser_backup_sets_total", "Sets and groups of backups that met on this server.", "outcome"),
+		Restores: counter("hawser_restore_from_total",
+			"Claims that restoreFrom has filled or started empty, and tries at which one had to wait.", "outcome"),
 	}
 	m.Sets.WithLabelValues(string(meeting.Mixed))
 	for _, s := range stores {
@@ -77,7 +79,7 @@ func NewMetrics(stores []*catalog.Store) *Metrics {
 
 func (a *Admin) metricsHandler(m *Metrics) http.Handler {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(m.Duration, m.Fences, m.Trims, m.Copied, m.KeyUses, m.Freezes, m.Sets)
+	registry.MustRegister(m.Duration, m.Fences, m.Trims, m.Copied, m.KeyUses, m.Freezes, m.Sets, m.Restores)
 	registry.MustRegister(collectors.NewGoCollector(),
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	// The registry runs its collectors side by side, so dead mounts and dead stores share one wait.

@@ -36,19 +36,21 @@ const (
 
 // Targets are the backup targets of one config.
 type Targets struct {
-	byName map[string]backup.Target
-	dir    string
-	quick  map[string]flight.Slots
+	byName   map[string]backup.Target
+	dir      string
+	quick    map[string]flight.Slots
+	listings map[string]*listings
 }
 
 // New checks the targets' keys. The child keeps its own files in dir.
 func New(file config.Config, dir string) (*Targets, error) {
 	targets, err := file.BackupTargets()
-	quick := map[string]flight.Slots{}
+	quick, listed := map[string]flight.Slots{}, map[string]*listings{}
 	for name := range targets {
 		quick[name] = flight.NewSlots(quickAtOnce, fmt.Sprintf("the backup target %q", name))
+		listed[name] = &listings{}
 	}
-	return &Targets{targets, dir, quick}, err
+	return &Targets{targets, dir, quick, listed}, err
 }
 
 // Names returns the targets' names, sorted.
@@ -95,16 +97,24 @@ func (t *Targets) run(ctx context.Context, request backup.Request, cmd command.C
 }
 
 func (t *Targets) ask(ctx context.Context, request backup.Request, cmd command.Command) ([]backup.Backup, error) {
+	reply, err := t.replyTo(ctx, request, cmd)
+	if err != nil {
+		return nil, err
+	}
+	return reply.Backups, nil
+}
+
+func (t *Targets) replyTo(ctx context.Context, request backup.Request, cmd command.Command) (backup.Reply, error) {
 	var reply backup.Reply
 	out, err := t.run(ctx, request, cmd)
 	if err != nil {
-		return nil, err
+		return reply, err
 	} else if err := json.Unmarshal(out, &reply); err != nil {
-		return nil, fmt.Errorf("reading the reply of %s: %w", program, err)
+		return reply, fmt.Errorf("reading the reply of %s: %w", program, err)
 	} else if reply.Failure != nil {
-		return nil, fmt.Errorf("backup target %q: %w", request.ID.Target, reply.Failure.Err())
+		return reply, fmt.Errorf("backup target %q: %w", request.ID.Target, reply.Failure.Err())
 	}
-	return reply.Backups, nil
+	return reply, nil
 }
 
 func (t *Targets) askQuickly(ctx context.Context, verb backup.Verb, id backup.ID) (found []backup.Backup, err error) {

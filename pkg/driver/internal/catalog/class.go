@@ -11,6 +11,7 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/base/csiid"
 	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/kube/wellknown"
 	"github.com/hawser-csi/hawser/internal/linux/cgroup"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/params"
@@ -37,6 +38,8 @@ type Class struct {
 	Limit cgroup.Limit
 	// SubPath may hold variables.
 	SubPath string
+	// RestoreFrom names the target whose backups fill new claims. RestoredFrom is the backup that was chosen for one.
+	RestoreFrom, RestoredFrom string
 	// StandbyEvery is the time between the passes of a volume's standby, or zero if it is to have none.
 	StandbyEvery time.Duration
 
@@ -115,6 +118,12 @@ func (s *Store) readClass(p *params.Set) (Class, error) {
 		Encrypted: p.Bool("encrypted", false), SubPath: p.String("subPath", ""),
 	}
 	c.Limit, c.StandbyEvery = c.readLimit(p), c.readStandbyEvery(p)
+	if Has[backends.Importer](s) || Has[backends.ScratchKeeper](s) {
+		c.RestoreFrom = strings.ToLower(p.String("restoreFrom", ""))
+	}
+	if c.RestoreFrom != "" {
+		c.RestoredFrom = p.String(wellknown.RestoredFrom, "")
+	}
 	if s.Name == "" {
 		c.ReadOnly = p.Bool("readOnly", false)
 	}

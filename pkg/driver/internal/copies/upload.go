@@ -85,6 +85,7 @@ func (u upload) withClaim(ctx context.Context, described backup.Backup) backup.B
 		claim := volume.Claim
 		described.Namespace, described.Claim, described.PersistentVolume = claim.Namespace, claim.Name, claim.Volume
 	}
+	described.SetSubject(u.Parameters)
 	return described
 }
 

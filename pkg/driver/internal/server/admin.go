@@ -25,6 +25,7 @@ func (d *Driver) registerAdmin(server grpc.ServiceRegistrar) {
 	server.RegisterService(&grpc.ServiceDesc{ServiceName: adminapi.Service, Methods: []grpc.MethodDesc{
 		answering(adminapi.GetStatus, methods.Status),
 		answering(adminapi.CheckTargets, methods.CheckTargets),
+		answering(adminapi.SurveyBackups, d.Copies.Targets.Survey),
 		answering(adminapi.ListInventory, methods.Inventory),
 		answering(adminapi.DescribeItems, methods.Describe),
 		answering(adminapi.DeleteItem, methods.Delete),

@@ -9,6 +9,7 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/data/transfer"
+	"github.com/hawser-csi/hawser/internal/kube/wellknown"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/params"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
@@ -25,6 +26,8 @@ type creation struct {
 	access      access
 	// sourceID is the id of the snapshot, volume or backup to copy, if any.
 	sourceID string
+	// fills says that restoreFrom decides the source. A retry accepts the volume that an earlier decision made.
+	fills bool
 	// modify applies the mutable parameters, if there are any.
 	modify func(context.Context, backends.Ref) error
 }
@@ -54,6 +57,9 @@ func (d controllerServer) CreateVolume(
 	described := d.describeVolume(c.class.Store, volume)
 	described.ContentSource = req.GetVolumeContentSource()
 	described.VolumeContext = catalog.AttributesOf(req.GetParameters(), volume.Attributes)
+	if c.madeOtherwise(volume) {
+		delete(described.VolumeContext, wellknown.RestoredFrom)
+	}
 	return &csi.CreateVolumeResponse{Volume: described}, nil
 }
 
@@ -87,6 +93,7 @@ func (d *Driver) planCreation(ctx context.Context, req *csi.CreateVolumeRequest)
 	if err := c.planOrigin(req.GetVolumeContentSource()); err != nil {
 		return c, err
 	}
+	c.planFill(req)
 	if err := d.checkPlacement(s, req.GetAccessibilityRequirements()); err != nil {
 		return c, err
 	}
@@ -160,7 +167,11 @@ func (d *Driver) create(
 ) (backends.Volume, error) {
 	overhead := c.overhead()
 	usual := cmp.Or(from.size, defaultSize+overhead)
-	size, err := sizeFor(widened(capacity, overhead), c.class.Traits.SizeStep, minSize(c.class, c.access), usual)
+	floor := minSize(c.class, c.access)
+	if c.fills { // the claim may have grown since its manifest was written
+		floor = max(floor, from.size)
+	}
+	size, err := sizeFor(widened(capacity, overhead), c.class.Traits.SizeStep, floor, usual)
 	if err := cmp.Or(err, fault.NotFound.Ignore(originErr)); err != nil {
 		return backends.Volume{}, err
 	}
@@ -213,12 +224,16 @@ func (d *Driver) tryMkfs(ctx context.Context, c creation, size int64) error {
 	return nil
 }
 
+func (c creation) madeOtherwise(volume backends.Volume) bool {
+	return volume.Origin != nil && *volume.Origin != c.request.Origin
+}
+
 // finish checks that the volume, which may have existed, matches the request, and applies the mutable parameters.
 func (c creation) finish(ctx context.Context, volume backends.Volume, capacity *csi.CapacityRange) error {
 	switch size := volume.Size - catalog.Overhead(volume.Format); {
 	case !withinRange(size, capacity):
 		return fault.Exists.Errorf("it already exists with %d bytes, which is outside the range asked for", size)
-	case volume.Origin != nil && *volume.Origin != c.request.Origin:
+	case c.madeOtherwise(volume) && !c.fills:
 		return fault.Exists.Errorf("it already exists, made from another source")
 	case c.modify != nil:
 		if err := c.modify(ctx, c.request.Ref); err != nil {

@@ -15,6 +15,7 @@ import (
 	"github.com/hawser-csi/hawser/pkg/driver/internal/node"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/peers"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/rebuild"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/route"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/trim"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/volumes"
@@ -35,6 +36,8 @@ type Driver struct {
 	Admin       *admin.Admin
 	Metrics     *admin.Metrics
 	Trimmer     *trim.Trimmer
+	// Filler is nil at a node's end of the channel, where the controller has already chosen.
+	Filler *rebuild.Filler
 	// Router is nil unless this is a controller with peers.
 	Router *route.Router
 }
@@ -69,7 +72,7 @@ func (d *Driver) NewGRPCServer() *grpc.Server {
 // NewChannelServer returns a node's end of the channel. It is the controller of the node's local stores alone.
 func (d *Driver) NewChannelServer(p *peers.Peers) *peers.Server {
 	local := *d
-	local.Mode, local.Catalog = config.ModeAll, d.Catalog.Local()
+	local.Mode, local.Catalog, local.Filler = config.ModeAll, d.Catalog.Local(), nil
 	staged := volumes.Staged{Catalog: d.Catalog, Node: d.Node, Runner: d.Runner}
 	server := p.NewServer(d.NodeName, d.Copies.PeerSource(), staged,
 		peers.Interceptors{Unary: d.interceptUnary, Stream: d.interceptStream}, grpc.MaxRecvMsgSize(maxRequestBytes))
@@ -89,6 +92,9 @@ func (d *Driver) registerController(server grpc.ServiceRegistrar) {
 		routed := route.Controller{ControllerServer: controller, Router: d.Router}
 		controller, groups = routed, route.Groups{GroupControllerServer: groups, Router: d.Router, Controller: routed}
 		metadata = route.Metadata{SnapshotMetadataServer: metadata, Router: d.Router}
+	}
+	if d.Filler != nil {
+		controller = rebuildingServer{controller, d.Catalog, d.Filler}
 	}
 	csi.RegisterControllerServer(server, controller)
 	csi.RegisterGroupControllerServer(server, groups)

@@ -48,6 +48,7 @@ var methods = map[string]operation.Spec{
 	csi.Node_NodePublishVolume_FullMethodName:                    shortChange,
 	csi.Node_NodeUnpublishVolume_FullMethodName:                  shortChange,
 	adminapi.Trim.Path():                                         longQuery,
+	adminapi.SurveyBackups.Path():                                longQuery,
 	adminapi.DeleteItem.Path():                                   longChange,
 	csi.Node_NodeExpandVolume_FullMethodName:                     longChange,
 }

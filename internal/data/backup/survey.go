@@ -1,0 +1,53 @@
+package backup
+
+import (
+	"encoding/json"
+	"time"
+)
+
+// Provenance is what Kubernetes said of a claim when it was backed up. It is zero if the driver could not ask.
+type Provenance struct {
+	// Cluster is the UID of kube-system. With NamespaceUID, it tells apart the namespaces that have had one name.
+	Cluster      string `json:"cluster,omitempty"`
+	NamespaceUID string `json:"namespaceUID,omitempty"`
+	// BeganEmpty is when the claim was made, if it got an empty volume although it had not opted out of a restore.
+	BeganEmpty time.Time `json:"beganEmpty,omitzero"`
+}
+
+// Subject is the claim of a VolumeSnapshot. A controller adds it to the request's parameters, since a node cannot read
+// Kubernetes, and some stores keep no record of a volume's claim.
+type Subject struct {
+	Namespace string `json:"namespace"`
+	Claim     string `json:"claim"`
+	Provenance
+}
+
+// SubjectKey has the prefix that no class may use, and that nodes of earlier releases ignore.
+const SubjectKey = "csi.storage.k8s.io/hawser/subject"
+
+// SetSubject records the Subject in a request's parameters, if they have one.
+func (b *Backup) SetSubject(parameters map[string]string) {
+	var s Subject
+	if json.Unmarshal([]byte(parameters[SubjectKey]), &s) == nil {
+		b.Namespace, b.Claim, b.Provenance = s.Namespace, s.Claim, s.Provenance
+	}
+}
+
+// SurveyRequest asks what a target holds of one namespace.
+type SurveyRequest struct {
+	Target    string `json:"target"`
+	Namespace string `json:"namespace"`
+	// MaxAge is how long ago the listing of the target may have begun.
+	MaxAge time.Duration `json:"maxAge"`
+}
+
+// Survey is from a listing of a whole target, of which no part was unreadable.
+type Survey struct {
+	// Where names the target's bucket or path.
+	Where   string   `json:"where"`
+	Backups []Backup `json:"backups"`
+	// Confirmed says that an administrator has declared the target to be the right one.
+	Confirmed bool `json:"confirmed"`
+	// Oldest has the time of each Cluster's oldest backup, in any namespace.
+	Oldest map[string]time.Time `json:"oldest"`
+}

@@ -13,7 +13,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/hawser-csi/hawser/internal/base/csiid"
-	"github.com/hawser-csi/hawser/internal/data/mover"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/adminapi"
 	"github.com/hawser-csi/hawser/internal/kube/snapshots"
@@ -27,9 +26,10 @@ type references struct {
 	// pending are the names under which the sidecars make what is not made yet.
 	pending []string
 	sources []volumeSource
-	// released are the volumes that moves have left, and bound has the volume of each claim that is not being moved.
+	// released are the volumes that moves have left.
 	released []*corev1.PersistentVolume
-	bound    map[string]string
+	now      bindings
+	nodes    []*corev1.Node
 }
 
 // volumeSource is storage that an object describes without an id of Hawser's.
@@ -51,21 +51,23 @@ func handleOf(id string) string {
 
 // readReferences reads claims before volumes, so that a claim which is bound meanwhile shows in one list or the other.
 func readReferences(ctx context.Context, api kube.Client) (*references, error) {
-	r, all := &references{handles: map[string]bool{}, bound: map[string]string{}}, metav1.ListOptions{}
+	r, all := &references{handles: map[string]bool{}, now: newBindings(nil)}, metav1.ListOptions{}
 	err := kube.Each(ctx, api.Claims(""), all, func(claim *corev1.PersistentVolumeClaim) error {
 		if claim.Status.Phase != corev1.ClaimBound {
 			r.pending = append(r.pending, "pvc-"+string(claim.UID))
-		} else if claim.DeletionTimestamp == nil && !slices.Contains(claim.Finalizers, mover.Finalizer) {
-			r.bound[claim.Namespace+"/"+claim.Name] = claim.Spec.VolumeName
 		}
+		r.now.noteClaim(claim)
 		return nil
 	})
-	return r, cmp.Or(err, r.readSnapshots(ctx, api), kube.Each(ctx, api.Volumes(), all, r.noteVolume),
+	err = cmp.Or(err, r.readSnapshots(ctx, api), kube.Each(ctx, api.Volumes(), all, r.noteVolume),
 		kube.Each(ctx, api.Pods(""), all, r.notePod), kube.Each(ctx, api.CoreV1().Nodes(), all, r.noteNode))
+	r.now.homes = kube.IndexNodes(r.nodes)
+	return r, err
 }
 
 func (r *references) noteVolume(pv *corev1.PersistentVolume) error {
 	source, dir := pv.Spec.PersistentVolumeSource, ""
+	r.now.volumes[pv.Name] = pv
 	if leftByMove(pv) {
 		r.released = append(r.released, pv.DeepCopy())
 	}
@@ -121,6 +123,7 @@ func (r *references) notePod(pod *corev1.Pod) error {
 }
 
 func (r *references) noteNode(node *corev1.Node) error {
+	r.nodes = append(r.nodes, node)
 	text, err := json.Marshal([]any{node.Status.VolumesInUse, node.Status.VolumesAttached})
 	r.sources = append(r.sources, volumeSource{why: "the node " + node.Name + " still has it", text: string(text)})
 	return err

@@ -48,10 +48,9 @@ func (r *references) addReleased(orphans []Orphan, only string) []Orphan {
 			}})
 		}
 		o := &orphans[i]
-		o.Released, o.released, o.Claim = pv.Name, pv, pv.Spec.ClaimRef.Namespace+"/"+pv.Spec.ClaimRef.Name
-		if now := r.bound[o.Claim]; now == "" || now == pv.Name {
-			o.Kept = cmp.Or(o.Kept, "its claim is being moved or is gone, so this may be the last copy; "+
-				"if you are sure, first delete the PersistentVolume "+pv.Name)
+		o.Released, o.released, o.Claim = pv.Name, pv, claimOf(pv)
+		if why := r.now.whyLast(pv); why != "" {
+			o.Kept = cmp.Or(o.Kept, why+"; if you are sure, first delete the PersistentVolume "+pv.Name)
 		}
 	}
 	return orphans

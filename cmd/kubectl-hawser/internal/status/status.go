@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/orphans"
 	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/release"
 	"github.com/hawser-csi/hawser/internal/base/bounded"
 	"github.com/hawser-csi/hawser/internal/kube"
@@ -21,6 +22,7 @@ type Report struct {
 	Stores   []Store             `json:"stores"`
 	Work     []Work              `json:"inProgress"`
 	Backups  []Backup            `json:"backups"`
+	Left     []orphans.Left      `json:"oldVolumes"`
 	Problems []driverpod.Problem `json:"problems"`
 }
 
@@ -85,6 +87,7 @@ func Gather(ctx context.Context, api kube.Client, ask release.Asker) (_ Report, 
 		return Report{}, err
 	}
 	s.names = newNames(s.volumes, s.claims)
+	s.Left = orphans.FindLeft(s.volumes, s.claims, s.homes)
 	s.noteAnswers()
 	channel := driverpod.CheckChannel(s.Pods, s.answers)
 	s.Problems = append(s.Problems, channel...)

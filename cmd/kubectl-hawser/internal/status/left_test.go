@@ -1,0 +1,33 @@
+package status
+
+import (
+	"regexp"
+	"testing"
+	"time"
+)
+
+func TestAnOldVolumeGetsItsCommandOnlyIfItIsNotTheLastCopy(t *testing.T) {
+	s := installed(t)
+	released := time.Now().Add(-72 * time.Hour).UTC()
+	for claim, node := range map[string]string{"db": "node1", "twice": "node1", "anew": "node1", "lost": "gone", "none": "node1"} {
+		bind(s, claim, node)
+		s.Set("persistentvolumes/old-"+claim, `{status: {phase: Released, lastPhaseTransitionTime: %s}, metadata: {annotations:
+  {csi.hawser.io/reclaim-policy-before-move: Delete, pv.kubernetes.io/provisioned-by: local.csi.hawser.io}},
+  spec: {persistentVolumeReclaimPolicy: Retain, capacity: {storage: 1Gi}, claimRef: {namespace: shop, name: %s, uid: first},
+  csi: {driver: local.csi.hawser.io, volumeHandle: "v1:disk:old-%[2]s"}}}`, released.Format(time.RFC3339), claim)
+	}
+	for _, claim := range []string{"twice", "anew"} {
+		s.Set("persistentvolumes/pv-"+claim, "{metadata: {creationTimestamp: %s}}", released.Add(time.Hour).Format(time.RFC3339))
+	}
+	s.Set("persistentvolumeclaims/shop/twice", "{metadata: {annotations: {csi.hawser.io/former-uids: 'first,second'}}}")
+	s.Remove("persistentvolumeclaims/shop/none")
+	report, screen := expect(t, s, quiet(t), "NodeGone")
+	for _, pattern := range []string{
+		"old-db +shop/db +1.0Gi +3d +kubectl hawser orphans --delete v1:disk:old-db\n", "old-twice .*--delete",
+		"old-anew .*keep it: .*made anew", "old-lost .*keep it: .*lost node gone", "old-none .*keep it: .*is gone",
+	} {
+		if !regexp.MustCompile(pattern).MatchString(screen) || len(report.Left) != 5 {
+			t.Errorf("nothing is like %q in:\n%s", pattern, screen)
+		}
+	}
+}

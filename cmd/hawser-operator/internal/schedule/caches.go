@@ -16,11 +16,12 @@ import (
 // caches are what a pass works from. Each may lag behind the others, so whatever makes or deletes a backup first
 // confirms its reason with a live read.
 type caches struct {
-	nodes     *informer.Cache[*corev1.Node]
-	claims    *informer.Cache[*corev1.PersistentVolumeClaim]
-	classes   *informer.Cache[*snapshots.Class]
-	snapshots *informer.Cache[*snapshotv1.VolumeSnapshot]
-	contents  *informer.Cache[*snapshotv1.VolumeSnapshotContent]
+	nodes      *informer.Cache[*corev1.Node]
+	namespaces *informer.Cache[*corev1.Namespace]
+	claims     *informer.Cache[*corev1.PersistentVolumeClaim]
+	classes    *informer.Cache[*snapshots.Class]
+	snapshots  *informer.Cache[*snapshotv1.VolumeSnapshot]
+	contents   *informer.Cache[*snapshotv1.VolumeSnapshotContent]
 }
 
 func startCaches(ctx context.Context, client kube.Client, nodes *informer.Cache[*corev1.Node]) caches {
@@ -31,16 +32,18 @@ func startCaches(ctx context.Context, client kube.Client, nodes *informer.Cache[
 		c.Status = corev1.PersistentVolumeClaimStatus{Phase: c.Status.Phase}
 	}
 	return caches{
-		nodes:     nodes,
-		claims:    informer.Start(ctx, client.Claims(""), &corev1.PersistentVolumeClaim{}, trimClaim),
-		classes:   informer.Start(ctx, client.Snapshots.VolumeSnapshotClasses(), &snapshots.Class{}, nil),
-		snapshots: informer.Start(ctx, client.Snapshots.VolumeSnapshots(""), &snapshotv1.VolumeSnapshot{}, nil),
-		contents:  informer.Start(ctx, client.Snapshots.VolumeSnapshotContents(), &snapshotv1.VolumeSnapshotContent{}, nil),
+		nodes:      nodes,
+		namespaces: informer.Start(ctx, client.CoreV1().Namespaces(), &corev1.Namespace{}, nil),
+		claims:     informer.Start(ctx, client.Claims(""), &corev1.PersistentVolumeClaim{}, trimClaim),
+		classes:    informer.Start(ctx, client.Snapshots.VolumeSnapshotClasses(), &snapshots.Class{}, nil),
+		snapshots:  informer.Start(ctx, client.Snapshots.VolumeSnapshots(""), &snapshotv1.VolumeSnapshot{}, nil),
+		contents:   informer.Start(ctx, client.Snapshots.VolumeSnapshotContents(), &snapshotv1.VolumeSnapshotContent{}, nil),
 	}
 }
 
 func (c caches) err() error {
-	return errors.Join(c.nodes.Err(), c.claims.Err(), c.classes.Err(), c.snapshots.Err(), c.contents.Err())
+	return errors.Join(c.nodes.Err(), c.namespaces.Err(), c.claims.Err(), c.classes.Err(),
+		c.snapshots.Err(), c.contents.Err())
 }
 
 // read makes a view from the caches. It fails while one of them is not following the API server.
@@ -54,6 +57,7 @@ func (c *Controller) read(ctx context.Context) (*view, error) {
 		v.classes = append(v.classes, *class)
 	}
 	v.join(c.cached.contents.List(), c.cached.snapshots.List(), c.cached.claims.List())
+	v.readChoices()
 	v.nodes = indexNodes(c.cached.nodes.List())
 	return v, nil
 }

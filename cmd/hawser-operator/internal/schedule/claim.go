@@ -17,6 +17,11 @@ import (
 
 // reconcileClaim adopts and gives up a claim's backups.
 func (v *view) reconcileClaim(ctx context.Context, c *claim) error {
+	v.reportChoice(c)
+	if err := v.inherit(ctx, c); err != nil {
+		c.unadopted = true
+		return fmt.Errorf("the claim %s/%s: %w", c.Namespace, c.Name, err)
+	}
 	var failures []error
 	for _, s := range v.Schedules {
 		if err := v.adopt(ctx, c, s); err != nil {

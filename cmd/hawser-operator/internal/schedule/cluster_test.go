@@ -30,7 +30,7 @@ import (
 )
 
 var kinds = map[string]string{
-	"nodes": "Node", "pods": "Pod", "persistentvolumeclaims": "PersistentVolumeClaim",
+	"nodes": "Node", "namespaces": "Namespace", "pods": "Pod", "persistentvolumeclaims": "PersistentVolumeClaim",
 	"persistentvolumes": "PersistentVolume", "volumesnapshots": "VolumeSnapshot",
 	"volumesnapshotcontents": "VolumeSnapshotContent", "volumesnapshotclasses": "VolumeSnapshotClass",
 }
@@ -215,7 +215,7 @@ func (c *cluster) catchUp() {
 	cached := c.controller.cached
 	for resource, watcher := range map[string]cache.SharedInformer{
 		"nodes": cached.nodes, "persistentvolumeclaims": cached.claims, "volumesnapshotclasses": cached.classes,
-		"volumesnapshots": cached.snapshots, "volumesnapshotcontents": cached.contents,
+		"volumesnapshots": cached.snapshots, "volumesnapshotcontents": cached.contents, "namespaces": cached.namespaces,
 	} {
 		live := fakeapi.List[fakeapi.Object](c.api, resource)
 		stale := func(object *fakeapi.Object) bool {

@@ -57,7 +57,7 @@ func (m *metrics) show(v *view) {
 	local := func(t time.Time) time.Time { return v.readAt.Add(t.Sub(v.now)) }
 	for _, c := range v.claims {
 		for _, s := range v.Schedules {
-			if s.selects(c.PersistentVolumeClaim) {
+			if s.selects(c) {
 				found.newest[[3]string{c.Namespace, c.Name, s.target}] = time.Time{}
 				key := [3]string{c.Namespace, c.Name, s.name}
 				found.due[key], found.mixed[key] = local(v.dueAfter(c, s, (*backup).good)), 0

@@ -75,7 +75,7 @@ func (v *view) crowded() (all []series) {
 			slices.SortStableFunc(counted.backups, func(a, b *backup) int {
 				return cmp.Compare(a.sequence(), b.sequence())
 			})
-			if s.selects(c.PersistentVolumeClaim) {
+			if s.selects(c) {
 				all = append(all, counted)
 			}
 		}

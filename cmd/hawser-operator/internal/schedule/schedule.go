@@ -28,6 +28,7 @@ type keys struct {
 	Cron        string                `json:"cron"`
 	TimeZone    string                `json:"timeZone"`
 	Selector    *metav1.LabelSelector `json:"selector"`
+	Offered     bool                  `json:"offered"`
 	Namespaces  []string              `json:"namespaces"`
 	Keep        int                   `json:"keep"`
 	GiveUpAfter string                `json:"giveUpAfter"`
@@ -45,6 +46,8 @@ type Schedule struct {
 	giveUpAfter  time.Duration
 	// oneInstant has the claims of a pod backed up as a set.
 	oneInstant bool
+	// offered lets tenants choose the schedule.
+	offered bool
 }
 
 // Parse reads schedules by name, in YAML.
@@ -65,7 +68,7 @@ func Parse(text []byte) ([]Schedule, error) {
 }
 
 func (k keys) parse(name string) (s Schedule, err error) {
-	s = Schedule{name: name, target: k.Target, namespaces: k.Namespaces, keep: k.Keep}
+	s = Schedule{name: name, target: k.Target, namespaces: k.Namespaces, keep: k.Keep, offered: k.Offered}
 	s.oneInstant = k.OneInstant == nil || *k.OneInstant
 	switch {
 	case len(validation.IsDNS1123Label(name)) > 0:
@@ -74,8 +77,10 @@ func (k keys) parse(name string) (s Schedule, err error) {
 		return s, errors.New("target must name one of backups")
 	case k.Keep < 1:
 		return s, errors.New("keep must be 1 or more")
-	case k.Selector == nil:
-		return s, errors.New("the schedule needs a selector of claims; {} selects all")
+	case k.Offered && name == noChoice:
+		return s, errors.New("tenants write this name to choose no schedule; give the schedule another")
+	case k.Selector == nil && !k.Offered:
+		return s, errors.New("the schedule needs a selector of claims, in which {} selects all, or offered: true")
 	}
 	if s.selector, err = metav1.LabelSelectorAsSelector(k.Selector); err != nil {
 		return s, fmt.Errorf("selector: %w", err)
@@ -95,9 +100,16 @@ func (k keys) parse(name string) (s Schedule, err error) {
 }
 
 // selects leaves out a claim that has no volume yet, and the plugin's temporary claims, which a backup would hold up.
-func (s Schedule) selects(claim *corev1.PersistentVolumeClaim) bool {
+func (s Schedule) selects(claim *claim) bool {
 	temporary := mover.IsTemporary(claim.Name, claim.Labels[wellknown.NameLabel])
-	return claim.Spec.VolumeName != "" && claim.Status.Phase != corev1.ClaimPending && !temporary &&
-		s.selector.Matches(labels.Set(claim.Labels)) &&
-		(len(s.namespaces) == 0 || slices.Contains(s.namespaces, claim.Namespace))
+	return claim.Spec.VolumeName != "" && claim.Status.Phase != corev1.ClaimPending && !temporary && s.matches(claim)
+}
+
+func (s Schedule) matches(c *claim) bool {
+	return s.covers(c.Namespace) &&
+		(s.selector.Matches(labels.Set(c.Labels)) || s.offered && slices.Contains(c.chosen, s.name))
+}
+
+func (s Schedule) covers(namespace string) bool {
+	return len(s.namespaces) == 0 || slices.Contains(s.namespaces, namespace)
 }

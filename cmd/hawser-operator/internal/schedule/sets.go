@@ -130,7 +130,7 @@ func (v *view) reportMixed(ctx context.Context) (err error) {
 	current := map[*backup]string{}
 	for _, c := range v.claims {
 		for _, s := range v.Schedules {
-			if b := c.newestMixed(s); b != nil && s.selects(c.PersistentVolumeClaim) {
+			if b := c.newestMixed(s); b != nil && s.selects(c) {
 				current[b] = b.mixed()
 				v.events.Warn(c.ref(), "BackupSetMixed", "%s cannot be restored as one instant with its pod's other "+
 					"claims (%s); %s", b.Spec.VolumeSnapshotRef.Name, current[b], snapshots.MixedCure)

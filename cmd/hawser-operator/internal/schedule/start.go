@@ -21,7 +21,7 @@ import (
 func (v *view) runSchedule(ctx context.Context, s Schedule) error {
 	selected := map[string][]*claim{}
 	for _, c := range v.claims {
-		if s.selects(c.PersistentVolumeClaim) && v.stays(c) {
+		if s.selects(c) && v.stays(c) {
 			selected[c.Namespace] = append(selected[c.Namespace], c)
 		} else if len(c.by(s)) > 0 && c.idle(s) && v.isDue(c, s) && v.now.Sub(v.due(c, s)) < time.Hour {
 			v.events.Warn(c.ref(), "BackupsStopped",
@@ -171,7 +171,7 @@ func (v *view) create(ctx context.Context, s Schedule, members []member, size in
 // While another schedule goes on taking them, a restore must prefer them to the backups of s.
 func (v *view) hasLeftSet(c *claim, s Schedule) bool {
 	takesSets := func(s Schedule) bool {
-		return s.oneInstant && s.selects(c.PersistentVolumeClaim) && c.lastMember(s) != nil
+		return s.oneInstant && s.selects(c) && c.lastMember(s) != nil
 	}
 	return takesSets(s) || !slices.ContainsFunc(v.Schedules, takesSets) &&
 		slices.ContainsFunc(c.history(), func(b *backup) bool { return b.set != nil && b.adopted() })

@@ -26,6 +26,8 @@ type view struct {
 	// backups has every content that holds or refers to a backup, the oldest first.
 	backups []*backup
 	claims  []*claim
+	// ownerless has, by namespace, the scheduled backups whose claims have gone, the oldest first.
+	ownerless map[string][]*backup
 	// imported has the ids of the backups that a static content refers to.
 	imported map[string]bool
 	// known has the UID of every VolumeSnapshot.
@@ -42,6 +44,8 @@ type name struct{ namespace, name string }
 
 type claim struct {
 	*corev1.PersistentVolumeClaim
+	// chosen names the schedules that its tenant has asked for.
+	chosen []string
 	// backups are those of this claim, and not of an earlier claim of its name, the oldest first. None is being deleted.
 	backups []*backup
 	// beforeMoves has its scheduled backups from before a move made it again, the oldest first. They are never pruned,
@@ -101,6 +105,7 @@ func (v *view) join(
 	contents []*snapshotv1.VolumeSnapshotContent, made []*snapshotv1.VolumeSnapshot, pvcs []*corev1.PersistentVolumeClaim,
 ) {
 	v.imported, v.known, v.wanted = map[string]bool{}, map[types.UID]bool{}, map[name]bool{}
+	v.ownerless = map[string][]*backup{}
 	claims, byUID := map[name]*claim{}, map[types.UID]*claim{}
 	for _, pvc := range pvcs {
 		c := &claim{PersistentVolumeClaim: pvc}
@@ -133,6 +138,8 @@ func (v *view) join(
 			v.backups = append(v.backups, b)
 			if owner != nil && b.Dynamic() && b.DeletionTimestamp == nil {
 				b.claim, owner.backups = owner, append(owner.backups, b)
+			} else if owner == nil && b.adopted() && b.Dynamic() && b.DeletionTimestamp == nil {
+				v.ownerless[ref.Namespace] = append(v.ownerless[ref.Namespace], b)
 			}
 		}
 	}

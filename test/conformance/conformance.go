@@ -82,6 +82,7 @@ var checks = []check{
 	{"DeleteInAnyOrder", Snapshots, anyForm, deletesInAnyOrder},
 	{"OtherStore", Portable, anyForm, leavesItsStoreAndReturns},
 	{"Backups", Portable, anyForm, backupsOutliveTheirVolumeAndEachOther},
+	{"RestoreFrom", Portable, anyForm, claimsFillThemselves},
 	{"DeleteInUse", GuardsDelete, anyForm, refusesDeleteInUse},
 	{"SecondNode", OneWriter, anyForm, refusesSecondNode},
 	{"ReadWriteMany", MultiNode, sharable, nodesShareWrites},

@@ -1,6 +1,7 @@
 package conformance
 
 import (
+	"encoding/json"
 	"maps"
 	"path/filepath"
 	"slices"
@@ -8,6 +9,7 @@ import (
 
 	"sigs.k8s.io/yaml"
 
+	"github.com/hawser-csi/hawser/internal/data/backup"
 	"github.com/hawser-csi/hawser/test/harness"
 )
 
@@ -105,6 +107,40 @@ func backupsOutliveTheirVolumeAndEachOther(t *testing.T, r rig) {
 	restored := r.restore(t, d, second.GetSnapshotId()).Mount(t, d.Node)
 	restored.Want(t, "second")
 	harness.WantData(t, d.Node.Machine, restored.DataPath(), rest, harness.Pattern("rest", 9000))
+}
+
+func claimsFillThemselves(t *testing.T, r rig) {
+	d := r.start(t)
+	r.addPlaces(t, d)
+	named := func(claim string) map[string]string {
+		return map[string]string{"csi.storage.k8s.io/pvc/namespace": "shop", "csi.storage.k8s.io/pvc/name": claim}
+	}
+	r.claim.Parameters, r.claim.Size = named("data"), 2*d.Setup.Size
+	source := r.mount(t, d, "kept")
+	request := source.Volume.SnapshotRequest("", backupTarget)
+	if r.has(NamesOnly) { // as a controller does that can read Kubernetes
+		subject, _ := json.Marshal(backup.Subject{Namespace: "shop", Claim: "data"})
+		request.Parameters[backup.SubjectKey] = string(subject)
+	}
+	_, err := source.Volume.Take(t.Context(), request)
+	harness.Must(t, err)
+	source.Unmount(t)
+	harness.Must(t, source.Volume.Delete(t.Context()))
+
+	r.claim.Parameters, r.claim.Size = with(named("data"), "restoreFrom", backupTarget), d.Setup.Size
+	filled := d.Volume(t, r.claim)
+	again, err := harness.Retry(t.Context(), d.Controller.CreateVolume, filled.CreateRequest())
+	if err != nil || again.GetVolume().GetVolumeId() != filled.ID || filled.Capacity != source.Volume.Capacity {
+		t.Errorf("%s has %d bytes, want %d; a retry gives %v, %v", filled.ID, filled.Capacity, source.Volume.Capacity, again, err)
+	}
+	target := filled.Mount(t, d.Node)
+	target.Want(t, "kept")
+	r.wantSize(t, target, 2*d.Setup.Size)
+
+	r.claim.Parameters = with(named("other"), "restoreFrom", backupTarget)
+	if empty := r.mount(t, d, "new").Volume; empty.Context["restoredFrom"] != "" || empty.Capacity >= filled.Capacity {
+		t.Errorf("a claim with no backup has %d bytes, and the attributes %v", empty.Capacity, empty.Context)
+	}
 }
 
 // takesOverBackups hands over a release's repository, and any snapshot that it kept as the next backup's base.

@@ -50,6 +50,7 @@ local:
     keyService: ""
     layout: image, directory
     mkfsOptions: ""
+    restoreFrom: ""
     sectorSize: 512, 4096
     standbyEvery: ""
     store: ""
@@ -71,6 +72,7 @@ lvm:
     iopsLimit: ""
     keyService: ""
     mkfsOptions: ""
+    restoreFrom: ""
     standbyEvery: ""
     store: ""
     subPath: ""
@@ -93,6 +95,7 @@ nfs:
     mountPermissions: ""
     onDelete: delete, retain, archive
     path: ""
+    restoreFrom: ""
     server: ""
     share: ""
     standbyEvery: ""
@@ -133,6 +136,7 @@ portworx:
     nodiscard: true, false
     priority_io: low, medium, high, 1, 2, 3
     repl: ""
+    restoreFrom: ""
     secret_key: ""
     secure: true, false
     shared: true, false
@@ -170,6 +174,7 @@ rbd:
     mkfsOptions: ""
     monitors: ""
     pool: ""
+    restoreFrom: ""
     standbyEvery: ""
     store: ""
     subPath: ""
@@ -196,6 +201,7 @@ scaleio:
     keyService: ""
     mkfsOptions: ""
     protectionDomain: ""
+    restoreFrom: ""
     standbyEvery: ""
     storageMode: ThinProvisioned, ThickProvisioned
     storagePool: ""
@@ -220,6 +226,7 @@ targetd:
     keyService: ""
     mkfsOptions: ""
     pool: ""
+    restoreFrom: ""
     standbyEvery: ""
     store: ""
     subPath: ""

@@ -4,6 +4,14 @@ nodes: # the local controller asks whether a silent node is deleted
   cluster:
     - {resources: [nodes], verbs: [get, list]}
     - {resources: [persistentvolumes], verbs: [list]}
+restoreFrom: # the controller records where each backup is from, and on each claim which backup it is to get
+  cluster:
+    - {resources: [namespaces], verbs: [get]}
+    - {resources: [persistentvolumeclaims], verbs: [get, list, patch]}
+    - {resources: [events], verbs: [create]}
+    - {group: snapshot.storage.k8s.io, resources: [volumesnapshots], verbs: [get]}
+  namespace:
+    - {resources: [configmaps], names: [hawser-namespaces], verbs: [get, patch]}
 provisioner:
   cluster:
     - {resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
@@ -88,6 +96,7 @@ failover:
     - {group: coordination.k8s.io, resources: [leases], verbs: [list, watch]}
 backups:
   cluster:
+    - {resources: [namespaces], verbs: [list, watch]} # for the schedules that tenants choose
     - {resources: [nodes, persistentvolumeclaims], verbs: [list, watch]}
     - {resources: [persistentvolumes], verbs: [get]}
     - {resources: [pods], verbs: [list]} # to find the claims that are backed up as one instant

@@ -28,7 +28,7 @@ checks:
 #     fsType: ext4
 #     reclaimPolicy: Delete
 #     mountOptions: []
-#     parameters: {}
+#     parameters: {}          # such as restoreFrom: offsite, which fills new claims from that target's backups
 #     annotations: {}
 #     allowedTopologies: []   # of a local store, by the key local.csi.hawser.io/node
 #
@@ -109,6 +109,7 @@ backups: {}
 #     cron: "0 3 * * *"
 #     timeZone: UTC
 #     selector: {matchLabels: {backup: nightly}}   # selects claims; {} selects all
+#     offered: false                               # lets tenants choose it; the selector is then optional
 #     namespaces: []                               # all if empty
 #     keep: 7                                      # how many ready backups each claim keeps
 #     giveUpAfter: 24h                             # after this, an unfinished backup is deleted and another is started

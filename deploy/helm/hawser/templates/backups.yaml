@@ -4,6 +4,11 @@
     {{- if not (get ($.Values.backups | default dict) .target) }}
       {{- fail (printf "backupSchedules.%s.target is %s, which backups does not have" $name .target) }}
     {{- end }}
+    {{- if and (not .offered) (not (hasKey . "selector")) }}
+      {{- fail (printf "backupSchedules.%s needs a selector of claims, in which {} selects all, or offered: true" $name) }}
+    {{- else if and .offered (eq $name "none") }}
+      {{- fail "backupSchedules.none cannot be offered, since tenants write that name to choose no schedule" }}
+    {{- end }}
     {{- include "hawser.check.cron" (list $name .cron) }}
     {{- include "hawser.check.timeZone" (list $name (.timeZone | default "UTC")) }}
     {{- $_ := set $schedules $name . }}
@@ -39,6 +44,15 @@ metadata:
 data:
   schedules.yaml: |
     {{- toYaml $schedules | nindent 4 }}
+---
+# For restoreFrom: which namespaces may have the backups that were made under their names. The controller and
+# administrators write its data, and an upgrade leaves that alone.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: hawser-namespaces
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "hawser.labels" . | nindent 4 }}
 {{- else if compact (values (.Values.backups | default dict)) }}
 {{- fail "backups is set, but no store in stores makes snapshots" }}
 {{- end }}

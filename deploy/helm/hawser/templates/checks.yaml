@@ -31,7 +31,7 @@
       {{- end }}
     {{- end }}
     {{- range $name, $store := .stores }}
-      {{- $one := dict "found" $found "name" $name "store" $store "kind" (get $driver.kinds $name) "names" $names }}
+      {{- $one := dict "found" $found "name" $name "store" $store "kind" (get $driver.kinds $name) "names" $names "targets" ($driver.config.backups | default dict) }}
       {{- $_ := set $one "class" (get $driver.classes $name | default dict) }}
       {{- include "hawser.check.secret" $one }}
       {{- include "hawser.check.parameters" $one }}
@@ -152,6 +152,8 @@
       {{- include "hawser.mistake" (list $.found "%s must be one of %s" $where $values) }}
     {{- else if and (eq $key "store") (ne $value $.name) }}
       {{- include "hawser.mistake" (list $.found "%s names another store; leave it out" $where) }}
+    {{- else if and (eq $key "restorefrom") $value (not (hasKey $.targets $value)) }}
+      {{- include "hawser.mistake" (list $.found "%s is %s, which backups does not have" $where $value) }}
     {{- else if and $directories (not (has $value $off)) (has $key (list "encrypted" "mkfsoptions" "iopslimit" "bandwidthlimitinkbps")) }}
       {{- include "hawser.mistake" (list $.found "%s is for volumes on a block device, and these are directories" $where) }}
     {{- end }}

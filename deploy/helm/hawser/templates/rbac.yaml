@@ -7,6 +7,7 @@
   "nodes" $plan.local
   "capacity" (dig "local" "can" "provision" false $plan)
   "secrets" (and $plan.network $anyNamespace)
+  "restoreFrom" (include "hawser.hasBackups" .)
   "groupSnapshots" .Values.groupSnapshots.enabled
   "volumeAttributesClasses" .Values.volumeAttributesClasses.enabled }}
 {{- range $plan }}

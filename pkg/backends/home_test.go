@@ -18,7 +18,7 @@ func TestAHandleNamesTheNodeThatMadeIt(t *testing.T) {
 		if !named || home.Suffix != NodeSuffix(node) || home.Suffix == NodeSuffix(node+"x") {
 			t.Fatalf("got %+v", home)
 		}
-		if cut := strings.HasSuffix(home.Name, "…"); cut != (len(node) >= maxNodeName) {
+		if cut := strings.HasSuffix(home.Name, "…"); cut != (len(node) >= 46) {
 			t.Fatalf("%q became %q", node, home.Name)
 		}
 		if _, named := HomeOf(stem); named {

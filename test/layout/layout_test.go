@@ -60,3 +60,13 @@ func TestAnAdapterInAModuleOfItsOwnServesAVolume(t *testing.T) {
 	harness.Must(t, v.Delete(t.Context()))
 	harness.WantCode(t, v.Stage(t.Context(), d.Node), codes.NotFound, "no folder")
 }
+
+// To compile it for macOS takes minutes, so this checks only that it imports nothing of Hawser's that needs Linux.
+func TestThePluginNeedsNoLinuxOnMacOS(t *testing.T) {
+	t.Setenv("GOOS", "darwin")
+	for _, name := range strings.Fields(runGo(t, "../..", "list", "-deps", "./cmd/kubectl-hawser")) {
+		if strings.Contains(name, "/hawser/internal/linux/") || strings.HasSuffix(name, "/hawser/internal/data/tree") {
+			t.Errorf("on macOS the plugin imports %s", name)
+		}
+	}
+}

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/hawser-csi/hawser/internal/base/csiid"
-	"github.com/hawser-csi/hawser/internal/data/transfer"
 )
 
 // ID names a backup, and is all that a restore needs beside the config.
@@ -138,11 +137,4 @@ type Request struct {
 	// Backup describes what to Store. Base names the backup that a stream of changes starts from.
 	Backup Backup
 	Base   string
-}
-
-// Reply is the child's output.
-type Reply struct {
-	Backups   []Backup
-	Confirmed bool
-	Failure   *transfer.Failure
 }

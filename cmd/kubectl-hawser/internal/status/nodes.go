@@ -9,7 +9,6 @@ import (
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/driverpod"
 	"github.com/hawser-csi/hawser/internal/kube/fencing"
-	"github.com/hawser-csi/hawser/pkg/backends"
 )
 
 // checkNodes reports the nodes that have been failed over, and the lost nodes to which claims are bound.
@@ -51,11 +50,11 @@ func (s *collector) checkNodes() (lost map[string]bool) {
 func (s *collector) checkSnapshotHomes() {
 	exists, stranded := map[string]bool{}, map[string][]string{}
 	for _, node := range s.nodes {
-		exists[backends.NodeSuffix(node.Name)] = true
+		exists[csiid.NodeSuffix(node.Name)] = true
 	}
 	for _, content := range s.contents {
 		_, handle, _ := csiid.Snapshot.Parse(content.ID())
-		if home, named := backends.HomeOf(handle); named && !exists[home.Suffix] && content.DeletionTimestamp == nil {
+		if home, named := csiid.HomeOf(handle); named && !exists[home.Suffix] && content.DeletionTimestamp == nil {
 			ref := content.Spec.VolumeSnapshotRef
 			stranded[home.Name] = append(stranded[home.Name], ref.Namespace+"/"+ref.Name)
 		}

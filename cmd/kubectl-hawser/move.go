@@ -16,17 +16,19 @@ import (
 func moveCommand() *cobra.Command {
 	run := move.Command{Stdout: os.Stdout, Stderr: os.Stderr, Terminal: term.IsTerminal(int(os.Stderr.Fd()))}
 	cmd := &cobra.Command{
-		Use:   "move CLAIM",
+		Use:   "move CLAIM...",
 		Short: "Move a claim's data to another class or node",
 		Long: `Copy a claim's data from any driver's volume to a new one, and bind a claim of the same name to that.
-Most of it is copied while the claim's pods run. The old volume is kept.
+Most of it is copied while the claim's pods run. The old volume is kept. Claims that are named together
+change their volumes together.
 
 By default nothing is changed, and the plan is printed. A move can be interrupted, and run again.`,
 		Example: `  kubectl hawser move data-db-0 --to-class hawser-ceph         # print the plan
   kubectl hawser move data-db-0 --to-node node2 --apply        # move a local volume
+  kubectl hawser move data wal --to-node node2 --evict --apply # move both, and restart their pod
   kubectl hawser move data-db-0 --abort                        # give up a move that is under way
   kubectl hawser move data-db-0 --back-to pvc-1234 --apply     # return to the old volume`,
-		Args: cobra.ExactArgs(1),
+		Args: cobra.MinimumNArgs(1),
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&run.Class, "to-class", "", "the `class` of the new volume (default: the old one's)")
@@ -35,7 +37,10 @@ By default nothing is changed, and the plan is printed. A move can be interrupte
 	flags.StringVar(&run.Attributes, "attributes-class", "",
 		"the VolumeAttributesClass `name` of the new volume, or none (default: the claim's)")
 	flags.StringVar(&run.FromNode, "from-node", "", "the `node` that has the data of a hostPath volume")
-	flags.StringVar(&run.BackTo, "back-to", "", "bind the claim to this `volume`, which a move left, and copy nothing")
+	flags.StringVar(&run.BackTo, "back-to", "",
+		"bind the claims to these comma-separated `volumes`, which were left for them, and copy nothing")
+	flags.BoolVar(&run.Evict, "evict", false, "evict the claims' pods, and do not wait for a person to stop them")
+	flags.BoolVar(&run.OverrideBudget, "override-budget", false, "with --evict, ignore PodDisruptionBudgets")
 	flags.BoolVar(&run.AllowPlaintext, "allow-plaintext", false, "move an encrypted volume to a class that is not")
 	flags.BoolVar(&run.AllowOwnerLoss, "allow-owner-loss", false, "move to an export that keeps no file's owner")
 	flags.BoolVar(&run.Apply, "apply", false, "make the move, or go on with it")
@@ -48,7 +53,9 @@ By default nothing is changed, and the plan is printed. A move can be interrupte
 	}
 	runOnCluster(cmd, true, func(c cluster, args []string) error {
 		run.API, run.Namespace = c.api, c.namespace
-		run.Claim = strings.TrimPrefix(strings.TrimPrefix(args[0], "pvc/"), "persistentvolumeclaim/")
+		for _, arg := range args {
+			run.Claims = append(run.Claims, strings.TrimPrefix(strings.TrimPrefix(arg, "pvc/"), "persistentvolumeclaim/"))
+		}
 		ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGTERM, os.Interrupt)
 		context.AfterFunc(ctx, stop) // a second signal ends the process at once
 		return run.Run(ctx)

@@ -26,6 +26,7 @@ import (
 	batchv1 "k8s.io/api/batch/v1"
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
+	policyv1 "k8s.io/api/policy/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
@@ -50,7 +51,7 @@ var (
 
 func init() {
 	groups := runtime.NewSchemeBuilder(corev1.AddToScheme, appsv1.AddToScheme, batchv1.AddToScheme,
-		coordinationv1.AddToScheme, storagev1.AddToScheme, snapshotv1.AddToScheme)
+		coordinationv1.AddToScheme, policyv1.AddToScheme, storagev1.AddToScheme, snapshotv1.AddToScheme)
 	utilruntime.Must(groups.AddToScheme(scheme))
 	for kind := range scheme.AllKnownTypes() {
 		kinds[resourceOf(kind.Kind)] = kind
@@ -72,7 +73,7 @@ type Server struct {
 	Before func(Request) error
 	// After sees each request that has changed an object, before the client has the reply.
 	After func(Request)
-	// Proxy answers requests for the subresource "proxy".
+	// Proxy answers requests for the subresources "proxy", "log" and "eviction".
 	Proxy http.Handler
 
 	t testing.TB

@@ -1,6 +1,7 @@
 package fakeapi
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/json"
 	"errors"
@@ -60,10 +61,12 @@ func parse(request *http.Request) (r Request, err error) {
 	var sent struct {
 		Metadata struct{ Name string }
 		DryRun   []string
+		// DeleteOptions is in an eviction.
+		DeleteOptions struct{ DryRun []string }
 	}
 	_ = json.Unmarshal(r.Body, &sent) // a JSON patch is a list, and has neither
 	r.Name = cmp.Or(r.Name, sent.Metadata.Name)
-	r.DryRun = request.URL.Query().Has("dryRun") || len(sent.DryRun) > 0
+	r.DryRun = request.URL.Query().Has("dryRun") || len(sent.DryRun)+len(sent.DeleteOptions.DryRun) > 0
 	if request.URL.Query().Get("watch") == "true" {
 		r.Verb = "watch"
 	} else if r.Verb == "get" && r.Name == "" && r.Resource != "" {
@@ -92,7 +95,8 @@ func (s *Server) RoundTrip(request *http.Request) (*http.Response, error) {
 	var stream io.ReadCloser
 	switch {
 	case err != nil:
-	case r.Subresource == "proxy":
+	case r.Subresource == "proxy" || r.Subresource == "log" || r.Subresource == "eviction":
+		request.Body = io.NopCloser(bytes.NewReader(r.Body))
 		reply.Header().Del("Content-Type")
 		s.Proxy.ServeHTTP(reply, request)
 	case r.Verb == "watch":

@@ -31,6 +31,8 @@ type Options struct {
 	Receipts string
 	// Final means that nothing writes to the source. The pass fails if something does, and leaves no receipts.
 	Final bool
+	// More leaves the sender serving, for another pass.
+	More bool
 	// Checksum compares the data of every file, whatever its times say.
 	Checksum bool
 	tree.Policy
@@ -102,7 +104,7 @@ func (r *Receiver) attempt(ctx context.Context) error {
 	if err := r.pass(ctx); err != nil {
 		r.fail(err)
 	}
-	if err := context.Cause(ctx); err != nil {
+	if err := context.Cause(ctx); err != nil || r.More {
 		return err
 	}
 	_, err := r.ask(request{Verb: end})

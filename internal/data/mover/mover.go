@@ -30,6 +30,8 @@ type Progress struct {
 	Total int64 `json:"total"`
 	// Copied is how many bytes differed.
 	Copied int64 `json:"copied"`
+	// Waiting means that the receiver has caught up, and waits to be told to make its final pass.
+	Waiting bool `json:"waiting,omitempty"`
 }
 
 // NewKey returns a certificate and its key in PEM. Both pods of one move have it, and trust no other.

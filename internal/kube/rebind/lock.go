@@ -85,20 +85,14 @@ func (c Claim) CheckBound(ctx context.Context) (*corev1.PersistentVolumeClaim, e
 	return claim, CheckMovable(claim)
 }
 
-// Lock keeps pods off the claim by deleting it, while Hawser's finalizer holds it Terminating so that its name stays
-// taken. It returns once no pod has the claim and none can get it. The caller must have retained the volume first.
-func (c Claim) Lock(ctx context.Context) error {
-	if c.Fenced {
-		return nil
-	}
+// Hold keeps new pods off the claim by deleting it, while Hawser's finalizer holds it Terminating so that its name
+// stays taken. A pod that has the claim already goes on running. The caller must have retained the volume first.
+func (c Claim) Hold(ctx context.Context) error {
 	err := kube.Until(ctx, kube.PollInterval, func() (bool, error) {
-		if err := c.AwaitIdle(ctx); err != nil {
-			return false, err
-		}
 		claim, err := c.CheckBound(ctx)
 		if err != nil || claim.DeletionTimestamp != nil {
 			return true, err
-		} else if len(OtherFinalizers(claim)) > 0 {
+		} else if c.reportBusy(claim) {
 			return false, nil
 		}
 		claim.ManagedFields = nil
@@ -112,7 +106,7 @@ func (c Claim) Lock(ctx context.Context) error {
 				return false, err
 			}
 		}
-		c.Report("Keeping pods off the claim")
+		c.Report("Keeping pods off the claim %s", c.Name)
 		return true, c.claims().Delete(ctx, c.Name, kube.IfUnchanged(claim))
 	})
 	if err != nil {
@@ -120,26 +114,47 @@ func (c Claim) Lock(ctx context.Context) error {
 	}
 	// The scheduler now refuses the claim. But a pod may name its own node, and kubelet mounts a deleted claim
 	// for as long as the claim has the protection finalizer.
-	if err := c.EditClaim(ctx, c.Name, without(protection)); err != nil {
-		return err
-	}
-	if err := c.awaitUnused(ctx); err != nil { // a pod may have started just before
-		return err
-	}
-	c.Fenced = true
-	return c.Save(ctx)
+	return c.EditClaim(ctx, c.Name, func(claim *corev1.PersistentVolumeClaim) {
+		claim.Finalizers = slices.DeleteFunc(claim.Finalizers, func(name string) bool {
+			return name == protection || c.Abandon && transientFinalizers[name] != ""
+		})
+	})
 }
 
-// Users returns the pods that have the claim and a node, except for OwnPods. A finished pod counts, since it keeps the
-// claim from going. A pod without a node does not count, since it cannot start once the claim is locked.
+// IsUser reports whether a pod has the claim and a node, and is not one of OwnPods. A finished pod counts, since it
+// keeps the claim from going. A pod without a node does not count, since it cannot start once the claim is held.
+func (c Claim) IsUser(pod *corev1.Pod) bool {
+	return pod.Spec.NodeName != "" && !slices.Contains(c.OwnPods, pod.Name) && slices.Contains(kube.ClaimsOf(pod), c.Name)
+}
+
+// Users returns the pods for which IsUser holds.
 func (c Claim) Users(ctx context.Context) ([]corev1.Pod, error) {
 	pods, err := workload.Users(ctx, c.Client, c.Namespace, c.Name)
-	return slices.DeleteFunc(pods, func(pod corev1.Pod) bool {
-		return pod.Spec.NodeName == "" || slices.Contains(c.OwnPods, pod.Name)
-	}), err
+	return slices.DeleteFunc(pods, func(pod corev1.Pod) bool { return !c.IsUser(&pod) }), err
 }
 
-func (c Claim) awaitUnused(ctx context.Context) error {
+// reportBusy reports whether a finalizer would block the claim's deletion, and says so.
+func (c Claim) reportBusy(claim *corev1.PersistentVolumeClaim) bool {
+	for _, name := range OtherFinalizers(claim) {
+		if work := transientFinalizers[name]; work == "" || !c.Abandon {
+			c.Report("Waiting for %s to end; the claim's pods can run until then",
+				cmp.Or(work, "whatever set the finalizer "+name))
+			return true
+		}
+	}
+	return false
+}
+
+// AwaitFree waits until the claim could be deleted.
+func (c Claim) AwaitFree(ctx context.Context) error {
+	return kube.Until(ctx, IdleInterval, func() (bool, error) {
+		claim, err := c.CheckBound(ctx)
+		return err == nil && !c.reportBusy(claim), err
+	})
+}
+
+// AwaitUnused waits until no pod has the claim.
+func (c Claim) AwaitUnused(ctx context.Context) error {
 	var users []corev1.Pod
 	return kube.Until(ctx, IdleInterval, func() (_ bool, err error) {
 		users, err = c.reportUsers(ctx, users)
@@ -153,13 +168,8 @@ func (c Claim) AwaitIdle(ctx context.Context) error {
 	var users []corev1.Pod
 	return kube.Until(ctx, IdleInterval, func() (bool, error) {
 		claim, err := c.CheckBound(ctx)
-		if err != nil {
+		if err != nil || c.reportBusy(claim) {
 			return false, err
-		}
-		if held := OtherFinalizers(claim); len(held) > 0 {
-			c.Report("Waiting for %s to end; the claim's pods can run until then",
-				cmp.Or(transientFinalizers[held[0]], "whatever set the finalizer "+held[0]))
-			return false, nil
 		}
 		users, err = c.reportUsers(ctx, users)
 		return len(users) == 0, err

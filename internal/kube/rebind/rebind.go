@@ -1,7 +1,7 @@
 // Package rebind binds the name of a PersistentVolumeClaim to another volume, without losing either volume's data.
 //
 // A bound claim cannot change its volume, so the claim is deleted and made again. The caller retains both volumes with
-// Retain, keeps pods off the claim with Lock, makes the claim again with Bind, and then restores a reclaim policy with
+// Retain, keeps pods off the claim with Hold, makes the claim again with Bind, and then restores a reclaim policy with
 // EditVolume. Each step is chosen from State and from what the cluster shows, so any step can be run again.
 package rebind
 
@@ -28,7 +28,7 @@ import (
 type State struct {
 	// Saved is the claim as it is bound to its old volume. For a moment it is the only copy of the claim.
 	Saved *corev1.PersistentVolumeClaim `json:"claim"`
-	// Locked means that Lock has decided to delete the claim. It is saved before the deletion.
+	// Locked means that Hold has decided to delete the claim. It is saved before the deletion.
 	Locked bool `json:"locked"`
 	// Fenced is set once no pod has the old volume and no kubelet would mount it. No storage is fenced.
 	Fenced bool `json:"fenced"`
@@ -43,6 +43,8 @@ type Claim struct {
 	Draft string
 	// OwnPods names the caller's pods, which may go on using the claim.
 	OwnPods []string
+	// Abandon gives up any snapshot or clone of the claim, which would never end on a node that is lost.
+	Abandon bool
 	// Save stores State durably.
 	Save func(context.Context) error
 	// Report is told what is happening or being waited for. It may be told the same thing many times.
@@ -63,7 +65,7 @@ func (e *TakenError) Error() string {
 
 // BindSaved makes the claim again on its old volume, which ends the lock.
 func (c Claim) BindSaved(ctx context.Context) error {
-	c.Report("Giving the claim its old volume back")
+	c.Report("Giving the claim %s its old volume back", c.Name)
 	claim, err := c.Bind(ctx, c.Saved.Spec)
 	if err != nil {
 		return err
@@ -104,7 +106,7 @@ func (c Claim) Bind(
 }
 
 // dropFormerOwners keeps the garbage collector from deleting the claim that is made again. It drops owners that
-// are pods, which a StatefulSet sets as it scales down, and StatefulSets that have gone. If something other than Lock
+// are pods, which a StatefulSet sets as it scales down, and StatefulSets that have gone. If something other than Hold
 // deleted the claim, any owner may be the cause, so it drops them all.
 func (c Claim) dropFormerOwners(ctx context.Context) error {
 	sets, err := workload.StatefulSets(ctx, c.Client, c.Namespace)
@@ -126,15 +128,21 @@ func (c Claim) release(ctx context.Context, claim *corev1.PersistentVolumeClaim,
 		replica, err := workload.ReplicaOf(ctx, c.Client, c.Namespace, c.Name)
 		if err = cmp.Or(err, volumeErr); err != nil {
 			return err
-		} else if replica != nil && replica.Running() && !replica.Takes(pv) {
+		} else if replica != nil && replica.Running() &&
+			!replica.Takes(*pv.Spec.Capacity.Storage(), pv.Spec.VolumeAttributesClassName) {
 			c.Report("Waiting, since the StatefulSet's template does not suit %s and would make an empty claim: %s",
 				volume, replica.HowToStop())
 			return nil
 		}
+		if volume == c.Saved.Spec.VolumeName { // a pod that has the volume now can keep it
+			if err := c.EditClaim(ctx, c.Name, without(protection)); err != nil {
+				return err
+			}
+		}
 		return c.RemoveFinalizer(ctx)
 	}
 	if slices.Contains(claim.Finalizers, protection) {
-		return c.awaitUnused(ctx)
+		return c.AwaitUnused(ctx)
 	} else if len(claim.Finalizers) > 0 {
 		c.Report("Waiting for the finalizers of the old claim: %s", strings.Join(claim.Finalizers, ", "))
 	}

@@ -38,7 +38,7 @@ func TestWaitingForAPersonListsThePodsOnce(t *testing.T) {
 		return nil
 	}
 	c := Claim{Client: server.Client(), Namespace: "ns", Name: "data", Report: t.Logf}
-	if err := c.awaitUnused(ctx); !errors.Is(err, context.Canceled) || requests["list"] != 1 {
+	if err := c.AwaitUnused(ctx); !errors.Is(err, context.Canceled) || requests["list"] != 1 {
 		t.Errorf("got %v after the requests %v", err, requests)
 	}
 }

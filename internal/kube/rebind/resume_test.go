@@ -52,8 +52,14 @@ func rebindToNew(ctx context.Context, s *fakeapi.Server, stored *[]byte) error {
 	if err := errors.Join(json.Unmarshal(*stored, c.State), c.Retain(ctx, "old"), c.Retain(ctx, "new")); err != nil {
 		return err
 	}
-	if err := c.Lock(ctx); err != nil {
-		return err
+	if !c.Fenced {
+		if err := c.Hold(ctx); err != nil {
+			return err
+		}
+		c.Fenced = true
+		if err := c.Save(ctx); err != nil {
+			return err
+		}
 	}
 	if _, err := c.Bind(ctx, corev1.PersistentVolumeClaimSpec{VolumeName: "new"}); err != nil {
 		return err

@@ -2,7 +2,6 @@ package workload
 
 import (
 	"context"
-	"strings"
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -25,11 +24,8 @@ type Replica struct {
 func ReplicaOf(ctx context.Context, api kube.Client, namespace, claim string) (*Replica, error) {
 	sets, err := StatefulSets(ctx, api, namespace)
 	for _, set := range sets {
-		for _, template := range set.Spec.VolumeClaimTemplates {
-			pod, prefixed := strings.CutPrefix(claim, template.Name+"-")
-			if below, named := replicasBelow(&set, pod); prefixed && named {
-				return &Replica{&set, &template, pod, below}, nil
-			}
+		if replica := replicaIn(&set, claim); replica != nil {
+			return replica, nil
 		}
 	}
 	return nil, err
@@ -51,10 +47,9 @@ func (r *Replica) Outgrows(size resource.Quantity) bool {
 	return r.Template.Spec.Resources.Requests.Storage().Cmp(size) > 0
 }
 
-// Takes reports whether Kubernetes would bind the template's claim to a volume that is reserved for it.
-func (r *Replica) Takes(pv *corev1.PersistentVolume) bool {
-	return !r.Outgrows(*pv.Spec.Capacity.Storage()) &&
-		ptr.Deref(r.Template.Spec.VolumeAttributesClassName, "") == ptr.Deref(pv.Spec.VolumeAttributesClassName, "")
+// Takes reports whether Kubernetes would bind the template's claim to such a volume, if that were reserved for it.
+func (r *Replica) Takes(size resource.Quantity, attributesClass *string) bool {
+	return !r.Outgrows(size) && ptr.Deref(r.Template.Spec.VolumeAttributesClassName, "") == ptr.Deref(attributesClass, "")
 }
 
 // PodsOf returns the pods that StatefulSets and Deployments make with a claim, whether or not they run now.
@@ -63,17 +58,14 @@ func PodsOf(ctx context.Context, api kube.Client, namespace, claim string) (pods
 	if err != nil {
 		return nil, err
 	} else if replica != nil {
-		pod := corev1.Pod{Spec: replica.Set.Spec.Template.Spec}
-		for _, template := range replica.Set.Spec.VolumeClaimTemplates {
-			source := &corev1.PersistentVolumeClaimVolumeSource{ClaimName: template.Name + "-" + replica.pod}
-			volume := corev1.Volume{VolumeSource: corev1.VolumeSource{PersistentVolumeClaim: source}}
-			pod.Spec.Volumes = append(pod.Spec.Volumes, volume)
-		}
+		pod := corev1.Pod{ObjectMeta: replica.Set.Spec.Template.ObjectMeta, Spec: replica.podSpec()}
+		pod.Namespace, pod.Name = namespace, replica.pod
 		pods = append(pods, pod)
 	}
 	deployments, err := kube.All[appsv1.Deployment](ctx, api.AppsV1().Deployments(namespace))
 	for _, deployment := range deployments {
 		if pod := (corev1.Pod{Spec: deployment.Spec.Template.Spec}); uses(&pod, claim) {
+			pod.Namespace, pod.Name, pod.Labels = namespace, deployment.Name, deployment.Spec.Template.Labels
 			pods = append(pods, pod)
 		}
 	}

@@ -68,7 +68,7 @@ func scale(set *appsv1.StatefulSet, replicas int) string {
 
 func statefulSetOf(ctx context.Context, api kube.Client, pod *corev1.Pod) (*appsv1.StatefulSet, error) {
 	owner := metav1.GetControllerOf(pod)
-	if owner == nil || owner.Kind != "StatefulSet" || owner.APIVersion != appsv1.SchemeGroupVersion.String() {
+	if owner == nil || !isApps(owner, "StatefulSet") {
 		return nil, nil
 	}
 	sets, err := StatefulSets(ctx, api, pod.Namespace)

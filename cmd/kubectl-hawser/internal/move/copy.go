@@ -1,7 +1,6 @@
 package move
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -10,313 +9,322 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	volumehelpers "k8s.io/component-helpers/storage/volume"
+	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
 
 	"github.com/hawser-csi/hawser/internal/base/bounded"
 	"github.com/hawser-csi/hawser/internal/data/mover"
 	"github.com/hawser-csi/hawser/internal/kube"
-	"github.com/hawser-csi/hawser/internal/kube/rebind"
+	"github.com/hawser-csi/hawser/internal/kube/cutover"
 )
 
-// errPassFailed means that a pass's pods have ended without the copy.
-var errPassFailed = errors.New("the copy failed")
-
-// copy locks the claim, and copies its data to the new volume.
-func (m *move) copy(ctx context.Context) error {
-	if old, err := kube.Find(ctx, m.API.Volumes(), m.From.Volume); rebind.Doomed(old) {
-		return cmp.Or(err, rebind.ErrDeleted)
-	}
-	// This comes before anyone is asked to stop a pod, which may take the claim with it.
-	if err := m.binding().Retain(ctx, m.From.Volume); err != nil {
-		return err
-	}
-	fill := m.fill
-	if m.Asked.BackTo != "" {
-		fill = m.binding().Lock
-	}
-	if err := fill(ctx); err != nil {
-		return err
-	}
-	if err := m.binding().Retain(ctx, m.To.Volume); err != nil {
-		return err
-	}
-	m.Copied = true
-	return m.save(ctx)
+// Pods is the cutover.Copier that runs a pod at either end of each pass.
+// Its options apply to the pods of this run, and may differ from the previous run's.
+type Pods struct {
+	Checksum, Privileged bool
+	Image                string
 }
 
-// fill makes whichever passes are still to be made.
-func (m *move) fill(ctx context.Context) error {
-	if err := m.findImage(ctx); err != nil {
+// copying is Pods at work on one unit.
+type copying struct {
+	*Pods
+	*cutover.Unit
+}
+
+func (c copying) pods() coreclient.PodInterface { return c.API.Pods(c.Namespace) }
+
+// Check refuses a namespace that would not admit the pods.
+func (o *Pods) Check(ctx context.Context, u *cutover.Unit) error {
+	c := copying{o, u}
+	if err := c.findImage(ctx); err != nil {
 		return err
 	}
-	if err := m.ensureDraft(ctx); err != nil {
+	return c.fit(ctx, c.receiver(u.Copies()[0], finalPass, "192.0.2.1"), 2*len(u.Copies()))
+}
+
+// Warm makes the first passes that are still to be made, one claim at a time.
+func (o *Pods) Warm(ctx context.Context, u *cutover.Unit) error {
+	c := copying{o, u}
+	if err := c.findImage(ctx); err != nil {
 		return err
 	}
-	if err := m.removeOutdatedSenders(ctx); err != nil {
-		return err
+	readable, exclusive := c.split()
+	if err := cutover.Each(ctx, readable, c.firstPass); err != nil || u.Evict {
+		return err // the pods are down for the whole copy of the others, so one pass is the quickest
 	}
-	if resumable, err := m.resumable(ctx); err != nil {
-		return err
-	} else if !resumable {
-		if err := m.unlock(ctx); err != nil {
-			return err
+	return cutover.Each(ctx, exclusive, c.firstPass)
+}
+
+// split tells the claims that a sender can have beside their pods from those that it cannot.
+func (c copying) split() (readable, exclusive []*cutover.Member) {
+	for _, m := range c.Copies() {
+		if m.ReadableInUse() {
+			readable = append(readable, m)
+		} else {
+			exclusive = append(exclusive, m)
 		}
 	}
+	return readable, exclusive
+}
+
+func (c copying) firstPass(ctx context.Context, m *cutover.Member) error {
+	one := []*cutover.Member{m}
 	if !m.Warm {
-		if err := m.copyPass(ctx, firstPass); errors.Is(err, errPassFailed) {
-			return errors.Join(err, m.removePods(ctx, firstPass))
+		err := c.removeOutdatedSender(ctx, m, firstPass)
+		if err == nil && !m.ReadableInUse() {
+			err = c.StopPods(ctx)
+		}
+		if err == nil {
+			err = c.startReceiver(ctx, m, firstPass, false)
+		}
+		if err == nil {
+			err = c.follow(ctx, m, firstPass)
+		}
+		if errors.Is(err, cutover.ErrPassFailed) {
+			return errors.Join(err, c.removePods(ctx, one, firstPass))
 		} else if err != nil {
 			return err
 		}
 		m.Warm = true
-		if err := m.save(ctx); err != nil {
+		if err := c.NoteVolume(ctx, m); err != nil {
 			return err
 		}
 	}
-	if err := m.binding().Retain(ctx, m.To.Volume); err != nil {
+	return c.removePods(ctx, one, firstPass)
+}
+
+// Arm starts the senders of the final pass, which could not mount a claim that is held. If the pods still run, it
+// starts the receivers too, so that no pod has to start while the application is down.
+func (o *Pods) Arm(ctx context.Context, u *cutover.Unit) error {
+	c := copying{o, u}
+	readable, exclusive := c.split()
+	err := cutover.Each(ctx, readable, c.createFinalSender)
+	if err == nil && u.Evict {
+		early := slices.DeleteFunc(slices.Clone(readable), func(m *cutover.Member) bool {
+			return slices.Contains(m.Saved.Spec.AccessModes, corev1.ReadWriteMany)
+		})
+		err = cutover.Each(ctx, early, func(ctx context.Context, m *cutover.Member) error {
+			return c.startReceiver(ctx, m, finalPass, true)
+		})
+		if err == nil {
+			err = cutover.Each(ctx, early, c.followFinal)
+		}
+	}
+	if err == nil {
+		err = cutover.Each(ctx, exclusive, c.createFinalSender)
+	}
+	if err == nil && len(exclusive) > 0 {
+		err = u.StopPods(ctx)
+	}
+	if err != nil {
 		return err
 	}
-	if err := m.removePods(ctx, firstPass); err != nil {
+	return cutover.Each(ctx, u.Copies(), func(ctx context.Context, m *cutover.Member) error {
+		_, err := c.awaitSender(ctx, m, finalPass)
+		return err
+	})
+}
+
+func (c copying) createFinalSender(ctx context.Context, m *cutover.Member) error {
+	if err := c.removeOutdatedSender(ctx, m, finalPass); err != nil {
 		return err
 	}
-	err := m.copyPass(ctx, finalPass)
-	if errors.Is(err, errPassFailed) { // so that the application can start again
-		return errors.Join(err, m.unlock(ctx))
+	sender, err := kube.Find(ctx, c.pods(), podName(m, sending, finalPass))
+	if err != nil || sender != nil {
+		return err
+	}
+	return c.createSender(ctx, m, finalPass)
+}
+
+func (c copying) followFinal(ctx context.Context, m *cutover.Member) error {
+	return c.follow(ctx, m, finalPass)
+}
+
+// Final makes the final passes of all the claims at once, or follows those that are under way.
+func (o *Pods) Final(ctx context.Context, u *cutover.Unit) error {
+	c := copying{o, u}
+	err := cutover.Each(ctx, u.Copies(), func(ctx context.Context, m *cutover.Member) error {
+		receiver, err := kube.Find(ctx, c.pods(), podName(m, receiving, finalPass))
+		if err == nil && receiver == nil {
+			return c.startReceiver(ctx, m, finalPass, false)
+		} else if err == nil && isGated(receiver) {
+			open := kube.Fields{"metadata": kube.Fields{"annotations": kube.Fields{gateKey: "open"}}}
+			_, err = kube.MergePatch(ctx, c.pods(), receiver.Name, open)
+		}
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return cutover.Each(ctx, u.Copies(), c.followFinal)
+}
+
+// Resumable reports whether the final passes can go on. No new pod could read a claim that is held,
+// and a pod may have written behind a receiver that began its final pass before the fence.
+func (o *Pods) Resumable(ctx context.Context, u *cutover.Unit) (bool, error) {
+	c := copying{o, u}
+	if err := c.findImage(ctx); err != nil {
+		return false, err
+	}
+	for _, m := range u.Copies() {
+		sender, senderErr := kube.Find(ctx, c.pods(), podName(m, sending, finalPass))
+		receiver, receiverErr := kube.Find(ctx, c.pods(), podName(m, receiving, finalPass))
+		alive := sender != nil && sender.DeletionTimestamp == nil && sender.Status.Phase == corev1.PodRunning
+		var resumable bool
+		switch {
+		case receiver == nil:
+			resumable = !m.Locked || alive && !c.isOutdated(sender)
+		case isGated(receiver):
+			resumable = alive && receiver.DeletionTimestamp == nil && !kube.Finished(receiver)
+		default:
+			resumable = m.Fenced && (alive || receiver.Status.Phase == corev1.PodSucceeded)
+		}
+		if err := errors.Join(senderErr, receiverErr); err != nil || !resumable {
+			return false, err
+		}
+	}
+	return true, nil
+}
+
+// Disarm removes the pods of the final pass.
+func (o *Pods) Disarm(ctx context.Context, u *cutover.Unit) error {
+	return copying{o, u}.removePods(ctx, u.Copies(), finalPass)
+}
+
+// Remove removes the pods of both passes.
+func (o *Pods) Remove(ctx context.Context, u *cutover.Unit) error {
+	return copying{o, u}.removePods(ctx, u.Copies(), finalPass, firstPass)
+}
+
+// isOutdated reports whether a run before an upgrade made a sender. The two ends of a pass must be of one release.
+func (c copying) isOutdated(sender *corev1.Pod) bool {
+	return sender.Spec.Containers[0].Image != c.Image
+}
+
+// removeOutdatedSender removes one that has no receiver yet.
+func (c copying) removeOutdatedSender(ctx context.Context, m *cutover.Member, p pass) error {
+	sender, senderErr := kube.Find(ctx, c.pods(), podName(m, sending, p))
+	receiver, receiverErr := kube.Find(ctx, c.pods(), podName(m, receiving, p))
+	err := errors.Join(senderErr, receiverErr)
+	if err == nil && sender != nil && receiver == nil && c.isOutdated(sender) {
+		return c.removePods(ctx, []*cutover.Member{m}, p)
 	}
 	return err
 }
 
-// canReopen reports whether a finished copy can be made again or given up. No pod may have had the new volume.
-func (m *move) canReopen(ctx context.Context) (bool, error) {
-	claim, err := kube.Find(ctx, m.claims(), m.Claim)
-	return m.IsSaved(claim) && m.Asked.BackTo == "", err
+// podsToCome returns for how many pods of a pass the namespace must have room, from this one on.
+func (c copying) podsToCome(m *cutover.Member, r role, p pass) int {
+	senders, receivers := 1, 1
+	if all := c.Copies(); p == finalPass {
+		senders, receivers = len(all)-slices.Index(all, m), len(all)
+	}
+	if r == receiving {
+		return senders
+	}
+	return senders + receivers
 }
 
-// reviewCopy marks a finished copy as unfinished if it may lack a write, or if its volume has gone.
-func (m *move) reviewCopy(ctx context.Context) error {
-	if possible, err := m.canReopen(ctx); !m.Copied || !possible {
-		return err
-	}
-	users, usersErr := m.binding().Users(ctx)
-	volume, err := kube.Find(ctx, m.API.Volumes(), m.To.Volume)
-	current := m.Fenced && !rebind.Doomed(volume) && !slices.ContainsFunc(users, hasRun)
-	if err = cmp.Or(err, usersErr); err != nil || current {
-		return err
-	}
-	m.say("The new volume may lack a write, so the data will be compared again")
-	return m.reopen(ctx)
-}
-
-// reopen gives the new volume back to the draft, so that no claim of the old name can be bound to it.
-func (m *move) reopen(ctx context.Context) error {
-	m.Fenced = false
-	if err := m.save(ctx); err != nil {
-		return err
-	}
-	if err := m.ensureDraft(ctx); err != nil {
-		return err
-	}
-	m.Copied = false
-	return m.save(ctx)
-}
-
-// ensureDraft makes the draft, or makes it again. If the new volume has gone too, the copy starts afresh.
-func (m *move) ensureDraft(ctx context.Context) error {
-	draft, err := kube.Find(ctx, m.claims(), m.draftName())
-	if err != nil || draft != nil && draft.DeletionTimestamp == nil && draft.Status.Phase != corev1.ClaimLost {
-		return err
-	}
-	if err := m.removePods(ctx, firstPass, finalPass); err != nil {
-		return err
-	}
-	if draft != nil {
-		if err := m.removeDraft(ctx); err != nil {
-			return err
-		}
-	}
-	if err := m.reclaimDraftVolume(ctx); err != nil {
-		return err
-	}
-	if _, err := m.claims().Create(ctx, m.draftClaim(), metav1.CreateOptions{}); err != nil || m.To.Volume == "" {
-		return err
-	}
-	// Deleting a draft that is not bound would not free its volume.
-	return kube.Until(ctx, kube.PollInterval, func() (bool, error) {
-		draft, err := kube.Get(ctx, m.claims(), m.draftName())
-		return err == nil && draft.Status.Phase == corev1.ClaimBound, err
-	})
-}
-
-func (m *move) reclaimDraftVolume(ctx context.Context) error {
-	if m.To.Volume == "" {
-		return nil
-	}
-	volume, err := kube.Find(ctx, m.API.Volumes(), m.To.Volume)
+func (c copying) createSender(ctx context.Context, m *cutover.Member, p pass) error {
+	claim, err := c.Binding(m).CheckBound(ctx)
 	if err != nil {
 		return err
-	} else if !rebind.Doomed(volume) {
-		return m.binding().Reserve(ctx, volume.Name, m.draftName())
+	} else if claim.DeletionTimestamp != nil {
+		return fmt.Errorf("%w: its pod was deleted", cutover.ErrPassFailed)
 	}
-	m.To.Volume, m.Warm, m.Copied = "", false, false
-	return m.save(ctx)
-}
-
-func (m *move) readableInUse() bool {
-	return !slices.Contains(m.Saved.Spec.AccessModes, corev1.ReadWriteOncePod)
-}
-
-func (m *move) draftClaim() *corev1.PersistentVolumeClaim {
-	size := corev1.ResourceList{corev1.ResourceStorage: m.To.Size}
-	metadata := m.metadata(m.draftName())
-	if m.DraftNode != "" {
-		metadata.Annotations = map[string]string{volumehelpers.AnnSelectedNode: m.DraftNode}
-	}
-	return &corev1.PersistentVolumeClaim{ObjectMeta: metadata, Spec: corev1.PersistentVolumeClaimSpec{
-		AccessModes: m.Saved.Spec.AccessModes, VolumeMode: m.Saved.Spec.VolumeMode,
-		StorageClassName: &m.To.Class, VolumeName: m.To.Volume, VolumeAttributesClassName: m.To.Attributes,
-		Resources: corev1.VolumeResourceRequirements{Requests: size},
-	}}
-}
-
-// removeOutdatedSenders removes those that a run before an upgrade left without a receiver. A new receiver would have
-// another image, and the two ends of a pass must be of one release.
-func (m *move) removeOutdatedSenders(ctx context.Context) error {
-	for _, p := range []pass{firstPass, finalPass} {
-		sender, senderErr := kube.Find(ctx, m.pods(), m.podName(sending, p))
-		receiver, receiverErr := kube.Find(ctx, m.pods(), m.podName(receiving, p))
-		err := errors.Join(senderErr, receiverErr)
-		if err == nil && sender != nil && receiver == nil && sender.Spec.Containers[0].Image != m.Image {
-			err = m.removePods(ctx, p)
-		}
-		if err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// resumable reports whether a final pass can go on. No new pod could read a claim that is locked,
-// and a pod may have written behind a receiver that started before the fence.
-func (m *move) resumable(ctx context.Context) (bool, error) {
-	sender, senderErr := kube.Find(ctx, m.pods(), m.podName(sending, finalPass))
-	receiver, receiverErr := kube.Find(ctx, m.pods(), m.podName(receiving, finalPass))
-	alive := sender != nil && sender.DeletionTimestamp == nil && sender.Status.Phase == corev1.PodRunning
-	resumable := alive || !m.Locked
-	if receiver != nil {
-		resumable = m.Fenced && (resumable || receiver.Status.Phase == corev1.PodSucceeded)
-	}
-	return resumable, errors.Join(senderErr, receiverErr)
-}
-
-// copyPass makes a pass, or follows one that is under way. The final pass locks the claim between the start of its
-// sender, which could not mount a locked claim, and the start of its receiver.
-func (m *move) copyPass(ctx context.Context, p pass) error {
-	if p == firstPass && !m.readableInUse() || p == finalPass && !m.Fenced {
-		if err := m.binding().AwaitIdle(ctx); err != nil {
-			return err
-		}
-	}
-	sender, err := m.startSender(ctx, p)
-	if err == nil && p == finalPass {
-		err = m.binding().Lock(ctx)
-	}
+	users, err := c.Binding(m).Users(ctx)
 	if err != nil {
 		return err
 	}
-	return m.receive(ctx, p, sender)
+	return c.createPod(ctx, c.sender(m, p, users), c.podsToCome(m, sending, p))
 }
 
-// startSender returns the address of the pod that has the old volume. The address is empty if the receiver exists.
-func (m *move) startSender(ctx context.Context, p pass) (address string, err error) {
-	if receiver, err := kube.Find(ctx, m.pods(), m.podName(receiving, p)); err != nil || receiver != nil {
-		return "", err
-	}
+// awaitSender starts the pod that has the old volume, unless that exists, and returns its address.
+func (c copying) awaitSender(ctx context.Context, m *cutover.Member, p pass) (address string, err error) {
 	err = kube.Until(ctx, kube.PollInterval, func() (bool, error) {
-		pod, err := kube.Find(ctx, m.pods(), m.podName(sending, p))
+		pod, err := kube.Find(ctx, c.pods(), podName(m, sending, p))
 		switch {
 		case err != nil:
 		case pod == nil:
-			var users []corev1.Pod
-			if _, err = m.binding().CheckBound(ctx); err == nil {
-				users, err = m.binding().Users(ctx)
-			}
-			if err == nil {
-				err = m.createPod(ctx, m.sender(p, users), 2)
-			}
+			err = c.createSender(ctx, m, p)
 		case kube.Finished(pod):
 			err = failureOf(pod)
 		case pod.Status.Phase == corev1.PodRunning && pod.DeletionTimestamp == nil:
 			address = pod.Status.PodIP
 		default:
-			m.say("Starting the pod %s%s", pod.Name, m.API.Obstacle(ctx, pod))
+			c.Say("Starting the pod %s%s", pod.Name, c.API.Obstacle(ctx, pod))
 		}
 		return address != "", err
 	})
 	return address, err
 }
 
-// receive starts the pod that has the new volume, if it is given a sender, and follows it to its end.
-func (m *move) receive(ctx context.Context, p pass, sender string) error {
-	if sender != "" {
-		if err := m.createPod(ctx, m.receiver(p, sender), 1); err != nil {
-			return err
-		}
+// startReceiver starts the pod that has the new volume, unless that exists.
+func (c copying) startReceiver(ctx context.Context, m *cutover.Member, p pass, gated bool) error {
+	if receiver, err := kube.Find(ctx, c.pods(), podName(m, receiving, p)); err != nil || receiver != nil {
+		return err
 	}
+	address, err := c.awaitSender(ctx, m, p)
+	if err != nil {
+		return err
+	}
+	receiver := c.receiver(m, p, address)
+	if gated {
+		gate(receiver)
+	}
+	return c.createPod(ctx, receiver, c.podsToCome(m, receiving, p))
+}
+
+// follow shows a receiver's progress until it has succeeded, or has caught up and waits at its gate.
+func (c copying) follow(ctx context.Context, m *cutover.Member, p pass) error {
 	return kube.Until(ctx, kube.PollInterval, func() (bool, error) {
-		pod, err := kube.Find(ctx, m.pods(), m.podName(receiving, p))
+		pod, err := kube.Find(ctx, c.pods(), podName(m, receiving, p))
 		switch {
 		case err != nil:
 			return false, err
 		case pod == nil:
-			return false, fmt.Errorf("%w: its pod was deleted", errPassFailed)
-		case pod.Status.Phase == corev1.PodFailed:
+			return false, fmt.Errorf("%w: its pod was deleted", cutover.ErrPassFailed)
+		case pod.Status.Phase == corev1.PodFailed || isGated(pod) && kube.Finished(pod):
 			return false, failureOf(pod)
 		case pod.Status.Phase == corev1.PodPending:
-			return false, m.explainStart(ctx, pod)
+			return false, c.explainStart(ctx, m, pod)
 		}
-		progress, done := m.progressOf(ctx, pod), pod.Status.Phase == corev1.PodSucceeded
+		progress, known := c.progressOf(ctx, pod)
+		label, done := string(p)+" pass", pod.Status.Phase == corev1.PodSucceeded
+		if isGated(pod) {
+			label, done = "second pass", progress.Waiting || !known
+		}
+		if len(c.Members) > 1 || c.Kind != cutover.Move {
+			label = m.Name() + ": " + label
+		}
 		m.Bytes = max(m.Bytes, progress.Total)
-		m.bar(string(p)+" pass", progress, m.Bytes, done)
-		if !done {
-			return false, nil
-		}
-		return true, m.noteDraft(ctx)
+		c.Bar(label, progress, m.Bytes, done)
+		return done, nil
 	})
 }
 
-func (m *move) explainStart(ctx context.Context, receiver *corev1.Pod) error {
-	draft, err := kube.Get(ctx, m.claims(), m.draftName())
+func (c copying) explainStart(ctx context.Context, m *cutover.Member, receiver *corev1.Pod) error {
+	draft, err := kube.Get(ctx, c.API.Claims(c.Namespace), c.DraftName(m))
 	if err != nil {
 		return fmt.Errorf("the new volume's claim: %w; use --abort, and start again", err)
 	}
 	var obstacle string
 	if draft.Status.Phase != corev1.ClaimBound {
-		obstacle = m.API.Obstacle(ctx, draft)
+		obstacle = c.API.Obstacle(ctx, draft)
 	}
 	if obstacle == "" {
-		obstacle = m.API.Obstacle(ctx, receiver)
+		obstacle = c.API.Obstacle(ctx, receiver)
 	}
-	m.say("Starting the pod %s%s", receiver.Name, obstacle)
+	c.Say("Starting the pod %s%s", receiver.Name, obstacle)
 	return nil
 }
 
-// noteDraft records the name of the draft's volume.
-func (m *move) noteDraft(ctx context.Context) error {
-	draft, err := kube.Get(ctx, m.claims(), m.draftName())
+// progressOf reads the last line of a pod's log. No copy depends on it, so a failure gives zero progress.
+func (c copying) progressOf(ctx context.Context, pod *corev1.Pod) (progress mover.Progress, known bool) {
+	request := c.pods().GetLogs(pod.Name, &corev1.PodLogOptions{Container: "mover", TailLines: new(int64(1))})
+	line, err := request.DoRaw(ctx)
 	if err == nil {
-		m.To.Volume = draft.Spec.VolumeName
-	}
-	return err
-}
-
-// progressOf reads the last line of a pod's log. The move does not depend on it, so a failure gives zero progress.
-func (m *move) progressOf(ctx context.Context, pod *corev1.Pod) (progress mover.Progress) {
-	request := m.pods().GetLogs(pod.Name, &corev1.PodLogOptions{Container: "mover", TailLines: new(int64(1))})
-	if line, err := request.DoRaw(ctx); err == nil {
 		_ = json.Unmarshal(line, &progress)
 	}
-	return progress
+	return progress, err == nil
 }
 
 func failureOf(pod *corev1.Pod) error {
@@ -329,32 +337,5 @@ func failureOf(pod *corev1.Pod) error {
 			}
 		}
 	}
-	return fmt.Errorf("%w in the pod %s: %s", errPassFailed, pod.Name, bounded.Text(why))
-}
-
-// unlock ends a final pass, and binds the claim to its old volume again if it was locked.
-func (m *move) unlock(ctx context.Context) error {
-	m.Fenced = false
-	if err := m.save(ctx); err != nil {
-		return err
-	}
-	if err := m.removePods(ctx, finalPass); err != nil || !m.Locked {
-		return err
-	}
-	return m.binding().BindSaved(ctx)
-}
-
-func (m *move) removeDraft(ctx context.Context) error {
-	return kube.Until(ctx, kube.PollInterval, func() (bool, error) {
-		draft, err := kube.Find(ctx, m.claims(), m.draftName())
-		if draft == nil {
-			return true, err
-		} else if held := rebind.OtherFinalizers(draft); len(held) > 0 {
-			m.say("Waiting for the finalizer %s of the claim %s", held[0], draft.Name)
-		}
-		if draft.DeletionTimestamp == nil {
-			err = m.claims().Delete(ctx, draft.Name, metav1.DeleteOptions{})
-		}
-		return false, kube.IgnoreMissing(err)
-	})
+	return fmt.Errorf("%w in the pod %s: %s", cutover.ErrPassFailed, pod.Name, bounded.Text(why))
 }

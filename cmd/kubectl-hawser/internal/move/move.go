@@ -1,32 +1,34 @@
-// Package move copies a claim's data to a new volume, and binds a claim of the same name to the new volume.
-//
-// Each step is chosen from a journal in the cluster and from what the cluster shows, so a move can be run again
-// from anywhere. The new volume is made and filled through a temporary claim, the draft. Package rebind locks the claim
-// before the final pass, so no write can fall between that pass and the swap.
+// Package move is kubectl hawser move, and the pods with which it and drain copy volumes for package cutover.
 package move
 
 import (
+	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"slices"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
-	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/kube/cutover"
+	"github.com/hawser-csi/hawser/internal/kube/fit"
 	"github.com/hawser-csi/hawser/internal/kube/rebind"
 )
 
 // Command is one run of kubectl hawser move.
 type Command struct {
-	API              kube.Client
-	Namespace, Claim string
+	API       kube.Client
+	Namespace string
+	Claims    []string
 	Target
-	Apply, Abort bool
-	// Checksum, Privileged and Image apply to the pods of this run, and may differ from the previous run's.
-	Checksum, Privileged bool
-	Image                string
+	Pods
+	Apply, Abort          bool
+	Evict, OverrideBudget bool
 	// AllowOwnerLoss holds for the rest of the move, once it is given.
 	AllowOwnerLoss bool
 
@@ -35,129 +37,180 @@ type Command struct {
 	Terminal bool
 }
 
-// Target says where a claim is to go.
+// Target says where the claims are to go. The journal has it, so the JSON names are fixed.
 type Target struct {
 	Class string `json:"class,omitempty"`
 	Node  string `json:"node,omitempty"`
 	Size  string `json:"size,omitempty"`
 	// Attributes is a VolumeAttributesClass, or "none".
 	Attributes string `json:"attributes,omitempty"`
-	// BackTo is a volume that an earlier move left. Nothing is copied to it.
+	// BackTo has a volume for each claim, separated by commas. Nothing is copied to those.
 	BackTo         string `json:"backTo,omitempty"`
 	FromNode       string `json:"fromNode,omitempty"`
 	AllowPlaintext bool   `json:"allowPlaintext,omitempty"`
 }
 
-// move is the state of a running Command.
-type move struct {
-	Command
-	journal
-	// secret holds the journal. It is nil until the journal is first saved.
-	secret *corev1.Secret
-	display
-}
-
-// binding returns the means to bind the claim to another volume. Its state is part of the journal.
-func (m *move) binding() rebind.Claim {
-	return rebind.Claim{
-		State: &m.State, Client: m.API, Namespace: m.Namespace, Name: m.Claim, Draft: m.draftName(),
-		OwnPods: []string{m.podName(sending, firstPass), m.podName(sending, finalPass)}, Save: m.save, Report: m.say,
-	}
-}
-
 // Run plans the move, makes it, or gives it up.
 func (c Command) Run(ctx context.Context) error {
-	m := &move{Command: c, display: display{out: c.Stderr, terminal: c.Terminal}}
-	err := m.withWayBack(m.run(ctx))
-	m.endLine()
-	if err != nil && m.secret != nil && (c.Apply || c.Abort) {
-		if ctx.Err() != nil {
-			err = errors.New("interrupted")
-		}
-		return fmt.Errorf("%w\n%s", err, m.howToGoOn(err))
+	engine := &cutover.Engine{
+		API: c.API, Stdout: c.Stdout, Stderr: c.Stderr, Terminal: c.Terminal, Copier: &c.Pods,
+		Evict: c.Evict, OverrideBudget: c.OverrideBudget,
+		Command: fmt.Sprintf("kubectl hawser move -n %s %s", c.Namespace, strings.Join(c.Claims, " ")),
 	}
-	return err
-}
-
-func (m *move) run(ctx context.Context) error {
-	if err := m.load(ctx); err != nil {
-		return err
+	if c.OverrideBudget && !c.Evict {
+		return errors.New("--override-budget needs --evict")
+	} else if c.Evict {
+		engine.Command += " --evict"
 	}
-	switch underway := m.secret != nil; {
-	case m.Abort && !underway:
-		return m.abortUnrecorded(ctx)
-	case m.Abort:
-		return m.abort(ctx)
-	case underway && m.Target != (Target{}) && m.Target != m.Asked:
-		return errors.New("a move of this claim to somewhere else is under way")
-	case !underway && m.Class == "" && m.Node == "" && m.BackTo == "":
-		return errors.New("say where the claim is to go, with --to-class or --to-node")
-	case !underway:
-		claim, err := kube.Get(ctx, m.claims(), m.Claim)
-		if err != nil {
-			return fmt.Errorf("in the namespace %s: %w", m.Namespace, err)
-		} else if m.BackTo != "" && claim.Spec.VolumeName == "" {
-			return m.bindPending(ctx, claim)
-		}
-		if needed, err := m.plan(ctx, claim); err != nil || !needed {
-			return err
-		}
-	}
-	if err := m.describe(ctx); err != nil || !m.Apply {
-		return err
-	}
-	if m.secret == nil { // a policy that an earlier move noted may be out of date
-		if err := m.binding().EditVolume(ctx, m.From.Volume, rebind.MoveNote.Remove); err != nil {
-			return err
-		}
-	}
-	m.AnyOwner = m.AnyOwner || m.AllowOwnerLoss
-	if err := m.save(ctx); err != nil {
-		return err
-	}
-	for {
-		if err := m.reviewCopy(ctx); err != nil {
-			return err
-		} else if m.Copied {
-			return m.finish(ctx)
-		}
-		if err := m.copy(ctx); err != nil {
-			return err
-		}
-	}
-}
-
-func (m *move) command() string {
-	return fmt.Sprintf("kubectl hawser move -n %s %s", m.Namespace, m.Claim)
-}
-
-func isTaken(err error) bool { return errors.As(err, new(*rebind.TakenError)) }
-
-// withWayBack adds the cure to an error which says that the claim was made again on another volume.
-func (m *move) withWayBack(err error) error {
-	if taken, ok := errors.AsType[*rebind.TakenError](err); ok {
-		return fmt.Errorf("%w. To bind the claim to that, and keep the other: %s", err, m.backTo(taken.Volume))
-	}
-	return err
-}
-
-// backTo returns the command that binds the claim to a volume which a move left.
-func (m *move) backTo(volume string) string { return m.command() + " --back-to " + volume + " --apply" }
-
-func (m *move) howToGoOn(err error) string {
+	u, err := engine.Find(ctx, c.Namespace, c.Claims...)
 	switch {
-	case errors.Is(err, rebind.ErrDeleted) || isTaken(err):
-		return fmt.Sprintf("The move cannot go on. This keeps the data, and says where it is: %s --abort", m.command())
-	case m.Copied:
-		return fmt.Sprintf("The data is copied, but pods may not start until the swap is finished with: %s --apply",
-			m.command())
-	case m.Locked:
-		return fmt.Sprintf("No pod can start on the claim. Go on with: %s --apply   or give up with --abort",
-			m.command())
+	case err != nil:
+	case c.Abort && u == nil:
+		return engine.AbortUnrecorded(ctx, c.Namespace, c.Claims...)
+	case c.Abort:
+		return u.Abort(ctx)
+	case u == nil:
+		u, err = c.plan(ctx, engine)
+	default:
+		err = c.checkSame(u)
 	}
-	return fmt.Sprintf("The move is unfinished. Go on with: %s --apply   or give up with --abort", m.command())
+	if err != nil || u == nil {
+		return err
+	} else if err := u.Describe(ctx); err != nil {
+		return err
+	} else if !c.Apply {
+		fmt.Fprintln(c.Stdout, cutover.NothingChanged)
+		return nil
+	}
+	u.AnyOwner = u.AnyOwner || c.AllowOwnerLoss
+	return u.Run(ctx)
 }
 
-func (m *move) claims() coreclient.PersistentVolumeClaimInterface { return m.API.Claims(m.Namespace) }
+// checkSame refuses to go on with a unit that is not what was asked for.
+func (c Command) checkSame(u *cutover.Unit) error {
+	var asked Target
+	_ = json.Unmarshal(u.Asked, &asked) // what cannot be read differs
+	missing := slices.ContainsFunc(c.Claims, func(name string) bool { return !slices.Contains(u.Claims(), name) })
+	switch claims := strings.Join(u.Claims(), ", "); {
+	case u.Kind != cutover.Move:
+		return fmt.Errorf("a %s of %s is under way; run that command again, or give it up with --abort", u.Kind, claims)
+	case missing || c.Target != (Target{}) && c.Target != asked:
+		return fmt.Errorf("a move of %s to somewhere else is under way; go on with only --apply, or use --abort", claims)
+	}
+	return nil
+}
 
-func (m *move) pods() coreclient.PodInterface { return m.API.Pods(m.Namespace) }
+// plan returns nil if no claim needs a cutover.
+func (c Command) plan(ctx context.Context, engine *cutover.Engine) (*cutover.Unit, error) {
+	targets, err := c.targets()
+	if err != nil {
+		return nil, err
+	}
+	r := cutover.Request{Kind: cutover.Move, Namespace: c.Namespace}
+	if r.Cluster, err = fit.Read(ctx, c.API); err != nil {
+		return nil, err
+	} else if r.Asked, err = json.Marshal(c.Target); err != nil {
+		return nil, err
+	}
+	var pending []*corev1.PersistentVolumeClaim
+	for _, t := range targets {
+		claim, err := kube.Get(ctx, c.API.Claims(c.Namespace), t.Claim)
+		if err != nil {
+			return nil, fmt.Errorf("in the namespace %s: %w", c.Namespace, err)
+		}
+		if t.BackTo != "" && claim.Spec.VolumeName == "" {
+			claim.Spec.VolumeName = t.BackTo
+			pending = append(pending, claim)
+		} else if there, err := c.isThere(ctx, claim, t, r.Cluster); err != nil {
+			return nil, err
+		} else if !there {
+			r.Targets = append(r.Targets, t)
+		}
+	}
+	switch {
+	case len(r.Targets) > 0 && len(pending) > 0:
+		return nil, fmt.Errorf("the claim %s has no volume yet, so bind it by itself first", pending[0].Name)
+	case len(r.Targets) > 0:
+		return engine.Plan(ctx, r)
+	}
+	if err := c.bindPending(ctx, engine, pending); err != nil || len(pending) > 0 && !c.Apply {
+		return nil, err
+	}
+	bound, err := engine.Bound(ctx, c.Namespace, c.Claims...)
+	if err == nil {
+		fmt.Fprintln(c.Stdout, bound)
+	}
+	return nil, err
+}
+
+func (c Command) targets() (targets []cutover.Target, err error) {
+	t := cutover.Target{
+		Class: c.Class, Node: c.Node, Attributes: c.Attributes, FromNode: c.FromNode, AllowPlaintext: c.AllowPlaintext,
+	}
+	earlier := strings.Split(c.BackTo, ",")
+	switch {
+	case c.Class == "" && c.Node == "" && c.BackTo == "":
+		return nil, errors.New("say where the claim is to go, with --to-class or --to-node")
+	case c.BackTo != "" && (len(earlier) != len(c.Claims) || slices.Contains(earlier, "")):
+		return nil, errors.New("give --back-to one volume for each claim, in the same order and separated by commas")
+	case c.Size != "":
+		if t.Size, err = resource.ParseQuantity(c.Size); err != nil || t.Size.Sign() <= 0 {
+			return nil, fmt.Errorf("--size %.40q is not a size such as 10Gi", c.Size)
+		}
+	}
+	for i, claim := range c.Claims {
+		if t.Claim = claim; c.BackTo != "" {
+			t.BackTo = earlier[i]
+		}
+		targets = append(targets, t)
+	}
+	return targets, nil
+}
+
+// isThere reports whether a claim has what is asked for already, and says so.
+func (c Command) isThere(
+	ctx context.Context, claim *corev1.PersistentVolumeClaim, t cutover.Target, cluster *fit.Cluster,
+) (bool, error) {
+	if rebind.CheckMovable(claim) != nil { // the plan says why
+		return false, nil
+	} else if t.BackTo == claim.Spec.VolumeName {
+		fmt.Fprintf(c.Stdout, "The claim %s/%s is bound to %s already.\n", c.Namespace, claim.Name, t.BackTo)
+		return true, nil
+	}
+	old, err := kube.Get(ctx, c.API.Volumes(), claim.Spec.VolumeName)
+	if err != nil || t.BackTo != "" {
+		return false, err
+	}
+	node := cluster.Node(t.Node)
+	there := t.Node == "" || node != nil && fit.Reaches(node, old) && !cutover.IsUnplacedPath(old)
+	sized := t.Size.IsZero() || t.Size.Equal(*old.Spec.Capacity.Storage()) ||
+		t.Size.Equal(*claim.Spec.Resources.Requests.Storage())
+	if !there || !sized || cmp.Or(t.Class, old.Spec.StorageClassName) != old.Spec.StorageClassName {
+		return false, nil
+	}
+	fmt.Fprintf(c.Stdout, "The volume %s of the claim %s/%s is of that class, and can be used there, already.\n",
+		old.Name, c.Namespace, claim.Name)
+	return true, nil
+}
+
+// bindPending gives volumes that a cutover left to claims that were made again, and have no volumes yet. Each of
+// these claims names the volume that it is to get. Nothing is deleted, so it needs no journal.
+func (c Command) bindPending(ctx context.Context, engine *cutover.Engine, claims []*corev1.PersistentVolumeClaim) error {
+	for _, claim := range claims {
+		if _, err := engine.EarlierVolume(ctx, c.Namespace, claim.Name, claim.Spec.VolumeName); err != nil {
+			return err
+		}
+	}
+	for _, claim := range claims {
+		if !c.Apply {
+			fmt.Fprintf(c.Stdout, "The claim %s has no volume yet. Add --apply to bind it to %s.\n",
+				claim.Name, claim.Spec.VolumeName)
+			continue
+		}
+		if err := engine.BindPending(ctx, claim); err != nil {
+			return err
+		}
+		fmt.Fprintf(c.Stdout, "The claim %s/%s is bound to %s.\n", c.Namespace, claim.Name, claim.Spec.VolumeName)
+	}
+	return nil
+}

@@ -15,6 +15,7 @@ import (
 	"pgregory.net/rapid"
 	"sigs.k8s.io/yaml"
 
+	"github.com/hawser-csi/hawser/internal/kube/cutover"
 	"github.com/hawser-csi/hawser/internal/kube/rebind"
 	"github.com/hawser-csi/hawser/test/fakeapi"
 	"github.com/hawser-csi/hawser/test/property"
@@ -70,8 +71,8 @@ func plan(t *testing.T, target Target, edits ...edit) planned {
 		}
 		return nil
 	}
-	command := Command{API: server.Client(), Namespace: "ns", Claim: claimName, Target: target, Image: "i"}
-	command.Stdout = &out
+	command := Command{API: server.Client(), Namespace: "ns", Claims: []string{claimName}, Target: target}
+	command.Stdout, command.Image = &out, "i"
 	err := command.Run(t.Context())
 	return planned{out.String(), err, created}
 }
@@ -186,6 +187,12 @@ func TestTheDraftOfALocalClassThatBindsAtOnceNamesItsNode(t *testing.T) {
 	}
 }
 
+func member(claim string) *cutover.Member {
+	m := &cutover.Member{State: rebind.State{Saved: &corev1.PersistentVolumeClaim{}}}
+	m.Saved.Name = claim
+	return m
+}
+
 // Kubelet relabels a volume unless the pod's volume is read-only; a read-only mount is not enough.
 func TestTheSenderReadsTheVolumeUnderTheLabelThatItHas(t *testing.T) {
 	labelled := `{securityContext: {seLinuxOptions: {level: "s0:c1,c2"}}`
@@ -198,8 +205,9 @@ func TestTheSenderReadsTheVolumeUnderTheLabelThatItHas(t *testing.T) {
 		if err := yaml.Unmarshal([]byte(spec), &user.Spec); err != nil {
 			t.Fatal(err)
 		}
-		m := &move{journal: journal{State: rebind.State{Saved: &corev1.PersistentVolumeClaim{}}}}
-		sender := m.sender(firstPass, []corev1.Pod{user}).Spec
+		u := &cutover.Unit{Engine: &cutover.Engine{}}
+		u.Members = []*cutover.Member{member("data")}
+		sender := copying{&Pods{}, u}.sender(u.Members[0], firstPass, []corev1.Pod{user}).Spec
 		options := ptr.Deref(ptr.Deref(sender.SecurityContext, corev1.PodSecurityContext{}).SELinuxOptions,
 			corev1.SELinuxOptions{})
 		if readOnly := sender.Volumes[1].PersistentVolumeClaim.ReadOnly; !readOnly || options.Level != want {
@@ -214,7 +222,7 @@ func TestEachClaimHasValidNamesOfItsOwn(t *testing.T) {
 		names := rapid.SliceOfNDistinct(rapid.StringMatching(label+`(\.`+label+`){0,3}`),
 			2, 2, rapid.ID).Draw(t, "claims")
 		for i, claim := range names {
-			names[i] = (&move{Command: Command{Claim: claim}}).podName(sending, finalPass)
+			names[i] = podName(member(claim), sending, finalPass)
 		}
 		if problems := validation.IsDNS1123Label(names[0]); len(problems) > 0 || names[0] == names[1] {
 			t.Fatal(names, problems)

@@ -34,7 +34,7 @@ var allowances = []corev1.ResourceRequirements{
 var errQuota = errors.New("raise the ResourceQuota of the namespace for the time of the move")
 
 // fit gives a pod the first allowance with which the namespace would admit count such pods.
-func (m *move) fit(ctx context.Context, pod *corev1.Pod, count int) (err error) {
+func (c copying) fit(ctx context.Context, pod *corev1.Pod, count int) (err error) {
 	for _, allowance := range allowances {
 		pod.Spec.Containers[0].Resources = allowance
 		trial := pod.DeepCopy()
@@ -43,7 +43,7 @@ func (m *move) fit(ctx context.Context, pod *corev1.Pod, count int) (err error) 
 			twin.Name += fmt.Sprint(i)
 			trial.Spec.Containers = append(trial.Spec.Containers, twin)
 		}
-		if _, err = m.pods().Create(ctx, trial, kube.DryRun); err == nil {
+		if _, err = c.pods().Create(ctx, trial, kube.DryRun); err == nil {
 			return nil
 		} else if !apierrors.IsForbidden(err) && !apierrors.IsInvalid(err) {
 			break
@@ -52,7 +52,7 @@ func (m *move) fit(ctx context.Context, pod *corev1.Pod, count int) (err error) 
 	// The API server tells its reasons apart in words alone.
 	switch text := err.Error(); {
 	case strings.Contains(text, " quota: "):
-		return fmt.Errorf("the two pods that copy do not fit; %w: %w", errQuota, err)
+		return fmt.Errorf("the pods that copy do not fit; %w: %w", errQuota, err)
 	case strings.Contains(text, "PodSecurity"):
 		return fmt.Errorf("the pods that copy must be root to keep files' owners; allow the baseline Pod Security "+
 			"level in the namespace for the time of the move, or privileged for --privileged: %w", err)
@@ -61,14 +61,14 @@ func (m *move) fit(ctx context.Context, pod *corev1.Pod, count int) (err error) 
 }
 
 // createPod leaves room for count pods. It waits for a quota, which goes on counting pods that have just gone.
-func (m *move) createPod(ctx context.Context, pod *corev1.Pod, count int) error {
+func (c copying) createPod(ctx context.Context, pod *corev1.Pod, count int) error {
 	return kube.Until(ctx, rebind.IdleInterval, func() (bool, error) {
-		err := m.fit(ctx, pod, count)
+		err := c.fit(ctx, pod, count)
 		if errors.Is(err, errQuota) {
-			m.say("Waiting, since %v", err)
+			c.Say("Waiting, since %v", err)
 			return false, nil
 		} else if err == nil {
-			_, err = m.pods().Create(ctx, pod, metav1.CreateOptions{})
+			_, err = c.pods().Create(ctx, pod, metav1.CreateOptions{})
 		}
 		return true, err
 	})

@@ -1,4 +1,4 @@
-package move
+package cutover
 
 import (
 	"fmt"
@@ -20,7 +20,8 @@ type display struct {
 	open bool
 }
 
-func (d *display) say(format string, args ...any) {
+// Say reports what is happening, unless that is what it last said.
+func (d *display) Say(format string, args ...any) {
 	if text := bounded.Text(fmt.Sprintf(format, args...)); text != d.last {
 		d.endLine()
 		d.last = text
@@ -35,7 +36,8 @@ func (d *display) endLine() {
 	d.open = false
 }
 
-func (d *display) bar(label string, progress mover.Progress, total int64, done bool) {
+// Bar shows how far a pass has come.
+func (d *display) Bar(label string, progress mover.Progress, total int64, done bool) {
 	share := min(0.99, float64(progress.Done)/float64(max(total, 1)))
 	if done {
 		share = 1

@@ -113,7 +113,8 @@ func TestChartGivesEachSideItsOwnCertificate(t *testing.T) {
 		if flagged != c.operatorMakesThem || allowed != c.operatorMakesThem {
 			t.Errorf("with %s the operator makes Secrets: %t, and may: %t", c.peers, flagged, allowed)
 		}
-		if slices.ContainsFunc(objects, func(o object) bool { return o.Kind == "Secret" }) {
+		// Kubernetes fills in the metrics' token.
+		if slices.ContainsFunc(objects, func(o object) bool { return o.Kind == "Secret" && o.Metadata.Name != "hawser-metrics" }) {
 			t.Error("the chart renders a Secret")
 		}
 	}

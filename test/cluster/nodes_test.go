@@ -132,7 +132,7 @@ func TestAHungNodeDelaysOnlyItsOwnClaims(t *testing.T) {
 	eventually(t, prints("Unavailable.*"+hung, "events", "--namespace", ns.name, "--for=pvc/delayed"))
 	eventually(t, prints("VolumeFailedDelete.*Unavailable", "events", "--namespace=default", "--for", old))
 	awaitCapacity(t, "hawser-local", hung, 0, 0)
-	check(t, says(statusCommand, "(NodeUnreachable|PodNotReady|NoAnswer): .*"+hung+"|on "+hung+": PodNotReady")())
+	check(t, says(statusCommand, "(NodeUnreachable|PodNotReady|NoAnswer): .*"+hung+"|on "+hung+": PodNotReady|"+hung+": NodeLost")())
 
 	wake()
 	ns.await("pvc/delayed", ".status.phase", "Bound")

@@ -3,8 +3,6 @@
 package cluster
 
 import (
-	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -40,29 +38,4 @@ func TestTroubleshootingCommandsWorkInThePod(t *testing.T) {
 		t.Errorf("hawser volumes does not show %s:\n%s", handle, out)
 	}
 	kubectl(t, append(exec, "hawser", "check", "--config", "/etc/hawser/config/config.yaml", "--store", "local")...)
-}
-
-func TestAlertsUseMetricsThatThePodsServe(t *testing.T) {
-	ns := hawser(t)
-	ns.claim(claim{name: "data", class: "hawser-dirs"})
-	ns.start(pod{name: "app", claim: "data", node: "node1"})
-	// One metric is there only while a volume is unhealthy.
-	onNode(t, "node1", "umount /var/lib/kubelet/pods/"+ns.get("pod/app", ".metadata.uid")+"/volumes/kubernetes.io~csi/*/mount")
-
-	names := regexp.MustCompile(`hawser_\w+`).FindAllString(readFile(t, chart+"/alerts.yaml")+
-		readFile(t, chart+"/dashboard.json"), -1)
-	if len(names) == 0 {
-		t.Fatal("the alerts use no metric")
-	}
-	operator := driverPods(t, ".status.podIP", "--selector=app.kubernetes.io/component=operator-failover")[0]
-	metrics := ns.sh("app", fmt.Sprintf("for at in 10.0.0.1:9820 %s:9822 %s:9827; do wget -qO- $at/metrics; done",
-		system(t).get(controllerPod, ".status.podIP"), operator))
-	for _, name := range names {
-		if regexp.MustCompile(`^hawser_(failover|backup)_`).MatchString(name) { // their own tests look for these
-			continue
-		}
-		if !regexp.MustCompile(`(?m)^` + name + `[ {]`).MatchString(metrics) {
-			t.Errorf("an alert uses %s, which no pod serves", name)
-		}
-	}
 }

@@ -60,7 +60,7 @@ func (s *collector) checkClaims() {
 
 // cureOfCall is for a call that a sidecar repeats until it succeeds, given the error that Kubernetes has passed on.
 func (s *collector) cureOfCall(failure, sidecar string) string {
-	cure := "first cure any problem above or below of its class, store, node or target; kubectl -n " + s.Namespace +
+	cure := "first cure any problem that is listed for its class, store, node or target; kubectl -n " + s.Namespace +
 		" logs statefulset/hawser-controller -c local-" + sidecar + " (or network-" + sidecar + ") shows each try"
 	if strings.Contains(failure, "code = ResourceExhausted") {
 		cure = "make room where the message says: " + adminapi.FullCure

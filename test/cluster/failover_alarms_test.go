@@ -3,7 +3,6 @@
 package cluster
 
 import (
-	"errors"
 	"testing"
 	"time"
 )
@@ -31,7 +30,7 @@ func TestANodeThatIsNotLostKeepsItsPods(t *testing.T) {
 		run(t, "", "scripts/fault.sh", place, end)
 		now, _ := db.writer(t)
 		expect(t, "the pod after "+begin, now, pod)
-		eventually(t, renewsItsLease(t, node))
+		awaitHeartbeat(t, node)
 	}
 	endure(node, "stop-kubelet", "start-kubelet", func() { // with no kubelet, the driver's port stays closed
 		onNode(t, node, "for pid in $(pidof hawser); do kill -KILL $pid; done")
@@ -46,15 +45,4 @@ func TestANodeThatIsNotLostKeepsItsPods(t *testing.T) {
 	volume := ns.volume("data")
 	ns.remove("pvc/data")
 	ns.kubectl("wait", "--for=delete", volume, timeoutFlag)
-}
-
-func renewsItsLease(t *testing.T, node string) func() error {
-	leases := namespace{t, "kube-node-lease"}
-	before := leases.get("lease/"+node, ".spec.renewTime")
-	return func() error {
-		if leases.get("lease/"+node, ".spec.renewTime") == before {
-			return errors.New(node + " has not renewed its lease")
-		}
-		return nil
-	}
 }

@@ -30,6 +30,30 @@ var (
 	partition = fault{name: "loses the network", begin: "cut-network", end: "join-network"}
 )
 
+// strike begins the fault just after a heartbeat of the node, when it takes longest to notice.
+func (f fault) strike(t testing.TB, node string) (start time.Time, end func()) {
+	t.Helper()
+	if f == powerLoss { // kubelet and containerd do not sync all that they need afterwards
+		onNode(t, node, "[ ! -d /opt/node ] || sync --file-system / /opt/node")
+	}
+	awaitHeartbeat(t, node)
+	start = time.Now()
+	run(t, "", "scripts/fault.sh", node, f.begin)
+	return start, sync.OnceFunc(func() { run(t, "", "scripts/fault.sh", node, f.end) })
+}
+
+func awaitHeartbeat(t testing.TB, node string) {
+	t.Helper()
+	leases := namespace{t, "kube-node-lease"}
+	before := leases.get("lease/"+node, ".spec.renewTime")
+	for deadline := time.Now().Add(patience); leases.get("lease/"+node, ".spec.renewTime") == before; {
+		if time.Now().After(deadline) {
+			t.Fatal(node, "does not renew its lease")
+		}
+		time.Sleep(patience / 1000)
+	}
+}
+
 // keepRecords tells the test of each numbered record once it is synced. It needs no API server for that.
 const keepRecords = `{
 	touch /data/log
@@ -167,12 +191,7 @@ func survive(t testing.TB, f fault, databases ...*database) map[string]outage {
 	for _, db := range databases {
 		old[db], node = db.writer(t)
 	}
-	if f == powerLoss { // kubelet and containerd do not sync all that they need afterwards
-		onNode(t, node, "[ ! -d /opt/node ] || sync --file-system / /opt/node")
-	}
-	start := time.Now()
-	run(t, "", "scripts/fault.sh", node, f.begin)
-	end := sync.OnceFunc(func() { run(t, "", "scripts/fault.sh", node, f.end) })
+	start, end := f.strike(t, node)
 	defer end()
 
 	outages := map[string]outage{}

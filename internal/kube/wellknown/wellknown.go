@@ -35,5 +35,12 @@ const (
 	ControllerSecret = "hawser-controller-tls"
 )
 
+// PromoteStandby is the annotation with which a claim lets failover promote its standby.
+const PromoteStandby = "csi.hawser.io/promote-standby"
+
+// PromotionsNamespace has the journals of the operator's promotions. In the release's namespace, the right to list
+// them would be the right to read every Secret there.
+const PromotionsNamespace = "hawser-promotions"
+
 // ProvisionedBy is the annotation in which Kubernetes names the provisioner that made a PersistentVolume.
 const ProvisionedBy = "pv.kubernetes.io/provisioned-by"

@@ -30,12 +30,19 @@ power_off() {
   fi
 }
 
+# Kubelet exits if containerd is still recovering its containers, and no systemd would start it again.
+kubelet_stays_up() {
+  start_kubelet "$node"
+  sleep 5
+  on "$node" test -e "/proc/$(on "$node" cat /run/kubelet.pid)"
+}
+
 power_on() {
   if is_guest "$node"; then
     boot_node "$node"
   else
     boot_native "$node"
-    start_kubelet "$node"
+    retry 120 kubelet_stays_up
   fi
 }
 

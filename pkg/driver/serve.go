@@ -20,6 +20,7 @@ import (
 	"github.com/hawser-csi/hawser/pkg/driver/internal/route"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/server"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/socket"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/standby"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/trim"
 	"github.com/hawser-csi/hawser/pkg/mounter"
 )
@@ -65,6 +66,11 @@ func (d *Driver) Serve(ctx context.Context, endpoints Endpoints) error {
 	parts := d.assemble(records)
 	rpc := parts.NewGRPCServer()
 	group, ctx := errgroup.WithContext(ctx)
+	if d.peers != nil && d.options.Mode == ModeNode {
+		if err := parts.Standbys.Start(ctx); err != nil {
+			return err
+		}
+	}
 	worker := d.startRelays(ctx, group, parts)
 	parts.Copies.Start(ctx, group)
 	group.Go(func() error { return rpc.Serve(listener) })
@@ -91,7 +97,7 @@ func (d *Driver) Serve(ctx context.Context, endpoints Endpoints) error {
 	<-ctx.Done()
 	klog.InfoS("Stopping")
 	parts.Copies.Stop()
-	d.drain(servers)
+	d.drain(servers, parts.Standbys)
 	if err := group.Wait(); !errors.Is(err, grpc.ErrServerStopped) {
 		return err
 	}
@@ -123,10 +129,13 @@ func (d *Driver) assemble(records *node.Node) *server.Driver {
 		nodes = d.peers.NewNodes()
 	}
 	writers := d.writers(records, nodes, metrics)
+	standbys := standby.New(standby.Options{
+		Catalog: d.catalog.Local(), Node: records, Runner: &d.runner, Peers: d.peers, StateDir: o.StateDir,
+	})
 	copier := copies.New(copies.Options{
 		Catalog: d.catalog, Writers: writers, Runner: &d.runner, Targets: d.targets, Peers: d.peers,
 		Copied: metrics.Copied, Mode: o.Mode, NodeName: o.NodeName, StateDir: o.StateDir,
-		Meetings: meetings(nodes, metrics),
+		Meetings: meetings(nodes, metrics), Standbys: standbys,
 	})
 	reporter := &admin.Admin{
 		Catalog: d.catalog, Node: records, Runner: &d.runner, Copies: copier,
@@ -148,16 +157,17 @@ func (d *Driver) assemble(records *node.Node) *server.Driver {
 		Cluster: o.Config.Cluster, NodeName: o.NodeName, StateDir: o.StateDir, Writers: writers,
 		Catalog: d.catalog, Node: records, Runner: &d.runner, Copies: copier, Admin: reporter, Metrics: metrics,
 		Attachments: catalog.Attachments{Driver: o.Name, ServiceAccountDir: o.ServiceAccountDir}, Router: router,
-		Trimmer: trimmer, Filler: d.filler(router, metrics),
+		Standbys: standbys, Trimmer: trimmer, Filler: d.filler(router, metrics),
 	}
 }
 
 // drain also waits for work whose callers have left. Work that has to be cancelled is safe to retry.
-func (d *Driver) drain(servers []*grpc.Server) {
+func (d *Driver) drain(servers []*grpc.Server, standbys *standby.Manager) {
 	var graceful sync.WaitGroup
 	for _, rpc := range servers {
 		graceful.Go(rpc.GracefulStop)
 	}
+	graceful.Go(standbys.Wait)
 	d.runner.Drain(drainLimit, stopLimit)
 	stopped := make(chan struct{})
 	go func() {

@@ -37,6 +37,9 @@ func (s *Set) Add(e Extent) {
 	}
 }
 
+// Empty reports whether nothing was added.
+func (s *Set) Empty() bool { return len(s.words) == 0 }
+
 // Extents returns the set's extents, joined.
 func (s *Set) Extents() (all []Extent) {
 	for _, index := range slices.Sorted(maps.Keys(s.words)) {

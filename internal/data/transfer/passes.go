@@ -17,9 +17,11 @@ type Cut struct {
 }
 
 // Erase implements changes.Passes.
-func (w *Writer) Erase(e changes.Extent) error {
+func (w *Writer) Erase(e changes.Extent) error { return w.extent(eraseFrame, e) }
+
+func (w *Writer) extent(kind frameKind, e changes.Extent) error {
 	offset := binary.BigEndian.AppendUint64(nil, uint64(e.Offset))
-	return w.frame(eraseFrame, binary.BigEndian.AppendUint64(offset, uint64(e.Length)))
+	return w.frame(kind, binary.BigEndian.AppendUint64(offset, uint64(e.Length)))
 }
 
 // NextPass implements changes.Passes.
@@ -43,8 +45,8 @@ func (r *Reader) Passes(to changes.Passes) (cut Cut, err error) {
 		case ended:
 		case isData && follows(changes.Extent{Offset: offset, Length: int64(len(data))}):
 			return changes.Into(to)(offset, data)
-		case kind == eraseFrame && len(payload) == 16 && follows(erased(payload)):
-			return to.Erase(erased(payload))
+		case kind == eraseFrame && len(payload) == 16 && follows(extentIn(payload)):
+			return to.Erase(extentIn(payload))
 		case kind == passFrame:
 			end = 0
 			return to.NextPass()
@@ -60,7 +62,7 @@ func (r *Reader) Passes(to changes.Passes) (cut Cut, err error) {
 	return cut, err
 }
 
-func erased(payload []byte) changes.Extent {
+func extentIn(payload []byte) changes.Extent {
 	offset, length := binary.BigEndian.Uint64(payload), binary.BigEndian.Uint64(payload[8:])
 	return changes.Extent{Offset: int64(offset), Length: int64(length)}
 }

@@ -43,6 +43,7 @@ const (
 	enterFrame   frameKind = 'E'
 	leaveFrame   frameKind = 'L'
 	eraseFrame   frameKind = 'X'
+	askFrame     frameKind = 'A'
 	passFrame    frameKind = 'P'
 	cutFrame     frameKind = 'C'
 	beatFrame    frameKind = 'B'

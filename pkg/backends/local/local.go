@@ -39,6 +39,7 @@ func Backend() backends.Backend {
 type store struct {
 	*pathstore.Store
 	pathstore.Groups
+	pathstore.StandbyImages
 	disk disk
 }
 
@@ -58,6 +59,8 @@ var _ interface {
 	backends.LiveExporter
 	backends.TemporarySnapshotter
 	backends.Importer
+	backends.Follower
+	backends.StandbyKeeper
 } = store{}
 
 func openPath(env backends.Env, keys *params.Set, ledger *pathstore.Ledger) store {
@@ -71,7 +74,7 @@ func openPath(env backends.Env, keys *params.Set, ledger *pathstore.Ledger) stor
 	if keys.Bool("overcommit", false) {
 		shared.Sizing = pathstore.FitsFree
 	}
-	return store{shared, pathstore.Groups{Of: shared}, d}
+	return store{shared, pathstore.Groups{Of: shared}, pathstore.StandbyImages{In: shared}, d}
 }
 
 func absolutePath(p *params.Set, wanted string) string {

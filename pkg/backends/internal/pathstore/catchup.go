@@ -51,6 +51,8 @@ type imageCopy struct {
 	lost  bool
 	// refresh brings the stale blocks to the copy.
 	refresh func(context.Context) error
+	// debt, if set, is told all that a look takes from the log.
+	debt *debt
 }
 
 // catchUp is the copies that are to show one instant.
@@ -73,15 +75,20 @@ func (s openStore) follow(sources ...source) (c *catchUp, err error) {
 			return c, err
 		}
 		c.images = append(c.images, image)
-		// The loop device bypasses the page cache, which could only go stale and slow its writes.
-		if image.from, err = s.top.Open(from.path, os.O_RDONLY|unix.O_DIRECT); errors.Is(err, unix.EINVAL) {
-			image.from, err = s.top.Open(from.path, os.O_RDONLY)
-		}
-		if err != nil {
+		if image.from, err = s.openUncached(from.path); err != nil {
 			return c, err
 		}
 	}
 	return c, nil
+}
+
+// openUncached bypasses the page cache as the loop device does, since that could only go stale and slow its writes.
+func (s openStore) openUncached(image string) (*os.File, error) {
+	file, err := s.top.Open(image, os.O_RDONLY|unix.O_DIRECT)
+	if errors.Is(err, unix.EINVAL) {
+		return s.top.Open(image, os.O_RDONLY)
+	}
+	return file, err
 }
 
 func (c *catchUp) close() {
@@ -120,6 +127,9 @@ func (c *catchUp) look(copied bool) (clean bool) {
 	clean = true
 	for i, image := range c.images {
 		w := writes[i]
+		if image.debt != nil {
+			image.debt.add(w)
+		}
 		if copied {
 			busy := changes.Union(changes.BlockSize, image.Size, w.Completed, w.InFlight)
 			image.stale, image.lost = changes.Common(image.stale, busy), false

@@ -118,7 +118,7 @@ func (s openStore) refresh(handle string) {
 // reconcile reads the records that the account lacks, and drops those that have gone.
 func (s openStore) reconcile() error {
 	a, now := &s.account, s.recordsStamp()
-	handles, err := s.handles(volumeKind, snapshotKind, groupKind)
+	handles, err := s.handles(volumeKind, snapshotKind, groupKind, standbyKind)
 	if err != nil {
 		return err
 	}

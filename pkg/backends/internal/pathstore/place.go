@@ -219,7 +219,7 @@ func (s openStore) removeRecord(ctx context.Context, r record) error {
 		// The limit means nothing once the project is empty, and quotas may have been turned off since.
 		_ = r.Project.Limit(s.top.Fd(), 0)
 	}
-	if err := s.top.RemoveFile(recordFile(r.Handle)); err != nil {
+	if err := errors.Join(s.top.RemoveFile(stampFile(r.Handle)), s.top.RemoveFile(recordFile(r.Handle))); err != nil {
 		return err
 	}
 	return s.top.RemoveAll(ctx, workPath(r.Handle))

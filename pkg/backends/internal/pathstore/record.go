@@ -29,9 +29,10 @@ const (
 	volumeKind   kind = "vol-"
 	snapshotKind kind = "snap-"
 	groupKind    kind = "group-"
+	standbyKind  kind = "standby-"
 )
 
-var handlePattern = regexp.MustCompile(`^(vol-|snap-|group-)[a-z2-7]{24}(-[a-z0-9.-]{1,60})?$`)
+var handlePattern = regexp.MustCompile(`^(vol-|snap-|group-|standby-)[a-z2-7]{24}(-[a-z0-9.-]{1,60})?$`)
 
 // kindOf returns the kind of a handle that a store could have made, or else nothing.
 func kindOf(handle string) kind {
@@ -91,6 +92,9 @@ type record struct {
 	Fuzzy        bool          `json:"allowFuzzyCopy,omitempty"`
 	Project      quota.Project `json:"project,omitempty"`
 
+	// Standby is a standby's name.
+	Standby string `json:"standby,omitempty"`
+
 	Members []member `json:"members,omitempty"`
 }
 
@@ -114,6 +118,9 @@ func workPath(handle string) string   { return workDir + "/" + handle }
 
 // isValid keeps a record that was edited or damaged from pointing at other data.
 func (r record) isValid(handle string) bool {
+	if kindOf(handle) == standbyKind {
+		return r.Handle == handle && r.Path == handle
+	}
 	if kindOf(handle) != volumeKind {
 		return r.Handle == handle && r.Path == snapshotPath(handle) && len(r.Members) > 0
 	}
@@ -176,7 +183,9 @@ type versioned struct {
 }
 
 // document is what a store keeps in a file.
-type document interface{ record | marker | place }
+type document interface {
+	record | marker | place | volumeStamp
+}
 
 func load[T document](dir tree.Dir, name string, into *T) error {
 	data, err := dir.ReadFile(name, maxRecord)

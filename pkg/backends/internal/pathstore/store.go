@@ -1,10 +1,12 @@
 // Package pathstore keeps volumes and their snapshots under one directory, on local disk or in an NFS export.
 //
 //	<volume>                    a volume's image file or directory
+//	standby-<hash>              the image of a standby, or a journal
 //	.hawser/store.json          the marker
 //	.hawser/records/<handle>    what is known of a volume, snapshot or group
 //	.hawser/snapshots/<handle>  the copies that a snapshot or group holds
 //	.hawser/places/<hash>       the owner of a directory that is not named after its volume
+//	.hawser/stamps/<handle>     how far the standbys of a volume have come
 //	.hawser/work/<handle>       data being made or removed
 //
 // Data is made in the work directory, recorded, and then moved to its place; removal takes the same steps backwards.
@@ -36,6 +38,7 @@ const (
 	recordsDir   = metaDir + "/records"
 	snapshotsDir = metaDir + "/snapshots"
 	placesDir    = metaDir + "/places"
+	stampsDir    = metaDir + "/stamps"
 	workDir      = metaDir + "/work"
 	// memoFile, in Env.Dir, is this server's copy of the marker.
 	// The copy tells a new store from a store whose disk is missing.

@@ -5,12 +5,14 @@ import (
 	"errors"
 	"math"
 	"os"
+	"path/filepath"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/data/changes"
+	"github.com/hawser-csi/hawser/internal/linux/writelog"
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/internal/reserve"
 )
@@ -126,9 +128,14 @@ func (s openStore) trimSources(snapshot record) {
 		if m.Layout != Image || !s.mayReflink() {
 			continue
 		}
-		if image, err := s.top.Open(m.Volume, os.O_WRONLY|unix.O_NONBLOCK); err == nil {
-			image.Close()
-		}
+		// A standby's log of writes would take this close for that of a writer, and have the whole image compared.
+		_ = writelog.Across(filepath.Join(s.Where, m.Volume), func() error {
+			image, err := s.top.Open(m.Volume, os.O_WRONLY|unix.O_NONBLOCK)
+			if err != nil {
+				return err
+			}
+			return image.Close()
+		})
 	}
 }
 

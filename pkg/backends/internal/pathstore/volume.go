@@ -195,18 +195,26 @@ func (s *Store) Expand(ctx context.Context, ref backends.Ref, size int64) (int64
 		if err == nil {
 			err = e.Usable()
 		}
-		if err != nil || e.Size >= size {
+		if err != nil {
 			return e.Size, err
 		}
-		if err := in.admit(ctx, e.record, size); err != nil {
-			return 0, err
-		}
-		e.Size = size
-		if err := in.resize(e.record, e.Path); err != nil || !e.recorded {
-			return size, err
-		}
-		return size, save(in.top, recordFile(e.Handle), &e.record)
+		return in.grow(ctx, e, size)
 	})
+}
+
+// grow returns the size that results.
+func (s openStore) grow(ctx context.Context, e Entry, size int64) (int64, error) {
+	if e.Size >= size {
+		return e.Size, nil
+	}
+	if err := s.admit(ctx, e.record, size); err != nil {
+		return 0, err
+	}
+	e.Size = size
+	if err := s.resize(e.record, e.Path); err != nil || !e.recorded {
+		return size, err
+	}
+	return size, save(s.top, recordFile(e.Handle), &e.record)
 }
 
 // resize gives the data at path the size that r states, as far as that can be enforced.

@@ -33,6 +33,8 @@ type Options struct {
 	// Peers is nil unless peers are configured.
 	Peers    *peers.Peers
 	Meetings Meetings
+	// Standbys finds and reads the standbys that this node keeps.
+	Standbys peers.Source
 	// Copied counts bytes by store.
 	Copied *prometheus.CounterVec
 

@@ -5,6 +5,7 @@ import (
 	"io"
 	"time"
 
+	"github.com/hawser-csi/hawser/internal/base/csiid"
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/data/backup"
 	"github.com/hawser-csi/hawser/internal/data/transfer"
@@ -106,6 +107,8 @@ func (m *Manager) openSource(ctx context.Context, req ImportRequest) (io.ReadClo
 	id, copyName := req.SourceID, req.Class.Store.VolumeID(req.Ref.Handle)
 	if backupID, ok := backup.ParseID(id); ok {
 		return m.Targets.Restore(ctx, backupID), nil
+	} else if csiid.KindOf(id) == csiid.Standby && (req.Ticket == nil || req.Ticket.Address == "") {
+		return m.Standbys.Read(ctx, id), nil
 	} else if m.Peers != nil && req.Ticket != nil {
 		return m.Peers.Pull(ctx, id, req.Ticket)
 	}

@@ -29,6 +29,8 @@ func (m peerSource) localStore(name string) (*catalog.Store, error) {
 func (m peerSource) Find(ctx context.Context, id string) error {
 	if backupID, ok := backup.ParseID(id); ok {
 		return m.findUpload(backupID)
+	} else if csiid.KindOf(id) == csiid.Standby {
+		return m.Standbys.Find(ctx, id)
 	}
 	spec := operation.Spec{Name: "FindForPeer", Limit: operation.ShortLimit, Background: true}
 	return m.Runner.Await(ctx, spec, func(ctx context.Context) error {
@@ -64,6 +66,9 @@ func (m peerSource) findUpload(id backup.ID) error {
 }
 
 func (m peerSource) Read(ctx context.Context, id string) io.ReadCloser {
+	if csiid.KindOf(id) == csiid.Standby {
+		return m.Standbys.Read(ctx, id)
+	}
 	spec := operation.Spec{Name: "SendToPeer", Limit: operation.LongLimit, Background: true, Observed: true}
 	return stream(ctx, func(ctx context.Context, to outlet) error {
 		return m.Runner.Run(ctx, spec, func(ctx context.Context) error {

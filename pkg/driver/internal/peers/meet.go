@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/connectivity"
 
 	"github.com/hawser-csi/hawser/pkg/driver/internal/meeting"
 )
@@ -87,13 +88,14 @@ type sharedConn struct {
 	users int
 }
 
-func (p *Peers) borrow(ctx context.Context, host string) (*grpc.ClientConn, error) {
+func (p *Peers) borrow(ctx context.Context, host string, options ...grpc.DialOption) (*grpc.ClientConn, error) {
 	all := &p.shared
 	all.mu.Lock()
 	defer all.mu.Unlock()
 	conn := all.byHost[host]
-	if conn == nil {
-		dialled, err := p.dial(host)
+	// A connection that has failed would back off for minutes, and try again with the certificate that it began with.
+	if conn == nil || conn.GetState() == connectivity.TransientFailure || conn.GetState() == connectivity.Shutdown {
+		dialled, err := p.dial(host, options...)
 		if err != nil {
 			return nil, err
 		}
@@ -107,10 +109,12 @@ func (p *Peers) borrow(ctx context.Context, host string) (*grpc.ClientConn, erro
 	context.AfterFunc(ctx, func() {
 		all.mu.Lock()
 		defer all.mu.Unlock()
-		if conn.users--; conn.users == 0 {
+		if conn.users--; conn.users > 0 {
+			return
+		} else if all.byHost[host] == conn {
 			delete(all.byHost, host)
-			_ = conn.Close()
 		}
+		_ = conn.Close()
 	})
 	return conn.ClientConn, nil
 }

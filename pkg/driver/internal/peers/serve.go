@@ -28,7 +28,8 @@ import (
 )
 
 const (
-	maxConnections = 64
+	// maxConnections leaves room for the controller beside the nodes that keep standbys, which each keep one.
+	maxConnections = 512
 	maxReaders     = 8
 	maxHeaderBytes = 4 << 10
 	// chunkBytes is the largest of the small sizes that gRPC's pool of buffers has.
@@ -52,6 +53,8 @@ type Server struct {
 	Relay func(context.Context, io.ReadWriter)
 	// Hall has the meetings that a controller's volumes join. It must be set before Listen.
 	Hall *meeting.Hall
+	// Standbys must be set before Listen.
+	Standbys Standbys
 
 	peers    *Peers
 	source   Source
@@ -95,6 +98,7 @@ func (p *Peers) NewServer(
 		handling(watchMethod, s.watch), handling(findMethod, s.find),
 		handling(grantMethod, s.grant), handling(readMethod, s.read), handling(pauseMethod, s.pause),
 		handling(relayMethod, s.relay), handling(meetMethod, s.meet),
+		handling(standbyMethod, s.standby), handling(passMethod, s.pass),
 	}}, nil)
 	return s
 }
@@ -113,7 +117,7 @@ func handling[Q any](method string, handle func(Q, grpc.ServerStream) error) grp
 // authorize lets other nodes read, and leaves all else to a controller. A server in mode all has no controller.
 func (s *Server) authorize(ctx context.Context, fullMethod string) error {
 	switch method, _ := strings.CutPrefix(fullMethod, "/"+service+"/"); {
-	case method == readMethod, method == findMethod && s.peers.mode == config.ModeAll:
+	case method == readMethod, method == passMethod, method == findMethod && s.peers.mode == config.ModeAll:
 		return nil
 	case s.peers.mode == config.ModeAll:
 		return status.Error(codes.PermissionDenied, "it has no controller; start it with --mode node")

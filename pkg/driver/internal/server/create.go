@@ -43,7 +43,9 @@ func (d controllerServer) CreateVolume(
 		c.planImport()
 	}
 	create := d.createInStore
-	if c.request.Origin.Import != "" {
+	if d.promotes(ctx, c) {
+		create = d.promote
+	} else if c.request.Origin.Import != "" {
 		create = d.importVolume
 	}
 	volume, err := create(ctx, c, req.GetCapacityRange())

@@ -17,6 +17,7 @@ import (
 	"github.com/hawser-csi/hawser/pkg/driver/internal/peers"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/rebuild"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/route"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/standby"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/trim"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/volumes"
 )
@@ -33,6 +34,7 @@ type Driver struct {
 	Writers     *volumes.Writers
 	Runner      *operation.Runner
 	Copies      *copies.Manager
+	Standbys    *standby.Manager
 	Admin       *admin.Admin
 	Metrics     *admin.Metrics
 	Trimmer     *trim.Trimmer
@@ -76,7 +78,7 @@ func (d *Driver) NewChannelServer(p *peers.Peers) *peers.Server {
 	staged := volumes.Staged{Catalog: d.Catalog, Node: d.Node, Runner: d.Runner}
 	server := p.NewServer(d.NodeName, d.Copies.PeerSource(), staged,
 		peers.Interceptors{Unary: d.interceptUnary, Stream: d.interceptStream}, grpc.MaxRecvMsgSize(maxRequestBytes))
-	server.Hall = d.Copies.Meetings.Hall
+	server.Hall, server.Standbys = d.Copies.Meetings.Hall, d.Standbys
 	local.registerAdmin(server)
 	local.registerController(server)
 	return server

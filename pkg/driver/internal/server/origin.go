@@ -31,7 +31,7 @@ func (c *creation) planOrigin(source *csi.VolumeContentSource) (err error) {
 	switch store, _, ours := kind.Parse(c.sourceID); {
 	case c.sourceID == "":
 		err = fault.Invalid.Errorf("the content source names neither a snapshot nor a volume")
-	case isBackup, ours && store != s.Name:
+	case isBackup, kind == csiid.Snapshot && csiid.KindOf(c.sourceID) == csiid.Standby, ours && store != s.Name:
 		c.planImport()
 	case !catalog.Has[backends.Snapshotter](s):
 		_, err = catalog.Ability[backends.Snapshotter](s, restoreSnapshots)

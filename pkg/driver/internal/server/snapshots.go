@@ -145,6 +145,8 @@ func (d *Driver) describeByID(ctx context.Context, id string, secrets map[string
 	if backupID, ok := backup.ParseID(id); ok {
 		found, err := d.Copies.Targets.Find(ctx, backupID)
 		return describeBackup(found, found.Damage == ""), err
+	} else if csiid.KindOf(id) == csiid.Standby {
+		return d.describeStandby(id)
 	}
 	s, _, snapshot, err := d.lookUpSnapshot(ctx, id, secrets)
 	if err != nil {

@@ -1,0 +1,230 @@
+package pathstore
+
+import (
+	"context"
+	"errors"
+	"math"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/data/changes"
+	"github.com/hawser-csi/hawser/internal/linux/writelog"
+	"github.com/hawser-csi/hawser/pkg/backends"
+)
+
+// A pass for a standby is a live export in small: most blocks are sent ahead, and the rounds that prove the instant set
+// theirs aside. It uses the log of writes even where there are reflinks, since a reflink at every pass would make each
+// overwrite a copy. It pauses the writers only if rounds beside them prove nothing for unpausedLimit.
+const (
+	unpausedLimit = time.Second
+	// smallPatch is not worth sending ahead of the cut.
+	smallPatch = 256 << 10
+)
+
+var errTrailBroken = fault.Busy.Errorf("the record of writes was broken during the pass, as it is when a volume " +
+	"grows; the next pass compares the copies")
+
+// trail implements backends.Trail.
+type trail struct {
+	store   *Store
+	volumes []string
+	logs    []*writelog.Log
+	debts   []*debt
+	// sinceCut is what was taken from each log after the instant of the last pass.
+	sinceCut [][]changes.Extent
+}
+
+// debt is what was taken from a log since the instant that a standby holds. Unless it is known, that may be anything.
+type debt struct {
+	written changes.Set
+	known   bool
+}
+
+func (d *debt) add(w writelog.Writes) {
+	d.known = d.known && !w.Gap
+	for _, e := range w.Completed {
+		d.written.Add(e)
+	}
+}
+
+// Follow implements backends.Follower.
+func (s StandbyImages) Follow(ctx context.Context, volumes []string) (backends.Trail, error) {
+	if err := writelog.Available(); err != nil {
+		return nil, fault.Precondition.Errorf("a standby needs the kernel's trace of writes; use a kernel with "+
+			"tracefs and CONFIG_BLK_DEV_IO_TRACE that is not locked down, or an LVM thin pool: %w", err)
+	}
+	t := &trail{store: s.In, volumes: volumes}
+	for _, volume := range volumes {
+		log, err := within(ctx, s.In, reading, "", func(in openStore) (*writelog.Log, error) {
+			e, err := in.findImage(volume)
+			if err != nil {
+				return nil, err
+			}
+			return in.FollowImage(e.Path)
+		})
+		if err != nil {
+			t.Close()
+			return nil, err
+		}
+		t.logs, t.debts = append(t.logs, log), append(t.debts, &debt{written: changes.NewSet(changes.BlockSize)})
+	}
+	return t, nil
+}
+
+func (t *trail) Close() {
+	for _, log := range t.logs {
+		log.Close()
+	}
+}
+
+func (t *trail) Idle() bool {
+	for i, d := range t.debts {
+		if !d.known || !d.written.Empty() || !t.logs[i].Quiet() {
+			return false
+		}
+	}
+	return true
+}
+
+func (t *trail) Delivered() {
+	for i, written := range t.sinceCut {
+		*t.debts[i] = debt{changes.NewSet(changes.BlockSize), true}
+		t.debts[i].add(writelog.Writes{Completed: written})
+	}
+	t.sinceCut = nil
+}
+
+func (t *trail) Pass(ctx context.Context, req backends.PassRequest) (time.Time, error) {
+	t.sinceCut = nil
+	return within(ctx, t.store, reading, "", func(in openStore) (instant time.Time, err error) {
+		// A refusal is kept out of the store's history, where it would make the volume's backups rehearse.
+		p := standbyPass{&catchUp{history: new(history), began: time.Now()}, in, req}
+		for i, volume := range t.volumes {
+			image := &imageCopy{log: t.logs[i], debt: t.debts[i]}
+			if image.source, err = in.volumeSource(volume); err != nil {
+				return instant, err
+			}
+			if image.from, err = in.openUncached(image.path); err != nil {
+				return instant, err
+			}
+			defer image.from.Close()
+			image.fuzzy = false // a standby is one instant, whatever the class accepts of other copies
+			p.images = append(p.images, image)
+		}
+		if instant, err = p.run(ctx); err == nil {
+			for _, image := range p.images {
+				t.sinceCut = append(t.sinceCut, image.stale)
+			}
+		}
+		return instant, err
+	})
+}
+
+type standbyPass struct {
+	*catchUp
+	store openStore
+	backends.PassRequest
+}
+
+func (p standbyPass) run(ctx context.Context) (instant time.Time, _ error) {
+	if _, err := p.recheck(); err != nil {
+		return instant, err
+	}
+	p.look(false)
+	for i, image := range p.images {
+		// Any later growth, or any other file at the image's path, is a gap.
+		if same, err := p.isAsOpened(image); err != nil || !same || image.Size != p.To[i].Size() {
+			return instant, errors.Join(errTrailBroken, err)
+		}
+		if image.stale, image.lost = nil, false; image.debt.known {
+			image.stale = changes.Union(changes.BlockSize, image.Size, image.debt.written.Extents())
+		}
+		if err := p.To[i].Compare(ctx, image.from, !image.debt.known); err != nil {
+			return instant, err
+		}
+	}
+	if err := p.sendAhead(ctx); err != nil {
+		return instant, err
+	}
+	return p.finish(ctx)
+}
+
+func (p standbyPass) isAsOpened(image *imageCopy) (bool, error) {
+	now, err := p.store.top.Lstat(image.path)
+	if err != nil {
+		return false, err
+	}
+	var opened unix.Stat_t
+	err = unix.Fstat(int(image.from.Fd()), &opened)
+	return now.Ino == opened.Ino && now.Size == image.Size, err
+}
+
+// sendAhead sends at the network's pace, while that leaves less and less.
+func (p standbyPass) sendAhead(ctx context.Context) error {
+	p.look(false)
+	for round, last := 0, int64(math.MaxInt64); round < maxRounds; round++ {
+		var bytes int64
+		for _, image := range p.images {
+			if bytes += changes.Covered(image.stale); image.lost {
+				return errTrailBroken
+			}
+		}
+		if bytes <= smallPatch || bytes > last-last/4 {
+			break
+		}
+		last = bytes
+		for i, image := range p.images {
+			if err := image.patch(ctx, p.To[i]); err != nil {
+				return err
+			}
+		}
+		p.look(true)
+	}
+	return nil
+}
+
+// finish cuts, and sends the blocks of the last rounds.
+func (p standbyPass) finish(ctx context.Context) (instant time.Time, err error) {
+	kept := make([]*aside, len(p.images))
+	for i, image := range p.images {
+		if ctx, kept[i], err = p.store.setAside(ctx, image.Size, changes.Covered(image.stale)); err != nil {
+			return instant, err
+		}
+		defer kept[i].close()
+		image.refresh = func(ctx context.Context) error {
+			if image.lost {
+				return errTrailBroken
+			}
+			kept[i].note(image.stale)
+			return image.patch(ctx, kept[i])
+		}
+	}
+	instant, err = p.findInstant(ctx)
+	if errors.Is(err, errSourceChanged) {
+		err = errTrailBroken
+	}
+	for i := 0; i < len(kept) && err == nil; i++ {
+		err = changes.Patch(ctx, kept[i].File, p.To[i], changes.Join(kept[i].extents)...)
+	}
+	if ctx.Err() != nil { // blocks that were given up read as zeros
+		err = context.Cause(ctx)
+	}
+	return instant, err
+}
+
+// findInstant returns a time before the instant, since the look that sees an instant is timed only after it.
+func (p standbyPass) findInstant(ctx context.Context) (before time.Time, err error) {
+	if _, inSet := p.Writers.(backends.SetWriters); !inSet {
+		before = time.Now()
+		if _, err = p.prove(ctx, unpausedLimit, 0); err == nil {
+			return before, p.confirm()
+		} else if !errors.Is(err, errNeverStill) {
+			return before, err
+		}
+	}
+	before = time.Now()
+	_, err = p.cut(ctx, p.Writers)
+	return before, err
+}

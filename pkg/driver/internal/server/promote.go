@@ -1,0 +1,42 @@
+package server
+
+import (
+	"context"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/hawser-csi/hawser/internal/base/csiid"
+	"github.com/hawser-csi/hawser/internal/data/transfer"
+	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/peers"
+)
+
+// promotes reports whether the source is a standby in the new volume's own store, on this node.
+// Any other restore from a standby is an import.
+func (d *Driver) promotes(ctx context.Context, c creation) bool {
+	store, _, isStandby := csiid.Standby.Parse(c.sourceID)
+	ticket := peers.TicketIn(ctx)
+	return isStandby && store == c.class.Store.Name && c.class.Traits.Device &&
+		(ticket == nil || ticket.Address == "") && d.Standbys.Find(ctx, c.sourceID) == nil
+}
+
+func (d *Driver) promote(ctx context.Context, c creation, capacity *csi.CapacityRange) (backends.Volume, error) {
+	return d.Standbys.Promote(ctx, c.sourceID, c.request.Ref,
+		func(ctx context.Context, h transfer.Header, promoter backends.Provisioner) (backends.Volume, error) {
+			c.provisioner, c.request.Contents = promoter, &backends.Contents{Size: h.Size}
+			return d.create(ctx, c, capacity, source{size: h.Size, format: backends.Format(h.Format), head: h.Head}, nil)
+		})
+}
+
+func (d *Driver) describeStandby(id string) (*csi.Snapshot, error) {
+	found, err := d.Standbys.Snapshot(id)
+	if err != nil {
+		return nil, err
+	}
+	return &csi.Snapshot{
+		SnapshotId: id, SourceVolumeId: found.Volume, SizeBytes: max(0, found.Size-catalog.Overhead(found.Format)),
+		CreationTime: timestamppb.New(found.Created), ReadyToUse: true,
+	}, nil
+}

@@ -60,6 +60,19 @@ func TestChartLetsSetsMeetAndGroupsBeBackedUp(t *testing.T) {
 	}
 }
 
+func TestChartRestoresFromATargetAndOffersSchedules(t *testing.T) {
+	objects := render(t, withTarget+`stores: {local: {storageClass: {parameters: {restoreFrom: far}}}}
+backupSchedules: {daily: {target: far, cron: "@daily", offered: true, keep: 1}}`)
+	for _, c := range [][3]string{
+		{"StorageClass", "hawser-local", "restoreFrom: far"}, {"ConfigMap", "hawser-backups", "offered: true"},
+		{"Role", "hawser-controller", "resourceNames: [hawser-namespaces]"}, {"ConfigMap", "hawser-namespaces", "labels:"},
+	} {
+		if text := find(objects, c[0], c[1]).text; !strings.Contains(text, c[2]) {
+			t.Errorf("the %s %s lacks %q:%s", c[0], c[1], c[2], text)
+		}
+	}
+}
+
 func TestChartRetainsBackupsUnlessItIsToldOtherwise(t *testing.T) {
 	objects := render(t, `
 snapshots: {enabled: true}
@@ -168,6 +181,9 @@ func TestChartRefusesMistakesInPeersAndBackups(t *testing.T) {
 		"backups: {far: {path: /a}}":                           "secretName",
 		"backups: {far: {path: /a, bucket: b, secretName: a}}": "bucket",
 		"backups: {far: {bucket: b, secretName: a}}":           "endpoint",
+
+		withTarget + "stores: {local: {storageClass: {parameters: {restoreFrom: near}}}}":             "restoreFrom is near, which",
+		withTarget + "backupSchedules: {none: {target: far, cron: '@daily', offered: true, keep: 1}}": "cannot be offered",
 
 		schedule("target: near, cron: '@daily', selector: {}, keep: 1"):      "near, which backups does not have",
 		schedule("target: far, cron: '0 3 * *', selector: {}, keep: 1"):      "/backupSchedules/daily/cron",

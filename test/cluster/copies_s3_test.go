@@ -32,16 +32,16 @@ func awaitBucket(t *testing.T) {
 	})
 }
 
-// reader follows docs/backup.md, in a directory of its own.
+// reader follows a page of the docs, in a directory of its own.
 type reader struct {
-	t   *testing.T
-	dir string
+	t         *testing.T
+	dir, page string
 }
 
 // blocks gives the code of a section.
 func (r reader) blocks(heading string) (code []string) {
 	r.t.Helper()
-	_, section, _ := strings.Cut(readFile(r.t, "../../docs/backup.md"), "\n## "+heading+"\n")
+	_, section, _ := strings.Cut(readFile(r.t, "../../docs/"+r.page), "\n## "+heading+"\n")
 	section, _, _ = strings.Cut(section, "\n## ")
 	for _, match := range regexp.MustCompile("(?s)```\\w+\n(.*?)```").FindAllStringSubmatch(section, -1) {
 		code = append(code, match[1])
@@ -65,7 +65,7 @@ func (r reader) sh(script string) string {
 // newReader has a cluster with the chart's defaults, an S3 server, and the files that the docs ask for.
 // It gives the commands that turn backups on, and those that make one.
 func newReader(t *testing.T) (r reader, turnOn, backUp string) {
-	r = reader{t, t.TempDir()}
+	r = reader{t, t.TempDir(), "backup.md"}
 	t.Cleanup(func() {
 		if t.Failed() {
 			namespace{t, "shop"}.report()

@@ -32,7 +32,7 @@ type listing struct {
 func (t *Targets) Survey(ctx context.Context, req backup.SurveyRequest) (backup.Survey, error) {
 	survey := backup.Survey{Where: t.byName[req.Target].Where(), Oldest: map[string]time.Time{}}
 	if err := t.Check(req.Target); err != nil {
-		return survey, err
+		return survey, fault.Invalid.Errorf(`key "restoreFrom": %w`, err)
 	}
 	found, err := t.listSince(ctx, req.Target, time.Now().Add(-req.MaxAge))
 	if err != nil {

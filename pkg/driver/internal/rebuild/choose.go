@@ -36,6 +36,11 @@ type choice struct {
 
 func (q question) isOwn(b backup.Backup) bool { return b.Claim == q.Claim }
 
+// mayBeOwn allows for a backup that names no claim, unless a schedule has named it after another.
+func (q question) mayBeOwn(b backup.Backup) bool {
+	return q.isOwn(b) || b.Claim == "" && (b.Series() == "" || strings.HasPrefix(b.Series(), q.Claim+"-"))
+}
+
 // choose does no I/O.
 func (q question) choose(survey backup.Survey) (choice, error) {
 	all := q.named(survey.Backups)
@@ -49,19 +54,14 @@ func (q question) choose(survey backup.Survey) (choice, error) {
 	} else if p != nil {
 		return q.describe(p, permitted), nil
 	}
-	if slices.ContainsFunc(all, q.isOwn) {
+	if i := slices.IndexFunc(permitted, q.mayBeOwn); i >= 0 {
+		return choice{}, fmt.Errorf("the backup %s names no claim, and may be this one's; if it is, %s; "+
+			"if not, give false in place of the id", permitted[i].SnapshotName, q.cure(permitted[i].ID))
+	} else if slices.ContainsFunc(all, q.mayBeOwn) {
 		return choice{}, fmt.Errorf("its backups are those of an earlier namespace named %s; an administrator can allow "+
 			`them with: kubectl -n %s patch configmap %s -p '{"data":{"%[1]s":"%[4]s"}}'; or to start empty %s`,
 			q.Namespace, q.home, ownersName, q.namespace.UID, q.cure(""))
-	}
-	for _, b := range all {
-		if b.Claim == "" && (strings.HasPrefix(b.SnapshotName, q.Claim+"-") ||
-			strings.HasPrefix(b.SnapshotName, q.Claim+".")) {
-			return choice{}, fmt.Errorf("the backup %s names no claim, and may be this one's; if it is, %s; "+
-				"if not, give false in place of the id", b.SnapshotName, q.cure(b.ID))
-		}
-	}
-	if !q.known(survey) {
+	} else if !q.known(survey) {
 		return choice{}, fmt.Errorf("%s has no backup of it, and none from an earlier cluster, so it may be the wrong "+
 			"place; check its bucket and prefix, or mount its disk; if no earlier cluster has used it, an administrator "+
 			"must once run: kubectl hawser backup confirm %s", survey.Where, q.Target)
@@ -114,7 +114,7 @@ func (q question) planFrom(permitted []backup.Backup) (plan, error) {
 var errNoSuchBackup = errors.New("the target has no such backup of this claim")
 
 func (q question) find(id string, permitted []backup.Backup) (backup.Backup, error) {
-	i := slices.IndexFunc(permitted, func(b backup.Backup) bool { return b.ID == id && (q.isOwn(b) || b.Claim == "") })
+	i := slices.IndexFunc(permitted, func(b backup.Backup) bool { return b.ID == id && q.mayBeOwn(b) })
 	if i < 0 {
 		return backup.Backup{}, fmt.Errorf("%w: %.140s", errNoSuchBackup, id)
 	} else if damage := permitted[i].Damage; damage != "" {

@@ -77,7 +77,9 @@ func (f *Filler) Fill(ctx context.Context, req Request, create func(backupID str
 	if a.chosen == nil {
 		// The first listing begins after the request. Retries share listings, the more so the longer they have waited.
 		chosen, err := f.decide(ctx, req, time.Since(a.began)/2)
-		if err != nil {
+		if fault.Of(err) == fault.Invalid {
+			return err
+		} else if err != nil {
 			f.Count(Waiting)
 			return fault.Unavailable.Errorf("the claim waits to be restored from the target %q: %w", req.Target, err)
 		}
@@ -88,9 +90,10 @@ func (f *Filler) Fill(ctx context.Context, req Request, create func(backupID str
 	if busy {
 		return err
 	}
-	f.attempts.Delete(req.Name) // after a failure too, since a restore may have found damage that no listing had shown
+	a.chosen = nil // a restore that has failed may have found damage that no listing had shown
 	f.promised.Delete(Request{Target: req.Target, Namespace: req.Namespace, Claim: req.Claim})
-	if err == nil && chosen.story != "" {
+	if err == nil {
+		f.attempts.Delete(req.Name)
 		f.report(ctx, req, chosen)
 	}
 	return err
@@ -98,7 +101,9 @@ func (f *Filler) Fill(ctx context.Context, req Request, create func(backupID str
 
 func (f *Filler) report(ctx context.Context, req Request, chosen choice) {
 	outcome, reason := Restored, "Restored"
-	if chosen.plan == nil {
+	if chosen.story == "" {
+		return
+	} else if chosen.plan == nil {
 		outcome, reason = Empty, "StartedEmpty"
 	}
 	f.Count(outcome)
@@ -124,7 +129,9 @@ func (f *Filler) decide(ctx context.Context, req Request, maxAge time.Duration) 
 		}
 	}
 	survey, err := f.Survey(ctx, backup.SurveyRequest{Target: req.Target, Namespace: req.Namespace, MaxAge: maxAge})
-	if err != nil {
+	if fault.Of(err) == fault.Invalid {
+		return choice{}, err
+	} else if err != nil {
 		return choice{}, fmt.Errorf("all of the target must be readable, or its newest backup might be missed: %w", err)
 	}
 	if f.Kubernetes == nil {

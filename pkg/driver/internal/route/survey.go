@@ -6,6 +6,8 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"google.golang.org/grpc/codes"
+
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/data/backup"
 	"github.com/hawser-csi/hawser/internal/kube/adminapi"
@@ -36,6 +38,9 @@ func (s *Surveyor) Survey(ctx context.Context, req backup.SurveyRequest) (backup
 	survey, err := ask[backup.Survey](ctx, nodes[turn%uint32(len(nodes))], adminapi.SurveyBackups, req)
 	if err != nil || len(survey.Oldest) == 0 && !survey.Confirmed {
 		s.turn.CompareAndSwap(turn, turn+1)
+	}
+	if hasCode(err, codes.InvalidArgument, fault.Invalid) {
+		err = fault.Invalid.Errorf("%w", err)
 	}
 	return survey, err
 }

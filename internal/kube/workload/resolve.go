@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"strings"
 
+	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/utils/ptr"
@@ -90,13 +91,26 @@ func claimsOfReplicas(ctx context.Context, api kube.Client, namespace, name stri
 	if err != nil {
 		return nil, err
 	}
-	claims = lastingClaims(set.Spec.Template.Spec)
-	replicas := ptr.Deref(set.Spec.Replicas, 1)
+	claims = append(lastingClaims(set.Spec.Template.Spec), ReplicaClaims(set)...)
+	if ptr.Deref(set.Spec.Replicas, 1) > 0 {
+		return claims, nil
+	}
 	existing, err := kube.All[corev1.PersistentVolumeClaim](ctx, api.Claims(namespace))
 	for _, claim := range existing {
-		if replica := replicaIn(set, claim.Name); replica != nil && (replicas == 0 || replica.Running()) {
+		if replicaIn(set, claim.Name) != nil {
 			claims = append(claims, claim.Name)
 		}
 	}
 	return claims, err
+}
+
+// ReplicaClaims names the claims that a StatefulSet makes at its present scale, whether or not it has made them yet.
+func ReplicaClaims(set *appsv1.StatefulSet) (claims []string) {
+	const most = 1000 // a tenant can ask for billions
+	for i := range min(ptr.Deref(set.Spec.Replicas, 1), most) {
+		for _, template := range set.Spec.VolumeClaimTemplates {
+			claims = append(claims, fmt.Sprintf("%s-%s-%d", template.Name, set.Name, orZero(set.Spec.Ordinals).Start+i))
+		}
+	}
+	return claims
 }

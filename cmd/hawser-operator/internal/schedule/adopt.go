@@ -17,8 +17,7 @@ import (
 // They count only once adopt has copied them to the content.
 const (
 	scheduleLabel = "csi.hawser.io/schedule"
-	// claimLabel is the claim's UID, so that an empty claim of the same name cannot push out a lost one's backups.
-	claimLabel = "csi.hawser.io/claim-uid"
+	claimLabel    = snapshots.ClaimLabel
 	// sequenceLabel numbers the contents of one claim and schedule, since a wrong clock may have dated some of them.
 	// Two backups that were made for one scheduled time have the same number, and count as one.
 	sequenceLabel = "csi.hawser.io/sequence"

@@ -9,12 +9,8 @@ import (
 	"github.com/hawser-csi/hawser/internal/kube/wellknown"
 )
 
-const (
-	// unneededKey is the annotation with which a claim says that it needs no backup.
-	unneededKey = "csi.hawser.io/needs-backup"
-	// claimUIDKey is on the content of a scheduled backup, and finds the claim after it has got another volume.
-	claimUIDKey = "csi.hawser.io/claim-uid"
-)
+// unneededKey is the annotation with which a claim says that it needs no backup.
+const unneededKey = "csi.hawser.io/needs-backup"
 
 // checkUnprotected reports each claim that has no backup, though another of its namespace has been backed up since the
 // claim was made. One that a schedule selects is left to BackupLate.
@@ -25,7 +21,7 @@ func (s *collector) checkUnprotected() {
 		if snapshots.TargetOf(c.ID()) == "" || !c.Ready() || c.Damage() != "" || c.DeletionTimestamp != nil {
 			continue
 		}
-		for _, key := range []string{c.SourceVolume(), c.Labels[claimUIDKey]} {
+		for _, key := range []string{c.SourceVolume(), c.Labels[snapshots.ClaimLabel]} {
 			if last, seen := newest[key]; key != "" && (!seen || c.CreationTimestamp.After(last)) {
 				newest[key] = c.CreationTimestamp.Time
 			}

@@ -1,0 +1,212 @@
+// Package recovery chooses what to restore claims from, and has package cutover fill and swap their volumes.
+//
+// It trusts the targets, PersistentVolumes and VolumeSnapshotContents. It never goes by the labels or the status of a
+// VolumeSnapshot, which a namespace's users can write.
+package recovery
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
+
+	"github.com/hawser-csi/hawser/internal/data/backup"
+	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/kube/snapshots"
+)
+
+// Kind is what a Point's members are, in the words of a plan.
+type Kind string
+
+// The kinds of Point.
+const (
+	Backup   Kind = "backup"
+	Snapshot Kind = "snapshot"
+)
+
+// Point is copies of one or more volumes that hold the same instant.
+type Point struct {
+	Kind Kind
+	Time time.Time
+	// Driver is the only one that can restore the members, and Node the only place. Both are empty for backups.
+	Driver, Node string
+	// Members of any kind have at least ID, Volume and SizeBytes.
+	Members []backup.Backup
+	// unread means that only the cluster tells of this backup, since its target could not be read.
+	unread bool
+}
+
+// Catalog is all that claims can be restored from.
+type Catalog struct {
+	// Points are in any order. A caller may add and remove some.
+	Points []Point
+	// Now is by the API server's clock.
+	Now time.Time
+	// Unread says why some backups may be missing from Points.
+	Unread error
+
+	api      kube.Client
+	nodes    kube.NodeIndex
+	volumes  []corev1.PersistentVolume
+	contents []snapshots.Content
+}
+
+// Lister reads the backup targets. If it cannot read a part of them, it returns the rest with the error.
+type Lister func(context.Context) ([]backup.Backup, error)
+
+// Read finds the cluster's plain snapshots, and the backups that list gives. list may be nil.
+func Read(ctx context.Context, api kube.Client, list Lister) (_ *Catalog, err error) {
+	c := &Catalog{api: api}
+	if c.volumes, err = kube.All[corev1.PersistentVolume](ctx, api.Volumes()); err != nil {
+		return nil, err
+	}
+	var nodes []*corev1.Node
+	err = kube.Each(ctx, api.CoreV1().Nodes(), metav1.ListOptions{}, func(node *corev1.Node) error {
+		nodes = append(nodes, node)
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	c.nodes = kube.IndexNodes(nodes)
+	if c.contents, err = snapshots.ListContents(ctx, api); err != nil {
+		return nil, fmt.Errorf("a restore needs the snapshot CRDs and controller: %w", err)
+	}
+	if list != nil {
+		var listed []backup.Backup
+		listed, c.Unread = list(ctx)
+		c.addBackups(listed)
+	}
+	if err := c.addSnapshots(ctx); err != nil {
+		return nil, err
+	}
+	c.Now, err = api.Now(ctx)
+	return c, err
+}
+
+// instant is the same for the copies that make up one Point.
+type instant struct {
+	target, set string
+	at          int64
+}
+
+// join adds a copy to the Point of its instant, which is dated by its earliest member.
+func (c *Catalog) join(indexes map[instant]int, key instant, like Point, member backup.Backup) {
+	i, found := indexes[key]
+	if !found {
+		i, like.Time = len(c.Points), member.Created
+		indexes[key], c.Points = i, append(c.Points, like)
+	}
+	point := &c.Points[i]
+	point.Members = append(point.Members, member)
+	if member.Created.Before(point.Time) {
+		point.Time = member.Created
+	}
+}
+
+// addBackups joins the members of a set only by the instant that the driver has proven for each. Anyone in a namespace
+// can give a later backup the set's name.
+func (c *Catalog) addBackups(listed []backup.Backup) {
+	known := map[string]snapshots.Content{}
+	for _, content := range c.contents {
+		if content.Dynamic() && content.Ready() && snapshots.TargetOf(content.ID()) != "" {
+			known[content.ID()] = content
+		}
+	}
+	indexes := map[instant]int{}
+	for _, b := range listed {
+		content := known[b.ID]
+		delete(known, b.ID)
+		if content.DeletionTimestamp != nil && content.Spec.DeletionPolicy == snapshots.Delete {
+			continue
+		}
+		key := instant{set: b.ID}
+		if b.Set != nil && !b.Set.Instant.IsZero() {
+			key = instant{b.Target, b.Set.ID, b.Set.Instant.UnixNano()}
+		}
+		c.join(indexes, key, Point{Kind: Backup}, b)
+	}
+	for _, content := range known {
+		if c.Unread != nil && content.DeletionTimestamp == nil {
+			c.join(indexes, instant{set: content.ID()}, Point{Kind: Backup, unread: true}, copyIn(content))
+		}
+	}
+}
+
+// addSnapshots adds the plain snapshots that still have their VolumeSnapshots, and whose nodes are not lost.
+func (c *Catalog) addSnapshots(ctx context.Context) error {
+	made, err := kube.All[snapshotv1.VolumeSnapshot](ctx, c.api.Snapshots.VolumeSnapshots(""))
+	if err != nil {
+		return err
+	}
+	named := map[string]snapshots.Snapshot{}
+	for _, s := range made {
+		named[s.Namespace+"/"+s.Name] = snapshots.Snapshot{VolumeSnapshot: s}
+	}
+	away := map[string]bool{}
+	for _, pv := range c.volumes {
+		away[handleOf(&pv)] = c.nodes.HomeOf(&pv).Lost()
+	}
+	indexes := map[instant]int{}
+	for _, content := range c.contents {
+		member := copyIn(content)
+		s := named[member.SnapshotNamespace+"/"+member.SnapshotName]
+		if !content.Dynamic() || !content.Ready() || member.Target != "" || away[member.Volume] ||
+			!content.BoundTo(s) || content.DeletionTimestamp != nil || s.DeletionTimestamp != nil {
+			continue
+		}
+		member.Claim = s.SourceClaim()
+		key := instant{set: cmp.Or(ptr.Deref(content.Status.VolumeGroupSnapshotHandle, ""), member.ID)}
+		c.join(indexes, key, Point{Kind: Snapshot, Driver: content.Spec.Driver}, member)
+	}
+	return nil
+}
+
+// copyIn describes the snapshot of a ready content.
+func copyIn(content snapshots.Content) backup.Backup {
+	ref, created := content.Spec.VolumeSnapshotRef, content.CreationTimestamp.Time
+	if at := ptr.Deref(content.Status.CreationTime, 0); at != 0 {
+		created = time.Unix(0, at)
+	}
+	return backup.Backup{
+		ID: content.ID(), Target: snapshots.TargetOf(content.ID()), Volume: content.SourceVolume(),
+		SnapshotNamespace: ref.Namespace, SnapshotName: ref.Name,
+		Created: created, SizeBytes: ptr.Deref(content.Status.RestoreSize, 0),
+	}
+}
+
+func handleOf(pv *corev1.PersistentVolume) string {
+	if pv == nil || pv.Spec.CSI == nil {
+		return ""
+	}
+	return pv.Spec.CSI.VolumeHandle
+}
+
+// volumeOf returns nil for a claim that is nil or has no volume.
+func (c *Catalog) volumeOf(claim *corev1.PersistentVolumeClaim) *corev1.PersistentVolume {
+	if claim == nil {
+		return nil
+	}
+	// A claim can name any volume, so the volume must name the claim too.
+	i := slices.IndexFunc(c.volumes, func(pv corev1.PersistentVolume) bool {
+		return pv.Name == claim.Spec.VolumeName && pv.Spec.ClaimRef != nil && pv.Spec.ClaimRef.UID == claim.UID
+	})
+	if i < 0 {
+		return nil
+	}
+	return &c.volumes[i]
+}
+
+// HomeOf returns the node that has a claim's volume, if that is a local one.
+func (c *Catalog) HomeOf(claim *corev1.PersistentVolumeClaim) kube.Home {
+	if pv := c.volumeOf(claim); pv != nil {
+		return c.nodes.HomeOf(pv)
+	}
+	return kube.Home{}
+}

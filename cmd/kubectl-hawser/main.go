@@ -25,7 +25,7 @@ func main() {
 		SilenceErrors:     true,
 	}
 	root.AddCommand(migrateCommand(), moveCommand(), backupCommand(), statusCommand(), orphansCommand())
-	root.AddCommand(trimCommand(), versionCommand())
+	root.AddCommand(restoreCommand(), recoverCommand(), trimCommand(), versionCommand())
 	if err := root.Execute(); err != nil {
 		root.PrintErrln(root.ErrPrefix(), bounded.Text(err.Error()))
 		os.Exit(1)

@@ -1,0 +1,292 @@
+package restore
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/kube/cutover"
+	"github.com/hawser-csi/hawser/internal/kube/fit"
+	"github.com/hawser-csi/hawser/internal/kube/recovery"
+	"github.com/hawser-csi/hawser/internal/kube/workload"
+)
+
+// Recover is one run of kubectl hawser recover. It names claims as NAMESPACE/NAME.
+type Recover struct {
+	Options
+	Node string
+	// Empty names claims that get empty volumes.
+	Empty []string
+}
+
+// podsAtOnce bounds the load on the API server. The nodes limit their own restores.
+const podsAtOnce = 16
+
+// task is the recovery of one pod. One that fails holds up no other.
+type task struct {
+	*cutover.Unit
+	run func(context.Context) error
+}
+
+// Run plans the recovery, makes it, or gives it up.
+func (r Recover) Run(ctx context.Context) error {
+	for _, name := range slices.Concat(r.Empty, r.Keep) {
+		if strings.Count(name, "/") != 1 {
+			return fmt.Errorf("%.100q is not NAMESPACE/CLAIM", name)
+		}
+	}
+	var printing sync.Mutex
+	r.Stdout, r.Stderr, r.Terminal = lockedWriter{r.Stdout, &printing}, lockedWriter{r.Stderr, &printing}, false
+	alive := r.checkLost(ctx, r.Node)
+	tasks, err := r.underway(ctx, alive == nil)
+	if err != nil {
+		return err
+	}
+	var stranded []string
+	switch {
+	case r.Abort:
+		err = r.removeImports(ctx)
+	case alive == nil:
+		tasks, stranded, err = r.plan(ctx, tasks)
+	case len(tasks) == 0 || !errors.Is(alive, errAlive): // a swap that has begun can be finished on a node that is back
+		err = alive
+	}
+	if err != nil {
+		return err
+	}
+	idle, err := r.idleVolumes(ctx, tasks)
+	if err != nil {
+		return err
+	}
+	for _, t := range tasks {
+		if !r.Abort {
+			err = cmp.Or(err, t.Describe(ctx))
+		}
+	}
+	if err != nil {
+		return err
+	} else if r.Apply || r.Abort || len(tasks) == 0 {
+		return r.runAll(ctx, tasks, stranded, idle)
+	}
+	fmt.Fprintln(r.Stdout, cutover.NothingChanged)
+	return r.strandedError(stranded)
+}
+
+func (r Recover) newEngine(lost bool) *cutover.Engine {
+	engine := r.engine("kubectl hawser recover " + r.Node)
+	r.forceOff(engine, r.Node, lost)
+	return engine
+}
+
+func (r Recover) underway(ctx context.Context, lost bool) (tasks []task, _ error) {
+	units, err := r.newEngine(lost).Underway(ctx, "")
+	for _, unit := range units {
+		if unit.Kind == cutover.Recover && unit.Node == r.Node && r.Abort {
+			tasks = append(tasks, task{unit, unit.Abort})
+		} else if unit.Kind == cutover.Recover && unit.Node == r.Node {
+			tasks = append(tasks, task{unit, unit.Run})
+		}
+	}
+	return tasks, err
+}
+
+func has(tasks []task, namespace, claim string) bool {
+	return slices.ContainsFunc(tasks, func(t task) bool {
+		return t.Namespace == namespace && slices.Contains(t.Claims(), claim)
+	})
+}
+
+// removeImports removes those of a run that was killed before it wrote a journal.
+func (r Recover) removeImports(ctx context.Context) error {
+	lost, err := cutover.LocalClaims(ctx, r.API, r.Node)
+	for namespace, claims := range lost {
+		groups, err := workload.Groups(ctx, r.API, namespace, claims)
+		if err != nil {
+			return err
+		}
+		for _, group := range groups {
+			unit, err := r.newEngine(false).Find(ctx, namespace, group.Claims...)
+			if unit == nil && err == nil {
+				err = recovery.RemoveImports(ctx, r.API, namespace, group.Claims)
+			}
+			if err != nil {
+				return err
+			}
+		}
+	}
+	return err
+}
+
+// plan adds a task for each pod that has none yet. It returns the claims that cannot be recovered, and prints why.
+func (r Recover) plan(ctx context.Context, tasks []task) (_ []task, stranded []string, _ error) {
+	catalog, err := r.readCatalog(ctx)
+	if err != nil {
+		return nil, nil, err
+	}
+	losses, err := catalog.Losses(ctx, r.Node)
+	if err != nil {
+		return nil, nil, err
+	}
+	room, err := fit.Read(ctx, r.API)
+	if err != nil {
+		return nil, nil, err
+	}
+	if err := r.checkKept(ctx, tasks); err != nil {
+		return nil, nil, err
+	}
+	var choices []recovery.Choice
+	for _, loss := range losses {
+		if has(tasks, loss.Namespace, loss.Claims[0]) {
+			continue
+		}
+		job, choice, err := r.planLoss(ctx, catalog, room, loss)
+		if err != nil {
+			names := loss.Namespace + "/" + strings.Join(loss.Claims, ", "+loss.Namespace+"/")
+			stranded, choice.Picks = append(stranded, names), nil
+			choice.Notes = append(choice.Notes, fmt.Sprintf("NOT RECOVERED: %s: %v", names, recoverCure(loss, err)))
+		} else {
+			tasks = append(tasks, task{job.Unit, job.Run})
+		}
+		choices = append(choices, choice)
+	}
+	return tasks, stranded, catalog.Print(r.Stdout, choices...)
+}
+
+// checkKept refuses a mistyped --keep, which would roll back the claim that it was to spare.
+func (r Recover) checkKept(ctx context.Context, tasks []task) error {
+	for _, name := range r.Keep {
+		namespace, claim, _ := strings.Cut(name, "/")
+		if has(tasks, namespace, claim) {
+			return fmt.Errorf("%s is being restored already; give the recovery up with --abort, and begin again", name)
+		}
+		if found, err := kube.Find(ctx, r.API.Claims(namespace), claim); found == nil {
+			return cmp.Or(err, fmt.Errorf("--keep %.100q: there is no such claim", name))
+		}
+	}
+	return nil
+}
+
+func (r Recover) planLoss(
+	ctx context.Context, catalog *recovery.Catalog, room *fit.Cluster, loss recovery.Loss,
+) (*recovery.Job, recovery.Choice, error) {
+	engine := r.newEngine(true)
+	if unit, err := engine.Find(ctx, loss.Namespace, loss.Claims...); err != nil {
+		return nil, recovery.Choice{}, err
+	} else if unit != nil {
+		return nil, recovery.Choice{}, otherWork(unit)
+	}
+	choice, err := catalog.ChooseFor(ctx, loss, recovery.Exceptions{Mixed: r.Mixed, Empty: r.Empty, Keep: r.Keep})
+	if err != nil {
+		return nil, choice, err
+	}
+	request := cutover.Request{Kind: cutover.Recover, Namespace: loss.Namespace, Node: r.Node, Cluster: room}
+	job, err := catalog.Plan(ctx, engine, request, choice.Picks, "")
+	return job, choice, err
+}
+
+func recoverCure(loss recovery.Loss, err error) error {
+	switch {
+	case errors.Is(err, recovery.ErrInherited):
+		return fmt.Errorf("%w; if that data belongs in this claim: kubectl hawser restore -n %s %s --inherit",
+			err, loss.Namespace, loss.Claims[0])
+	case errors.Is(err, recovery.ErrNoInstant):
+		return fmt.Errorf("%w; --mixed takes each claim's own newest, from which an application may not start", err)
+	case errors.Is(err, recovery.ErrNoCopy):
+		return fmt.Errorf("%w; bring the node back, or give --empty %s/CLAIM for a claim that may start empty",
+			err, loss.Namespace)
+	}
+	return err
+}
+
+func (r Recover) strandedError(stranded []string) error {
+	if len(stranded) == 0 {
+		return nil
+	}
+	return fmt.Errorf("these stay on %s, as the plan explains: %s", r.Node, strings.Join(stranded, ", "))
+}
+
+// idleVolumes returns the present volumes of the claims that have or had a volume on the node, and have no task.
+func (r Recover) idleVolumes(ctx context.Context, tasks []task) (names []string, _ error) {
+	volumes, err := cutover.LocalVolumes(ctx, r.API, r.Node)
+	if err != nil {
+		return nil, err
+	} else if len(volumes) == 0 && len(tasks) == 0 {
+		return nil, fmt.Errorf("no local volume is on a node %.100q; see kubectl get nodes and kubectl hawser status", r.Node)
+	}
+	for _, pv := range volumes {
+		if ref := pv.Spec.ClaimRef; ref != nil && !has(tasks, ref.Namespace, ref.Name) {
+			claim, err := kube.Find(ctx, r.API.Claims(ref.Namespace), ref.Name)
+			if err != nil {
+				return nil, err
+			} else if claim != nil && claim.Spec.VolumeName != "" && !slices.Contains(names, claim.Spec.VolumeName) {
+				names = append(names, claim.Spec.VolumeName)
+			}
+		}
+	}
+	return names, nil
+}
+
+// runAll runs the tasks side by side. Its last line, or its error, names the volumes of every claim.
+func (r Recover) runAll(ctx context.Context, tasks []task, stranded, volumes []string) error {
+	if len(tasks) == 1 && len(stranded)+len(volumes) == 0 {
+		return tasks[0].run(ctx)
+	}
+	var group errgroup.Group
+	group.SetLimit(podsAtOnce)
+	for _, t := range tasks {
+		group.Go(func() error {
+			err := t.run(ctx)
+			if err != nil {
+				fmt.Fprintf(r.Stderr, "%s/%s: %v\n", t.Namespace, t.Claims()[0], err)
+			}
+			return err
+		})
+	}
+	failed := group.Wait() != nil
+	for _, t := range tasks {
+		for _, member := range t.Members {
+			if t.Copied {
+				volumes = append(volumes, member.To.Volume)
+			} else {
+				volumes = append(volumes, member.From.Volume)
+			}
+		}
+	}
+	data := "No claim is left."
+	if len(volumes) > 0 {
+		data = cutover.DataIsOn(volumes)
+	}
+	switch {
+	case failed:
+		return fmt.Errorf("some pods' recovery is unfinished, as the lines above say. %s Go on with: "+
+			"kubectl hawser recover %s --apply   or give up with --abort", data, r.Node)
+	case len(stranded) > 0:
+		return fmt.Errorf("%w. %s", r.strandedError(stranded), data)
+	case r.Abort:
+		fmt.Fprintln(r.Stdout, "No recovery is under way.", data)
+	default:
+		fmt.Fprintf(r.Stdout, "No claim is left on %s. %s Its old volumes are kept. If it returns, "+
+			"kubectl hawser orphans lists them with the way back.\n", r.Node, data)
+	}
+	return nil
+}
+
+// lockedWriter keeps the lines of several tasks apart.
+type lockedWriter struct {
+	out  io.Writer
+	lock *sync.Mutex
+}
+
+func (w lockedWriter) Write(text []byte) (int, error) {
+	w.lock.Lock()
+	defer w.lock.Unlock()
+	return w.out.Write(text)
+}

@@ -51,6 +51,9 @@ func (v vendor) portable(t *testing.T, sample bool) {
 		setup.Channel, setup.Controller = harness.Direct, &harness.Host{Config: setup.Nodes[0].Config}
 		return setup
 	}
+	if !sample {
+		apart.Only = append(apart.Only, "RestoreFrom")
+	}
 	conformance.Run(t, apart)
 	if !sample || v.name != scaleIO.name { // reading the least of ScaleIO's volumes takes seconds
 		conformance.Run(t, alone)

@@ -23,7 +23,7 @@ func TestConformance(t *testing.T) {
 
 // Backups go from a node to the controller. Only a server in mode all has a local store beside targetd's.
 func TestPortable(t *testing.T) {
-	for check, channel := range map[string]harness.Channel{"Backups": harness.Direct, "OtherStore": 0} {
+	for check, channel := range map[string]harness.Channel{"Backups": harness.Direct, "RestoreFrom": harness.Direct, "OtherStore": 0} {
 		conformance.Run(t, conformance.Backend{
 			Features: features | conformance.Portable, Only: []string{check},
 			New: func(t *testing.T) harness.Setup {

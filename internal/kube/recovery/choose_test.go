@@ -159,6 +159,11 @@ func TestChoose(t *testing.T) {
 			s.Set("volumesnapshotcontents/data-old-5", "metadata: {labels: {csi.hawser.io/claim-uid: old}}")
 			s.Set("persistentvolumeclaims/shop/data", formerly)
 		}, Criteria{}, "data-old@5 wal@5", ""},
+		"the same, if no schedule made it": {func(s *shop) {
+			s.backUp(5, "data-old", "wal")
+			s.snapshot("b1", 5, "data-old", "")
+			s.Set("persistentvolumeclaims/shop/data", formerly)
+		}, Criteria{}, "data-old@5 wal@5", ""},
 		"a tenant who names the claim of an earlier namespace": {func(s *shop) {
 			s.backups = nil
 			s.backUp(0, "data-old", "wal")

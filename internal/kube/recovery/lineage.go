@@ -48,7 +48,12 @@ func (c *Catalog) lineages(ctx context.Context, namespace string, names []string
 // If the claim does not exist, any claim that this namespace has had under the name counts.
 func (c *Catalog) findEarlier(l lineage, since metav1.Time) {
 	wasClaim := func(uid string) bool {
-		return l.claim == nil || uid != "" && slices.Contains(strings.Split(l.claim.Annotations[mover.FormerUIDs], ","), uid)
+		if l.claim == nil {
+			return true
+		}
+		former := l.claim.Annotations[mover.FormerUIDs]
+		// Only a schedule's contents have a UID.
+		return former != "" && (uid == "" || slices.Contains(strings.Split(former, ","), uid))
 	}
 	for _, pv := range c.volumes {
 		if ref := pv.Spec.ClaimRef; ref != nil && ref.Namespace == l.namespace && ref.Name == l.name &&

@@ -45,9 +45,7 @@ By default nothing is changed, and the plan is printed. A move can be interrupte
 	flags.BoolVar(&run.AllowOwnerLoss, "allow-owner-loss", false, "move to an export that keeps no file's owner")
 	flags.BoolVar(&run.Apply, "apply", false, "make the move, or go on with it")
 	flags.BoolVar(&run.Abort, "abort", false, "give up the move that is under way")
-	flags.BoolVar(&run.Checksum, "checksum", false, "compare every file's data in the final pass, whatever its times")
-	flags.BoolVar(&run.Privileged, "privileged", false, "copy in privileged pods, for SELinux and trusted.* attributes")
-	flags.StringVar(&run.Image, "image", "", "the `image` of the pods that copy (default: that of Hawser's pods)")
+	copyFlags(cmd, &run.Pods)
 	for _, other := range []string{"to-class", "to-node", "size", "attributes-class", "from-node"} {
 		cmd.MarkFlagsMutuallyExclusive("back-to", other)
 	}
@@ -61,4 +59,12 @@ By default nothing is changed, and the plan is printed. A move can be interrupte
 		return run.Run(ctx)
 	})
 	return cmd
+}
+
+// copyFlags adds the options of the pods that copy.
+func copyFlags(cmd *cobra.Command, pods *move.Pods) {
+	flags := cmd.Flags()
+	flags.BoolVar(&pods.Checksum, "checksum", false, "compare every file's data in the final pass, whatever its times")
+	flags.BoolVar(&pods.Privileged, "privileged", false, "copy in privileged pods, for SELinux and trusted.* attributes")
+	flags.StringVar(&pods.Image, "image", "", "the `image` of the pods that copy (default: that of Hawser's pods)")
 }

@@ -197,6 +197,18 @@ func (s *Server) keys(prefix string) []string {
 	})
 }
 
+// Version returns an object's resourceVersion, or "" if there is none. For the empty key it counts all changes.
+func (s *Server) Version(key string) string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if key == "" {
+		return strconv.Itoa(len(s.history))
+	} else if object := s.objects[key]; object != nil {
+		return object.GetResourceVersion()
+	}
+	return ""
+}
+
 // Get returns a copy of an object as a T, or nil if there is none.
 func Get[T any](s *Server, key string) *T {
 	s.mu.Lock()

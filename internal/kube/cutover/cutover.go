@@ -121,6 +121,9 @@ func (u *Unit) Begun() bool { return u.secret != nil }
 func (u *Unit) Run(ctx context.Context) error { return u.explain(ctx, u.run(ctx)) }
 
 func (u *Unit) run(ctx context.Context) error {
+	if u.LastPass == nil && !u.Copied && slices.ContainsFunc(u.Members, func(m *Member) bool { return m.Late }) {
+		return errors.New("this command cannot bring a standby up to date; use the one that began the " + string(u.Kind))
+	}
 	if err := u.Begin(ctx); err != nil {
 		return err
 	}
@@ -146,12 +149,12 @@ func (u *Unit) explain(ctx context.Context, err error) error {
 	} else if ctx.Err() != nil {
 		err = errors.New("interrupted")
 	}
-	data := DataIsOn(u.oldVolumes())
+	data := u.WhereTheDataIs()
 	goOn := fmt.Sprintf("Go on with: %s --apply   or give up with --abort", u.Command)
 	switch {
 	case u.Copied:
 		return fmt.Errorf("%w\n%s Pods may not start until the swap is finished with: %s --apply",
-			err, DataIsOn(u.newVolumes()), u.Command)
+			err, data, u.Command)
 	case errors.Is(err, rebind.ErrDeleted) || isTaken(err):
 		return fmt.Errorf("%w\nThe %s of %s cannot go on. This keeps the data, and says where it is: %s --abort",
 			err, u.Kind, strings.Join(u.oldVolumes(), ", "), u.Command)
@@ -163,6 +166,14 @@ func (u *Unit) explain(ctx context.Context, err error) error {
 
 // DataIsOn is the sentence with which a last line names the volumes that have the data.
 func DataIsOn(volumes []string) string { return "The data is on " + strings.Join(volumes, ", ") + "." }
+
+// WhereTheDataIs names the new volumes once they are whole, and the old ones until then.
+func (u *Unit) WhereTheDataIs() string {
+	if u.Copied {
+		return DataIsOn(u.newVolumes())
+	}
+	return DataIsOn(u.oldVolumes())
+}
 
 // Bound says which volumes some claims have, for the last line of a command that finds nothing to do.
 func (e *Engine) Bound(ctx context.Context, namespace string, claims ...string) (string, error) {

@@ -33,6 +33,8 @@ type Request struct {
 	Targets []Target
 	// Cluster is optional. Plans that share one add up.
 	Cluster *fit.Cluster
+	// AwaitBudget leaves it to Run to wait for a PodDisruptionBudget that allows no eviction now.
+	AwaitBudget bool
 }
 
 // Target says what a claim's new volume is to be. By default it is a copy of the old one, and like it.
@@ -95,8 +97,10 @@ func (e *Engine) Plan(ctx context.Context, r Request) (_ *Unit, err error) {
 		return nil, err
 	}
 	place := func(ctx context.Context) error { return u.place(ctx, all, r.Cluster) }
-	err = steps(ctx, u.checkNameIsFree, u.checkStop, place, u.checkDrafts, u.copier(Copier.Check))
-	if err != nil {
+	if err := u.checkStop(ctx); err != nil && (!r.AwaitBudget || !errors.Is(err, ErrBudget)) {
+		return nil, fmt.Errorf("in the namespace %s: %w", r.Namespace, err)
+	}
+	if err := steps(ctx, u.checkNameIsFree, place, u.checkDrafts, u.copier(Copier.Check)); err != nil {
 		return nil, err
 	}
 	return u, nil

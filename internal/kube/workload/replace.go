@@ -53,10 +53,16 @@ func Wake(ctx context.Context, api kube.Client, namespace string, claims []strin
 }
 
 // AwaitWhole waits until the controllers of some pods of one namespace have all their replicas ready.
-// With excuse, it does not matter whether those pods themselves are ready.
-func AwaitWhole(
-	ctx context.Context, api kube.Client, pods []corev1.Pod, excuse bool, report func(format string, args ...any),
-) error {
+func AwaitWhole(ctx context.Context, api kube.Client, pods []corev1.Pod, report func(string, ...any)) error {
+	return awaitReady(ctx, api, pods, report, true)
+}
+
+// AwaitReplaced is AwaitWhole for only those replicas that have the claims of these pods.
+func AwaitReplaced(ctx context.Context, api kube.Client, pods []corev1.Pod, report func(string, ...any)) error {
+	return awaitReady(ctx, api, pods, report, false)
+}
+
+func awaitReady(ctx context.Context, api kube.Client, pods []corev1.Pod, report func(string, ...any), whole bool) error {
 	if len(pods) == 0 {
 		return nil
 	}
@@ -70,18 +76,16 @@ func AwaitWhole(
 			if owner == nil || owner.Kind == "Job" { // a Job's pods need never be ready
 				continue
 			}
-			have, ready := 0, 0
-			for _, pod := range all {
-				if by := metav1.GetControllerOf(&pod); by == nil || by.UID != owner.UID || kube.Finished(&pod) {
-					continue
-				}
-				have++
-				given := slices.ContainsFunc(pods, func(p corev1.Pod) bool { return p.UID == pod.UID })
-				if IsReady(&pod) || excuse && given {
-					ready++
-				}
+			replicas := slices.DeleteFunc(slices.Clone(all), func(pod corev1.Pod) bool {
+				by := metav1.GetControllerOf(&pod)
+				shares := slices.ContainsFunc(lastingClaims(pods[i].Spec), func(claim string) bool { return uses(&pod, claim) })
+				return by == nil || by.UID != owner.UID || kube.Finished(&pod) || !whole && !shares
+			})
+			want, err := replicasOf(ctx, api, pods[i].Namespace, owner, max(1, len(replicas)))
+			if !whole {
+				want = min(want, 1)
 			}
-			want, err := replicasOf(ctx, api, pods[i].Namespace, owner, max(1, have))
+			ready := len(slices.DeleteFunc(replicas, func(pod corev1.Pod) bool { return !IsReady(&pod) }))
 			if err != nil {
 				return false, err
 			} else if ready < want {

@@ -6,6 +6,7 @@ import (
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 
 	"github.com/hawser-csi/hawser/internal/kube"
@@ -60,6 +61,9 @@ func PodsOf(ctx context.Context, api kube.Client, namespace, claim string) (pods
 	} else if replica != nil {
 		pod := corev1.Pod{ObjectMeta: replica.Set.Spec.Template.ObjectMeta, Spec: replica.podSpec()}
 		pod.Namespace, pod.Name = namespace, replica.pod
+		if kind := appsv1.SchemeGroupVersion.WithKind("StatefulSet"); replica.Running() {
+			pod.OwnerReferences = []metav1.OwnerReference{*metav1.NewControllerRef(replica.Set, kind)}
+		}
 		pods = append(pods, pod)
 	}
 	deployments, err := kube.All[appsv1.Deployment](ctx, api.AppsV1().Deployments(namespace))

@@ -1,0 +1,5 @@
+//go:build !long
+
+package fakecluster
+
+const everyCall = false

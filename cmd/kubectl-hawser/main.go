@@ -24,7 +24,7 @@ func main() {
 		SilenceUsage:      true,
 		SilenceErrors:     true,
 	}
-	root.AddCommand(migrateCommand(), moveCommand(), backupCommand(), statusCommand(), orphansCommand())
+	root.AddCommand(migrateCommand(), moveCommand(), drainCommand(), backupCommand(), statusCommand(), orphansCommand())
 	root.AddCommand(restoreCommand(), recoverCommand(), trimCommand(), versionCommand())
 	if err := root.Execute(); err != nil {
 		root.PrintErrln(root.ErrPrefix(), bounded.Text(err.Error()))

@@ -55,7 +55,8 @@ func TestOnRequestAPodIsBackedUpReadAndTrimmed(t *testing.T) {
 	ns.apply(twoClaimPod, "app", "sleep inf", "data", "wal")
 	ns.await("pod/app", ".status.phase", "Running")
 	sum := ns.sh("app", `cd /data; mkdir -m 700 private; head -c 104857600 /dev/urandom >private/table; echo log >/wal/log
-		ln -s /etc/passwd private/link; chmod 4700 private/table; chown -R 999 private; sync; sha256sum private/table`)
+		ln -s /etc/passwd private/link; chown -R 999 private; chmod 4700 private/table; sync
+		 sha256sum private/table`)
 
 	m.refuses("give --target with one of the chart's backups: nas, old, small", "backup", "now", in, "data")
 	said := m.timed(`(?s)data-now-\S+set-of-2\S+ +b1:\S+ +\S+ +ok.*kept until you delete them, even if`,
@@ -72,10 +73,17 @@ func TestOnRequestAPodIsBackedUpReadAndTrimmed(t *testing.T) {
 	m.timed(` 104857600 .* private/table\n`, "backup", "get", in, "pvc/data", "--recursive")
 	m.timed(`Left out "link"`, "backup", "get", in, "pvc/data", "/private", "--to=.")
 	m.expectFile("private/table", sum)
+	expect(t, "the mode", run(t, "", "stat", "--format=%a", filepath.Join(m.dir, "private/table")), "700")
 	m.refuses("private exists", "backup", "get", in, "pvc/data", "private", "--to=.")
 	m.timed(`files: 1`, "backup", "get", in, wal, "log", "--to=log")
 	expect(t, "the log", readFile(t, filepath.Join(m.dir, "log")), "log\n")
 	ns.awaitNoReader()
+
+	drill := newNamespace(t)
+	m.timed(`.`, "restore", in, "pod/app", "--to-namespace", drill.name, "--apply")
+	drill.apply(twoClaimPod, "app", "sleep inf", "data", "wal")
+	drill.await("pod/app", ".status.phase", "Running")
+	expect(t, "the restored files", drill.sh("app", "cd /data; cat /wal/log; sha256sum private/table"), "log\n"+sum)
 
 	// The set outlives its namespace, and is read again in a new one that allows no root.
 	ns.remove("namespace/" + ns.name)
@@ -113,6 +121,7 @@ func TestOnRequestAReaderThatIsStoppedLeavesNothing(t *testing.T) {
 	defer ns.remove("storageclass/" + ns.name)
 	ns.claim(claim{name: "data"})
 	ns.start(pod{name: "app", claim: "data"})
+	ns.sh("app", "echo first >/data/file; sync")
 	m.timed(`data: ready`, "now", "data", "--target=nas")
 	for _, signal := range []os.Signal{os.Interrupt, syscall.SIGKILL} {
 		// The listing blocks on a full pipe, so the command is still running when the signal comes.
@@ -126,6 +135,11 @@ func TestOnRequestAReaderThatIsStoppedLeavesNothing(t *testing.T) {
 		eventually(t, prints(`hawser-get-\S+ +Bound`, "get", "pvc", "--namespace", ns.name))
 		class := ns.kubectl("get", "pvc", "--selector=app.kubernetes.io/name=hawser-get",
 			"--output=jsonpath={.items[0].spec.storageClassName}")
+		if signal == syscall.SIGKILL { // until then, the plugin keeps the Job past its first deadline
+			time.Sleep(100 * time.Second)
+			check(t, prints(`^pod/hawser-get-\S+$`, "get", "pods", "--namespace", ns.name, "--output=name",
+				"--selector=app.kubernetes.io/name=hawser-get", "--field-selector=status.phase=Running")())
+		}
 		check(t, get.Process.Signal(signal))
 		stopped := time.Now()
 		reader.Close()
@@ -147,4 +161,23 @@ func TestOnRequestABackupThatFailsSaysWhy(t *testing.T) {
 	newPlugin(t, "backup", "--namespace", ns.name).refuses("is full", "now", "data", "--target=small")
 	t.Logf("it failed after %s", time.Since(began).Round(time.Second))
 	eventually(t, prints(`^$`, "get", "volumesnapshots", "--namespace", ns.name, "--output=name"))
+}
+
+// The array has one address, so this test runs alone. It records neither a volume's claim nor its filesystem.
+func TestOnRequestANetworkVolumeIsBackedUpAndRead(t *testing.T) {
+	check(t, installFully())
+	startFlex(t)
+	ns := newNamespace(t)
+	ns.cleanUpBackups()
+	m := newPlugin(t, "backup", "--namespace", ns.name)
+	ns.claim(claim{name: "data", class: "hawser-flex", size: "8Gi"})
+	ns.start(pod{name: "app", claim: "data"})
+	sum := ns.sh("app", "echo first >/data/file; sync; sha256sum /data/file")
+	m.timed(`data: ready`, "now", "data", "--target=nas")
+	m.timed(`files: 1`, "get", "pvc/data", "file", "--to=.")
+	m.expectFile("file", sum)
+	ns.awaitNoReader()
+	volume := ns.volume("data")
+	ns.remove("pod/app", "pvc/data")
+	ns.awaitGone(volume) // while the array runs
 }

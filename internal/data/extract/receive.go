@@ -153,8 +153,8 @@ func (r *Receiver) add(header *tar.Header, data io.Reader) error {
 // its start, where that climbs real directories. Later it could climb out through another symlink.
 func staysInside(name, target string) bool {
 	dir, inRoot := strings.CutPrefix(path.Dir(name), rootName)
-	return inRoot && !path.IsAbs(target) && path.Clean(target) == strings.TrimSuffix(strings.TrimPrefix(target, "./"), "/") &&
-		filepath.IsLocal(path.Join("."+dir, target))
+	clean := path.Clean(target) == strings.TrimSuffix(strings.TrimPrefix(target, "./"), "/")
+	return inRoot && clean && !path.IsAbs(target) && filepath.IsLocal(path.Join("."+dir, target))
 }
 
 var zeros [bufferSize]byte

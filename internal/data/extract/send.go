@@ -75,7 +75,8 @@ func List(out io.Writer, dir, name string, recursive bool) error {
 		} else if e.target != "" {
 			shown += " -> " + quoted(e.target)
 		}
-		_, err := fmt.Fprintf(lines, "%-11s %13d  %s  %s\n", e.Mode(), e.Size(), e.ModTime().UTC().Format(time.RFC3339), shown)
+		_, err := fmt.Fprintf(lines, "%-11s %13d  %s  %s\n",
+			e.Mode(), e.Size(), e.ModTime().UTC().Format(time.RFC3339), shown)
 		return err
 	})
 	return cmp.Or(err, lines.Flush())

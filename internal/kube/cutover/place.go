@@ -160,8 +160,8 @@ func LocalClaims(ctx context.Context, api kube.Client, node string) (map[string]
 		} else if claim == nil || claim.Spec.VolumeName != pv.Name {
 			continue
 		}
-		isDraft := claim.Labels[wellknown.NameLabel] == mover.Name && mover.ClaimOf(claim.Name, nil) != claim.Name
-		if !isDraft && !slices.ContainsFunc(claim.OwnerReferences, workload.IsPod) {
+		temporary := mover.IsTemporary(claim.Name, claim.Labels[wellknown.NameLabel])
+		if !temporary && !slices.ContainsFunc(claim.OwnerReferences, workload.IsPod) {
 			claims[ref.Namespace] = append(claims[ref.Namespace], ref.Name)
 		}
 	}

@@ -49,7 +49,8 @@ func SourceOf(claim string, volume *corev1.PersistentVolume, classes []Class, ta
 		node = ""
 	}
 	for i, class := range classes {
-		if csi := volume.Spec.CSI; csi != nil && class.Name == ChartClass(csi.Driver, target) && ClassTarget(class) == target {
+		csi := volume.Spec.CSI
+		if csi != nil && class.Name == ChartClass(csi.Driver, target) && ClassTarget(class) == target {
 			return Source{claim, &classes[i], node, volume}, nil
 		}
 	}

@@ -13,6 +13,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/release"
 	"github.com/hawser-csi/hawser/internal/base/bounded"
 	"github.com/hawser-csi/hawser/internal/base/poll"
 	"github.com/hawser-csi/hawser/internal/data/backup"
@@ -120,7 +121,11 @@ func (t *taker) readyID(ctx context.Context, s snapshots.Snapshot) (string, erro
 func (t *taker) progressOf(ctx context.Context, m *member) string {
 	ctx, cancel := context.WithTimeout(ctx, askLimit)
 	defer cancel()
-	for _, s := range m.servers {
+	// A node's pod may have been replaced, and its backup be going on under an error from that time.
+	if installed, err := release.Find(ctx, t.API); err == nil {
+		t.Installed = installed
+	}
+	for _, s := range t.serversOf(m) {
 		var status adminapi.Status
 		if t.Exec.Ask(ctx, s, adminapi.GetStatus, []adminapi.Class{}, &status) != nil {
 			continue

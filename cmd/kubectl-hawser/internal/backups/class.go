@@ -73,7 +73,9 @@ var unwanted = []string{"ondelete", "subdir", "standbyevery", "restorefrom", "su
 
 // temporaryClass returns a changed copy of a class that does not suit the temporary claim, and nil for one that does.
 // The claim's volume must go with the claim, and needs the passphrase of the backup's own claim.
-func temporaryClass(class *storagev1.StorageClass, b backup.Backup, volume *corev1.PersistentVolume) *storagev1.StorageClass {
+func temporaryClass(
+	class *storagev1.StorageClass, b backup.Backup, volume *corev1.PersistentVolume,
+) *storagev1.StorageClass {
 	changed := class.DeepCopy()
 	changed.ObjectMeta, changed.ReclaimPolicy = metav1.ObjectMeta{}, new(corev1.PersistentVolumeReclaimDelete)
 	original := strings.NewReplacer("${pvc.name}", b.Claim, "${pv.name}", b.PersistentVolume)

@@ -128,7 +128,8 @@ func (r *reader) fetch(ctx context.Context) error {
 	if err := r.stream(ctx, func(in io.Reader) error { return receiver.Receive(in, r.To) }, args...); err != nil {
 		return fmt.Errorf("nothing was fetched: %w", err)
 	}
-	_, err := fmt.Fprintf(r.Out, "Fetched %s (files: %d) to %s\n", bounded.Size(bytes), receiver.Files, extract.Printable(r.To))
+	_, err := fmt.Fprintf(r.Out, "Fetched %s (files: %d) to %s\n",
+		bounded.Size(bytes), receiver.Files, extract.Printable(r.To))
 	return err
 }
 

@@ -39,8 +39,6 @@ type member struct {
 	snapshots.Source
 	snapshot *snapshotv1.VolumeSnapshot
 	volume   *corev1.PersistentVolume
-	// servers are those that may run the backup.
-	servers []driverpod.Server
 	// id is set once the backup is ready.
 	id string
 	// idleSince is when the backup was last seen to be in good order.
@@ -129,7 +127,8 @@ func (t *taker) chooseTarget(ctx context.Context) (err error) {
 	}
 	var targets []string
 	for _, class := range t.classes {
-		if target := snapshots.ClassTarget(class); target != "" && class.Name == snapshots.ChartClass(class.Driver, target) {
+		target := snapshots.ClassTarget(class)
+		if target != "" && class.Name == snapshots.ChartClass(class.Driver, target) {
 			targets = append(targets, target)
 		}
 	}
@@ -198,18 +197,24 @@ func (t *taker) memberFor(ctx context.Context, name string) (_ *member, err erro
 	} else if m.Source, err = snapshots.SourceOf(name, m.volume, t.classes, t.Target); err != nil {
 		return nil, fmt.Errorf("%w; kubectl hawser move takes it to one of Hawser's classes", err)
 	}
-	component := driverpod.Controller
-	if m.Node != "" {
-		component = driverpod.Node
-	}
-	// A node's name is longer than its topology value if that had to be cut, and then no server is known.
-	servers := slices.DeleteFunc(driverpod.Servers(t.Installed.Pods, component, m.Class.Driver),
-		func(s driverpod.Server) bool { return m.Node != "" && s.Node() != m.Node })
+	servers := t.serversOf(m)
 	if len(servers) > 0 && !slices.ContainsFunc(servers, driverpod.Server.Running) {
 		return nil, fmt.Errorf("the pod %s is not running; kubectl hawser status says why", servers[0])
 	}
-	m.servers = servers
 	return m, nil
+}
+
+// serversOf returns the servers that may run a member's backup.
+func (t *taker) serversOf(m *member) []driverpod.Server {
+	if kube.TopologyOf(m.volume) == "" {
+		return driverpod.Servers(t.Installed.Pods, driverpod.Controller, m.Class.Driver)
+	}
+	servers := driverpod.Servers(t.Installed.Pods, driverpod.Node, m.Class.Driver)
+	elsewhere := func(s driverpod.Server) bool { return s.Node() != m.Node }
+	if there := slices.DeleteFunc(slices.Clone(servers), elsewhere); len(there) > 0 {
+		return there
+	}
+	return servers // a volume has only a part of a long node name
 }
 
 // take starts a set's members back to back, since the driver waits only so long for the last.

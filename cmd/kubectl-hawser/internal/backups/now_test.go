@@ -17,6 +17,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/data/backup"
 	"github.com/hawser-csi/hawser/internal/kube/adminapi"
 	"github.com/hawser-csi/hawser/internal/kube/driverpod"
+	"github.com/hawser-csi/hawser/internal/kube/wellknown"
 	"github.com/hawser-csi/hawser/test/fakeapi"
 )
 
@@ -59,9 +60,12 @@ func (s *shop) runPod(claims ...string) {
 	s.Set("pods/shop/app", `{spec: {nodeName: n1, volumes: [%s]}}`, volumes)
 }
 
-func (s *shop) exec(ctx context.Context, _ driverpod.Server, _ io.Reader, out io.Writer, command ...string) error {
+func (s *shop) exec(ctx context.Context, in driverpod.Server, _ io.Reader, out io.Writer, command ...string) error {
 	switch command[1] {
 	case "ask":
+		if in.Pod.Name == "replaced" {
+			return errors.New("no such pod")
+		}
 		return json.NewEncoder(out).Encode(adminapi.Status{Work: s.work()})
 	case "files":
 		return s.files(ctx, out, command[2:])
@@ -167,8 +171,13 @@ func TestBackupNowTellsAFailureFromASlowBackup(t *testing.T) {
 		"interrupted": {func(s *shop, key string) {
 			s.Set(key, `{status: {error: {message: "code = Aborted"}}}`)
 		}, "the backups that have started go on", 2},
-		"an old error": {func(s *shop, key string) {
+		"an error from when the node's pod was replaced": {func(s *shop, key string) {
 			fail(s, key)
+			node := s.client.Installed.Pods[0].DeepCopy()
+			node.Namespace, node.Name, node.Labels[wellknown.NameLabel] = "system", "new", wellknown.AppName
+			s.Put(node)
+			s.Set("csidrivers/"+wellknown.LocalDriver, `{metadata: {annotations: {csi.hawser.io/namespace: system}}}`)
+			s.client.Installed.Pods[0].Name = "replaced"
 			began := time.Now()
 			s.work = func() []adminapi.Work {
 				if time.Since(began) > 2*failingLimit && len(s.stored) == 0 {

@@ -50,8 +50,8 @@ func (r *reader) planPod(ctx context.Context) error {
 // newPod has the one capability that it takes to read any file. The baseline Pod Security level allows that.
 func (r *reader) newPod() *corev1.Pod {
 	container := corev1.Container{
-		Name: "reader", Image: r.Image, ImagePullPolicy: corev1.PullIfNotPresent, Command: []string{"hawser", "files", "idle"},
-		TerminationMessagePath: "/termination-log",
+		Name: "reader", Image: r.Image, ImagePullPolicy: corev1.PullIfNotPresent,
+		Command: []string{"hawser", "files", "idle"}, TerminationMessagePath: "/termination-log",
 		SecurityContext: &corev1.SecurityContext{
 			RunAsUser: new(int64(0)), ReadOnlyRootFilesystem: new(true), AllowPrivilegeEscalation: new(false),
 			Capabilities: &corev1.Capabilities{Drop: []corev1.Capability{"ALL"}, Add: []corev1.Capability{"DAC_OVERRIDE"}},
@@ -66,7 +66,8 @@ func (r *reader) newPod() *corev1.Pod {
 	data := &corev1.PersistentVolumeClaimVolumeSource{ClaimName: r.name}
 	pod := &corev1.Pod{ObjectMeta: r.metadata(), Spec: corev1.PodSpec{
 		Containers: []corev1.Container{container}, RestartPolicy: corev1.RestartPolicyNever,
-		AutomountServiceAccountToken: new(false), EnableServiceLinks: new(false), TerminationGracePeriodSeconds: new(int64(1)),
+		AutomountServiceAccountToken: new(false), EnableServiceLinks: new(false),
+		TerminationGracePeriodSeconds: new(int64(1)),
 		SecurityContext: &corev1.PodSecurityContext{
 			SeccompProfile: &corev1.SeccompProfile{Type: corev1.SeccompProfileTypeRuntimeDefault},
 		},

@@ -30,8 +30,10 @@ const (
 	// lease is how long the Job outlives a plugin that was killed.
 	lease = 90 * time.Second
 	// stuckLimit is how long the pod may wait while no restore is at work. It exceeds the provisioner's timeout.
-	stuckLimit   = 5 * time.Minute
-	cleanUpLimit = time.Minute
+	stuckLimit = 5 * time.Minute
+	// settlesWithin hides the warnings that Kubernetes gives while the objects are made one after another.
+	settlesWithin = 20 * time.Second
+	cleanUpLimit  = time.Minute
 )
 
 // reader is a backup that is restored for the time of one command.
@@ -91,9 +93,11 @@ func (r *reader) start(ctx context.Context) error {
 		claimOf(r.backup), r.backup.Created.UTC().Format(time.RFC3339), r.Namespace, r.name, sizeOf(r.backup), r.class.Name)
 	began := time.Now()
 	job, err := r.API.BatchV1().Jobs(r.Namespace).Create(ctx, &batchv1.Job{ObjectMeta: r.metadata(), Spec: batchv1.JobSpec{
-		ActiveDeadlineSeconds: new(int64(lease.Seconds())), TTLSecondsAfterFinished: new(int32(0)), BackoffLimit: new(int32(0)),
+		ActiveDeadlineSeconds: new(int64(lease.Seconds())), TTLSecondsAfterFinished: new(int32(0)),
+		BackoffLimit: new(int32(0)),
 		Template: corev1.PodTemplateSpec{
-			ObjectMeta: metav1.ObjectMeta{Labels: r.template.Labels, Annotations: r.template.Annotations}, Spec: r.template.Spec,
+			ObjectMeta: metav1.ObjectMeta{Labels: r.template.Labels, Annotations: r.template.Annotations},
+			Spec:       r.template.Spec,
 		},
 	}}, metav1.CreateOptions{})
 	if err != nil {
@@ -122,7 +126,9 @@ func (r *reader) start(ctx context.Context) error {
 		Resources: corev1.VolumeResourceRequirements{Requests: corev1.ResourceList{
 			corev1.ResourceStorage: *resource.NewQuantity(max(r.backup.SizeBytes, 1<<20), resource.BinarySI),
 		}},
-		DataSource: &corev1.TypedLocalObjectReference{APIGroup: new(snapshotv1.GroupName), Kind: "VolumeSnapshot", Name: r.name},
+		DataSource: &corev1.TypedLocalObjectReference{
+			APIGroup: new(snapshotv1.GroupName), Kind: "VolumeSnapshot", Name: r.name,
+		},
 	}}
 	if r.raw {
 		claim.Spec.VolumeMode = new(corev1.PersistentVolumeBlock)
@@ -195,6 +201,8 @@ func (r *reader) awaitPod(ctx context.Context) error {
 		case time.Since(working) > stuckLimit || strings.Contains(obstacle, "code = InvalidArgument"):
 			return false, fmt.Errorf("the backup could not be mounted%s; if the class %s is the cause, give another "+
 				"with --class", obstacle, r.class.Name)
+		case time.Since(working) < settlesWithin:
+			return false, nil
 		}
 		r.log.say("start", "Waiting for the restore%s", obstacle)
 		return false, nil
@@ -227,6 +235,7 @@ func (r *reader) cleanUp(ctx context.Context) {
 		err = errors.Join(err, snapshots.Dispose(ctx, r.API, r.content, snapshots.Retain))
 	}
 	if err != nil {
-		r.log.say("end", "What is named %s will go by itself within minutes, since it could not be removed now: %v", r.name, err)
+		r.log.say("end", "What is named %s will go by itself within minutes, since it could not be removed now: %v",
+			r.name, err)
 	}
 }

@@ -96,6 +96,14 @@ func (v volume) filling() bool { return v.tag(fillingTag) != "" }
 
 func (v volume) isSnapshot() bool { return strings.HasPrefix(v.tag(handleTag), snapshotKind) }
 
+func (v volume) ofPass() bool { return strings.HasPrefix(v.tag(handleTag), passKind) }
+
+// hidden is true of what the store keeps for standbys, which no call on volumes or snapshots shows.
+func (v volume) hidden() bool { return v.ofPass() || strings.HasPrefix(v.tag(handleTag), standbyKind) }
+
+// isVolume is true of what can be listed and staged.
+func (v volume) isVolume() bool { return !v.isSnapshot() && !v.filling() && !v.hidden() }
+
 func (v volume) device() sysfs.Device {
 	return devmapper.WithUUID("LVM-" + strings.ReplaceAll(v.GroupUUID+v.UUID, "-", ""))
 }
@@ -156,16 +164,23 @@ func (s *store) list(ctx context.Context) (inventory, error) {
 
 // apply runs work in the changeSlot, on a fresh inventory.
 func (s *store) apply(ctx context.Context, work func(inventory) error) error {
-	return s.changeSlot.Await(ctx, func() error {
-		in, err := s.readInventory(ctx)
-		if err != nil {
-			return err
-		}
-		if err := in.resume(ctx); err != nil {
-			return err
-		}
-		return work(in)
-	})
+	return s.changeSlot.Await(ctx, func() error { return s.withInventory(ctx, work) })
+}
+
+// applyAndWait is apply for work that uses its caller's memory. Once that has begun, it is waited for.
+func (s *store) applyAndWait(ctx context.Context, work func(inventory) error) error {
+	return s.changeSlot.Do(ctx, func() error { return s.withInventory(ctx, work) })
+}
+
+func (s *store) withInventory(ctx context.Context, work func(inventory) error) error {
+	in, err := s.readInventory(ctx)
+	if err != nil {
+		return err
+	}
+	if err := in.resume(ctx); err != nil {
+		return err
+	}
+	return work(in)
 }
 
 // change is apply for work that has a result.
@@ -202,7 +217,7 @@ func (in inventory) lookup(handle string) (volume, bool) {
 }
 
 func (in inventory) volume(handle string) (volume, error) {
-	if v, ok := in.lookup(handle); ok && !v.isSnapshot() && !v.filling() {
+	if v, ok := in.lookup(handle); ok && v.isVolume() {
 		return v, nil
 	}
 	return volume{}, in.home.Absent(handle)

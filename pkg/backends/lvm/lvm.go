@@ -4,6 +4,7 @@ package lvm
 
 import (
 	"context"
+	"sync"
 	"sync/atomic"
 
 	"github.com/hawser-csi/hawser/internal/base/bounded"
@@ -42,6 +43,12 @@ type store struct {
 	// disks holds the group's physical volumes, as --devices takes them, once they are known.
 	disks   atomic.Pointer[string]
 	monitor monitor
+
+	passes passSnapshots
+	// sectorSize is zero until it is known.
+	sectorSize atomic.Uint32
+	// activeStandbys has the mapping of each standby that has been opened, and activations a count for each volume.
+	activeStandbys, activations sync.Map
 }
 
 var _ interface {
@@ -58,6 +65,8 @@ var _ interface {
 	backends.TemporarySnapshotter
 	backends.Importer
 	backends.Recoverer
+	backends.Follower
+	backends.StandbyKeeper
 } = (*store)(nil)
 
 // Open reads the keys volumeGroup and thinPool.
@@ -69,6 +78,7 @@ func Open(env backends.Env, keys *params.Set, home Home) backends.Store {
 
 		metadataSlot: flight.NewSlots(1, "the thin pool's metadata"),
 		overcommit:   keys.Bool("overcommit", false),
+		passes:       passSnapshots{held: map[string]*passSnapshot{}},
 	}
 }
 

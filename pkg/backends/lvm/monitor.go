@@ -59,6 +59,7 @@ func (s *store) Close() error {
 
 // tend is the monitor's work.
 func (s *store) tend(ctx context.Context) error {
+	s.sweepAndLog()
 	if err := s.releaseLeftover(ctx); err != nil {
 		return errors.Join(fmt.Errorf("releasing its metadata snapshot: %w", err), s.extendByPolicy(ctx))
 	}

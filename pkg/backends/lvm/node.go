@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 
@@ -35,6 +36,7 @@ func (s *store) Connect(ctx context.Context, req backends.ConnectRequest) (backe
 		if gate := devmapper.Named(s.gate(req.Handle)); gate.Live() {
 			return backends.Source{Device: gate.Path()}, nil
 		}
+		s.activationsOf(v.Name).Add(1)
 		// A volume that the host activated stays active afterwards.
 		if v.ours() || v.Active != yes {
 			if err = req.Note.Save(note{Activated: v.Name}); err == nil {
@@ -158,6 +160,9 @@ func (s *store) whileSuspended(ctx context.Context, handles []string, work func(
 
 // Recover resumes the volumes and gates that a killed driver left suspended, and starts the pool's monitor.
 func (s *store) Recover(ctx context.Context) error {
+	if _, err := os.Stat(s.passMarker()); err == nil {
+		s.noteUnswept() // for the monitor
+	}
 	s.monitor.start(s.tend)
 	var err error
 	var stuck bool

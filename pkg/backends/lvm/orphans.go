@@ -45,7 +45,9 @@ func (in inventory) markOrphan(ctx context.Context, v volume) error {
 		}
 	}
 	args := []string{"lvchange", orphanTag.add(yes), in.path(name)}
-	for _, key := range []tag{handleTag, clusterTag, sizeTag, formatTag, uncheckedTag, fromImportTag, fillingTag} {
+	for _, key := range []tag{
+		handleTag, clusterTag, sizeTag, formatTag, uncheckedTag, fromImportTag, fillingTag, standbyTag,
+	} {
 		args = append(args, key.remove(v.tag(key)))
 	}
 	in.logOrphan(ctx, name)

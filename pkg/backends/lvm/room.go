@@ -16,10 +16,13 @@ func (in inventory) unused() int64 {
 	return int64(float64(in.pool.Size) * (100 - percent(in.pool.Full)) / 100)
 }
 
+// borrows is true of the snapshots that yield their room.
+func (in inventory) borrows(v volume) bool { return v.ofPass() || in.IsTemporary(v.handle()) }
+
 // free leaves out the reserve. Temporary snapshots count as free, as far as the other volumes' sizes prove.
 func (in inventory) free() int64 {
 	free := max(0, in.unused()-in.reserve.Of(in.pool.Size))
-	if slices.ContainsFunc(in.thin, func(v volume) bool { return in.IsTemporary(v.handle()) }) {
+	if slices.ContainsFunc(in.thin, in.borrows) {
 		return max(free, in.unpromised(true))
 	}
 	return free
@@ -34,7 +37,7 @@ func (in inventory) unpromised(strict bool) int64 {
 		left -= max(extentBytes, in.pool.Size/1024)
 	}
 	for _, v := range in.thin {
-		if v.tag(orphanTag) == "" && !in.IsTemporary(v.handle()) && (strict || !v.isSnapshot()) {
+		if v.tag(orphanTag) == "" && !in.borrows(v) && (strict || !v.isSnapshot()) {
 			left -= v.Size
 		}
 	}

@@ -16,6 +16,8 @@ const (
 	volumeKind   = "vol-"
 	snapshotKind = "snap-"
 	groupKind    = "group-"
+	standbyKind  = "standby-"
+	passKind     = "pass-"
 )
 
 func (s *store) newHandle(kind, name string) string { return kind + s.env.Digest(name) + s.home.Suffix }
@@ -72,7 +74,7 @@ func (s *store) Volumes(ctx context.Context, _ backends.Secrets) ([]backends.Vol
 	in, err := s.readInventory(ctx)
 	var volumes []backends.Volume
 	for _, v := range in.thin {
-		if v.tag(clusterTag) == s.env.Digest("") && !v.isSnapshot() && !v.filling() {
+		if v.tag(clusterTag) == s.env.Digest("") && v.isVolume() {
 			volumes = append(volumes, in.asVolume(v))
 		}
 	}
@@ -86,15 +88,8 @@ func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backend
 		if v.filling() {
 			exists, err = false, in.remove(ctx, v)
 		}
-		for usable := false; !usable && err == nil; exists = false {
-			if !exists {
-				if err = in.makeVolume(ctx, req); err == nil {
-					v, err = s.reread(ctx, req.Handle)
-				}
-			}
-			if err == nil {
-				usable, err = in.checkEmpty(ctx, v)
-			}
+		if err == nil {
+			v, err = in.ensure(ctx, req.Handle, v, exists, func() error { return in.makeVolume(ctx, req) })
 		}
 		if asked, _ := strconv.ParseInt(v.tag(sizeTag), 10, 64); err == nil && v.Size < asked {
 			v, err = in.extend(ctx, v, asked)
@@ -106,6 +101,31 @@ func (s *store) Create(ctx context.Context, req backends.CreateRequest) (backend
 		err = s.fill(ctx, req)
 	}
 	return result, err
+}
+
+// ensure calls create until the volume with the handle holds no stranger's data. It starts with v, if that exists.
+func (in inventory) ensure(
+	ctx context.Context, handle string, v volume, exists bool, create func() error,
+) (_ volume, err error) {
+	for usable := false; !usable && err == nil; exists = false {
+		if !exists {
+			if err = create(); err == nil {
+				v, err = in.reread(ctx, handle)
+			}
+		}
+		if err == nil {
+			usable, err = in.checkEmpty(ctx, v)
+		}
+	}
+	return v, err
+}
+
+func (in inventory) checkZeroes() error {
+	if in.pool.Zeroes == yes {
+		return nil
+	}
+	return fault.Precondition.Errorf("the thin pool does not zero new blocks, "+
+		"so the holes of a copy would hold old data; run `lvchange --zero y %s`", in.path(in.pool.Name))
 }
 
 func (in inventory) makeVolume(ctx context.Context, req backends.CreateRequest) error {
@@ -128,10 +148,8 @@ func (in inventory) makeVolume(ctx context.Context, req backends.CreateRequest) 
 		}
 		return in.create(ctx, req.Handle, size, format, claim,
 			fromSnapshotTag.add(source.handle()), "--snapshot", in.path(source.Name))
-	case req.Contents != nil && in.pool.Zeroes != yes:
-		return fault.Precondition.Errorf("the thin pool does not zero new blocks, "+
-			"so the holes of a copy would hold old data; "+
-			"run `lvchange --zero y %s`", in.path(in.pool.Name))
+	case req.Contents != nil && in.checkZeroes() != nil:
+		return in.checkZeroes()
 	}
 	if err := in.admit(req.Size, 0); err != nil {
 		return err
@@ -158,13 +176,21 @@ func (in inventory) extend(ctx context.Context, v volume, size int64) (volume, e
 func (s *store) Expand(ctx context.Context, ref backends.Ref, size int64) (int64, error) {
 	return change(ctx, s, func(in inventory) (int64, error) {
 		v, err := in.volume(ref.Handle)
-		if err == nil && v.Size < size {
-			if err = in.admit(size-v.Size, 0); err == nil {
-				v, err = in.extend(ctx, v, size)
-			}
+		if err == nil {
+			v, err = in.grow(ctx, v, size)
 		}
 		return v.Size, err
 	})
+}
+
+// grow admits what a volume lacks of a size, and adds it.
+func (in inventory) grow(ctx context.Context, v volume, size int64) (volume, error) {
+	if v.Size >= size {
+		return v, nil
+	} else if err := in.admit(size-v.Size, 0); err != nil {
+		return v, err
+	}
+	return in.extend(ctx, v, size)
 }
 
 func (s *store) Delete(ctx context.Context, ref backends.Ref) error {
@@ -175,20 +201,27 @@ func (s *store) Delete(ctx context.Context, ref backends.Ref) error {
 		}
 		if err != nil || !v.ours() {
 			return err
+		} else if v.tag(standbyTag) != "" {
+			return in.demote(ctx, v)
 		}
 		return in.remove(ctx, v)
 	})
 }
 
+func (in inventory) checkRemovable(v volume) error {
+	if v.Open == yes {
+		return fault.InUse.Errorf("%s is in use; unstage it first", in.path(v.Name))
+	}
+	return in.home.BeforeDelete(v.handle())
+}
+
 func (in inventory) remove(ctx context.Context, volumes ...volume) error {
 	args := []string{"lvremove", "--yes"}
 	for _, v := range volumes {
-		if v.Open == yes {
-			return fault.InUse.Errorf("%s is in use; unstage it first", in.path(v.Name))
-		}
-		if err := in.home.BeforeDelete(v.handle()); err != nil {
+		if err := in.checkRemovable(v); err != nil {
 			return err
 		}
+		in.activations.Delete(v.Name)
 		args = append(args, in.path(v.Name))
 	}
 	if len(volumes) == 0 {

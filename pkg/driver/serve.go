@@ -17,6 +17,7 @@ import (
 	"github.com/hawser-csi/hawser/pkg/driver/internal/copies"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/node"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/peers"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/placement"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/route"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/server"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/socket"
@@ -77,6 +78,9 @@ func (d *Driver) Serve(ctx context.Context, endpoints Endpoints) error {
 	servers := []*grpc.Server{rpc}
 	if parts.Router != nil {
 		group.Go(func() error { parts.Router.Nodes.Run(ctx); return nil })
+		if len(d.catalog.Local().Stores) > 0 {
+			group.Go(func() error { parts.Router.Placer.Run(ctx); return nil })
+		}
 	} else if d.peers != nil {
 		channel := parts.NewChannelServer(d.peers)
 		channel.Relay = worker.Serve
@@ -144,17 +148,22 @@ func (d *Driver) assemble(records *node.Node) *server.Driver {
 	}
 	var router *route.Router
 	if nodes != nil {
+		reporter.Placer = placement.New(nodes, o.ServiceAccountDir, d.peers.ReplaceStandbyAfter)
 		router = &route.Router{
-			Catalog: d.catalog, Targets: d.targets, Nodes: nodes,
+			Catalog: d.catalog, Targets: d.targets, Nodes: nodes, Placer: reporter.Placer,
 			NodeName: o.NodeName, ServiceAccountDir: o.ServiceAccountDir,
 		}
 	}
 	trimmer := trim.New(&d.runner, records, d.catalog.Stores, func(store string, outcome adminapi.TrimOutcome) {
 		metrics.Trims.WithLabelValues(store, string(outcome)).Inc()
 	})
+	var wants *placement.Wants
+	if d.peers != nil && o.Mode == ModeNode {
+		wants = placement.LoadWants(o.StateDir, d.catalog.Local(), records.PodsUsing)
+	}
 	return &server.Driver{
 		Name: o.Name, Version: o.Version, Mode: o.Mode,
-		Cluster: o.Config.Cluster, NodeName: o.NodeName, StateDir: o.StateDir, Writers: writers,
+		Cluster: o.Config.Cluster, NodeName: o.NodeName, StateDir: o.StateDir, Writers: writers, Wants: wants,
 		Catalog: d.catalog, Node: records, Runner: &d.runner, Copies: copier, Admin: reporter, Metrics: metrics,
 		Attachments: catalog.Attachments{Driver: o.Name, ServiceAccountDir: o.ServiceAccountDir}, Router: router,
 		Standbys: standbys, Trimmer: trimmer, Filler: d.filler(router, metrics),

@@ -36,6 +36,8 @@ const (
 	Portable
 	// Encryption needs nodes whose kernel has dm-crypt.
 	Encryption
+	// Standbys needs a Setup with a Channel and two nodes, each with a store of its own.
+	Standbys
 )
 
 // A Backend is one adapter, with one class of volumes.
@@ -83,6 +85,7 @@ var checks = []check{
 	{"OtherStore", Portable, anyForm, leavesItsStoreAndReturns},
 	{"Backups", Portable, anyForm, backupsOutliveTheirVolumeAndEachOther},
 	{"RestoreFrom", Portable, anyForm, claimsFillThemselves},
+	{"Standby", Standbys, anyForm, outlivesItsNode},
 	{"DeleteInUse", GuardsDelete, anyForm, refusesDeleteInUse},
 	{"SecondNode", OneWriter, anyForm, refusesSecondNode},
 	{"ReadWriteMany", MultiNode, sharable, nodesShareWrites},

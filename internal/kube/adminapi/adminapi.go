@@ -178,6 +178,8 @@ type Item struct {
 	// Path and Alias are other names for the item, which a static volume could use.
 	Path  string `json:"path,omitempty"`
 	Alias string `json:"alias,omitempty"`
+	// Detached is true of a standby whose volume exists, but which follows that volume no longer.
+	Detached bool `json:"detached,omitempty"`
 	// Kept says why the item must not be deleted. It is empty if the item may be.
 	Kept string `json:"kept,omitempty"`
 }

@@ -17,7 +17,7 @@ const (
 	KeepStandbys Method = "KeepStandbys"
 	// UpdateStandbys returns once the Node's standbys of the Volumes hold an instant later than the call's start.
 	UpdateStandbys Method = "UpdateStandbys"
-	// ReleaseStandbys undoes KeepStandbys.
+	// ReleaseStandbys undoes KeepStandbys, and deletes the sealed standbys of the Volumes if their node still has them.
 	ReleaseStandbys Method = "ReleaseStandbys"
 )
 
@@ -33,6 +33,8 @@ type StandbyRequest struct {
 	Node string `json:"node,omitempty"`
 	// IfCutOff has SealStandbys fail if the standbys' node can reach the volumes' node.
 	IfCutOff bool `json:"ifCutOff,omitempty"`
+	// MaxLag, if set, has SealStandbys fail if a lag is greater or in doubt.
+	MaxLag time.Duration `json:"maxLag,omitempty"`
 }
 
 // Standbys is what the nodes that answer have.
@@ -58,27 +60,41 @@ func (s Standbys) Of(volume string) (_ Standby, found bool) {
 // Standby is a copy of a volume on another node.
 type Standby struct {
 	Volume string `json:"volume"`
-	// Claim is a namespace and a name, or empty if the volume was not made for a claim.
+	// Claim is a namespace and a name, or empty if the volume was not made for a claim or its node is away.
 	Claim string `json:"claim,omitempty"`
 	// Node has the standby, and Source the volume.
 	Node   string `json:"node"`
 	Source string `json:"source"`
-	// Set is the same for the standbys on a node that hold one instant.
+	// Set is the same for the standbys on a node that get their passes together.
 	Set  string `json:"set,omitempty"`
 	Size int64  `json:"sizeBytes"`
 	// Every is the time between passes.
 	Every time.Duration `json:"every"`
 	// Whole is false until the first pass has ended. Only then can the standby be promoted.
 	Whole bool `json:"whole"`
-	// Instant is by the clock of the volume's node. The standby has every write that was synced before it.
+	// Instant is by the controller's clock. The standby has every write that was synced before it.
 	Instant time.Time `json:"instant,omitzero"`
 	// Lag is the age of the Instant. It goes on growing after the volume's node is lost.
-	Lag    time.Duration `json:"lag"`
-	Sealed bool          `json:"sealed,omitempty"`
+	Lag time.Duration `json:"lag"`
+	// LagInDoubt means that the standby's node has booted since the Instant, so that the Lag rests on its wall clock.
+	LagInDoubt bool `json:"lagInDoubt,omitempty"`
+	Sealed     bool `json:"sealed,omitempty"`
+	// PromotedTo is the id of the last volume that was made of the standby.
+	PromotedTo string `json:"promotedTo,omitempty"`
+	// Diverged means that the volume is missing, is another, or is older than the standby, which refuses its passes.
+	Diverged bool `json:"diverged,omitempty"`
 	// OneOff is true of a standby that KeepStandbys asked for.
 	OneOff bool `json:"oneOff,omitempty"`
 	// Problem says why the last pass failed.
 	Problem string `json:"problem,omitempty"`
+}
+
+// Late returns by how much the lag exceeds two intervals, if the standby should be following its volume.
+func (s Standby) Late() time.Duration {
+	if !s.Whole || s.Every == 0 || s.PromotedTo != "" {
+		return 0
+	}
+	return max(0, s.Lag-2*s.Every)
 }
 
 // MissingStandby is a volume that would not outlive its node.

@@ -21,7 +21,7 @@ func (a *Admin) ServeEndpoint(ctx context.Context, address string, metrics *Metr
 	if a.Mode != config.ModeController {
 		mux.HandleFunc("GET "+fencing.StagedPath, a.serveStaged)
 	}
-	return endpoint.Serve(ctx, address, mux)
+	return endpoint.ServeBoth(ctx, address, mux, a.handleStandbys(mux))
 }
 
 // serveStaged answers about one volume and lists none, since anyone on the node's network can ask.

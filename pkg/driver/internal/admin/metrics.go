@@ -85,6 +85,7 @@ func (a *Admin) metricsHandler(m *Metrics) http.Handler {
 	// The registry runs its collectors side by side, so dead mounts and dead stores share one wait.
 	registry.MustRegister(scraper{a.Runner, a.collectCalls}, scraper{a.Runner, a.collectVolumes},
 		scraper{a.Runner, a.collectStores}, scraper{a.Runner, a.collectChannel}, scraper{a.Runner, a.collectTargets})
+	registry.MustRegister(scraper{a.Runner, a.collectStandbys})
 	// Concurrent scrapes share one Gather, and each returns when its client leaves. With promhttp's CoalesceGather
 	// they would all wait for the Gather, and one slow client would keep stale figures in use.
 	var gathers flight.Group[prometheus.GathererFunc]

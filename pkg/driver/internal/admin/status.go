@@ -21,6 +21,7 @@ import (
 	"github.com/hawser-csi/hawser/pkg/driver/internal/node"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/peers"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/placement"
 	"github.com/hawser-csi/hawser/pkg/mounter"
 )
 
@@ -33,6 +34,8 @@ type Admin struct {
 	// Peers is nil unless peers are configured, and Nodes unless this is also a controller.
 	Peers *peers.Peers
 	Nodes *peers.Nodes
+	// Placer is set along with Nodes.
+	Placer *placement.Placer
 
 	Mode                               config.Mode
 	DriverName, NodeName, Installation string

@@ -10,6 +10,7 @@ import (
 	"math"
 	"net"
 	"sync/atomic"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
@@ -31,6 +32,8 @@ type Peers struct {
 	// localPort is where each node serves local stores under another driver's name, or zero.
 	localPort int64
 	shared    sharedConns
+	// ReplaceStandbyAfter is how long a standby may be away or failing before a controller makes another.
+	ReplaceStandbyAfter time.Duration
 }
 
 // New reads the keys for a server in this mode.
@@ -41,6 +44,11 @@ func New(keys *params.Set, mode config.Mode) (*Peers, error) {
 		keys.Fail("listen", "%q is not :PORT or HOST:PORT: %v", p.listen, err)
 	}
 	p.localPort = keys.Int("localPort", 0, 1, math.MaxUint16)
+	const replaceKey = "replaceStandbyAfter"
+	after, err := time.ParseDuration(keys.String(replaceKey, "5m"))
+	if p.ReplaceStandbyAfter = after; err != nil || after < time.Second {
+		keys.Fail(replaceKey, "%q is not a time of at least a second, such as 90s or 10m", keys.String(replaceKey, ""))
+	}
 	if mode != config.ModeNode { // the controller tells a node where to read
 		keys.Required("addresses", "the nodes, as host or host:port")
 	}

@@ -2,18 +2,16 @@ package route
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"maps"
 	"slices"
 	"time"
 
-	"google.golang.org/protobuf/types/known/wrapperspb"
-
 	"github.com/hawser-csi/hawser/internal/base/flight"
 	"github.com/hawser-csi/hawser/internal/kube/adminapi"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/peers"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/placement"
 )
 
 // statusLimit is for all nodes together, and listLimit for each. Both end before the plugin gives up.
@@ -34,18 +32,6 @@ type Admin struct {
 	*Router
 }
 
-func ask[A, Q any](ctx context.Context, node *peers.Node, method adminapi.Method, question Q) (answer A, _ error) {
-	text, err := json.Marshal(question)
-	if err != nil {
-		return answer, err
-	}
-	var reply wrapperspb.BytesValue
-	if err := node.Invoke(ctx, method.Path(), wrapperspb.Bytes(text), &reply); err != nil {
-		return answer, err
-	}
-	return answer, json.Unmarshal(reply.GetValue(), &answer)
-}
-
 // Status adds each living node's status to the controller's.
 func (a Admin) Status(ctx context.Context, classes []adminapi.Class) (adminapi.Status, error) {
 	nodes := a.Nodes.Census(ctx).Living
@@ -60,7 +46,7 @@ func (a Admin) Status(ctx context.Context, classes []adminapi.Class) (adminapi.S
 	ctx, cancel := context.WithTimeout(ctx, statusLimit)
 	defer cancel()
 	each(nodes, func(_ int, node *peers.Node) error {
-		answer, err := ask[adminapi.Status](ctx, node, adminapi.GetStatus, classes)
+		answer, err := peers.Ask[adminapi.Status](ctx, node, adminapi.GetStatus, classes)
 		switch entry := entries[node.Address]; {
 		case entry == nil, entry.Problem != "": // it has fallen silent since the census
 		case err != nil:
@@ -85,7 +71,7 @@ func (a Admin) CheckTargets(ctx context.Context, none struct{}) ([]adminapi.Targ
 	defer cancel()
 	lists := make([][]adminapi.Target, len(nodes))
 	_ = flight.Each(nodes, func(i int, node *peers.Node) error { // which logs a panic
-		lists[i], _ = ask[[]adminapi.Target](ctx, node, adminapi.CheckTargets, none)
+		lists[i], _ = peers.Ask[[]adminapi.Target](ctx, node, adminapi.CheckTargets, none)
 		return nil
 	})
 	return slices.Concat(append(lists, own)...), nil
@@ -102,7 +88,7 @@ func (a Admin) Inventory(ctx context.Context, none struct{}) (adminapi.Inventory
 	errs := each(nodes.Living, func(i int, node *peers.Node) (err error) {
 		ctx, cancel := context.WithTimeout(ctx, listLimit)
 		defer cancel()
-		lists[i], err = ask[adminapi.Inventory](ctx, node, adminapi.ListInventory, none)
+		lists[i], err = peers.Ask[adminapi.Inventory](ctx, node, adminapi.ListInventory, none)
 		return err
 	})
 	for i, node := range nodes.Living {
@@ -118,6 +104,7 @@ func (a Admin) Inventory(ctx context.Context, none struct{}) (adminapi.Inventory
 	for _, silence := range nodes.Silent {
 		all.Unlisted = append(all.Unlisted, silence.Error())
 	}
+	all.Items = append(all.Items, a.Placer.Leftovers(ctx)...)
 	return all, nil
 }
 
@@ -125,7 +112,11 @@ func (a Admin) Inventory(ctx context.Context, none struct{}) (adminapi.Inventory
 func (a Admin) Describe(ctx context.Context, req adminapi.DescribeRequest) (described []adminapi.Item, _ error) {
 	byNode := map[string][]adminapi.Item{}
 	for _, item := range req.Items {
-		byNode[item.Node] = append(byNode[item.Node], item)
+		if isStandby(item.ID) { // of which the list says all
+			described = append(described, item)
+		} else {
+			byNode[item.Node] = append(byNode[item.Node], item)
+		}
 	}
 	own, err := a.AdminServer.Describe(ctx, adminapi.DescribeRequest{Items: byNode[""], Pending: req.Pending})
 	delete(byNode, "")
@@ -135,7 +126,7 @@ func (a Admin) Describe(ctx context.Context, req adminapi.DescribeRequest) (desc
 		lists[i] = a.describeOn(ctx, name, adminapi.DescribeRequest{Items: byNode[name], Pending: req.Pending})
 		return nil
 	})
-	return append(own, slices.Concat(lists...)...), err
+	return slices.Concat(own, described, slices.Concat(lists...)), err
 }
 
 func (r *Router) describeOn(ctx context.Context, name string, req adminapi.DescribeRequest) (items []adminapi.Item) {
@@ -143,7 +134,7 @@ func (r *Router) describeOn(ctx context.Context, name string, req adminapi.Descr
 	defer cancel()
 	node, err := r.named(ctx, name)
 	if err == nil {
-		items, err = ask[[]adminapi.Item](ctx, node, adminapi.DescribeItems, req)
+		items, err = peers.Ask[[]adminapi.Item](ctx, node, adminapi.DescribeItems, req)
 	}
 	if err == nil {
 		return items
@@ -162,8 +153,10 @@ func (a Admin) Delete(ctx context.Context, req adminapi.DeleteRequest) (none str
 	node, err := a.named(ctx, req.Node)
 	if err != nil {
 		return none, err
+	} else if isStandby(req.ID) {
+		return none, placement.Discard(ctx, node, req.ID)
 	}
-	return ask[struct{}](ctx, node, adminapi.DeleteItem, req)
+	return peers.Ask[struct{}](ctx, node, adminapi.DeleteItem, req)
 }
 
 func (r *Router) named(ctx context.Context, name string) (*peers.Node, error) {

@@ -74,6 +74,8 @@ func (c Controller) DeleteSnapshot(
 ) (*csi.DeleteSnapshotResponse, error) {
 	if id, ok := backup.ParseID(req.GetSnapshotId()); ok {
 		return c.deleteBackup(ctx, req, id)
+	} else if isStandby(req.GetSnapshotId()) { // which goes with its volume, and not with an object that names it
+		return &csi.DeleteSnapshotResponse{}, nil
 	}
 	return orEmpty(byID(ctx, c.Router, csiid.Snapshot, req.GetSnapshotId(), req, c.ControllerServer.DeleteSnapshot))
 }

@@ -52,6 +52,8 @@ type creation struct {
 	// source is nil unless the source is in a local store, and sourceErr says why its node was not found.
 	source    *peers.Node
 	sourceErr error
+	// standby means that the volume is to have one.
+	standby bool
 }
 
 // CreateVolume goes to the node that the scheduler chose, or else to one that has room.
@@ -62,7 +64,7 @@ func (c Controller) CreateVolume(ctx context.Context, req *csi.CreateVolumeReque
 	}
 	choosing, cancel := context.WithTimeout(ctx, answerLimit)
 	defer cancel()
-	kind, plan := csiid.Snapshot, creation{Controller: c, req: req}
+	kind, plan := csiid.Snapshot, creation{Controller: c, req: req, standby: class.StandbyEvery > 0}
 	if plan.sourceID = req.GetVolumeContentSource().GetSnapshot().GetSnapshotId(); plan.sourceID == "" {
 		kind, plan.sourceID = csiid.Volume, req.GetVolumeContentSource().GetVolume().GetVolumeId()
 	}
@@ -108,6 +110,8 @@ func (c creation) on(ctx context.Context, node *peers.Node) (*csi.CreateVolumeRe
 	reply, err := serve(ctx, node, c.req, c.ControllerServer.CreateVolume)
 	if hasCode(err, codes.NotFound, fault.NotFound) {
 		err = cmp.Or(c.sourceErr, err)
+	} else if err == nil && c.standby {
+		c.Placer.Touch(node.Name)
 	}
 	return reply, err
 }

@@ -38,6 +38,9 @@ type located struct {
 // locate returns the node that has an id of a local store, and no node for any other id.
 // The error is a fault.NotFound only if no node can have the id.
 func (r *Router) locate(ctx context.Context, kind csiid.Kind, id string) (*peers.Node, error) {
+	if kind == csiid.Snapshot && isStandby(id) {
+		kind = csiid.Standby
+	}
 	name, handle, ours := kind.Parse(id)
 	if s := r.Catalog.Named(name); !ours || s == nil || !s.NodeLocal() {
 		return nil, nil
@@ -45,6 +48,9 @@ func (r *Router) locate(ctx context.Context, kind csiid.Kind, id string) (*peers
 	operation.SetStore(ctx, name)
 	ctx, cancel := context.WithTimeout(ctx, answerLimit)
 	defer cancel()
+	if kind == csiid.Standby { // whose handle names the volume's node, which may well be lost
+		return r.Placer.Locate(ctx, id)
+	}
 	search := func(ctx context.Context) (*peers.Node, error) { return r.searchExisting(ctx, id) }
 	if home, named := backends.HomeOf(handle); named {
 		node, silence := r.Nodes.Living(ctx, peers.Key(home.Suffix), home.Name)
@@ -55,6 +61,8 @@ func (r *Router) locate(ctx context.Context, kind csiid.Kind, id string) (*peers
 	}
 	return r.searchOnce(ctx, id, search)
 }
+
+func isStandby(id string) bool { return csiid.KindOf(id) == csiid.Standby }
 
 // searchOnce shares one search among the calls and retries for an id.
 func (r *Router) searchOnce(

@@ -23,6 +23,7 @@ import (
 	"github.com/hawser-csi/hawser/pkg/driver/internal/backups"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/peers"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/placement"
 )
 
 // Router chooses nodes. It stores nothing: what it remembers only saves a search.
@@ -30,6 +31,7 @@ type Router struct {
 	Catalog *catalog.Catalog
 	Targets *backups.Targets
 	Nodes   *peers.Nodes
+	Placer  *placement.Placer
 	// NodeName is the controller's own --node-id.
 	NodeName string
 	// ServiceAccountDir has a pod's token and ca.crt. If it is empty, no node is ever taken to be gone.

@@ -35,7 +35,7 @@ func (s *Surveyor) Survey(ctx context.Context, req backup.SurveyRequest) (backup
 		return cmp.Compare(a.Name, b.Name)
 	})
 	turn := s.turn.Load()
-	survey, err := ask[backup.Survey](ctx, nodes[turn%uint32(len(nodes))], adminapi.SurveyBackups, req)
+	survey, err := peers.Ask[backup.Survey](ctx, nodes[turn%uint32(len(nodes))], adminapi.SurveyBackups, req)
 	if err != nil || len(survey.Oldest) == 0 && !survey.Confirmed {
 		s.turn.CompareAndSwap(turn, turn+1)
 	}

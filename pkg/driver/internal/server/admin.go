@@ -22,7 +22,7 @@ func (d *Driver) registerAdmin(server grpc.ServiceRegistrar) {
 	if d.Router != nil {
 		methods = route.Admin{AdminServer: methods, Router: d.Router}
 	}
-	server.RegisterService(&grpc.ServiceDesc{ServiceName: adminapi.Service, Methods: []grpc.MethodDesc{
+	server.RegisterService(&grpc.ServiceDesc{ServiceName: adminapi.Service, Methods: append(d.standbyMethods(),
 		answering(adminapi.GetStatus, methods.Status),
 		answering(adminapi.CheckTargets, methods.CheckTargets),
 		answering(adminapi.SurveyBackups, d.Copies.Targets.Survey),
@@ -30,7 +30,7 @@ func (d *Driver) registerAdmin(server grpc.ServiceRegistrar) {
 		answering(adminapi.DescribeItems, methods.Describe),
 		answering(adminapi.DeleteItem, methods.Delete),
 		answering(adminapi.Trim, d.trim),
-	}}, nil)
+	)}, nil)
 }
 
 // adminServer adds the one method that changes something to those that report.

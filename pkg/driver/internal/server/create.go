@@ -57,6 +57,9 @@ func (d controllerServer) CreateVolume(
 		return nil, err
 	}
 	described := d.describeVolume(c.class.Store, volume)
+	if err := d.Wants.Note(ctx, described.GetVolumeId(), c.class.StandbyEvery, c.request.Claim, c.sourceID); err != nil {
+		return nil, fault.Unavailable.Errorf("it was made, but its standby is not asked for yet: %w", err)
+	}
 	described.ContentSource = req.GetVolumeContentSource()
 	described.VolumeContext = catalog.AttributesOf(req.GetParameters(), volume.Attributes)
 	if c.madeOtherwise(volume) {

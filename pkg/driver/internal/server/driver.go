@@ -15,6 +15,7 @@ import (
 	"github.com/hawser-csi/hawser/pkg/driver/internal/node"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/peers"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/placement"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/rebuild"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/route"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/standby"
@@ -40,6 +41,8 @@ type Driver struct {
 	Trimmer     *trim.Trimmer
 	// Filler is nil at a node's end of the channel, where the controller has already chosen.
 	Filler *rebuild.Filler
+	// Wants is nil unless this is a node with peers.
+	Wants *placement.Wants
 	// Router is nil unless this is a controller with peers.
 	Router *route.Router
 }

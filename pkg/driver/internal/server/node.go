@@ -8,6 +8,7 @@ import (
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
+	"k8s.io/klog/v2"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/pkg/backends"
@@ -76,6 +77,12 @@ func (d nodeServer) stage(ctx context.Context, req *csi.NodeStageVolumeRequest, 
 			MountFlags: u.access.filesystem.Flags,
 		},
 	})
+	if err == nil { // in case the record was lost, or the PersistentVolume has been written anew
+		claim := catalog.ClaimIn(req.GetVolumeContext())
+		if err := d.Wants.Note(ctx, req.GetVolumeId(), u.StandbyEvery, claim, ""); err != nil {
+			klog.FromContext(ctx).Error(err, "The volume may get no standby")
+		}
+	}
 	return recast(err, fault.Elsewhere, fault.NotFound)
 }
 

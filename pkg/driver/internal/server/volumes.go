@@ -29,7 +29,8 @@ func (d controllerServer) DeleteVolume(
 	if err := d.Node.CheckUnused(req.GetVolumeId()); err != nil {
 		return nil, err
 	}
-	if err := fault.NotFound.Ignore(provisioner.Delete(ctx, ref)); err != nil {
+	remove := func() error { return fault.NotFound.Ignore(provisioner.Delete(ctx, ref)) }
+	if err := d.Wants.Delete(ctx, req.GetVolumeId(), remove); err != nil {
 		return nil, err
 	}
 	return &csi.DeleteVolumeResponse{}, d.Copies.DeleteBases(ctx, req.GetVolumeId(), req.GetSecrets())
@@ -127,6 +128,9 @@ func (d *Driver) expand(
 	size, err := sizeFor(widened(capacity, overhead), s.Traits.SizeStep, 0, 0)
 	if err == nil {
 		size, err = expander.Expand(ctx, ref, size)
+	}
+	if err == nil {
+		err = d.Wants.Grown(s.VolumeID(ref.Handle), size)
 	}
 	if err != nil {
 		return 0, err

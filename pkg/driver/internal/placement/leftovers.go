@@ -1,0 +1,37 @@
+package placement
+
+import (
+	"context"
+
+	"github.com/hawser-csi/hawser/internal/base/csiid"
+	"github.com/hawser-csi/hawser/internal/kube/adminapi"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/peers"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/standby"
+)
+
+// Leftovers returns the standbys that follow no volume, and that only a person can judge.
+func (p *Placer) Leftovers(ctx context.Context) (items []adminapi.Item) {
+	v := p.everything(ctx)
+	for volume, copies := range v.copies {
+		for _, c := range copies {
+			source := v.sources[volume]
+			if source != nil && !c.Sealed && !c.Diverged {
+				continue
+			}
+			store, handle, _ := csiid.Volume.Parse(volume)
+			described := v.describeCopy(c)
+			items = append(items, adminapi.Item{
+				ID: csiid.Standby.Encode(store, handle), Snapshot: true, Size: c.Size, Created: described.Instant,
+				Node: c.on.Name, Topology: catalog.Topology(c.on.Name), Claim: described.Claim,
+				Owner: adminapi.ThisCluster, Detached: source != nil,
+			})
+		}
+	}
+	return items
+}
+
+// Discard deletes a standby that a person has named by its id, whatever its state.
+func Discard(ctx context.Context, node *peers.Node, id string) error {
+	return standby.Client{Node: node}.Drop(ctx, volumeOf(id), true)
+}

@@ -1,0 +1,112 @@
+package placement
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"path"
+	"slices"
+
+	"github.com/hawser-csi/hawser/internal/base/csiid"
+	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/kube/adminapi"
+	"github.com/hawser-csi/hawser/pkg/backends"
+	"github.com/hawser-csi/hawser/pkg/driver/internal/peers"
+)
+
+// List is adminapi.ListStandbys.
+func (p *Placer) List(ctx context.Context, req adminapi.StandbyRequest) (adminapi.Standbys, error) {
+	return p.describe(p.everything(ctx), req.Volumes), nil
+}
+
+// Recent returns all standbys as the last round saw them, and asks no node.
+func (p *Placer) Recent() adminapi.Standbys {
+	p.mu.Lock()
+	v := p.latest
+	p.mu.Unlock()
+	return p.describe(v, nil)
+}
+
+func (p *Placer) describe(v *view, volumes []string) adminapi.Standbys {
+	if len(volumes) == 0 {
+		volumes = slices.AppendSeq(slices.Collect(maps.Keys(v.copies)), maps.Keys(v.sources))
+	}
+	all := adminapi.Standbys{Copies: []adminapi.Standby{}, Unasked: mapped(v.unasked(), error.Error)}
+	for _, volume := range slices.Compact(slices.Sorted(slices.Values(volumes))) {
+		all.Copies = append(all.Copies, mapped(v.copies[volume], v.describeCopy)...)
+		if source := v.sources[volume]; source != nil {
+			want, _ := source.want(volume)
+			if why := p.whyMissing(v, source, want); why != nil {
+				all.Missing = append(all.Missing, adminapi.MissingStandby{
+					Volume: volume, Claim: claimName(want), Source: source.Name, Why: why.Error(),
+				})
+			}
+		}
+	}
+	return all
+}
+
+func claimName(want Want) string { return path.Join(want.Claim.Namespace, want.Claim.Name) }
+
+func (v *view) describeCopy(c held) adminapi.Standby {
+	_, handle, _ := csiid.Volume.Parse(c.Volume)
+	home, _ := backends.HomeOf(handle)
+	described := adminapi.Standby{
+		Volume: c.Volume, Node: c.on.Name, Source: home.Name, Set: c.Set, Size: c.Size, Every: c.Every,
+		Whole: c.Whole, Lag: c.Lag, LagInDoubt: c.LagInDoubt, Sealed: c.Sealed, PromotedTo: c.PromotedTo,
+		Diverged: c.Diverged, Problem: c.Problem,
+	}
+	if c.Whole {
+		described.Instant = v.began.Add(-c.Lag)
+	}
+	if source := v.sources[c.Volume]; source != nil {
+		want, _ := source.want(c.Volume)
+		described.Source, described.Claim = source.Name, claimName(want)
+		described.OneOff = want.Place.OneOff != "" && want.Place.Node == c.on.Name
+	}
+	return described
+}
+
+// whyMissing says why a volume that should have a standby would not outlive its node together with its pod's others.
+func (p *Placer) whyMissing(v *view, source *seen, want Want) error {
+	p.mu.Lock()
+	n := p.notes[source.Name][want.Volume]
+	p.mu.Unlock()
+	copies := v.copies[want.Volume]
+	switch {
+	case want.Every == 0 || n.unwanted || slices.ContainsFunc(copies, func(c held) bool { return c.PromotedTo != "" }):
+		return nil
+	case v.frozen(want.Volume) != nil:
+		return v.frozen(want.Volume)
+	case n.apart:
+		return fmt.Errorf("its pod's standbys are not one instant: %w", n.trouble)
+	case len(copies) > 0 && copies[0].Whole:
+		return nil
+	case len(copies) > 0:
+		return cmp.Or(n.trouble, fmt.Errorf("the first pass to %s has not ended", copies[0].on.Name))
+	}
+	return cmp.Or(n.trouble, errors.New("the controller has yet to place it"))
+}
+
+// Locate returns the node with the standby that an id of the kind csiid.Standby stands for.
+func (p *Placer) Locate(ctx context.Context, id string) (*peers.Node, error) {
+	v := p.everything(ctx)
+	if copies := v.copies[volumeOf(id)]; len(copies) > 0 && copies[0].Whole {
+		return copies[0].on.Node, nil
+	}
+	return nil, v.errNoStandby("the volume")
+}
+
+func (v *view) errNoStandby(of string) error {
+	if doubt := cmp.Or(v.unasked()...); doubt != nil {
+		return fault.Unavailable.Errorf("no node that answered has a whole standby of %s, and %v", of, doubt)
+	}
+	return fault.NotFound.Errorf("no node has a whole standby of %s", of)
+}
+
+func volumeOf(standbyID string) string {
+	store, handle, _ := csiid.Standby.Parse(standbyID)
+	return csiid.Volume.Encode(store, handle)
+}

@@ -1,0 +1,112 @@
+//go:build long
+
+package controller
+
+import (
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/hawser-csi/hawser/internal/kube/adminapi"
+	"github.com/hawser-csi/hawser/test/harness"
+)
+
+const long = true
+
+func TestTwoControllersAgreeOnEachStandby(t *testing.T) {
+	s := withStandbys(t, 4)
+	c := start(t, s)
+	s.Issue, s.Leftovers = c.Issue, nil
+	s.Controller, s.Nodes = &harness.Host{Name: "rival", Folder: "rival"}, []harness.Host{{Name: "spare", Folder: "spare"}}
+	rival := harness.Start(t, s)
+	rival.Addresses = c.Addresses
+	var volumes []*harness.Volume
+	for range 2 {
+		// Both controllers start at once, and find volumes that have no standby.
+		for _, node := range c.Nodes[1:] {
+			c.kill(node)
+		}
+		for range 3 {
+			volumes = append(volumes, c.Volume(t, harness.Claim{Parameters: map[string]string{"csi.storage.k8s.io/pvc/namespace": ""}}))
+		}
+		rival.Controller.Restart(t)
+		c.Controller.Restart(t)
+		for _, node := range c.Nodes[1:] {
+			node.Start(t)
+		}
+		for _, v := range volumes {
+			c.AwaitSet(t, v)
+		}
+	}
+	nodesOf := func() (nodes []string) {
+		for _, standby := range c.standbys(volumes...).Copies {
+			nodes = append(nodes, standby.Node)
+		}
+		return nodes
+	}
+	before := nodesOf()
+	if c.awaitRound(c.a); !slices.Equal(nodesOf(), before) || len(before) != len(volumes) {
+		t.Errorf("the standbys were on %q, and are on %q", before, nodesOf())
+	}
+}
+
+func TestAStandbyThatOutgrowsItsNodeStaysUntilAnotherIsWhole(t *testing.T) {
+	s := withStandbys(t, 3)
+	harness.MountSmall(t, diskOf(t, "node2"), "128M")
+	c := start(t, s)
+	roomy := c.Nodes[2]
+	c.kill(roomy)
+	v := c.written(c.a, "data")
+	c.awaitOn(c.b, v)
+	c.AwaitSet(t, v)
+	harness.Must(t, second(v.Expand(t.Context(), 256*harness.MiB)))
+	large := c.Volume(t, harness.Claim{Size: 256 * harness.MiB})
+	c.AwaitStandbys(t, func(all adminapi.Standbys) bool {
+		return len(all.Missing) == 1 && strings.Contains(all.Missing[0].Why, "room")
+	}, large)
+	harness.Must(t, large.Delete(t.Context()))
+
+	// The new node cannot reach the volume's, though the controller's connection stands.
+	c.a.Link.RefuseNew()
+	c.revive(roomy)
+	c.AwaitStandbys(t, func(all adminapi.Standbys) bool {
+		return len(all.Copies) == 2 && all.Copies[1].Problem != ""
+	}, v)
+	if old, whole := c.standbys(v).Of(v.ID); !whole || old.Node != c.b.Name {
+		t.Fatalf("while the new standby is not whole, the old one is %+v", old)
+	}
+	c.a.Link.Mend(t)
+	c.awaitOn(roomy, v)
+	if grown, _ := c.standbys(v).Of(v.ID); grown.Size < v.Capacity {
+		t.Errorf("the standby is %+v", grown)
+	}
+}
+
+func TestALostNodesStandbyOutlastsItsVolumeAndThenItsPromotion(t *testing.T) {
+	s := withStandbys(t, 3)
+	api := withKubernetes(t, &s)
+	c := start(t, s)
+	old := c.written(c.a, "data")
+	heir := c.AwaitSet(t, old)
+	c.kill(c.a)
+	api.Remove("nodes/" + c.a.Name)
+	harness.Must(t, old.Delete(t.Context()))
+	promoted := c.Volume(t, old.FromStandby(heir))
+	promoted.MountIn(t, harness.PodWithUID("db")).Want(t, "data")
+	c.AwaitSet(t, promoted)
+	if c.awaitRound(heir); len(c.standbys(old).Copies) != 1 {
+		t.Fatal("the standby went before the claim was bound to the promoted volume")
+	}
+
+	const volume = `{"spec": {"csi": {"driver": "local.csi.hawser.io", "volumeHandle": %q},
+		"claimRef": {"namespace": "shop", "name": "data"}}, "status": {"phase": %q}}`
+	api.Set("persistentvolumes/old", volume, old.ID, "Released")
+	api.Set("persistentvolumes/new", volume, promoted.ID, "Bound")
+	c.awaitNone(old)
+	// The old volume is kept, and gets no standby.
+	c.revive(c.a)
+	c.awaitRound(c.a)
+	c.awaitNone(old)
+	c.want(old, c.a, "data")
+	harness.Must(t, old.Delete(t.Context()))
+}

@@ -1,0 +1,5 @@
+//go:build !long
+
+package controller
+
+const long = false

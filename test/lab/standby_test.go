@@ -1,0 +1,31 @@
+//go:build lab
+
+package lab_test
+
+import (
+	"testing"
+
+	"github.com/hawser-csi/hawser/test/conformance"
+	"github.com/hawser-csi/hawser/test/harness"
+	"github.com/hawser-csi/hawser/test/lab"
+)
+
+func imagesInTwoGuests(t *testing.T) harness.Setup {
+	s := harness.Setup{Size: 16 * harness.MiB, Channel: harness.Direct}
+	for _, guest := range lab.Nodes(t, 1, 2) {
+		guest.AtBoot(t, lab.QuickCryptsetup)
+		s.Nodes = append(s.Nodes, guest.Host())
+	}
+	return s
+}
+
+func TestStandbyOfAnEncryptedImage(t *testing.T) {
+	conformance.Run(t, conformance.Backend{
+		New: imagesInTwoGuests, Features: imageInGuest.Features | conformance.Standbys,
+		Only: []string{"Standby"}, OnlyEncrypted: true,
+	})
+}
+
+func TestStormOfStandbysWithPowerCuts(t *testing.T) {
+	conformance.StandbyStorm(t, imagesInTwoGuests(t), 8)
+}

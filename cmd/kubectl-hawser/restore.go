@@ -82,6 +82,7 @@ func runRestoring(
 	cmd.MarkFlagsMutuallyExclusive("apply", "abort")
 	runOnCluster(cmd, namespaced, func(c cluster, args []string) error {
 		options.API, options.Ask = c.api, c.exec.Ask
+		options.Progress = (&restore.Progress{API: c.api, Ask: c.exec.Ask}).Of
 		options.Stdout, options.Stderr, options.Terminal = os.Stdout, os.Stderr, term.IsTerminal(int(os.Stderr.Fd()))
 		options.Backups = func(ctx context.Context) (_ []backup.Backup, err error) {
 			client := backups.Client{API: c.api, Exec: c.exec, Out: os.Stderr}

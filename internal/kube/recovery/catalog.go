@@ -155,10 +155,12 @@ func (c *Catalog) addSnapshots(ctx context.Context) error {
 	}
 	indexes := map[instant]int{}
 	for _, content := range c.contents {
+		if !content.Dynamic() || !content.Ready() || content.DeletionTimestamp != nil {
+			continue
+		}
 		member := copyIn(content)
 		s := named[member.SnapshotNamespace+"/"+member.SnapshotName]
-		if !content.Dynamic() || !content.Ready() || member.Target != "" || away[member.Volume] ||
-			!content.BoundTo(s) || content.DeletionTimestamp != nil || s.DeletionTimestamp != nil {
+		if member.Target != "" || away[member.Volume] || !content.BoundTo(s) || s.DeletionTimestamp != nil {
 			continue
 		}
 		member.Claim = s.SourceClaim()

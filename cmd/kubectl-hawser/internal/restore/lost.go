@@ -56,7 +56,7 @@ func (o Options) checkSilent(ctx context.Context, name string) error {
 			continue
 		}
 		answered = true
-		if controller.Node() == name || status.Channel != nil && answers(status.Channel.Nodes, name) {
+		if controller.Node() == name || answers(channelOf(status), name) {
 			return fmt.Errorf("the node %s %w: Kubernetes has lost touch with it, but Hawser reaches it, so its pods "+
 				"may still be writing. Start its kubelet, or power it off and try again", name, errAlive)
 		}

@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"io"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/release"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/cutover"
@@ -18,6 +20,8 @@ type Options struct {
 	API     kube.Client
 	Ask     release.Asker
 	Backups recovery.Lister
+	// Progress may be nil.
+	Progress func(context.Context, *corev1.PersistentVolumeClaim) string
 
 	Apply, Abort bool
 	// Mixed allows backups of different instants where there are none of one.
@@ -33,7 +37,7 @@ type Options struct {
 func (o Options) engine(command string) *cutover.Engine {
 	return &cutover.Engine{
 		API: o.API, Stdout: o.Stdout, Stderr: o.Stderr, Terminal: o.Terminal,
-		Command: command, Evict: true, Cleanup: recovery.Cleanup(o.API),
+		Command: command, Evict: true, Cleanup: recovery.Cleanup(o.API), Progress: o.Progress,
 	}
 }
 

@@ -12,6 +12,8 @@ type Provenance struct {
 	NamespaceUID string `json:"namespaceUID,omitempty"`
 	// BeganEmpty is when the claim was made, if it got an empty volume although it had not opted out of a restore.
 	BeganEmpty time.Time `json:"beganEmpty,omitzero"`
+	// Waiting says that the claim had been restored as a part of a set, and another claim of that set had not.
+	Waiting bool `json:"waiting,omitempty"`
 }
 
 // Subject is the claim of a VolumeSnapshot. A controller adds it to the request's parameters, since a node cannot read

@@ -142,6 +142,8 @@ func TestWhatAClaimGets(t *testing.T) {
 		{"an empty claim's", list{of("data", 1, old), of("data", 112, own, emptyOn(111))}, nil, "waits: restore=data@1"},
 		{"an empty member's", append(pair(1, old), pair(3, old, emptyOn(2))...), nil, "waits: pvc wal csi.hawser.io/restore=wal@1"},
 		{"an empty claim's that has gone on", list{of("data", 1, old), of("data", 30, old, emptyOn(2))}, nil, "data@30"},
+		{"a member's whose set was never restored", append(pair(1, old),
+			of("data", 112, own, func(b *backup.Backup) { b.Waiting = true })), nil, "waits: restore=data@1"},
 		{"the first claim's", list{of("data", 2, old, emptyOn(1)), of("data", 3, old, emptyOn(1))}, nil, "data@3"},
 
 		{"a retry", twoSets, func(q *question) { q.add("data", 120, "")[planKey] = planned(1, "data", "") }, "data@1"},

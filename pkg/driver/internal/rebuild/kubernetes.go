@@ -139,5 +139,9 @@ func (k *Kubernetes) Subject(ctx context.Context, namespace, name string) (backu
 	if s.Cluster, s.NamespaceUID = p.cluster.UID, p.namespace.UID; c.beganEmpty() {
 		s.BeganEmpty = c.Metadata.CreationTimestamp
 	}
+	for name := range c.plan() {
+		other, err := read[claim](ctx, k, pathOf(namespace, "persistentvolumeclaims", name))
+		s.Waiting = s.Waiting || err == nil && other.Spec.VolumeName == ""
+	}
 	return s, cmp.Or(claimErr, err)
 }

@@ -103,6 +103,8 @@ func (p place) rivalOf(chosen backup.Backup, all []backup.Backup) (rival backup.
 			return b, "is dated in the future"
 		case !chosen.BeganEmpty.IsZero() && chosen.Created.Sub(chosen.BeganEmpty) < settled && b.Volume != chosen.Volume:
 			return b, fmt.Sprintf("is of a claim that began empty at %s in place of another", stamp(chosen.BeganEmpty))
+		case chosen.Waiting && b.Volume != chosen.Volume:
+			return b, "was taken while the other claims of its set were still to be restored"
 		case !p.inNamespace(chosen) && b.Cluster != chosen.Cluster && b.Cluster != "" && chosen.Cluster != "" &&
 			b.Created.After(first) && chosen.Created.Sub(b.Created) < settled:
 			return b, "is from one of two clusters that were both making backups of it"

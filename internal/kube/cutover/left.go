@@ -57,8 +57,6 @@ type Left struct {
 	At time.Time
 	// WayBack is the command that binds its claim to it again, with the claims that were swapped at the same time.
 	WayBack string
-	// Delete is the command that deletes it.
-	Delete string
 }
 
 // LeftOf recognises a Released volume that a cutover keeps as the way back.
@@ -68,7 +66,7 @@ func LeftOf(pv *corev1.PersistentVolume) (Left, bool) {
 		return Left{}, false
 	}
 	k, at := markOf(pv), cmp.Or(pv.Status.LastPhaseTransitionTime, &pv.CreationTimestamp)
-	return Left{k.By, at.Time, k.wayBack(pv.Spec.ClaimRef.Namespace), howToDelete(pv)}, true
+	return Left{k.By, at.Time, k.wayBack(pv.Spec.ClaimRef.Namespace)}, true
 }
 
 func howToDelete(pv *corev1.PersistentVolume) string {

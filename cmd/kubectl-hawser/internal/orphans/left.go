@@ -10,15 +10,18 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/data/mover"
 	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/kube/cutover"
 	"github.com/hawser-csi/hawser/internal/kube/wellknown"
 )
 
 // Left is a volume that a move or a restore has kept as the way back.
 type Left struct {
-	Volume string    `json:"persistentVolume"`
-	Claim  string    `json:"claim"`
-	Size   int64     `json:"sizeBytes"`
-	Since  time.Time `json:"since"`
+	Volume  string       `json:"persistentVolume"`
+	Claim   string       `json:"claim"`
+	Size    int64        `json:"sizeBytes"`
+	Since   time.Time    `json:"since"`
+	By      cutover.Kind `json:"by"`
+	WayBack string       `json:"wayBack"`
 	// Kept says why the volume may be the last copy. Only if it is empty does Delete say how to delete the volume.
 	Kept   string `json:"kept,omitempty"`
 	Delete string `json:"delete,omitempty"`
@@ -35,10 +38,14 @@ func FindLeft(volumes []corev1.PersistentVolume, claims []corev1.PersistentVolum
 	}
 	all := []Left{}
 	for _, pv := range now.volumes {
-		if !leftByMove(pv) {
+		mark, marked := cutover.LeftOf(pv)
+		if !marked {
 			continue
 		}
-		left := Left{pv.Name, claimOf(pv), pv.Spec.Capacity.Storage().Value(), releasedAt(pv), now.whyLast(pv), ""}
+		left := Left{
+			Volume: pv.Name, Claim: claimOf(pv), Size: pv.Spec.Capacity.Storage().Value(),
+			Since: mark.At, By: mark.By, WayBack: mark.WayBack, Kept: now.whyLast(pv),
+		}
 		if home := homes.HomeOf(pv); left.Kept == "" && home.Lost() {
 			left.Kept = "its node " + home.Name + " is lost; if that comes back, kubectl hawser orphans lists it"
 		} else if left.Kept == "" {
@@ -50,6 +57,7 @@ func FindLeft(volumes []corev1.PersistentVolume, claims []corev1.PersistentVolum
 	return all
 }
 
+// howToDelete prefers orphans --delete, which looks again whether the volume is the last copy.
 func howToDelete(pv *corev1.PersistentVolume) string {
 	switch id := provisionedID(pv); {
 	case id == "":
@@ -63,10 +71,6 @@ func howToDelete(pv *corev1.PersistentVolume) string {
 
 func claimOf(pv *corev1.PersistentVolume) string {
 	return pv.Spec.ClaimRef.Namespace + "/" + pv.Spec.ClaimRef.Name
-}
-
-func releasedAt(pv *corev1.PersistentVolume) time.Time {
-	return cmp.Or(pv.Status.LastPhaseTransitionTime, &pv.CreationTimestamp).Time
 }
 
 // bindings say where each claim's data is now.
@@ -96,7 +100,8 @@ func (b bindings) whyLast(left *corev1.PersistentVolume) string {
 	}
 	// The volume that took its place was made before it was released, and any later one has the claim's history.
 	current, former := b.volumes[claim.Spec.VolumeName], strings.Split(claim.Annotations[mover.FormerUIDs], ",")
-	if current.CreationTimestamp.After(releasedAt(left)) && !slices.Contains(former, string(left.Spec.ClaimRef.UID)) {
+	mark, _ := cutover.LeftOf(left)
+	if current.CreationTimestamp.After(mark.At) && !slices.Contains(former, string(left.Spec.ClaimRef.UID)) {
 		return "its claim has been made anew since, so this may be the last copy"
 	} else if home := b.homes.HomeOf(current); home.Lost() {
 		return "its claim's volume is on the lost node " + home.Name + ", so this may be the last copy"

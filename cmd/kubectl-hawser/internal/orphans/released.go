@@ -4,22 +4,21 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/hawser-csi/hawser/internal/kube/adminapi"
-	"github.com/hawser-csi/hawser/internal/kube/rebind"
+	"github.com/hawser-csi/hawser/internal/kube/cutover"
 	"github.com/hawser-csi/hawser/internal/kube/wellknown"
 )
 
 // volumePrefix starts the id of a Released volume that Hawser did not make.
 const volumePrefix = "pv/"
 
-// leftByMove recognises the PersistentVolume that a move keeps as the way back.
+// leftByMove recognises the PersistentVolume that a move or a restore keeps as the way back.
 func leftByMove(pv *corev1.PersistentVolume) bool {
-	return rebind.MoveNote.IsOn(pv) && pv.Status.Phase == corev1.VolumeReleased &&
-		rebind.Retained(pv) && pv.Spec.ClaimRef != nil
+	_, left := cutover.LeftOf(pv)
+	return left
 }
 
 // provisionedID returns the id of a volume that Hawser made for this PersistentVolume, or "".
@@ -56,9 +55,8 @@ func (r *references) addReleased(orphans []Orphan, only string) []Orphan {
 	return orphans
 }
 
-// wayBack says how to bind a Released volume to its claim again.
+// wayBack says how to bind a Released volume to its claim again, with the volumes that were left at the same instant.
 func (o Orphan) wayBack() string {
-	namespace, claim, _ := strings.Cut(o.Claim, "/")
-	return fmt.Sprintf("A move left %s as the Released volume %s. To go back: "+
-		"kubectl hawser move -n %s %s --back-to %[2]s --apply", o.ID, o.Released, namespace, claim)
+	left, _ := cutover.LeftOf(o.released)
+	return fmt.Sprintf("A %s left %s as the Released volume %s. To go back: %s", left.By, o.ID, o.Released, left.WayBack)
 }

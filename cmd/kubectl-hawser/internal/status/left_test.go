@@ -20,10 +20,12 @@ func TestAnOldVolumeGetsItsCommandOnlyIfItIsNotTheLastCopy(t *testing.T) {
 		s.Set("persistentvolumes/pv-"+claim, "{metadata: {creationTimestamp: %s}}", released.Add(time.Hour).Format(time.RFC3339))
 	}
 	s.Set("persistentvolumeclaims/shop/twice", "{metadata: {annotations: {csi.hawser.io/former-uids: 'first,second'}}}")
+	s.Set("persistentvolumes/old-twice",
+		`{metadata: {annotations: {csi.hawser.io/left: '{"version": 1, "by": "restore", "volumes": ["old-twice"]}'}}}`)
 	s.Remove("persistentvolumeclaims/shop/none")
 	report, screen := expect(t, s, quiet(t), "NodeGone")
 	for _, pattern := range []string{
-		"old-db +shop/db +1.0Gi +3d +kubectl hawser orphans --delete v1:disk:old-db\n", "old-twice .*--delete",
+		"old-db +shop/db +1.0Gi +3d +move +kubectl hawser orphans --delete v1:disk:old-db\n", "old-twice .*restore +it has data that .*--delete",
 		"old-anew .*keep it: .*made anew", "old-lost .*keep it: .*lost node gone", "old-none .*keep it: .*is gone",
 	} {
 		if !regexp.MustCompile(pattern).MatchString(screen) || len(report.Left) != 5 {

@@ -50,7 +50,8 @@ func nameOfRef(pv *corev1.PersistentVolume) string {
 
 func nameOfVolume(pv *corev1.PersistentVolume) string {
 	// A volume that is reserved while a deleted claim's pod still has it is Available.
-	if phase := pv.Status.Phase; pv.Spec.ClaimRef != nil && (phase == corev1.VolumeBound || phase == corev1.VolumeAvailable) {
+	phase := pv.Status.Phase
+	if pv.Spec.ClaimRef != nil && (phase == corev1.VolumeBound || phase == corev1.VolumeAvailable) {
 		return nameOfRef(pv)
 	}
 	return "volume " + pv.Name

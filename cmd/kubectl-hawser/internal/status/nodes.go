@@ -18,7 +18,8 @@ func (s *collector) checkNodes() (lost map[string]bool) {
 		if slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool { return t.Key == fencing.TaintKey }) {
 			s.add("node "+node.Name, "FailedOver",
 				"start it, or restore its network, and the taint goes by itself; kubectl describe node "+node.Name+
-					" shows the failover", "its pods were moved away, and it takes none until it has let go of their volumes")
+					" shows the failover",
+				"its pods were moved away, and it takes none until it has let go of their volumes")
 		}
 	}
 	held, lost := map[kube.Home][]string{}, map[string]bool{}

@@ -36,6 +36,6 @@ func (v *view) inherit(ctx context.Context, c *claim) error {
 		}
 		b.claim, c.backups = c, append(c.backups, b)
 	}
-	slices.SortStableFunc(c.backups, func(a, b *backup) int { return a.CreationTimestamp.Compare(b.CreationTimestamp.Time) })
+	slices.SortStableFunc(c.backups, func(a, b *backup) int { return a.started().Compare(b.started()) })
 	return nil
 }

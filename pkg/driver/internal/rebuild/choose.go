@@ -139,8 +139,8 @@ func (q question) newest(permitted []backup.Backup) (plan, error) {
 		if rival, why := q.rivalOf(member, permitted); why != "" {
 			asked := q
 			asked.Claim = member.Claim
-			return nil, fmt.Errorf("the newest backup of %s, %s, %s; to take the one of %s, %s; or give the newest one's id",
-				member.Claim, member.ID, why, stamp(rival.Created), asked.cure(rival.ID))
+			return nil, fmt.Errorf("the newest backup of %s, %s, %s; to take the one of %s, %s; "+
+				"or give the newest one's id", member.Claim, member.ID, why, stamp(rival.Created), asked.cure(rival.ID))
 		}
 	}
 	p := planOf(members)

@@ -49,8 +49,8 @@ func (p place) permitted(all []backup.Backup) (permitted []backup.Backup) {
 	if p.allowed == p.namespace.UID {
 		return all
 	}
-	barred := p.firstOwner != "" && p.firstOwner != p.namespace.UID ||
-		slices.ContainsFunc(all, func(b backup.Backup) bool { return p.inCluster(b.Cluster, b.Created) && !p.inNamespace(b) })
+	earlier := func(b backup.Backup) bool { return p.inCluster(b.Cluster, b.Created) && !p.inNamespace(b) }
+	barred := p.firstOwner != "" && p.firstOwner != p.namespace.UID || slices.ContainsFunc(all, earlier)
 	last := map[string]string{} // the UID of each cluster's last namespace
 	for _, b := range all {
 		if _, seen := last[b.Cluster]; !seen {

@@ -69,7 +69,7 @@ func keep[V any](entries *sync.Map, key any, value *V) *V {
 // create reports whether the volume is still being filled.
 func (f *Filler) Fill(ctx context.Context, req Request, create func(backupID string) (busy bool, _ error)) error {
 	if req.Namespace == "" || req.Claim == "" {
-		return fault.Invalid.Errorf(`"restoreFrom" needs the claim's name; run the provisioner with --extra-create-metadata`)
+		return fault.Invalid.Errorf(`"restoreFrom" needs the claim's name; give the provisioner --extra-create-metadata`)
 	} else if err := operation.Lock(ctx, "the choice of a backup for "+req.Name); err != nil {
 		return err
 	}

@@ -31,6 +31,9 @@ func (p planned) needsNode() bool {
 // place gives the new volumes of each pod one node.
 func (u *Unit) place(ctx context.Context, all []planned, cluster *fit.Cluster) error {
 	groups, err := workload.Groups(ctx, u.API, u.Namespace, u.Claims())
+	if err == nil && (u.Kind == Restore || u.Kind == Recover) {
+		groups, err = u.joinUnused(ctx, groups)
+	}
 	if err != nil {
 		return err
 	}
@@ -43,6 +46,25 @@ func (u *Unit) place(ctx context.Context, all []planned, cluster *fit.Cluster) e
 		}
 	}
 	return nil
+}
+
+// joinUnused makes one group of the claims that no pod or template names. They are restored together because they were
+// backed up together, so the pod that comes for one will want all.
+func (u *Unit) joinUnused(ctx context.Context, groups []workload.Group) (joined []workload.Group, _ error) {
+	unused := workload.Group{Namespace: u.Namespace}
+	for _, group := range groups {
+		if planned, err := workload.PodsOf(ctx, u.API, u.Namespace, group.Claims[0]); err != nil {
+			return nil, err
+		} else if len(planned)+len(group.Pods) > 0 {
+			joined = append(joined, group)
+		} else {
+			unused.Claims = append(unused.Claims, group.Claims...)
+		}
+	}
+	if len(unused.Claims) > 0 {
+		joined = append(joined, unused)
+	}
+	return joined, nil
 }
 
 func (u *Unit) placeGroup(ctx context.Context, group workload.Group, members []planned, cluster *fit.Cluster) error {

@@ -88,10 +88,10 @@ func startServers(t *testing.T, pods scraped) (volume, backup string) {
 	d := harness.Start(t, harness.Setup{
 		Config: fmt.Sprintf("stores: {disk: {backend: local, path: %s/%s/disk}}\nbackups: {far: {path: %s, secretDir: %s}}",
 			dir, harness.Folder, t.TempDir(), harness.SecretDir(t, map[string]string{"passphrase": "a long one"})),
-		Channel: harness.Direct, Controller: new(host("controller")), Nodes: []harness.Host{host("node")},
+		Channel: harness.Direct, Controller: new(host("controller")), Nodes: []harness.Host{host("node"), {}},
 		Size: 16 * harness.MiB,
 	})
-	v := d.Volume(t, harness.Claim{})
+	v := d.Volume(t, harness.Claim{Parameters: map[string]string{"standbyEvery": "1h"}})
 	pod := v.Mount(t, d.Node)
 	harness.Must(t, os.WriteFile(filepath.Join(pod.Path, "data"), harness.Pattern("data", harness.MiB), 0o600))
 	taken, err := v.BackUp(t.Context(), "", "far")

@@ -96,6 +96,22 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The data of {{ $labels.claim_namespace }}/{{ $labels.claim }} is on {{ $labels.lost_node }}, which is deleted or not ready. Bring it back, or see kubectl hawser recover {{ $labels.lost_node }}."
+      - alert: HawserStandbyLate
+        expr: >-
+          max by (claim_namespace, claim, volume) (hawser_claim_info) * on (volume) group_left ()
+          max by (volume) (hawser_standby_late_seconds > 60)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The standby of {{ $labels.claim_namespace }}/{{ $labels.claim }} is {{ $value | humanizeDuration }} further behind than it should be. kubectl hawser status says why."
+      - alert: HawserStandbyMissing
+        expr: >-
+          max by (claim_namespace, claim, volume) (hawser_claim_info) * on (volume) group_left ()
+          (min by (volume) (hawser_standby_missing) == 1)
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.claim_namespace }}/{{ $labels.claim }} has no whole standby, and would not outlive its node. kubectl hawser status says why."
       - alert: HawserNodeFenced
         expr: increase(hawser_fences_total[15m]) > 0
         labels: {severity: warning}

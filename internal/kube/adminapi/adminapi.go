@@ -52,6 +52,8 @@ type Status struct {
 	Certificate string `json:"certificate,omitempty"`
 	// Channel is nil unless the server is a controller with peers.
 	Channel *Channel `json:"channel,omitempty"`
+	// Standbys is nil unless the server is a controller of local stores.
+	Standbys *Standbys `json:"standbys,omitempty"`
 }
 
 // Channel is a controller's view of its nodes.

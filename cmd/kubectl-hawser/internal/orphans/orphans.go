@@ -12,6 +12,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/release"
+	"github.com/hawser-csi/hawser/internal/base/csiid"
 	"github.com/hawser-csi/hawser/internal/data/mover"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/adminapi"
@@ -64,7 +65,7 @@ func (f Finder) Find(ctx context.Context, only string) (Found, error) {
 	found := Found{Orphans: []Orphan{}, Unsearched: []string{}}
 	for _, s := range searches {
 		s.items = slices.DeleteFunc(s.items, func(h adminapi.Item) bool {
-			return refs.handles[handleOf(h.ID)] || only != "" && h.ID != only
+			return refs.refersTo(h) || only != "" && h.ID != only
 		})
 		f.describe(ctx, s, refs.pending)
 		found.Unsearched = append(found.Unsearched, s.unsearched...)
@@ -90,6 +91,8 @@ func (f Finder) Named(ctx context.Context, id string) (Orphan, error) {
 	switch {
 	case err != nil:
 		return Orphan{}, err
+	case len(found.Orphans) > 1 && csiid.KindOf(id) == csiid.Standby: // a deletion takes the oldest of a volume's
+		return slices.MinFunc(found.Orphans, func(a, b Orphan) int { return a.Created.Compare(b.Created) }), nil
 	case len(found.Orphans) > 1:
 		return Orphan{}, fmt.Errorf("%s is on several nodes, which must share the store's disk; give each its own", id)
 	case len(found.Orphans) == 1:

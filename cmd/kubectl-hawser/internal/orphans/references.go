@@ -23,6 +23,8 @@ import (
 type references struct {
 	// handles leave out the store's name, since two stores may lead to one place.
 	handles map[string]bool
+	// snapshots are the ids in VolumeSnapshotContents.
+	snapshots map[string]bool
 	// pending are the names under which the sidecars make what is not made yet.
 	pending []string
 	sources []volumeSource
@@ -42,16 +44,25 @@ type volumeSource struct {
 	exact bool
 }
 
-// handleOf returns the handle in the id of a volume or a snapshot, or "" for any other text.
+// handleOf returns the handle in the id of a volume, a snapshot or a standby, or "" for any other text.
 func handleOf(id string) string {
 	_, volume, _ := csiid.Volume.Parse(id)
 	_, snapshot, _ := csiid.Snapshot.Parse(id)
-	return cmp.Or(volume, snapshot)
+	_, standby, _ := csiid.Standby.Parse(id)
+	return cmp.Or(volume, snapshot, standby)
+}
+
+// refersTo lets a PersistentVolume stand for its standby, unless the volume lives and the standby has parted from it.
+func (r *references) refersTo(h adminapi.Item) bool {
+	if h.Detached {
+		return r.snapshots[h.ID]
+	}
+	return r.handles[handleOf(h.ID)]
 }
 
 // readReferences reads claims before volumes, so that a claim which is bound meanwhile shows in one list or the other.
 func readReferences(ctx context.Context, api kube.Client) (*references, error) {
-	r, all := &references{handles: map[string]bool{}, now: newBindings(nil)}, metav1.ListOptions{}
+	r, all := &references{handles: map[string]bool{}, snapshots: map[string]bool{}, now: newBindings(nil)}, metav1.ListOptions{}
 	err := kube.Each(ctx, api.Claims(""), all, func(claim *corev1.PersistentVolumeClaim) error {
 		if claim.Status.Phase != corev1.ClaimBound {
 			r.pending = append(r.pending, "pvc-"+string(claim.UID))
@@ -134,7 +145,7 @@ func (r *references) readSnapshots(ctx context.Context, api kube.Client) error {
 	contents, err := snapshots.ListContents(ctx, api)
 	for _, content := range contents {
 		if id := content.ID(); id != "" {
-			r.handles[handleOf(id)] = true
+			r.handles[handleOf(id)], r.snapshots[id] = true, true
 		} else {
 			r.pending = append(r.pending, "snapshot-"+string(content.Spec.VolumeSnapshotRef.UID))
 		}
@@ -152,7 +163,7 @@ func (r *references) reasonToKeep(h adminapi.Item) string {
 		return strings.Contains(w.text, mark) || h.Alias != "" && strings.Contains(w.text, h.Alias) ||
 			h.Path != "" && w.path != "" && (within(w.path, h.Path) || !w.exact && within(h.Path, w.path))
 	})
-	if i < 0 {
+	if i < 0 || h.Detached { // whose volume is what the source reaches
 		return ""
 	}
 	return r.sources[i].why

@@ -39,6 +39,7 @@ func (r Report) Print(out io.Writer) error {
 			cmp.Or(w.Progress, "-"))
 	}
 	printBackups(table, r.Backups)
+	printStandbys(table, r.Standbys)
 	printLeft(table, r.Left)
 	if err := table.Flush(); err != nil {
 		return err

@@ -22,6 +22,7 @@ type Report struct {
 	Stores   []Store             `json:"stores"`
 	Work     []Work              `json:"inProgress"`
 	Backups  []Backup            `json:"backups"`
+	Standbys []adminapi.Standby  `json:"standbys"`
 	Left     []orphans.Left      `json:"oldVolumes"`
 	Problems []driverpod.Problem `json:"problems"`
 }
@@ -79,6 +80,7 @@ type collector struct {
 func Gather(ctx context.Context, api kube.Client, ask release.Asker) (_ Report, err error) {
 	s := &collector{api: api, added: map[driverpod.Problem]bool{}, busy: map[string]bool{}, scheduled: map[string]bool{}}
 	s.Stores, s.Work, s.Backups, s.Problems = []Store{}, []Work{}, []Backup{}, []driverpod.Problem{}
+	s.Standbys = []adminapi.Standby{}
 	if s.Release, err = release.Find(ctx, api); err != nil {
 		return Report{}, err
 	}
@@ -102,6 +104,7 @@ func Gather(ctx context.Context, api kube.Client, ask release.Asker) (_ Report, 
 	s.checkSnapshotHomes()
 	s.checkSchedules()
 	s.checkUnprotected()
+	s.checkStandbys()
 	err = errors.Join(s.checkDeleted(ctx), s.checkSecrets(ctx))
 	s.orderCures()
 	slices.SortStableFunc(s.Stores, func(a, b Store) int {

@@ -56,6 +56,10 @@ func (a Admin) Status(ctx context.Context, classes []adminapi.Class) (adminapi.S
 		}
 		return nil
 	})
+	if a.hasLocalStores() {
+		standbys, _ := a.Placer.List(ctx, adminapi.StandbyRequest{}) // which names the nodes that fail
+		status.Standbys = &standbys
+	}
 	return status, nil
 }
 

@@ -31,6 +31,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/base/endpoint"
 	"github.com/hawser-csi/hawser/internal/base/version"
 	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/kube/driverpod"
 )
 
 // The chart names these ports, and mounts these files. Only tests change them.
@@ -38,6 +39,8 @@ var (
 	mainAddress, backupsAddress = ":9827", ":9828"
 	// configFile is a driver's config, which has the backup targets.
 	configFile = "/etc/hawser/config/config.yaml"
+	// certificateDir has the controller's certificate.
+	certificateDir = "/etc/hawser/secrets/peers"
 	// tokenFile has the token that shows the names of claims in the metrics.
 	tokenFile = "/etc/hawser/metrics/token"
 )
@@ -46,6 +49,7 @@ type options struct {
 	namespace, schedulesFile string
 	certificates, failover   bool
 	after                    time.Duration
+	maxLag                   time.Duration
 	probePort                uint16
 	retainingClasses         []string
 	budgets                  string
@@ -69,6 +73,7 @@ func main() {
 	flags.DurationVar(&o.after, "after", 5*time.Second, "how long Kubernetes must have shown a node as unreachable")
 	flags.Uint16Var(&o.probePort, "probe-port", 0,
 		"do not wait for Kubernetes if a node neither renews its lease nor answers on this `port`")
+	flags.DurationVar(&o.maxLag, "max-standby-lag", 0, "promote the standbys that claims ask for, if they lag no more")
 	flags.StringVar(&o.schedulesFile, "schedules", "", "manage backups, with the chart's backupSchedules in this `file`")
 	flags.StringSliceVar(&o.retainingClasses, "retaining-class", nil,
 		"a VolumeSnapshotClass that must say Retain before the pod is ready; may be repeated")
@@ -122,7 +127,10 @@ func (o options) serve(ctx context.Context, client kube.Client, pod string) erro
 	nodes := informer.Nodes(ctx, client)
 	prometheus.MustRegister(claims.NewCollector(ctx, client, nodes))
 	if o.failover {
-		options := failover.Options{After: o.after, ProbePort: int(o.probePort), Namespace: o.namespace}
+		options := failover.Options{
+			After: o.after, ProbePort: int(o.probePort), Namespace: o.namespace,
+			MaxLag: o.maxLag, Ask: driverpod.AskOverTLS(certificateDir),
+		}
 		controller := failover.New(ctx, client, nodes, options, prometheus.DefaultRegisterer)
 		go controller.Observe(ctx)
 		group.Go(func() error { return lead(ctx, client, o.namespace, failoverLease, pod, controller.Run, func() {}) })

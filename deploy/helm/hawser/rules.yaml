@@ -1,5 +1,5 @@
 # The API access of each job that the controller, a sidecar or hawser-operator does: in the whole cluster, in the release's
-# namespace, and among the nodes' heartbeats in kube-node-lease.
+# namespace, among the nodes' heartbeats in kube-node-lease, and among the journals in hawser-promotions.
 nodes: # the local controller asks whether a silent node is deleted
   cluster:
     - {resources: [nodes], verbs: [get, list]}
@@ -94,6 +94,25 @@ failover:
     - *events
   heartbeats:
     - {group: coordination.k8s.io, resources: [leases], verbs: [list, watch]}
+promotion: # beside failover's; templates/confinement.yaml narrows the rights over PersistentVolumes and StatefulSets
+  cluster:
+    - {resources: [persistentvolumeclaims], verbs: [list, create, update, delete]}
+    - {resources: [persistentvolumes], verbs: [list, update]}
+    - {resources: [pods], verbs: [get]}
+    - {resources: [namespaces], verbs: [get, list]} # with the next three, to check that the pod can run on the new node
+    - {resources: [resourcequotas], verbs: [list]}
+    - {group: storage.k8s.io, resources: [csistoragecapacities], verbs: [list]}
+    - {group: storage.k8s.io, resources: [storageclasses], verbs: [get]}
+    - {group: apps, resources: [statefulsets], verbs: [get, list]}
+    - {group: apps, resources: [deployments], verbs: [list]}
+    - {group: snapshot.storage.k8s.io, resources: [volumesnapshots], verbs: [get, list, create, delete]}
+    - {group: snapshot.storage.k8s.io, resources: [volumesnapshotcontents], verbs: [get, list, create, patch, delete]}
+    - {resources: [events], verbs: [list]} # to log why a new volume is not made
+  journals:
+    - {resources: [secrets], verbs: [get, list, create, update, delete]}
+wakeStatefulSets: # only where a policy can confine it; without it a promoted pod may start some seconds later
+  cluster:
+    - {group: apps, resources: [statefulsets], verbs: [patch]}
 backups:
   cluster:
     - {resources: [namespaces], verbs: [list, watch]} # for the schedules that tenants choose

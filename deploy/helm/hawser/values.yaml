@@ -122,13 +122,16 @@ backupScheduler:
   resources: # of hawser-operator, if there is a backup target
     requests: {cpu: 5m, memory: 64Mi}
 
-# Moves pods off a lost node, where their network stores can fence that node. Needs two nodes: hawser-operator and
-# hawser-controller each run two replicas, on different nodes.
+# Moves pods off a lost node, where their network stores can fence that node or their local claims ask for the promotion
+# of their standbys. Needs two nodes: hawser-operator and hawser-controller each run two replicas, on different nodes.
 failover:
   enabled: false
   # A node is lost once it has not renewed its lease for 12 s and answers no connection. With `after`, it is lost only
   # when Kubernetes has shown it as unreachable for that long, which Kubernetes does after about 50 s of silence.
   # after: 5s
+  # No older standby is promoted. Its age includes the time taken to notice the loss. Promotion needs snapshots.enabled,
+  # and 0s turns it off, with the operator's rights over claims.
+  maxStandbyLag: 2m
   resources: # of a hawser-operator pod that runs no backup schedules
     requests: {cpu: 5m, memory: 32Mi}
 

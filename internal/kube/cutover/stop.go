@@ -139,11 +139,10 @@ func (u *Unit) checkBudgets(ctx context.Context, pods []corev1.Pod) error {
 func (u *Unit) remove(ctx context.Context, pod *corev1.Pod, dryRun ...string) (err error) {
 	options := metav1.DeleteOptions{DryRun: dryRun, Preconditions: &metav1.Preconditions{UID: &pod.UID}}
 	switch pods := u.API.Pods(u.Namespace); {
-	case pod.Spec.NodeName == u.Lost:
-		options.GracePeriodSeconds = new(int64(0))
-		err = pods.Delete(ctx, pod.Name, options)
+	case pod.Spec.NodeName == u.Lost && len(dryRun) == 0:
+		err = u.API.ForceDelete(ctx, pod)
 	case pod.DeletionTimestamp != nil:
-	case u.OverrideBudget:
+	case u.OverrideBudget || pod.Spec.NodeName == u.Lost:
 		err = pods.Delete(ctx, pod.Name, options)
 	default:
 		name := metav1.ObjectMeta{Namespace: u.Namespace, Name: pod.Name}

@@ -17,6 +17,9 @@ import (
 
 const maxAnswerMiB = 64
 
+// Asker puts a question to a server, and fills in its answer.
+type Asker func(ctx context.Context, s Server, method adminapi.Method, question, answer any) error
+
 // HTTPAddress returns the address of the server's HTTP endpoint. The chart names its port after the container.
 func (s Server) HTTPAddress() string {
 	var number int32
@@ -29,7 +32,7 @@ func (s Server) HTTPAddress() string {
 }
 
 // AskOverTLS returns a function that calls a controller's methods for standbys, with the certificate in secretDir.
-func AskOverTLS(secretDir string) func(context.Context, Server, adminapi.Method, any, any) error {
+func AskOverTLS(secretDir string) Asker {
 	return func(ctx context.Context, s Server, method adminapi.Method, question, answer any) error {
 		client, err := controllerClient(secretDir)
 		if err != nil {

@@ -40,7 +40,11 @@ func (c *Catalog) Plan(
 			return nil, err
 		}
 		target, old := cutover.Target{Claim: pick.Claim, Class: class, Empty: pick.Point == nil}, c.volumeOf(claim)
-		if old != nil && pick.Point != nil { // the engine refuses a claim that has no volume
+		switch {
+		case old == nil || pick.Point == nil: // the engine refuses a claim that has no volume
+		case pick.Point.Kind == Standby:
+			target = standbyTarget(pick, claim, old)
+		default:
 			source, imported, err := c.source(ctx, pick, claim, cmp.Or(class, old.Spec.StorageClassName))
 			if err != nil {
 				return nil, err
@@ -56,6 +60,9 @@ func (c *Catalog) Plan(
 		request.Targets = append(request.Targets, target)
 	}
 	job.Unit, err = engine.Plan(ctx, request)
+	if err != nil && copyStandbys(request.Targets) {
+		job.Unit, err = engine.Plan(ctx, request)
+	}
 	return job, err
 }
 

@@ -27,6 +27,8 @@ type candidate struct {
 	volumes []volume
 	// obstacle says why the pod stays. It is empty if the pod moves.
 	obstacle string
+	// promoted means that the pod is left to a promotion, which has its own events.
+	promoted bool
 }
 
 func (c *candidate) stays(format string, args ...any) {
@@ -87,6 +89,11 @@ func (f *failover) examine(ctx context.Context, c *candidate, name string) error
 		return err
 	}
 	source := pv.Spec.CSI
+	if source != nil && source.Driver == wellknown.LocalDriver && wantsPromotion(claim) {
+		c.promoted = f.MaxLag > 0
+		c.stays("the standby of its claim %s is promoted only with the chart's snapshots.enabled, and a "+
+			"failover.maxStandbyLag above zero", name)
+	}
 	if source == nil || source.Driver != wellknown.NetworkDriver {
 		c.stays("its claim %s is not on a network store of %s, so the node cannot be cut off from it", name,
 			wellknown.NetworkDriver)

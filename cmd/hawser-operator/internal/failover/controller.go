@@ -1,5 +1,7 @@
 // Package failover moves pods off a lost node. All that it needs to resume is in an annotation of that node.
 //
+// Local volumes cannot be fenced. Where their claims ask for it, it promotes their standbys instead.
+//
 // It fences nothing itself. It lets Kubernetes detach the volumes, which the driver does only by fencing.
 // The cache of nodes says which nodes to look at, and how many were lost together. Every other read is live.
 package failover
@@ -19,6 +21,7 @@ import (
 	"github.com/hawser-csi/hawser/cmd/hawser-operator/internal/events"
 	"github.com/hawser-csi/hawser/cmd/hawser-operator/internal/informer"
 	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/kube/driverpod"
 )
 
 // Options describe a controller.
@@ -28,6 +31,10 @@ type Options struct {
 	// ProbePort is a port of the nodes. Unless it is zero, a node that neither renews its lease nor answers there is
 	// lost before Kubernetes shows it.
 	ProbePort int
+	// MaxLag is the greatest lag of a standby that is promoted. With zero, none is.
+	MaxLag time.Duration
+	// Ask reaches a controller's methods for standbys.
+	Ask driverpod.Asker
 	// Namespace is that of the driver's pods.
 	Namespace string
 }
@@ -54,6 +61,8 @@ type Controller struct {
 	// dial opens a connection and closes it.
 	dial  func(ctx context.Context, address string) error
 	queue workqueue.TypedDelayingInterface[string]
+	// alone starts work that may outlast a step, unless work with the same key is running.
+	alone func(key string, work func(context.Context))
 
 	mu sync.Mutex
 	// active has the failovers that are not over, by node.
@@ -98,6 +107,18 @@ func (c *Controller) Run(ctx context.Context) {
 	defer workers.Wait()
 	if !cache.WaitForCacheSync(ctx.Done(), c.nodes.HasSynced) {
 		return
+	}
+	var running sync.Map
+	c.alone = func(key string, work func(context.Context)) {
+		if _, busy := running.LoadOrStore(key, true); !busy {
+			workers.Go(func() {
+				defer running.Delete(key)
+				work(ctx)
+			})
+		}
+	}
+	if c.MaxLag > 0 {
+		workers.Go(func() { c.resumePromotions(ctx) })
 	}
 	queue := c.queue
 	context.AfterFunc(ctx, queue.ShutDown)

@@ -19,11 +19,12 @@ const (
 	reasonDetached = "FailoverDetached"
 	reasonStale    = "FailoverAwaitsCleanup"
 	reasonEnded    = "FailoverEnded"
+
+	reasonPromoting = "FailoverPromoting"
+	reasonPromoted  = "FailoverPromoted"
 )
 
-func (f *failover) ref() *corev1.ObjectReference {
-	return &corev1.ObjectReference{APIVersion: "v1", Kind: "Node", Name: f.name, UID: f.node.UID}
-}
+func (f *failover) ref() *corev1.ObjectReference { return nodeRef(f.name) }
 
 // reportVolume records an event on the node, and on the pods that wait for the volume elsewhere.
 func (f *failover) reportVolume(ctx context.Context, v volume, eventType, reason, format string, args ...any) {

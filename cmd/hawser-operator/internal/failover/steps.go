@@ -7,7 +7,6 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/hawser-csi/hawser/cmd/hawser-operator/internal/events"
 	"github.com/hawser-csi/hawser/internal/kube"
@@ -99,6 +98,9 @@ func (f *failover) begin(ctx context.Context) (time.Duration, state, error) {
 	if !f.mayBegin(beats) {
 		return soon, paused, nil
 	}
+	if f.MaxLag > 0 {
+		f.promoteSoon(f.name)
+	}
 	pods, err := f.pods(ctx)
 	if err != nil {
 		return 0, idle, err
@@ -130,7 +132,7 @@ func (f *failover) begin(ctx context.Context) (time.Duration, state, error) {
 			why, len(candidates), moving, len(abandoned))
 	}
 	for _, c := range candidates {
-		if c.obstacle != "" {
+		if c.obstacle != "" && !c.promoted {
 			f.events.Warn(events.Pod(c.pod), reasonSkipped, "The node %s is unreachable, but the pod stays: %s",
 				f.name, c.obstacle)
 		}
@@ -150,33 +152,18 @@ func (f *failover) addVolumes(volumes []volume, due time.Time) {
 	}
 }
 
-// awaitedByJob is true of a pod that its Job keeps until it has ended, which a lost kubelet will never report.
-func awaitedByJob(pod *corev1.Pod) bool {
-	owner := metav1.GetControllerOf(pod)
-	return owner != nil && owner.Kind == "Job" && !kube.Finished(pod)
-}
-
-func (f *failover) evict(ctx context.Context, pod *corev1.Pod) error {
-	if awaitedByJob(pod) {
-		if err := f.failPod(ctx, pod); err != nil {
-			return err
-		}
-	}
-	return f.client.ForceDelete(ctx, pod)
-}
-
 // release deletes the recorded pods, and then has Kubernetes detach their volumes.
 func (f *failover) release(ctx context.Context, pods []corev1.Pod, lost bool) (time.Duration, error) {
 	doomed := slices.DeleteFunc(slices.Clone(pods), func(pod corev1.Pod) bool {
 		grace := pod.DeletionGracePeriodSeconds
-		return !slices.Contains(f.record.Pods, pod.UID) || grace != nil && *grace == 0 && !awaitedByJob(&pod)
+		return !slices.Contains(f.record.Pods, pod.UID) || grace != nil && *grace == 0 && !kube.AwaitedByJob(&pod)
 	})
 	if !lost && len(doomed) > 0 && len(doomed) == len(f.record.Pods) {
 		f.record = record{}
 		return eagerly, f.finish(ctx, "The node came back before any pod had moved")
 	}
 	for i := range doomed {
-		if err := f.evict(ctx, &doomed[i]); apierrors.IsNotFound(err) {
+		if err := f.client.ForceDelete(ctx, &doomed[i]); apierrors.IsNotFound(err) {
 			continue
 		} else if err != nil {
 			f.events.Warn(events.Pod(&doomed[i]), reasonBlocked, "The pod could not be deleted: %v", err)

@@ -22,7 +22,7 @@ import (
 )
 
 // Asker puts a question to a server, and fills in its answer.
-type Asker func(ctx context.Context, s driverpod.Server, method adminapi.Method, question, answer any) error
+type Asker = driverpod.Asker
 
 // Executor runs a command in a server's container. Its error is what the command said on standard error.
 type Executor func(ctx context.Context, s driverpod.Server, stdin io.Reader, stdout io.Writer, command ...string) error

@@ -11,11 +11,14 @@ import (
 	"sync"
 
 	"golang.org/x/sync/errgroup"
+	storagev1 "k8s.io/api/storage/v1"
 
+	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/release"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/cutover"
 	"github.com/hawser-csi/hawser/internal/kube/fit"
 	"github.com/hawser-csi/hawser/internal/kube/recovery"
+	"github.com/hawser-csi/hawser/internal/kube/wellknown"
 	"github.com/hawser-csi/hawser/internal/kube/workload"
 )
 
@@ -25,6 +28,8 @@ type Recover struct {
 	Node string
 	// Empty names claims that get empty volumes.
 	Empty []string
+
+	standbys recovery.Standbys
 }
 
 // podsAtOnce bounds the load on the API server. The nodes limit their own restores.
@@ -45,6 +50,11 @@ func (r Recover) Run(ctx context.Context) error {
 	}
 	var printing sync.Mutex
 	r.Stdout, r.Stderr, r.Terminal = lockedWriter{r.Stdout, &printing}, lockedWriter{r.Stderr, &printing}, false
+	installed, err := release.Find(ctx, r.API)
+	if err != nil {
+		return err
+	}
+	r.standbys = recovery.Standbys{API: r.API, Namespace: installed.Namespace, Ask: r.Ask, Lost: r.Node}
 	alive := r.checkLost(ctx, r.Node)
 	tasks, err := r.underway(ctx, alive == nil)
 	if err != nil {
@@ -83,19 +93,30 @@ func (r Recover) Run(ctx context.Context) error {
 func (r Recover) newEngine(lost bool) *cutover.Engine {
 	engine := r.engine("kubectl hawser recover " + r.Node)
 	r.forceOff(engine, r.Node, lost)
+	r.standbys.Promote(engine, recovery.Sealing{
+		Sealed: func(_ context.Context, u *cutover.Unit, loss string) { u.Say("%s.", loss) },
+	})
 	return engine
 }
 
+// underway includes the operator's promotions, so that a person can give up one that is stuck.
 func (r Recover) underway(ctx context.Context, lost bool) (tasks []task, _ error) {
-	units, err := r.newEngine(lost).Underway(ctx, "")
-	for _, unit := range units {
-		if unit.Kind == cutover.Recover && unit.Node == r.Node && r.Abort {
-			tasks = append(tasks, task{unit, unit.Abort})
-		} else if unit.Kind == cutover.Recover && unit.Node == r.Node {
-			tasks = append(tasks, task{unit, unit.Run})
+	for kind, home := range map[cutover.Kind]string{cutover.Recover: "", cutover.Promote: wellknown.PromotionsNamespace} {
+		engine := r.newEngine(lost)
+		engine.Home = home
+		units, err := engine.Underway(ctx, "")
+		if err != nil {
+			return nil, err
+		}
+		for _, unit := range units {
+			if unit.Kind == kind && unit.Node == r.Node && r.Abort {
+				tasks = append(tasks, task{unit, unit.Abort})
+			} else if unit.Kind == kind && unit.Node == r.Node {
+				tasks = append(tasks, task{unit, unit.Run})
+			}
 		}
 	}
-	return tasks, err
+	return tasks, nil
 }
 
 func has(tasks []task, namespace, claim string) bool {
@@ -131,6 +152,9 @@ func (r Recover) plan(ctx context.Context, tasks []task) (_ []task, stranded []s
 	if err != nil {
 		return nil, nil, err
 	}
+	if err := r.addStandbys(ctx, catalog); err != nil {
+		return nil, nil, err
+	}
 	losses, err := catalog.Losses(ctx, r.Node)
 	if err != nil {
 		return nil, nil, err
@@ -158,6 +182,23 @@ func (r Recover) plan(ctx context.Context, tasks []task) (_ []task, stranded []s
 		choices = append(choices, choice)
 	}
 	return tasks, stranded, catalog.Print(r.Stdout, choices...)
+}
+
+// addStandbys fails rather than let an older backup be chosen because the standbys could not be listed.
+func (r Recover) addStandbys(ctx context.Context, catalog *recovery.Catalog) error {
+	failure := catalog.AddStandbys(ctx, r.standbys)
+	if failure == nil {
+		return nil
+	}
+	classes, err := kube.All[storagev1.StorageClass](ctx, r.API.Classes())
+	for _, class := range classes {
+		for key := range class.Parameters {
+			if strings.EqualFold(strings.TrimSpace(key), "standbyEvery") {
+				return fmt.Errorf("the standbys, which may be newer than any backup, cannot be listed: %w", failure)
+			}
+		}
+	}
+	return err
 }
 
 // checkKept refuses a mistyped --keep, which would roll back the claim that it was to spare.

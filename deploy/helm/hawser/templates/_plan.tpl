@@ -130,6 +130,10 @@ and refuses a switch that would do nothing.
 {{- range $plan }}{{ $_ := set .can "health" .can.provision }}{{ end }}
 {{- /* A static LUN's PersistentVolume says whether it can be fenced. */}}
 {{- if $plan.network.iscsiadm }}{{ $_ := set $plan.network.can "fence" true }}{{ end }}
+{{- /* Nothing fences a local volume, but failover can promote its standby. */}}
+{{- if and $plan.local.can.snapshot $values.snapshots.enabled (include "hawser.maxStandbyLag" $values) }}
+  {{- $_ := set $plan.local.can "fence" true }}
+{{- end }}
 {{- /* Any driver that makes backups can make groups of them. */}}
 {{- range $plan }}{{ $_ := set . "groupBackups" (and ($values.groupSnapshots).enabled (not (empty .config.backups))) }}{{ end }}
 {{- range $switch, $ability := dict "groupSnapshots" "groupSnapshot" "changedBlockTracking" "changedBlocks"
@@ -138,11 +142,22 @@ and refuses a switch that would do nothing.
     {{- range $plan }}{{ $_ := unset .can $ability }}{{ end }}
   {{- else if not (or (get $plan.local.can $ability) (get $plan.network.can $ability) (and (eq $ability "groupSnapshot") $plan.network.groupBackups)) }}
     {{- $kind := ternary "network store" "store" (has $ability (list "modify" "fence")) }}
-    {{- fail (printf "%s.enabled is set, but no %s in stores supports it" $switch $kind) }}
+    {{- $hint := ternary ", and the promotion of local volumes' standbys needs snapshots.enabled" "" (eq $ability "fence") }}
+    {{- fail (printf "%s.enabled is set, but no %s in stores supports it%s" $switch $kind $hint) }}
   {{- else if and (has $ability (list "groupSnapshot" "changedBlocks")) (not $values.snapshots.enabled) }}
     {{- fail (printf "%s.enabled needs snapshots.enabled" $switch) }}
   {{- end }}
 {{- end }}
+{{- end }}
+
+{{/* hawser.maxStandbyLag takes the values, and gives nothing for zero. With --reuse-values the value may be missing. */}}
+{{- define "hawser.maxStandbyLag" }}
+{{- $lag := (.failover).maxStandbyLag | default "2m" }}{{ if regexMatch "[1-9]" $lag }}{{ $lag }}{{ end }}
+{{- end }}
+
+{{/* hawser.promotes takes the root, and gives nothing unless the operator promotes standbys. */}}
+{{- define "hawser.promotes" }}
+{{- if dig "local" "can" "fence" false (include "hawser.plan" . | fromYaml) }}true{{ end }}
 {{- end }}
 
 {{/* hawser.plan.peers takes the root and a driver's plan, and adds the channel between its controller and its nodes. */}}

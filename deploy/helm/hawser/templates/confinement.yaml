@@ -65,4 +65,44 @@ spec:
 {{- end }}
 {{- end }}
 {{- end }}
+{{- if include "hawser.promotes" . }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: hawser-operator-promotions
+  labels: {{- include "hawser.labels" . | nindent 4 }}
+  annotations: {{- include "hawser.pruneLast" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConditions:
+    - name: operator
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:hawser-operator'
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [persistentvolumes], operations: [UPDATE]}
+      - {apiGroups: [apps], apiVersions: [v1], resources: [statefulsets], operations: [UPDATE]}
+  validations:
+    - expression: >-
+        request.kind.kind != 'PersistentVolume' ||
+        dyn(oldObject).spec.?csi.?driver.orValue('') == 'local.csi.hawser.io'
+      message: hawser-operator may change only the PersistentVolumes of local.csi.hawser.io
+    - expression: >-
+        request.kind.kind != 'StatefulSet' ||
+        object.spec == oldObject.spec &&
+        object.metadata.?labels == oldObject.metadata.?labels &&
+        object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
+      message: hawser-operator may change only the annotations of a StatefulSet
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: hawser-operator-promotions
+  labels: {{- include "hawser.labels" . | nindent 4 }}
+  annotations: {{- include "hawser.pruneLast" . | nindent 4 }}
+spec:
+  policyName: hawser-operator-promotions
+  validationActions: [Deny]
+{{- end }}
 {{- end }}

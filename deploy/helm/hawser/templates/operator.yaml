@@ -20,6 +20,7 @@ those are on, and whether it runs the schedules.
 */}}
 {{- define "hawser.operator" }}
 {{- $root := index . 0 }}{{ $component := index . 1 }}{{ $essentials := index . 2 }}{{ $backups := index . 3 }}
+{{- $promotes := and $essentials (include "hawser.promotes" $root) }}
 {{- $scheduler := $root.Values.backupScheduler | default dict }}
 {{- $driver := dict "config" dict }}{{ $configs := list }}{{ $retaining := list }}{{ $verify := dict }}
 {{- if $backups }}
@@ -72,7 +73,10 @@ spec:
             {{- with $root.Values.failover.after }}
             - --after={{ . }}
             {{- else }}
-            - --probe-port={{ $root.Values.node.ports.network }}
+            - --probe-port={{ get $root.Values.node.ports (ternary "network" "local" (hasKey (include "hawser.plan" $root | fromYaml) "network")) }}
+            {{- end }}
+            {{- if $promotes }}
+            - --max-standby-lag={{ include "hawser.maxStandbyLag" $root.Values }}
             {{- end }}
             {{- end }}
             {{- if $backups }}
@@ -113,6 +117,9 @@ spec:
           {{- end }}
           volumeMounts:
             - {name: metrics, mountPath: /etc/hawser/metrics, readOnly: true}
+            {{- if $promotes }}
+            - {name: certificate, mountPath: /etc/hawser/secrets/peers, readOnly: true}
+            {{- end }}
             {{- if $backups }}
             - {name: schedules, mountPath: /etc/hawser/schedules, readOnly: true}
             - {name: config, mountPath: /etc/hawser/config, readOnly: true}
@@ -130,6 +137,11 @@ spec:
         # Without the token the metrics name no claim, and all else goes on.
         - name: metrics
           secret: {secretName: hawser-metrics, optional: true}
+        {{- if $promotes }}
+        # Only the controller's certificate can have standbys sealed. The operator may have yet to make it.
+        - name: certificate
+          secret: {secretName: {{ ($root.Values.peers).controllerSecretName | default "hawser-controller-tls" | quote }}, optional: true}
+        {{- end }}
         {{- if $backups }}
         - name: schedules
           configMap: {name: hawser-backups}

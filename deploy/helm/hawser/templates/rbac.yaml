@@ -14,7 +14,9 @@
   {{- range include "hawser.sidecarsOf" . | fromYamlArray }}{{ $_ := set (set $controller . true) "leaderElection" true }}{{ end }}
 {{- end }}
 {{- $failover := (.Values.failover).enabled }}{{ $backups := include "hawser.hasBackups" . }}
+{{- $promotes := include "hawser.promotes" . }}
 {{- $operator := dict "strandedControllers" true "claimMetrics" true "certificates" (not (.Values.peers).secretName)
+  "promotion" $promotes "wakeStatefulSets" (and $promotes (semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version))
   "failover" $failover "backups" $backups "leaderElection" (or $failover $backups) }}
 {{- $accounts := dict "hawser-node" dict "hawser-controller" $controller "hawser-operator" $operator }}
 
@@ -26,7 +28,8 @@ metadata:
   name: {{ $account }}
   namespace: {{ $.Release.Namespace | quote }}
   labels: {{- include "hawser.labels" $ | nindent 4 }}
-{{- $scopes := dict "cluster" (list $account "") "namespace" (list $account $.Release.Namespace) "heartbeats" (list "hawser-heartbeats" "kube-node-lease") }}
+{{- $scopes := dict "cluster" (list $account "") "namespace" (list $account $.Release.Namespace) "heartbeats" (list "hawser-heartbeats" "kube-node-lease")
+  "journals" (list $account "hawser-promotions") }}
 {{- range $scope, $role := $scopes }}
   {{- $granted := list }}
   {{- range $job, $runs := $jobs }}
@@ -34,6 +37,16 @@ metadata:
   {{- end }}
   {{- with $granted }}{{ include "hawser.grant" (list $ $account (first $role) (last $role) .) }}{{ end }}
 {{- end }}
+{{- end }}
+
+{{- if $promotes }}
+---
+# The journals of promotions are Secrets, and the right to list them must not reach those of the release's namespace.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: hawser-promotions
+  labels: {{- include "hawser.labels" . | nindent 4 }}
 {{- end }}
 
 {{- if and $plan.network (not $anyNamespace) }}

@@ -37,7 +37,7 @@ By default nothing is changed, and the plan is printed. A drain can be interrupt
 	copyFlags(cmd, &run.Pods)
 	cmd.MarkFlagsMutuallyExclusive("apply", "abort")
 	runOnCluster(cmd, false, func(c cluster, args []string) error {
-		run.API, run.Node = c.api, args[0]
+		run.API, run.Ask, run.Node = c.api, c.exec.Ask, args[0]
 		ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGTERM, os.Interrupt)
 		context.AfterFunc(ctx, stop) // a second signal ends the process at once
 		return run.Run(ctx)

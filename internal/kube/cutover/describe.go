@@ -35,6 +35,8 @@ func (u *Unit) Describe(ctx context.Context) error {
 	step(func(m *Member) bool { return m.isCopy() && m.ReadableInUse() }, warm, "copy the data, while its pods run")
 	step(func(m *Member) bool { return !m.isCopy() && !m.Back && !m.Late }, made,
 		"fill the new volumes beside the old ones")
+	step(func(m *Member) bool { return m.Late && u.Kind == Drain }, func(m *Member) bool { return m.Fenced },
+		"fill standbys on the new node, or bring them up to date, while the pods run")
 	step(every, func(m *Member) bool { return m.Fenced }, stop)
 	step(func(m *Member) bool { return m.isCopy() && !m.ReadableInUse() }, warm,
 		"copy the data, which no second pod may read before then")

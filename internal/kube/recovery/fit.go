@@ -24,12 +24,8 @@ func checkFit(pick Pick, class *storagev1.StorageClass, mode *corev1.PersistentV
 }
 
 func whyUnfit(pick Pick, class *storagev1.StorageClass, raw bool) string {
-	parameters := map[string]string{}
-	for key, value := range class.Parameters {
-		parameters[strings.ToLower(strings.TrimSpace(key))] = strings.ToLower(strings.TrimSpace(value))
-	}
-	encrypts, _ := strconv.ParseBool(parameters["encrypted"])
-	filesystem := cmp.Or(parameters["csi.storage.k8s.io/fstype"], parameters["fstype"])
+	encrypts, _ := strconv.ParseBool(Parameter(class, "encrypted"))
+	filesystem := cmp.Or(Parameter(class, "csi.storage.k8s.io/fstype"), Parameter(class, "fstype"))
 	const cure = "; give restore a --to-class that suits it"
 	switch b, driver := pick.Copy, pick.Point.Driver; {
 	case driver != "" && driver != class.Provisioner:
@@ -41,10 +37,20 @@ func whyUnfit(pick Pick, class *storagev1.StorageClass, raw bool) string {
 		return "the claim's volumeMode differs from that of the claim which it was made of"
 	case b.Encrypted != encrypts:
 		return "only one of the two is encrypted" + cure
-	case class.Provisioner == wellknown.LocalDriver && b.Files != (parameters["layout"] == "directory"):
+	case class.Provisioner == wellknown.LocalDriver && b.Files != (Parameter(class, "layout") == "directory"):
 		return "one of the two is for files, and the other for a device" + cure
 	case !b.Files && !b.Block && filesystem != "" && filesystem != b.Filesystem:
 		return "it holds " + b.Filesystem + ", and not " + filesystem + cure
+	}
+	return ""
+}
+
+// Parameter returns a class's parameter in lower case. Like the driver, it ignores case and surrounding spaces.
+func Parameter(class *storagev1.StorageClass, name string) string {
+	for key, value := range class.Parameters {
+		if strings.EqualFold(strings.TrimSpace(key), name) {
+			return strings.ToLower(strings.TrimSpace(value))
+		}
 	}
 	return ""
 }

@@ -54,9 +54,12 @@ func (s Standbys) Call(
 		}
 		limited, cancel := context.WithTimeout(ctx, askLimit)
 		err := s.Ask(limited, controller, method, request, &answer)
+		late := limited.Err()
 		cancel()
 		if err == nil {
 			return answer, nil
+		} else if late != nil {
+			err = fmt.Errorf("%s gave no answer: %w", controller, late)
 		}
 		failure = cmp.Or(failure, err)
 	}
@@ -90,6 +93,11 @@ func standbyID(volume string) string {
 func StandbySource(claim, volume string) *corev1.TypedLocalObjectReference {
 	name := snapshots.Name(claim, fmt.Sprintf("-standby-%.4x", sha256.Sum256([]byte(volume))))
 	return &corev1.TypedLocalObjectReference{APIGroup: new(snapshotv1.GroupName), Kind: "VolumeSnapshot", Name: name}
+}
+
+// IsPromoted reports whether a member is made of its standby.
+func IsPromoted(m *cutover.Member) bool {
+	return m.Source != nil && m.Source.Name == StandbySource(m.Name(), m.From.Volume).Name
 }
 
 // standbyTarget makes the standby itself the claim's volume, which copies nothing.
@@ -127,7 +135,7 @@ type Promoted struct {
 // from the journal, which a tenant can write.
 func PromotedOf(ctx context.Context, u *cutover.Unit) (p Promoted, _ error) {
 	for _, m := range u.Members {
-		if m.Source == nil || m.Source.Name != StandbySource(m.Name(), m.From.Volume).Name {
+		if !IsPromoted(m) {
 			continue
 		}
 		old, err := kube.Get(ctx, u.API.Volumes(), m.From.Volume)
@@ -215,6 +223,9 @@ func (s Standbys) seal(ctx context.Context, u *cutover.Unit, request adminapi.St
 		return err
 	}
 	standby, _ := sealed.Of(request.Volumes[0])
+	if how.MaxLag > 0 && standby.Lag > how.MaxLag { // the node does not check standbys that were sealed already
+		return fmt.Errorf("they lag by more than %v", how.MaxLag)
+	}
 	how.Sealed(ctx, u, fmt.Sprintf("The standbys on %s were sealed with a lag of %.1f s. Promotion gives up the "+
 		"writes that were acknowledged after %s, and whatever %s accepts until it returns, if it is only cut off. "+
 		"Those stay on the old volumes, which are kept",

@@ -17,6 +17,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/move"
+	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/release"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/cutover"
 	"github.com/hawser-csi/hawser/internal/kube/workload"
@@ -28,6 +29,7 @@ const cordonKey = "csi.hawser.io/cordoned-by-drain"
 // Command is one run of kubectl hawser drain.
 type Command struct {
 	API           kube.Client
+	Ask           release.Asker
 	Node          string
 	ToNode, Class string
 	move.Pods
@@ -41,7 +43,8 @@ type Command struct {
 // drain is the state of a running Command.
 type drain struct {
 	Command
-	engine *cutover.Engine
+	engine   *cutover.Engine
+	handover handover
 	// chosen has the node that the plan gave each claim, by namespace/name.
 	chosen map[string]string
 }
@@ -51,13 +54,18 @@ func (c Command) Run(ctx context.Context) error {
 	d := &drain{Command: c, chosen: map[string]string{}}
 	d.engine = &cutover.Engine{
 		API: c.API, Stdout: c.Stdout, Stderr: c.Stderr, Terminal: c.Terminal, Command: d.command(),
-		Evict: true, OverrideBudget: c.OverrideBudget, Copier: &d.Pods, BeforeStop: d.awaitReplicas,
+		Evict: true, OverrideBudget: c.OverrideBudget, Copier: &d.Pods, BeforeStop: d.beforeStop,
+		Prepare: d.handover.prepare, LastPass: d.handover.lastPass, Cleanup: d.handover.cleanup,
 	}
 	node, err := kube.Get(ctx, c.API.CoreV1().Nodes(), c.Node)
 	if err != nil {
 		return fmt.Errorf("%w; see kubectl get nodes, or for one that is lost: kubectl hawser recover", err)
 	} else if c.ToNode == c.Node {
 		return errors.New("give --to-node another node than the one that is drained")
+	}
+	d.handover.API, d.handover.Ask = c.API, c.Ask
+	if err := d.handover.open(ctx); err != nil && !c.Abort {
+		fmt.Fprintf(c.Stderr, "No volume moves through a standby, so a pod may be down longer: %v\n", err)
 	}
 	underway, err := d.underway(ctx)
 	if err != nil {
@@ -178,6 +186,14 @@ func (d *drain) podsToAwait(ctx context.Context, u *cutover.Unit) ([]corev1.Pod,
 		evicted := u.Begun() && (pod.DeletionTimestamp != nil || pod.Spec.NodeName == "")
 		return !workload.IsReady(&pod) && !evicted
 	}), err
+}
+
+// beforeStop looks at the replicas last, since filling a standby can take hours.
+func (d *drain) beforeStop(ctx context.Context, u *cutover.Unit) error {
+	if err := d.handover.catchUp(ctx, u); err != nil {
+		return err
+	}
+	return d.awaitReplicas(ctx, u)
 }
 
 // awaitReplicas keeps a pod that serves from being stopped while another replica is down, with or without a budget.

@@ -117,7 +117,7 @@ func (d *drain) plan(ctx context.Context, group workload.Group, r cutover.Reques
 			other.Kind, qualified(group.Namespace, other.Claims()...), group.Namespace, other.Claims()[0])
 	}
 	r.Kind, r.Namespace, r.Node, r.Targets = cutover.Drain, group.Namespace, d.Node, d.targets(group, node)
-	return d.engine.Plan(ctx, r)
+	return d.handover.plan(ctx, d.engine, r)
 }
 
 // targets says how each claim of a pod gets to a node, or to whichever suits it if node is empty.

@@ -18,6 +18,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/kube/cutover"
 	"github.com/hawser-csi/hawser/internal/kube/fit"
 	"github.com/hawser-csi/hawser/internal/kube/rebind"
+	"github.com/hawser-csi/hawser/internal/kube/recovery"
 )
 
 // Command is one run of kubectl hawser move.
@@ -67,6 +68,9 @@ func (c Command) Run(ctx context.Context) error {
 	case err != nil:
 	case c.Abort && u == nil:
 		return engine.AbortUnrecorded(ctx, c.Namespace, c.Claims...)
+	case c.Abort && u.Node != "" && slices.ContainsFunc(u.Members, recovery.IsPromoted):
+		verb := map[bool]string{true: "drain", false: "recover"}[u.Kind == cutover.Drain]
+		return fmt.Errorf("its standbys would stay sealed; use: kubectl hawser %s %s --abort", verb, u.Node)
 	case c.Abort:
 		return u.Abort(ctx)
 	case u == nil:

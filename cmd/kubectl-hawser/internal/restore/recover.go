@@ -192,10 +192,8 @@ func (r Recover) addStandbys(ctx context.Context, catalog *recovery.Catalog) err
 	}
 	classes, err := kube.All[storagev1.StorageClass](ctx, r.API.Classes())
 	for _, class := range classes {
-		for key := range class.Parameters {
-			if strings.EqualFold(strings.TrimSpace(key), "standbyEvery") {
-				return fmt.Errorf("the standbys, which may be newer than any backup, cannot be listed: %w", failure)
-			}
+		if recovery.Parameter(&class, "standbyEvery") != "" {
+			return fmt.Errorf("the standbys, which may be newer than any backup, cannot be listed: %w", failure)
 		}
 	}
 	return err

@@ -1,0 +1,221 @@
+package failover
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/hawser-csi/hawser/cmd/hawser-operator/internal/informer"
+	"github.com/hawser-csi/hawser/internal/kube/wellknown"
+	"github.com/hawser-csi/hawser/test/fakeapi"
+	"github.com/hawser-csi/hawser/test/fakecluster"
+)
+
+// site has the pod db-0 on the lost node. Its two claims ask for the promotion of their standbys, which are on node1.
+type site struct {
+	*fakecluster.Cluster
+	*fakecluster.Standbys
+	t   *testing.T
+	old []string
+	// intercept sees each request but a watch, and may fail it.
+	intercept func(fakeapi.Request) error
+}
+
+var dbClaims = []string{"data-db-0", "wal-db-0"}
+
+func inSite(t *testing.T, test func(*site)) {
+	synctest.Test(t, func(t *testing.T) {
+		s := &site{Cluster: fakecluster.New(t, lost, "node1", "node2"), t: t}
+		s.StatefulSet("db", 1, "data", "wal")
+		s.Standbys = s.AddStandbys("node1", dbClaims...)
+		for _, claim := range dbClaims {
+			s.annotate(claim, `"true"`)
+			s.old = append(s.old, s.VolumeOf(claim))
+		}
+		s.Cluster.Before = func(r fakeapi.Request) error {
+			time.Sleep(requestTime)
+			if r.Verb == "delete" && r.Resource == "pods" && !r.DryRun && s.Sealed() != len(dbClaims) {
+				t.Error("the pod was deleted before its standbys were sealed")
+			}
+			if s.intercept == nil || r.Verb == "watch" {
+				return nil
+			}
+			return s.intercept(r)
+		}
+		test(s)
+	})
+}
+
+func (s *site) annotate(claim, value string) {
+	s.Set("persistentvolumeclaims/ns/"+claim, "{metadata: {annotations: {%s: %s}}}", wellknown.PromoteStandby, value)
+}
+
+// leadFor runs a controller that has just started.
+func (s *site) leadFor(duration time.Duration) {
+	ctx, cancel := context.WithTimeout(s.t.Context(), duration)
+	defer cancel()
+	client := s.Client()
+	options := Options{After: after, MaxLag: 5 * time.Minute, Ask: s.Ask, Namespace: fakecluster.Release}
+	c := New(ctx, client, informer.Nodes(ctx, client), options, prometheus.NewRegistry())
+	var running sync.WaitGroup
+	running.Go(func() { c.Observe(ctx) })
+	running.Go(func() { c.Run(ctx) })
+	running.Wait()
+	time.Sleep(time.Second)
+	synctest.Wait()
+	s.Settle()
+}
+
+func (s *site) revive() { s.Set("nodes/"+lost, `{status: {conditions: [{type: Ready, status: "True"}]}}`) }
+
+// want checks where the pod runs, that no data has gone, and that nothing is left of a promotion.
+func (s *site) want(node string) {
+	s.t.Helper()
+	if got := s.NodeOf("db-0"); got != node {
+		s.t.Errorf("the pod is on %q, want %s; the events are:\n%s", got, node, strings.Join(s.events(), "\n"))
+	}
+	for i, claim := range dbClaims {
+		if s.DataOf(claim) != claim || s.DataIn(s.old[i]) != claim {
+			s.t.Errorf("%s holds %q, and its old volume %q", claim, s.DataOf(claim), s.DataIn(s.old[i]))
+		}
+		if !wantsPromotion(fakeapi.Get[corev1.PersistentVolumeClaim](s.Server, "persistentvolumeclaims/ns/"+claim)) &&
+			node != lost {
+			s.t.Errorf("%s no longer asks for promotion", claim)
+		}
+	}
+	left := slices.Concat(s.Keys("secrets"), s.Keys("volumesnapshots"), s.Keys("volumesnapshotcontents"))
+	if len(left) > 0 || len(s.Keys("persistentvolumeclaims")) != len(dbClaims) || node == lost && s.Sealed() > 0 {
+		s.t.Errorf("%v, the claims %v and %d sealed standbys are left", left, s.Keys("persistentvolumeclaims"), s.Sealed())
+	}
+}
+
+func (s *site) events() (all []string) {
+	for _, e := range fakeapi.List[corev1.Event](s.Server, "events") {
+		all = append(all, e.InvolvedObject.Name+" "+e.Reason+": "+e.Message)
+	}
+	return all
+}
+
+func (s *site) wantEvent(about, reason, words string) {
+	s.t.Helper()
+	if !slices.ContainsFunc(s.events(), func(e string) bool {
+		return strings.HasPrefix(e, about+" "+reason+":") && strings.Contains(e, words)
+	}) {
+		s.t.Errorf("%s has no event %s with %q:\n%s", about, reason, words, strings.Join(s.events(), "\n"))
+	}
+}
+
+func TestStandbysArePromotedAndTheEventSaysWhatIsGivenUp(t *testing.T) {
+	inSite(t, func(s *site) {
+		s.Lose(lost)
+		s.leadFor(gracePeriod + 10*time.Second)
+		s.want("node1")
+		s.wantEvent("data-db-0", reasonPromoted, "gives up the writes that were acknowledged after 2000-01-01T00:00:00Z")
+		s.wantEvent(lost, reasonPromoted, "whatever node0 accepts until it returns")
+	})
+}
+
+func TestStandbysAreCopiedIfThePodCannotRunBesideThem(t *testing.T) {
+	inSite(t, func(s *site) {
+		s.Set("nodes/node1", "{spec: {unschedulable: true}}")
+		s.Lose(lost)
+		s.leadFor(gracePeriod + 10*time.Second)
+		s.want("node2")
+	})
+}
+
+func TestAPromotionThatIsNotSafeIsRefused(t *testing.T) {
+	for words, change := range map[string]func(*site){
+		"not on a network store": func(s *site) {
+			s.annotate("data-db-0", "null")
+			s.annotate("wal-db-0", `"yes"`)
+		},
+		"wal-db-0 of the same pod lacks": func(s *site) { s.annotate("wal-db-0", "null") },
+		"maxStandbyLag":                  func(*site) { time.Sleep(5 * time.Minute) },
+		"the volume's node answers":      func(s *site) { s.Reachable = true },
+		"has whole standbys":             func(s *site) { s.Copies[s.old[1]].Whole = false },
+		"as one instant":                 func(s *site) { s.Copies[s.old[1]].Node = "node2" },
+		"annotation csi.hawser.io/failover": func(s *site) {
+			s.Set("pods/ns/db-0", `{metadata: {annotations: {%s: "false"}}}`, optOutKey)
+		},
+		"shared of the pod db-0": func(s *site) {
+			pod := fakeapi.Get[corev1.Pod](s.Server, "pods/ns/db-0")
+			source := &corev1.PersistentVolumeClaimVolumeSource{ClaimName: "shared"}
+			pod.Spec.Volumes = append(pod.Spec.Volumes, corev1.Volume{VolumeSource: corev1.VolumeSource{PersistentVolumeClaim: source}})
+			s.Put(pod)
+		},
+	} {
+		t.Run(words, func(t *testing.T) {
+			inSite(t, func(s *site) {
+				change(s)
+				s.Lose(lost)
+				s.leadFor(gracePeriod + 10*time.Second)
+				s.want(lost)
+				s.wantEvent("db-0", reasonSkipped, words)
+			})
+		})
+	}
+}
+
+func TestANodeThatReturnsAfterTheSealKeepsItsPod(t *testing.T) {
+	inSite(t, func(s *site) {
+		s.intercept = func(fakeapi.Request) error {
+			if s.Sealed() > 0 {
+				s.revive()
+			}
+			return nil
+		}
+		s.Lose(lost)
+		s.leadFor(gracePeriod + 10*time.Second)
+		s.want(lost)
+		s.wantEvent("db-0", reasonSkipped, "the node is back")
+	})
+}
+
+func TestAPromotionThatCannotEndIsGivenUpWhenTheNodeReturns(t *testing.T) {
+	inSite(t, func(s *site) {
+		s.intercept = func(r fakeapi.Request) error {
+			if r.Verb == "create" && r.Resource == "persistentvolumeclaims" && strings.Contains(r.Name, "-move-") && !r.DryRun {
+				return errors.New("a webhook is down")
+			}
+			return nil
+		}
+		s.Lose(lost)
+		s.leadFor(gracePeriod + 10*time.Second)
+		s.wantEvent("data-db-0", reasonBlocked, "a webhook is down")
+		s.revive()
+		s.leadFor(10 * time.Second)
+		s.want(lost)
+	})
+}
+
+func TestAnotherLeaderFinishesAPromotionFromAnyWrite(t *testing.T) {
+	const step = 4
+	for writes, killed := 0, true; killed && !t.Failed(); writes += step {
+		inSite(t, func(s *site) {
+			left := writes
+			s.intercept = func(r fakeapi.Request) error {
+				if r.IsWrite() && r.Resource != "events" {
+					left--
+				}
+				if killed = left < 0; killed {
+					return errors.New("killed")
+				}
+				return nil
+			}
+			s.Lose(lost)
+			s.leadFor(gracePeriod + 8*time.Second)
+			s.intercept = nil
+			s.leadFor(gracePeriod + 8*time.Second)
+			s.want("node1")
+		})
+	}
+}

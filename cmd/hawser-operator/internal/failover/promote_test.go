@@ -74,7 +74,14 @@ func (s *site) leadFor(duration time.Duration) {
 	s.Settle()
 }
 
-func (s *site) revive() { s.Set("nodes/"+lost, `{status: {conditions: [{type: Ready, status: "True"}]}}`) }
+func (s *site) lose() {
+	s.Set("nodes/"+lost, "{status: {conditions: [{type: Ready, status: Unknown, lastTransitionTime: %q}]}}",
+		time.Now().Format(time.RFC3339))
+}
+
+func (s *site) revive() {
+	s.Set("nodes/"+lost, `{status: {conditions: [{type: Ready, status: "True"}]}}`)
+}
 
 // want checks where the pod runs, that no data has gone, and that nothing is left of a promotion.
 func (s *site) want(node string) {
@@ -115,7 +122,7 @@ func (s *site) wantEvent(about, reason, words string) {
 
 func TestStandbysArePromotedAndTheEventSaysWhatIsGivenUp(t *testing.T) {
 	inSite(t, func(s *site) {
-		s.Lose(lost)
+		s.lose()
 		s.leadFor(gracePeriod + 10*time.Second)
 		s.want("node1")
 		s.wantEvent("data-db-0", reasonPromoted, "gives up the writes that were acknowledged after 2000-01-01T00:00:00Z")
@@ -126,7 +133,7 @@ func TestStandbysArePromotedAndTheEventSaysWhatIsGivenUp(t *testing.T) {
 func TestStandbysAreCopiedIfThePodCannotRunBesideThem(t *testing.T) {
 	inSite(t, func(s *site) {
 		s.Set("nodes/node1", "{spec: {unschedulable: true}}")
-		s.Lose(lost)
+		s.lose()
 		s.leadFor(gracePeriod + 10*time.Second)
 		s.want("node2")
 	})
@@ -156,7 +163,7 @@ func TestAPromotionThatIsNotSafeIsRefused(t *testing.T) {
 		t.Run(words, func(t *testing.T) {
 			inSite(t, func(s *site) {
 				change(s)
-				s.Lose(lost)
+				s.lose()
 				s.leadFor(gracePeriod + 10*time.Second)
 				s.want(lost)
 				s.wantEvent("db-0", reasonSkipped, words)
@@ -173,7 +180,7 @@ func TestANodeThatReturnsAfterTheSealKeepsItsPod(t *testing.T) {
 			}
 			return nil
 		}
-		s.Lose(lost)
+		s.lose()
 		s.leadFor(gracePeriod + 10*time.Second)
 		s.want(lost)
 		s.wantEvent("db-0", reasonSkipped, "the node is back")
@@ -188,7 +195,7 @@ func TestAPromotionThatCannotEndIsGivenUpWhenTheNodeReturns(t *testing.T) {
 			}
 			return nil
 		}
-		s.Lose(lost)
+		s.lose()
 		s.leadFor(gracePeriod + 10*time.Second)
 		s.wantEvent("data-db-0", reasonBlocked, "a webhook is down")
 		s.revive()
@@ -211,7 +218,7 @@ func TestAnotherLeaderFinishesAPromotionFromAnyWrite(t *testing.T) {
 				}
 				return nil
 			}
-			s.Lose(lost)
+			s.lose()
 			s.leadFor(gracePeriod + 8*time.Second)
 			s.intercept = nil
 			s.leadFor(gracePeriod + 8*time.Second)

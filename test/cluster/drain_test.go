@@ -158,3 +158,41 @@ func TestDrainingDeploymentsAndAnUnusedClaim(t *testing.T) {
 	expect(t, "the unused claim's file", fileIn(ns, "old"), "first")
 	expectNoMove(ns)
 }
+
+// BenchmarkDrain measures how much longer Postgres acknowledges nothing in a drain than in a restart of its pod.
+// Its ballast is five files. They are at rest, or else the pod changes a block of each every second.
+func BenchmarkDrain(b *testing.B) {
+	for _, c := range []struct {
+		name      string
+		mebibytes int
+		changing  bool
+	}{{"100MiB", 100, true}, {"5GiB-at-rest", 5 << 10, false}, {"5GiB-changing", 5 << 10, true}} {
+		b.Run(c.name, func(b *testing.B) {
+			ns := drainable(b)
+			db := (&postgres{ns: ns, replicas: 1, size: fmt.Sprint(c.mebibytes+c.mebibytes/8+256, "Mi")}).start()
+			ns.sh("db-0", fmt.Sprintf(`cd /data; dd if=/dev/urandom of=b1 bs=1M count=%d
+				for i in 2 3 4 5; do cp b1 b$i; done; sync -f .`, c.mebibytes/5))
+			pause := func(during func()) float64 {
+				began := db.awaitWrites(0).at
+				during()
+				db.awaitReady()
+				return db.longestPause(0, began).Seconds()
+			}
+			restart := pause(func() { ns.remove("pod/db-0") })
+			if c.changing {
+				ns.sh("db-0", `while sleep 1; do for file in /data/b?; do
+					dd if=/dev/urandom of=$file bs=4k count=1 seek=$((RANDOM % 4096)) conv=notrunc; done; done >/dev/null 2>&1 &`)
+			}
+			began := time.Now()
+			var out string
+			drain := pause(func() { out = kubectl(b, "hawser", "drain", db.node(0), "--apply") })
+			b.ReportMetric(time.Since(began).Seconds(), "command-s")
+			expectNoGap(db, 0)
+			b.ReportMetric(restart, "restart-s")
+			b.ReportMetric(drain, "down-s")
+			b.ReportMetric(drain-restart, "beyond-restart-s")
+			b.ReportMetric(0, "ns/op")
+			run(b, "", "sh", "-c", regexp.MustCompile(`To delete them: (.*)`).FindStringSubmatch(out)[1])
+		})
+	}
+}

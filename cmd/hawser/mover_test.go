@@ -17,7 +17,9 @@ import (
 
 func TestAReceiverCatchesUpAndMakesItsFinalPassOnlyOnceItsGateOpens(t *testing.T) {
 	from, to, dir := t.TempDir(), t.TempDir(), t.TempDir()
-	write := func(dir, name, text string) { harness.Must(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600)) }
+	write := func(dir, name, text string) {
+		harness.Must(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))
+	}
 	expect := func(want string) {
 		t.Helper()
 		if got, err := os.ReadFile(filepath.Join(to, "file")); string(got) != want {

@@ -34,6 +34,8 @@ func nextData(file *os.File, from, end int64) (start, stop int64, err error) {
 	}
 	if errors.Is(err, unix.ENXIO) {
 		return end, end, nil
+	} else if errors.Is(err, unix.EINVAL) { // a device shows no holes
+		return min(from, end), end, nil
 	}
 	return min(start, end), min(stop, end), err
 }

@@ -66,6 +66,7 @@ func (p *receiver) run(ctx context.Context) error {
 		return fault.Unavailable.Errorf("the volumes' node planned a pass of other volumes")
 	}
 	began := time.Now()
+	defer time.AfterFunc(recoveredAfter, func() { p.forgetProblem(p.set) }).Stop()
 	// A source that has fallen silent was not worked, and must not be waited for twice.
 	if err = p.receive(ctx, session, members, planned); fault.Of(err) != fault.Unavailable {
 		p.worked = time.Since(began)

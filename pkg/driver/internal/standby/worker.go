@@ -2,6 +2,7 @@ package standby
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -114,6 +115,21 @@ func (m *Manager) noteProblem(set string, problem error) {
 		}
 		r.problem = problem
 		m.remember(r)
+	}
+}
+
+// recoveredAfter is how long a pass must run before the failure of an earlier one is no longer reported.
+const recoveredAfter = 10 * time.Second
+
+// forgetProblem keeps the controller from replacing a standby whose pass is only long. A lack of room may well recur.
+func (m *Manager) forgetProblem(set string) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for volume, r := range m.records {
+		if r.Set == set && !errors.Is(r.problem, errNoRoom) {
+			r.problem = nil
+			m.records[volume] = r
+		}
 	}
 }
 

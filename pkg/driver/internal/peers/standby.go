@@ -78,10 +78,26 @@ func (s *Server) pass(request json.RawMessage, stream grpc.ServerStream) error {
 	ctx, hangUp := context.WithCancel(stream.Context())
 	go func() {
 		defer hangUp()
-		s.Standbys.Send(ctx, request, PassSession{newChunks(stream), stream.SendMsg, hangUp})
+		s.Standbys.Send(ctx, request, PassSession{newChunks(impatient{stream, hangUp}), stream.SendMsg, hangUp})
 	}()
 	<-ctx.Done()
 	return nil
+}
+
+// impatient hangs up on a peer that has stalled, whose pass would keep others from their turns.
+type impatient struct {
+	stream messenger
+	hangUp func()
+}
+
+func (i impatient) SendMsg(message any) error {
+	defer time.AfterFunc(stallLimit, i.hangUp).Stop()
+	return i.stream.SendMsg(message)
+}
+
+func (i impatient) RecvMsg(message any) error {
+	defer time.AfterFunc(stallLimit, i.hangUp).Stop()
+	return i.stream.RecvMsg(message)
 }
 
 // OpenPass asks the node at this address for a pass. The passes from one node share a connection.

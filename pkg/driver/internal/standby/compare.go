@@ -62,6 +62,11 @@ func (t *target) Compare(ctx context.Context, from *os.File, all bool) (err erro
 			theirs, err = t.compareWindow(ctx, from, changes.Between(at, min(at+window, end)), theirs)
 		}
 	}
+	// A comparison may take hours, so a pass waits for its turn only after the last.
+	if err == nil && int(t.compared.Add(1)) == len(t.volumes) {
+		err = t.patching.Acquire(ctx, 1)
+		t.hasTurn = err == nil
+	}
 	return err
 }
 

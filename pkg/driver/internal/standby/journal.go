@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"path/filepath"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -14,6 +15,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/base/statefile"
 	"github.com/hawser-csi/hawser/internal/data/changes"
 	"github.com/hawser-csi/hawser/internal/data/transfer"
+	"github.com/hawser-csi/hawser/internal/data/tree"
 )
 
 // A pass is written to its set's journal and synced. Saving its commit then decides that it counts. From there on it is
@@ -128,9 +130,10 @@ func (m *Manager) saveCommit(set string, c commit) error {
 	return statefile.Save(m.file(commitsFolder, set), c)
 }
 
-// forgetCommit does not sync. A commit that comes back after a power cut has no member that is due.
+// forgetCommit syncs, since a first copy's commit that came back could pass a torn standby off as whole.
 func (m *Manager) forgetCommit(set string) error {
-	if err := statefile.Remove(m.file(commitsFolder, set)); err != nil {
+	path := m.file(commitsFolder, set)
+	if err := cmp.Or(statefile.Remove(path), tree.IgnoreMissing(statefile.SyncDir(filepath.Dir(path)))); err != nil {
 		return err
 	}
 	m.mu.Lock()

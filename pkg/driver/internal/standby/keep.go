@@ -188,6 +188,9 @@ func (m *Manager) drop(ctx context.Context, req drop) error {
 	if err := req.check(m.get(req.Volume)); err != nil {
 		return err
 	}
+	if m.get(req.Volume).unreadable != nil { // nothing says which journal is its own
+		defer m.findStrays(ctx)
+	}
 	return m.run(ctx, "DropStandby", []string{req.Volume}, func(ctx context.Context, members []record) error {
 		if err := req.check(m.get(req.Volume)); err != nil {
 			return err

@@ -45,8 +45,8 @@ type Manager struct {
 	// life ends the workers and the passes that they serve.
 	life    context.Context
 	running sync.WaitGroup
-	// comparing bounds the memory of comparisons.
-	comparing *semaphore.Weighted
+	// comparing and patching bound the memory of the passes that this node sends.
+	comparing, patching *semaphore.Weighted
 
 	mu sync.Mutex
 	// records and held are by volume, and commits and workers by set.
@@ -62,7 +62,7 @@ type Manager struct {
 // New touches neither the host nor the network.
 func New(o Options) *Manager {
 	return &Manager{
-		Options: o, comparing: semaphore.NewWeighted(comparisonsAtOnce),
+		Options: o, comparing: semaphore.NewWeighted(comparisonsAtOnce), patching: semaphore.NewWeighted(patchesAtOnce),
 		records: map[string]record{}, held: map[string]bool{}, commits: map[string]commit{},
 		workers: map[string]*worker{}, allowed: map[string]*readers{}, feeds: map[string]*feed{},
 	}
@@ -175,21 +175,12 @@ func (m *Manager) run(
 	spec := operation.Spec{Name: name, Subject: strings.Join(volumes, ", "), Limit: operation.LongLimit, Background: true}
 	return m.Runner.Run(ctx, spec, func(ctx context.Context) error {
 		var locked []string
-		// The members are known only once they are locked.
-		for wanted := slices.Clone(volumes); len(wanted) > 0; {
-			var keys []string
-			for _, volume := range wanted {
-				keys = append(keys, lockOf(volume))
-			}
-			if err := poll.While(ctx, lockWait, fault.Busy, func() error { return operation.Lock(ctx, keys...) }); err != nil {
-				return err
-			}
-			locked, wanted = append(locked, wanted...), nil
-			for _, r := range m.around(volumes) {
-				if !slices.Contains(locked, r.Volume) {
-					wanted = append(wanted, r.Volume)
-				}
-			}
+		err := poll.While(ctx, lockWait, fault.Busy, func() (err error) {
+			locked, err = m.lockSets(ctx, volumes)
+			return err
+		})
+		if err != nil {
+			return err
 		}
 		defer m.resume(locked...)
 		for _, w := range m.suspend(locked) {
@@ -197,6 +188,25 @@ func (m *Manager) run(
 		}
 		return work(ctx, m.around(volumes))
 	})
+}
+
+// lockSets locks all the members at once, so that calls on two of them cannot each hold one.
+func (m *Manager) lockSets(ctx context.Context, volumes []string) (locked []string, _ error) {
+	locked = slices.Clone(volumes)
+	for _, r := range m.around(volumes) {
+		locked = append(locked, r.Volume)
+	}
+	var keys []string
+	for _, volume := range locked {
+		keys = append(keys, lockOf(volume))
+	}
+	if err := operation.Lock(ctx, keys...); err != nil {
+		return nil, err
+	}
+	if slices.ContainsFunc(m.around(volumes), func(r record) bool { return !slices.Contains(locked, r.Volume) }) {
+		return nil, errInterrupted
+	}
+	return locked, nil
 }
 
 // hold is run for work that needs the standbys to be as their records say.

@@ -2,6 +2,7 @@ package standby
 
 import (
 	"encoding/json"
+	"slices"
 	"time"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
@@ -14,6 +15,8 @@ import (
 const (
 	memberSpan = 1 << 52
 	maxMembers = 1 << 10
+	// frameBytes is small because a node may receive many passes at once, and holds a frame of each.
+	frameBytes = 128 << 10
 )
 
 // passRequest is the first message of a pass, from the standbys' node.
@@ -83,8 +86,14 @@ func (s shifted) place(e changes.Extent) changes.Extent {
 
 func (s shifted) Erase(e changes.Extent) error { return s.stream.Erase(s.place(e)) }
 
-func (s shifted) WriteAt(data []byte, offset int64) (int, error) {
-	return s.stream.WriteAt(data, s.place(changes.Extent{Offset: offset}).Offset)
+func (s shifted) WriteAt(data []byte, offset int64) (n int, _ error) {
+	for frame := range slices.Chunk(data, frameBytes) {
+		if _, err := s.stream.WriteAt(frame, int64(s.index)*memberSpan+offset+int64(n)); err != nil {
+			return n, err
+		}
+		n += len(frame)
+	}
+	return n, nil
 }
 
 // spread undoes shifted.

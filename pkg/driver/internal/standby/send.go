@@ -7,6 +7,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -19,6 +20,9 @@ import (
 	"github.com/hawser-csi/hawser/pkg/driver/internal/operation"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/peers"
 )
+
+// patchesAtOnce is how many passes may be sending their changes. Each reads into several buffers of a MiB.
+const patchesAtOnce = 8
 
 // sender is one pass, on the volumes' node.
 type sender struct {
@@ -33,6 +37,9 @@ type sender struct {
 	planned bool
 	// asking keeps the questions of two stores, and their answers, in order.
 	asking sync.Mutex
+	// compared counts the members that have been compared. hasTurn means that the pass holds a share of patching.
+	compared atomic.Int32
+	hasTurn  bool
 }
 
 // Send implements peers.Standbys.
@@ -146,5 +153,8 @@ func (s *sender) pass(ctx context.Context, targets []*target) (time.Time, error)
 		})
 	}
 	err := stores.Wait()
+	if s.hasTurn {
+		s.patching.Release(1)
+	}
 	return slices.MinFunc(instants, time.Time.Compare), err
 }

@@ -104,6 +104,7 @@ func expectNoGap(db *postgres, replica int) {
 }
 
 // writerOf is a Deployment that appends a line to a claim as it starts, and another as it stops.
+// Its claim is a directory, which has no standby, so pods copy it.
 const writerOf = `
 apiVersion: apps/v1
 kind: Deployment
@@ -124,7 +125,7 @@ spec:
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata: {name: %[1]s}
-spec: {storageClassName: hawser-local, accessModes: [%[2]s], resources: {requests: {storage: 64Mi}}}
+spec: {storageClassName: hawser-dirs, accessModes: [%[2]s], resources: {requests: {storage: 64Mi}}}
 `
 
 func TestDrainingDeploymentsAndAnUnusedClaim(t *testing.T) {
@@ -163,13 +164,18 @@ func TestDrainingDeploymentsAndAnUnusedClaim(t *testing.T) {
 // Its ballast is five files. They are at rest, or else the pod changes a block of each every second.
 func BenchmarkDrain(b *testing.B) {
 	for _, c := range []struct {
-		name      string
-		mebibytes int
-		changing  bool
-	}{{"100MiB", 100, true}, {"5GiB-at-rest", 5 << 10, false}, {"5GiB-changing", 5 << 10, true}} {
+		name, class string
+		mebibytes   int
+		changing    bool
+	}{
+		{"image-100MiB", "hawser-local", 100, true}, {"directory-100MiB", "hawser-dirs", 100, true},
+		{"image-5GiB", "hawser-local", 5 << 10, true}, {"directory-5GiB", "hawser-dirs", 5 << 10, true},
+		{"directory-5GiB-at-rest", "hawser-dirs", 5 << 10, false},
+	} {
 		b.Run(c.name, func(b *testing.B) {
 			ns := drainable(b)
-			db := (&postgres{ns: ns, replicas: 1, size: fmt.Sprint(c.mebibytes+c.mebibytes/8+256, "Mi")}).start()
+			size := fmt.Sprint(c.mebibytes+c.mebibytes/8+256, "Mi")
+			db := (&postgres{ns: ns, replicas: 1, class: c.class, size: size}).start()
 			ns.sh("db-0", fmt.Sprintf(`cd /data; dd if=/dev/urandom of=b1 bs=1M count=%d
 				for i in 2 3 4 5; do cp b1 b$i; done; sync -f .`, c.mebibytes/5))
 			pause := func(during func()) float64 {

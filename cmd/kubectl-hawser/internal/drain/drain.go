@@ -117,9 +117,11 @@ func (d *drain) underway(ctx context.Context) (units []*cutover.Unit, _ error) {
 		if err != nil {
 			return nil, err
 		}
-		elsewhere := func(m *cutover.Member) bool { return !slices.Contains(byNamespace[namespace], m.From.Volume) }
+		foreign := func(m *cutover.Member) bool { // a drain gives a claim nothing but its own data
+			return !slices.Contains(byNamespace[namespace], m.From.Volume) || m.Empty || m.Back || m.Source != nil && !m.Late
+		}
 		units = append(units, slices.DeleteFunc(all, func(u *cutover.Unit) bool {
-			return u.Kind != cutover.Drain || u.Node != d.Node || slices.ContainsFunc(u.Members, elsewhere)
+			return u.Kind != cutover.Drain || u.Node != d.Node || slices.ContainsFunc(u.Members, foreign)
 		})...)
 	}
 	return units, err
@@ -139,9 +141,14 @@ func (d *drain) moveAll(ctx context.Context) error {
 			return err
 		}
 	}
+	// The cordon is now the person's to end.
+	done := kube.Fields{"metadata": kube.Fields{"annotations": kube.Fields{cordonKey: nil}}}
+	if _, err := kube.MergePatch(ctx, d.API.CoreV1().Nodes(), d.Node, done); err != nil {
+		return err
+	}
 	data, err := d.whereTheDataIs(ctx)
 	if err == nil {
-		fmt.Fprintf(d.Stdout, "%s is cordoned, and no claim needs its local volumes.%s To go back, run kubectl uncordon "+
+		fmt.Fprintf(d.Stdout, "%s is cordoned, and no lasting claim needs its local volumes.%s To go back, run kubectl uncordon "+
 			"%[1]s and then each pod's command above, which kubectl hawser orphans also gives. To evict the other pods: "+
 			"kubectl drain %[1]s --ignore-daemonsets\n", d.Node, data)
 	}

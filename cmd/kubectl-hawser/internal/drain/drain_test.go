@@ -185,3 +185,35 @@ func TestGivingUpLeavesAPersonsCordon(t *testing.T) {
 		}
 	})
 }
+
+func TestClaimsThatNoPodUsesStayTogether(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := fakecluster.New(t, "n1", "n2", "n3")
+		c.StatefulSet("db", 1, "data", "wal")
+		c.Remove("statefulsets/ns/db")
+		c.Remove("pods/ns/db-0")
+		if out, err := run(t, c, nil); err != nil {
+			t.Fatal(out, err)
+		}
+		if c.StatefulSet("db", 1, "data", "wal"); c.NodeOf("db-0") != "n2" {
+			t.Errorf("a pod with both claims is on %q", c.NodeOf("db-0"))
+		}
+	})
+}
+
+func TestADrainFollowsNoJournalThatWouldEmptyAClaim(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := database(t)
+		forged, err := (&cutover.Engine{API: c.Client(), Evict: true}).Plan(t.Context(), cutover.Request{
+			Kind: cutover.Drain, Namespace: "ns", Node: "n1",
+			Targets: []cutover.Target{{Claim: "data-db-0", Empty: true}, {Claim: "wal-db-0", Empty: true}},
+		})
+		if err != nil || forged.Begin(t.Context()) != nil {
+			t.Fatal(err)
+		}
+		if out, err := run(t, c, nil); err == nil || !strings.Contains(err.Error(), "data-db-0 --abort") {
+			t.Error(out, err)
+		}
+		expectNodes(t, c, "n1 n2 n1")
+	})
+}

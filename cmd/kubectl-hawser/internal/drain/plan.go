@@ -49,19 +49,31 @@ func (d *drain) survey(ctx context.Context, node *corev1.Node, begun []*cutover.
 	again := len(begun) > 0 || node.Spec.Unschedulable && node.Annotations[cordonKey] != ""
 	var units []*cutover.Unit
 	var refusals []error
+	// Claims that no pod uses stay together if they can, since a Job or an operator's next pod may need several.
+	unusedGoTo := map[string]string{}
+	for _, u := range begun {
+		unusedGoTo[u.Namespace] = u.Members[0].To.Node
+	}
 	for _, group := range groups {
 		if slices.ContainsFunc(begun, func(u *cutover.Unit) bool {
 			return u.Namespace == group.Namespace && slices.Contains(u.Claims(), group.Claims[0])
 		}) {
 			continue
 		}
-		u, err := d.plan(ctx, group, cutover.Request{Cluster: cluster, AwaitBudget: again}, d.ToNode)
+		var preferred string
+		if len(group.Pods) == 0 {
+			preferred = unusedGoTo[group.Namespace]
+		}
+		u, err := d.planNear(ctx, group, cutover.Request{Cluster: cluster, AwaitBudget: again}, preferred)
+		if err == nil && len(group.Pods) == 0 {
+			unusedGoTo[group.Namespace] = u.Members[0].To.Node
+		}
 		units, refusals = append(units, u), append(refusals, err)
 	}
 	if err := errors.Join(refusals...); err != nil {
 		return fmt.Errorf("%w\nNo more of %s is drained until all of that is mended", err, d.Node)
 	}
-	fmt.Fprintf(d.Stdout, "%s is cordoned first. Then the volumes of %d pods or unused claims move, one after another.\n",
+	fmt.Fprintf(d.Stdout, "%s is cordoned first. Then its volumes move, a pod at a time. Moves to make: %d.\n",
 		d.Node, len(units))
 	for _, u := range units {
 		d.chosen[qualified(u.Namespace, u.Claims()...)] = u.Members[0].To.Node
@@ -100,8 +112,13 @@ func (d *drain) next(ctx context.Context) (*cutover.Unit, error) {
 	if len(groups) == 0 {
 		return nil, err
 	}
-	group, r := groups[0], cutover.Request{AwaitBudget: true}
-	if node := d.chosen[qualified(group.Namespace, group.Claims...)]; node != "" {
+	group := groups[0]
+	return d.planNear(ctx, group, cutover.Request{AwaitBudget: true}, d.chosen[qualified(group.Namespace, group.Claims...)])
+}
+
+// planNear tries a node, if it is given one, before it lets the engine choose.
+func (d *drain) planNear(ctx context.Context, group workload.Group, r cutover.Request, node string) (*cutover.Unit, error) {
+	if node != "" && d.ToNode == "" {
 		if u, err := d.plan(ctx, group, r, node); err == nil {
 			return u, nil
 		}

@@ -57,7 +57,7 @@ type PassTarget interface {
 	changes.Patcher
 	// Size is the volume's. Pass fails with an ErrBusy if the volume has another at the instant.
 	Size() int64
-	// Compare sends the blocks of from that the standby lacks. Every Pass calls it before it gives the volume's changes.
+	// Compare sends the blocks of from that the standby lacks. Every Pass calls it before it gives the changes.
 	// If the store does not know what changed, it sets all, and need give only what is written to from after the call
 	// began. Otherwise the driver compares a part now and then. The file may be open for direct I/O.
 	Compare(ctx context.Context, from *os.File, all bool) error

@@ -155,7 +155,7 @@ func (s openStore) findImage(handle string) (Entry, error) {
 	case err != nil:
 		return e, err
 	case e.Layout != Image:
-		return e, fault.Invalid.Errorf("a directory has no blocks, so it cannot have a standby; use the layout %s", Image)
+		return e, fault.Invalid.Errorf("a directory cannot have a standby; use the layout %s", Image)
 	}
 	return e, e.Usable()
 }

@@ -26,7 +26,8 @@ func (d *Driver) promote(ctx context.Context, c creation, capacity *csi.Capacity
 	return d.Standbys.Promote(ctx, c.sourceID, c.request.Ref,
 		func(ctx context.Context, h transfer.Header, promoter backends.Provisioner) (backends.Volume, error) {
 			c.provisioner, c.request.Contents = promoter, &backends.Contents{Size: h.Size}
-			return d.create(ctx, c, capacity, source{size: h.Size, format: backends.Format(h.Format), head: h.Head}, nil)
+			from := source{size: h.Size, format: backends.Format(h.Format), head: h.Head}
+			return d.create(ctx, c, capacity, from, nil)
 		})
 }
 

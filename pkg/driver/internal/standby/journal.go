@@ -44,7 +44,8 @@ type journal struct {
 
 // record returns once the stream that write makes is durable.
 func (j *journal) record(members int, write func(*transfer.Writer) error) (err error) {
-	if j.file, err = j.openAtLeast(j.ctx, j.store, journalPrefix+j.set, j.usual, func() error { return nil }); err != nil {
+	j.file, err = j.openAtLeast(j.ctx, j.store, journalPrefix+j.set, j.usual, func() error { return nil })
+	if err != nil {
 		return err
 	}
 	j.out = &changes.WriteBehind{File: j.file.File}

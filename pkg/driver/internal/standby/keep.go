@@ -28,7 +28,8 @@ func (s Set) volumes() (ids []string) {
 
 func (s Set) check() error {
 	volumes := s.volumes()
-	if n := len(volumes); n == 0 || n > maxMembers || len(slices.Compact(volumes)) < n || s.Source == "" || s.Every < 0 {
+	n := len(volumes)
+	if n == 0 || n > maxMembers || len(slices.Compact(volumes)) < n || s.Source == "" || s.Every < 0 {
 		return fault.Invalid.Errorf("a set needs a source, an interval, and 1 to %d different volumes", maxMembers)
 	}
 	for _, member := range s.Members {
@@ -87,8 +88,8 @@ func (m *Manager) admitAll(ctx context.Context, set Set, journalStore, name stri
 	for _, member := range set.Members {
 		if len(m.around([]string{member.Volume})) == 0 {
 			defer func() {
-				if err != nil {
-					_ = m.dropData(context.WithoutCancel(ctx), storeOf(member.Volume), member.Volume) // or it is a stray
+				if err != nil { // one that stays is listed as a stray after a restart
+					_ = m.dropData(context.WithoutCancel(ctx), storeOf(member.Volume), member.Volume)
 				}
 			}()
 		}
@@ -193,6 +194,9 @@ func (m *Manager) drop(ctx context.Context, req drop) error {
 	}
 	return m.run(ctx, "DropStandby", []string{req.Volume}, func(ctx context.Context, members []record) error {
 		if err := req.check(m.get(req.Volume)); err != nil {
+			return err
+		}
+		if err := m.abandonPromotion(ctx, m.get(req.Volume)); err != nil {
 			return err
 		}
 		// The data goes first, so that a kill leaves a record for the controller to see.

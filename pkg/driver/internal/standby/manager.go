@@ -172,7 +172,9 @@ func lockOf(name string) string { return "the standby of " + name }
 func (m *Manager) run(
 	ctx context.Context, name string, volumes []string, work func(context.Context, []record) error,
 ) error {
-	spec := operation.Spec{Name: name, Subject: strings.Join(volumes, ", "), Limit: operation.LongLimit, Background: true}
+	spec := operation.Spec{
+		Name: name, Subject: strings.Join(volumes, ", "), Limit: operation.LongLimit, Background: true,
+	}
 	return m.Runner.Run(ctx, spec, func(ctx context.Context) error {
 		var locked []string
 		err := poll.While(ctx, lockWait, fault.Busy, func() (err error) {

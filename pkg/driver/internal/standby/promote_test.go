@@ -68,6 +68,33 @@ func TestAPromotionCopiesNothingAndOutlastsItsClaim(t *testing.T) {
 	p.want(p.Volume(t, pod.Volume.Claim), "second")
 }
 
+func TestAPromotionThatWasKilledIsRepeatedOrLeavesNothing(t *testing.T) {
+	t.Parallel()
+	p := start(t, disks{})
+	pod := p.Volume(t, harness.Claim{}).Mount(t, p.a)
+	v := pod.Volume
+	pod.Write(t, "kept")
+	p.keep(0, v)
+	// A volume whose data is still in the work directory is what a kill before the last step leaves.
+	cutShort := func(claim harness.Claim) {
+		promoted := p.Volume(t, claim)
+		p.b.Kill(t)
+		shell(t, `mv "$1" "${1%/*}/.hawser/work/"`, p.imageOf(promoted))
+		p.b.Start(t)
+	}
+	same := p.restoring(v)
+	cutShort(same)
+	cutShort(same)
+	promoted := p.Volume(t, p.restoring(v))
+	p.want(promoted, "kept")
+	harness.Must(t, promoted.Delete(t.Context()))
+	cutShort(p.restoring(v))
+	harness.Must(t, p.on(p.b).Drop(t.Context(), v.ID, true))
+	if left, err := harness.LocalContents(diskOf(t, "node2") + "/*"); len(left) > 0 || err != nil {
+		t.Errorf("the store holds %q: %v", left, err)
+	}
+}
+
 func TestAPodsClaimsArePromotedAtTheSameTime(t *testing.T) {
 	t.Parallel()
 	p := start(t, disks{})

@@ -101,7 +101,9 @@ func (p *receiver) receive(ctx context.Context, session io.ReadWriter, members [
 		}
 		p.files, total = append(p.files, file), total+planned.Members[i].Size
 	}
-	log := &journal{Manager: p.Manager, ctx: ctx, store: members[0].JournalStore, set: p.set, usual: usualJournal(total)}
+	log := &journal{
+		Manager: p.Manager, ctx: ctx, store: members[0].JournalStore, set: p.set, usual: usualJournal(total),
+	}
 	defer log.close()
 	var result outcome
 	err := log.record(len(members), func(journalled *transfer.Writer) (err error) {

@@ -91,7 +91,8 @@ func loadAll[T any](m *Manager, in folder, found func(name string, value T, err 
 		name, _ := url.PathUnescape(strings.TrimSuffix(filepath.Base(path), ".json"))
 		var value, none T
 		if err := statefile.Load(path, version, &value); err != nil {
-			found(name, none, fault.Precondition.Errorf("%s cannot be read; restore it, or drop the standby: %w", path, err))
+			err = fault.Precondition.Errorf("%s cannot be read; restore it, or delete the standby: %w", path, err)
+			found(name, none, err)
 		} else {
 			found(name, value, nil)
 		}

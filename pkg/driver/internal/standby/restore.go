@@ -114,7 +114,7 @@ func (m *Manager) Promote(
 		if volume, err = p.Volume(ctx, ref); fault.NotFound.Ignore(err) != nil || err == nil && volume.Origin != nil {
 			return err
 		}
-		if err := p.abandon(ctx, r.PromotedTo); err != nil {
+		if err := m.abandonPromotion(ctx, r); err != nil {
 			return err
 		}
 		var header transfer.Header
@@ -136,13 +136,17 @@ type promotion struct {
 	id      string
 }
 
-// abandon removes what a promotion that was cut short has left, and leaves a finished volume alone.
-func (p promotion) abandon(ctx context.Context, id string) error {
-	importer, ok := p.StandbyKeeper.(backends.Importer)
-	if _, handle, named := csiid.Volume.Parse(id); ok && named {
+// abandonPromotion removes what a promotion that was cut short has left, and leaves a finished volume alone.
+func (m *Manager) abandonPromotion(ctx context.Context, r record) error {
+	store, handle, promoted := csiid.Volume.Parse(r.PromotedTo)
+	if !promoted {
+		return nil
+	}
+	keeper, err := m.keeper(store)
+	if importer, ok := keeper.(backends.Importer); ok {
 		return importer.Abandon(ctx, backends.Ref{Handle: handle})
 	}
-	return nil
+	return err
 }
 
 // Create records the promotion first, so that no pass can reach a volume.
@@ -161,7 +165,8 @@ func (p promotion) Create(ctx context.Context, req backends.CreateRequest) (back
 	}
 	// The store has refused, so the standbys are as they were.
 	for _, was := range p.set {
-		err = errors.Join(err, m.update(was.Volume, func(r *record) { r.Sealed, r.PromotedTo = was.Sealed, was.PromotedTo }))
+		undo := func(r *record) { r.Sealed, r.PromotedTo = was.Sealed, was.PromotedTo }
+		err = errors.Join(err, m.update(was.Volume, undo))
 	}
 	return volume, err
 }

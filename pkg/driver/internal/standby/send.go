@@ -49,7 +49,8 @@ func (m *Manager) Send(ctx context.Context, request json.RawMessage, session pee
 	err := m.Runner.Run(ctx, spec, func(ctx context.Context) error { return s.run(ctx, request) })
 	if err != nil && !s.planned {
 		diverged, _ := errors.AsType[divergence](err)
-		_ = session.Plan(plan{Failure: new(transfer.FailureOf(err)), Diverged: diverged.volume}) // the peer may have left
+		refusal := plan{Failure: new(transfer.FailureOf(err)), Diverged: diverged.volume}
+		_ = session.Plan(refusal) // the peer may have left
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/kube/fit"
 	"github.com/hawser-csi/hawser/internal/kube/snapshots"
 	"github.com/hawser-csi/hawser/internal/kube/workload"
 )
@@ -25,7 +26,9 @@ type NewClaim struct {
 }
 
 // PlanClaim plans a claim in the namespace to, like the pick's claim in the namespace from. It changes nothing.
-func (c *Catalog) PlanClaim(ctx context.Context, from, to string, pick Pick, class string) (*NewClaim, error) {
+func (c *Catalog) PlanClaim(
+	ctx context.Context, from, to string, pick Pick, class string, room *fit.Cluster,
+) (*NewClaim, error) {
 	model, err := c.modelOf(ctx, from, pick)
 	if err != nil {
 		return nil, err
@@ -57,10 +60,21 @@ func (c *Catalog) PlanClaim(ctx context.Context, from, to string, pick Pick, cla
 			return nil, fmt.Errorf("the claim %s has no volume, and is in the way; stop its pods, and delete it: "+
 				"kubectl -n %s delete pvc %[1]s", claim.Name, to)
 		}
-	} else if _, err := c.api.Claims(to).Create(ctx, claim, kube.DryRun); err != nil {
-		return nil, fmt.Errorf("the cluster would refuse the claim %s/%s: %w", to, claim.Name, err)
+	} else if err := c.checkNew(ctx, claim, room); err != nil {
+		return nil, fmt.Errorf("the claim %s/%s cannot be made: %w", to, claim.Name, err)
 	}
 	return planned, nil
+}
+
+func (c *Catalog) checkNew(ctx context.Context, claim *corev1.PersistentVolumeClaim, room *fit.Cluster) error {
+	if _, err := c.api.Claims(claim.Namespace).Create(ctx, claim, kube.DryRun); err != nil {
+		return err
+	}
+	class, err := kube.Get(ctx, c.api.Classes(), *claim.Spec.StorageClassName)
+	if err != nil {
+		return err
+	}
+	return room.TakeRoom([]fit.Volume{{Class: class, Size: claim.Spec.Resources.Requests.Storage().Value()}}, "")
 }
 
 // modelOf returns the claim, or else its StatefulSet's template, or else what the copy tells of the claim.

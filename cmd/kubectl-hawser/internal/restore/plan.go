@@ -13,6 +13,7 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/cutover"
+	"github.com/hawser-csi/hawser/internal/kube/fit"
 	"github.com/hawser-csi/hawser/internal/kube/recovery"
 	"github.com/hawser-csi/hawser/internal/kube/workload"
 )
@@ -128,11 +129,14 @@ func (r Restore) plan(
 		return nil, nil, err
 	}
 	request := cutover.Request{Kind: cutover.Restore, Namespace: r.destination()}
+	if request.Cluster, err = fit.Read(ctx, r.API); err != nil {
+		return nil, nil, err
+	}
 	var swapped []recovery.Pick
 	for _, pick := range picks {
 		claim := existing[pick.Claim]
 		if claim == nil || claim.Spec.VolumeName == "" {
-			planned, err := catalog.PlanClaim(ctx, r.Namespace, r.destination(), pick, r.Class)
+			planned, err := catalog.PlanClaim(ctx, r.Namespace, r.destination(), pick, r.Class, request.Cluster)
 			if err != nil {
 				return nil, nil, err
 			}

@@ -289,7 +289,7 @@ func (r Recover) runAll(ctx context.Context, tasks []task, stranded, volumes []s
 			return err
 		})
 	}
-	failed := group.Wait() != nil
+	failure := group.Wait()
 	for _, t := range tasks {
 		for _, member := range t.Members {
 			if t.Copied {
@@ -304,15 +304,15 @@ func (r Recover) runAll(ctx context.Context, tasks []task, stranded, volumes []s
 		data = cutover.DataIsOn(volumes)
 	}
 	switch {
-	case failed:
-		return fmt.Errorf("some pods' recovery is unfinished, as the lines above say. %s Go on with: "+
-			"kubectl hawser recover %s --apply   or give up with --abort", data, r.Node)
+	case failure != nil:
+		return fmt.Errorf("%w\nThe recovery of some pods is unfinished. %s Go on with: "+
+			"kubectl hawser recover %s --apply   or give up with --abort", failure, data, r.Node)
 	case len(stranded) > 0:
 		return fmt.Errorf("%w. %s", r.strandedError(stranded), data)
 	case r.Abort:
 		fmt.Fprintln(r.Stdout, "No recovery is under way.", data)
 	default:
-		fmt.Fprintf(r.Stdout, "No claim is left on %s. %s Its old volumes are kept. If it returns, "+
+		fmt.Fprintf(r.Stdout, "Nothing is left to recover from %s. %s Its old volumes are kept. If it returns, "+
 			"kubectl hawser orphans lists them with the way back.\n", r.Node, data)
 	}
 	return nil

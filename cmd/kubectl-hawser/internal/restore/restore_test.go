@@ -126,6 +126,9 @@ func TestRestoreInAnotherNamespaceLeavesTheApplicationAlone(t *testing.T) {
 		w.backUpPods("2h", "db-0")
 		w.Set("namespaces/drill", "{}")
 		drill := func(r *Restore) { r.ToNamespace = "drill" }
+		w.backups[1].SizeBytes = 20 << 30
+		w.expectRefusal("room", func() string { return w.restore("sts/db", drill) })
+		w.backups[1].SizeBytes = 1 << 30
 		w.Before = func(r fakeapi.Request) error {
 			if r.Verb == "create" && r.Name == "wal-db-0" && !r.DryRun {
 				return errors.New("killed")
@@ -145,6 +148,23 @@ func TestRestoreInAnotherNamespaceLeavesTheApplicationAlone(t *testing.T) {
 		}
 		if w.expectPod("db-0", ""); len(made) != 2 {
 			t.Errorf("%d claims were made", len(made))
+		}
+	})
+}
+
+func TestRestoreMakesADeletedClaimAfterSwappingItsCompanion(t *testing.T) {
+	inWorld(t, 1, func(w *world) {
+		w.backUpPods("2h", "db-0")
+		w.Set("statefulsets/ns/db", "spec: {replicas: 0}")
+		w.Set("persistentvolumes/"+w.VolumeOf("wal-db-0"),
+			`{metadata: {creationTimestamp: "2000-01-01T00:00:00Z"}, spec: {persistentVolumeReclaimPolicy: Retain}}`)
+		w.Remove("pods/ns/db-0")
+		w.Remove("persistentvolumeclaims/ns/wal-db-0")
+		w.Settle()
+		w.expect(w.restore("sts/db"), "ns/wal-db-0 is made new, with 1Gi in the class local")
+		made := fakeapi.Get[corev1.PersistentVolumeClaim](w.Server, "persistentvolumeclaims/ns/wal-db-0")
+		if w.DataOf("data-db-0") != "b1:nas:data-db-0@2h" || w.Snapshots[made.Spec.DataSource.Name] != "b1:nas:wal-db-0@2h" {
+			t.Errorf("data holds %q, and wal is %v", w.DataOf("data-db-0"), made)
 		}
 	})
 }

@@ -47,6 +47,8 @@ kind: Namespace
 metadata:
   name: hawser-promotions
   labels: {{- include "hawser.labels" . | nindent 4 }}
+  # The claims of an unfinished promotion stay held until someone follows its journal.
+  annotations: {helm.sh/resource-policy: keep, argocd.argoproj.io/sync-options: "Prune=false,Delete=false"}
 {{- end }}
 
 {{- if and $plan.network (not $anyNamespace) }}

@@ -8,7 +8,7 @@ import (
 	"testing"
 )
 
-// TestOperatorIsConfined asks the API server in dry runs, so it changes nothing.
+// TestOperatorIsConfined asks the API server in dry runs.
 func TestOperatorIsConfined(t *testing.T) {
 	hawser(t)
 	nodePod := driverPods(t, ".metadata.name", "--selector=app.kubernetes.io/component=node")[0]
@@ -21,8 +21,17 @@ func TestOperatorIsConfined(t *testing.T) {
 	const (
 		annotation = `{"metadata": {"annotations": {"csi.hawser.io/certificates": "1"}}}`
 		onlyThree  = "only its three Secrets"
+		onlyLocal  = "only the PersistentVolumes of"
 		onlyOne    = "only the annotation"
 	)
+	set := func(patch string) []string {
+		return []string{"patch", "statefulset/hawser-controller", "--patch=" + patch}
+	}
+	system(t).apply(`{apiVersion: v1, kind: PersistentVolume, metadata: {name: foreign},
+  spec: {capacity: {storage: 1Gi}, accessModes: [ReadWriteOnce], csi: {driver: example.com, volumeHandle: a}}}`)
+	defer system(t).remove("pv/foreign")
+	system(t).await("pv/foreign", ".status.phase", "Available")
+	foreign := kubectl(t, "get", "pv/foreign", "--output=yaml")
 	create := []string{"create", "--filename=-"}
 	for _, c := range []struct {
 		args        []string
@@ -38,6 +47,9 @@ func TestOperatorIsConfined(t *testing.T) {
 		{patch(nodePod, `{"metadata": {"labels": {"another": "1"}}}`), "", onlyOne},
 		{patch(nodePod, `{"metadata": {"finalizers": ["example.com/a"]}}`), "", onlyOne},
 		{patch(nodePod, `{"spec": {"containers": [{"name": "local", "image": "another"}]}}`), "", onlyOne},
+		{set(`{"metadata": {"annotations": {"csi.hawser.io/wake": "true"}}}`), "", "patched"},
+		{set(`{"spec": {"replicas": 3}}`), "", "only the annotations of a StatefulSet"},
+		{[]string{"replace", "--filename=-"}, foreign, onlyLocal},
 	} {
 		args := append([]string{
 			"--as=system:serviceaccount:kube-system:hawser-operator", "--namespace=kube-system",

@@ -151,11 +151,12 @@ func (s *Standbys) change(method adminapi.Method, volume string, r adminapi.Stan
 	return nil
 }
 
-// serveSnapshots makes the import of each standby ready. It fails the test if a claim is made of one that is not sealed.
+// serveSnapshots makes the import of each standby ready. The test fails if a claim is made of an unsealed one.
 func (s *Standbys) serveSnapshots() {
 	c := s.cluster
 	for _, snapshot := range list[snapshotv1.VolumeSnapshot](c, "volumesnapshots") {
-		content := get[snapshotv1.VolumeSnapshotContent](c, "volumesnapshotcontents/"+*snapshot.Spec.Source.VolumeSnapshotContentName)
+		name := *snapshot.Spec.Source.VolumeSnapshotContentName
+		content := get[snapshotv1.VolumeSnapshotContent](c, "volumesnapshotcontents/"+name)
 		standby := s.Copies[strings.TrimPrefix(*content.Spec.Source.SnapshotHandle, "r1:local:")]
 		if standby == nil {
 			continue

@@ -3,6 +3,9 @@ package failover
 import (
 	"context"
 	"errors"
+	"maps"
+	"os"
+	"path"
 	"slices"
 	"strings"
 	"sync"
@@ -12,6 +15,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	corev1 "k8s.io/api/core/v1"
+	"sigs.k8s.io/yaml"
 
 	"github.com/hawser-csi/hawser/cmd/hawser-operator/internal/informer"
 	"github.com/hawser-csi/hawser/internal/kube/wellknown"
@@ -31,7 +35,28 @@ type site struct {
 
 var dbClaims = []string{"data-db-0", "wal-db-0"}
 
+// chartRights returns what the chart grants for failover and promotion, as "VERB RESOURCE".
+func chartRights(t *testing.T) map[string]bool {
+	var jobs map[string]map[string][]struct{ Resources, Verbs []string }
+	text, err := os.ReadFile("../../../../deploy/helm/hawser/rules.yaml")
+	if err = errors.Join(err, yaml.Unmarshal(text, &jobs)); err != nil {
+		t.Fatal(err)
+	}
+	rights := map[string]bool{}
+	for _, job := range []string{"failover", "promotion", "wakeStatefulSets"} {
+		for _, rule := range slices.Concat(slices.Collect(maps.Values(jobs[job]))...) {
+			for _, resource := range rule.Resources {
+				for _, verb := range rule.Verbs {
+					rights[verb+" "+resource] = true
+				}
+			}
+		}
+	}
+	return rights
+}
+
 func inSite(t *testing.T, test func(*site)) {
+	rights := chartRights(t)
 	synctest.Test(t, func(t *testing.T) {
 		s := &site{Cluster: fakecluster.New(t, lost, "node1", "node2"), t: t}
 		s.StatefulSet("db", 1, "data", "wal")
@@ -42,6 +67,10 @@ func inSite(t *testing.T, test func(*site)) {
 		}
 		s.Cluster.Before = func(r fakeapi.Request) error {
 			time.Sleep(requestTime)
+			if right := r.Verb + " " + path.Join(r.Resource, r.Subresource); r.Resource != "" && r.Subresource != "proxy" &&
+				!rights[right] {
+				t.Error("the chart does not let the operator", right)
+			}
 			if r.Verb == "delete" && r.Resource == "pods" && !r.DryRun && s.Sealed() != len(dbClaims) {
 				t.Error("the pod was deleted before its standbys were sealed")
 			}
@@ -156,7 +185,8 @@ func TestAPromotionThatIsNotSafeIsRefused(t *testing.T) {
 		"shared of the pod db-0": func(s *site) {
 			pod := fakeapi.Get[corev1.Pod](s.Server, "pods/ns/db-0")
 			source := &corev1.PersistentVolumeClaimVolumeSource{ClaimName: "shared"}
-			pod.Spec.Volumes = append(pod.Spec.Volumes, corev1.Volume{VolumeSource: corev1.VolumeSource{PersistentVolumeClaim: source}})
+			pod.Spec.Volumes = append(pod.Spec.Volumes,
+				corev1.Volume{VolumeSource: corev1.VolumeSource{PersistentVolumeClaim: source}})
 			s.Put(pod)
 		},
 	} {

@@ -1,0 +1,81 @@
+package restore
+
+import (
+	"context"
+	"errors"
+	"io"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/hawser-csi/hawser/internal/kube/adminapi"
+	"github.com/hawser-csi/hawser/test/fakecluster"
+)
+
+// lostWithStandbys has lost n0, an hour after its pod's backups. The pod's standbys on n1 have this lag.
+func lostWithStandbys(t *testing.T, lag time.Duration) (*world, *fakecluster.Standbys) {
+	w := newWorld(t, 1)
+	w.backUpPods("1h", "db-0")
+	standbys := w.AddStandbys("n1", "data-db-0", "wal-db-0")
+	for _, standby := range standbys.Copies {
+		standby.Instant = time.Now().Add(-lag)
+	}
+	w.Lose("n0")
+	return w, standbys
+}
+
+func (w *world) recoverWith(standbys *fakecluster.Standbys) string {
+	return w.run(func(ctx context.Context, o Options) error {
+		o.Ask, o.Stderr = standbys.Ask, o.Stdout
+		return Recover{Options: o, Node: "n0"}.Run(ctx)
+	})
+}
+
+func TestRecoverTakesTheNewerOfAStandbyAndABackup(t *testing.T) {
+	t.Parallel()
+	for lag, want := range map[time.Duration]string{time.Minute: "wal-db-0", 2 * time.Hour: "b1:nas:wal-db-0@1h"} {
+		synctest.Test(t, func(t *testing.T) {
+			w, standbys := lostWithStandbys(t, lag)
+			out := w.recoverWith(standbys)
+			if w.DataOf("wal-db-0") != want || w.NodeOf("db-0") != "n1" ||
+				strings.Contains(out, "gives up the writes") != (lag < time.Hour) {
+				t.Errorf("with a lag of %v, the claim holds %q:\n%s", lag, w.DataOf("wal-db-0"), out)
+			}
+		})
+	}
+}
+
+func TestRecoverTakesNoBackupWhileTheStandbysAreUnknown(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		w, standbys := lostWithStandbys(t, time.Minute)
+		w.Set("storageclasses/local", "{parameters: {standbyEvery: 10s}}")
+		standbys.Refuse[adminapi.ListStandbys] = errors.New("no")
+		if out := w.recoverWith(standbys); !strings.Contains(out, "cannot be listed") || w.DataOf("wal-db-0") != "wal-db-0" {
+			t.Errorf("the claim holds %q:\n%s", w.DataOf("wal-db-0"), out)
+		}
+	})
+}
+
+func TestARecoveryFromStandbysThatIsGivenUpUnsealsThem(t *testing.T) {
+	t.Parallel()
+	var standbys *fakecluster.Standbys
+	var w *world
+	fakecluster.KillAtEveryCall(t, fakecluster.Scenario{
+		Setup: func(t *testing.T) *fakecluster.Cluster {
+			w, standbys = lostWithStandbys(t, time.Minute)
+			return w.Cluster
+		},
+		Run: func(ctx context.Context, c *fakecluster.Cluster, abort bool, out io.Writer) error {
+			o := w.options(abort, out)
+			o.Ask = standbys.Ask
+			return Recover{Options: o, Node: "n0"}.Run(ctx)
+		},
+		Check: func(t *testing.T, c *fakecluster.Cluster, aborted bool) {
+			if c.DataOf("wal-db-0") != "wal-db-0" || aborted && standbys.Sealed() > 0 || len(c.Keys("volumesnapshots")) > 0 {
+				t.Errorf("the claim holds %q, and %d standbys are sealed", c.DataOf("wal-db-0"), standbys.Sealed())
+			}
+		},
+	})
+}

@@ -131,7 +131,7 @@ rules:
     resources: [nodes]
     verbs: [get, list]
   - apiGroups: [""]
-    resources: [persistentvolumes]
+    resources: [persistentvolumes, pods]
     verbs: [list]
   - apiGroups: [""]
     resources: [persistentvolumes]

@@ -186,6 +186,8 @@ func TestChartRefusesWhatWouldFailOnlyAtAClaim(t *testing.T) {
 		{class("{parameters: {layot: directory}}"), "parameters.layot is not one of"},
 		{class("{parameters: {layout: dir}}"), "must be one of image, directory"},
 		{class("{parameters: {store: nvmee}}"), "names another store"},
+		{class("{parameters: {layout: directory, standbyEvery: 10s}}"), "standbyEvery is for volumes on a block device"},
+		{class("{parameters: {standbyEvery: 10}}"), "standbyEvery must be a time"},
 		{class("{parameters: {layout: directory, iopsLimit: 100}}"), "iopsLimit is for volumes on a block device"},
 		{class("{mountOptions: ['nodev,noatim']}"), "noatim is not a mount option"},
 		{class("{fsType: xfs, mountOptions: [commit=5]}"), "commit is not a mount option"},

@@ -13,6 +13,25 @@ import (
 
 const long = true
 
+func TestAStandbyThatStaysAwayIsReplaced(t *testing.T) {
+	s := withStandbys(t, 3)
+	s.PeerKeys = "replaceStandbyAfter: 1s"
+	c := start(t, s)
+	v := c.written(c.a, "data")
+	away := c.AwaitSet(t, v)
+	c.kill(away)
+	other := c.AwaitSet(t, v)
+	c.revive(away)
+	c.awaitOn(other, v)
+
+	// A deletion reaches a node that was away meanwhile, also through a controller that has been restarted.
+	c.kill(other)
+	harness.Must(t, v.Delete(t.Context()))
+	c.Controller.Restart(t)
+	c.revive(other)
+	c.awaitNone(v)
+}
+
 func TestTwoControllersAgreeOnEachStandby(t *testing.T) {
 	s := withStandbys(t, 4)
 	c := start(t, s)

@@ -106,34 +106,19 @@ func TestAPodsStandbysMeetWhereItCouldRun(t *testing.T) {
 	}
 }
 
-func TestAStandbyThatStaysAwayIsReplaced(t *testing.T) {
-	s := withStandbys(t, 3)
-	s.PeerKeys = "replaceStandbyAfter: 1s"
-	c := start(t, s)
-	v := c.written(c.a, "data")
-	away := c.AwaitSet(t, v)
-	c.kill(away)
-	other := c.AwaitSet(t, v)
-	c.revive(away)
-	c.awaitOn(other, v)
-
-	// A deletion reaches a node that was away meanwhile, also through a controller that has been restarted.
-	c.kill(other)
-	harness.Must(t, v.Delete(t.Context()))
-	c.Controller.Restart(t)
-	c.revive(other)
-	c.awaitNone(v)
-}
-
 func TestAnEmptyDiskCostsNoStandby(t *testing.T) {
-	for name, lost := range map[string][]string{"the disk": nil, "the disk and the state": {"state"}} {
+	t.Parallel()
+	for name, stateToo := range map[string]bool{"the disk": false, "the disk and the state": true} {
+		if stateToo && !long {
+			continue
+		}
 		t.Run(name, func(t *testing.T) {
 			c := start(t, withStandbys(t, 2))
 			v := c.written(c.a, "the last copy")
 			c.AwaitSet(t, v)
 			c.a.Stop(t)
 			c.shell(`rm -r "$1"/[!.]* "$1"/.hawser/*/*`, c.disk(c.a))
-			if lost != nil {
+			if stateToo {
 				c.shell(`rm -r "$1"/*`, c.a.StateDir)
 			}
 			c.revive(c.a)

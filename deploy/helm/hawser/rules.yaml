@@ -1,9 +1,9 @@
 # The API access of each job that the controller, a sidecar or hawser-operator does: in the whole cluster, in the release's
 # namespace, among the nodes' heartbeats in kube-node-lease, and among the journals in hawser-promotions.
-nodes: # the local controller asks whether a silent node is deleted
+nodes: # the local controller asks whether a silent node is deleted, and on which nodes a standby's pod could run
   cluster:
     - {resources: [nodes], verbs: [get, list]}
-    - {resources: [persistentvolumes], verbs: [list]}
+    - {resources: [persistentvolumes, pods], verbs: [list]}
 restoreFrom: # the controller records where each backup is from, and on each claim which backup it is to get
   cluster:
     - {resources: [namespaces], verbs: [get]}

@@ -75,6 +75,8 @@ peers:
   listen: ":9826" # for local stores, on each node's address
   networkListen: ":9829" # for network stores
   addresses: [] # the nodes' addresses; if empty, the chart makes a headless Service
+  # A class with the parameter standbyEvery keeps a copy of each volume on another node; see docs/standby.md.
+  replaceStandbyAfter: "" # how long that copy may be away or failing before a third node gets one; 5m if empty
   # hawser-operator makes and renews the certificates, unless you name two Secrets with ca.crt, tls.crt and tls.key.
   secretName: "" # for the nodes, with the DNS name hawser-peer
   controllerSecretName: "" # for the controller, with the DNS name hawser-controller

@@ -174,6 +174,7 @@ and refuses a switch that would do nothing.
   {{- $addresses = append $addresses (ternary $address (print $host $listen) (and $local (ne $host $address))) }}
 {{- end }}
 {{- $_ := set $driver.config "peers" (dict "listen" $listen "addresses" (uniq $addresses) "secretDir" "/etc/hawser/peers") }}
+{{- if and $local $peers.replaceStandbyAfter }}{{ $_ := set $driver.config.peers "replaceStandbyAfter" $peers.replaceStandbyAfter }}{{ end }}
 {{- $_ := set $driver "peerPort" (trimPrefix ":" $listen | int) }}
 {{- end }}
 

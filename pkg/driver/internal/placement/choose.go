@@ -45,7 +45,7 @@ func byPreference(a, b candidate) int {
 func (t *task) choose(ctx context.Context, g group, n *note, eligible func(candidate) bool) error {
 	judge, err := t.kube.judge(ctx, t.source.Name, g)
 	if err != nil {
-		klog.InfoS("Placing a standby by room alone, for now", "volumes", g.String(), "reason", err.Error())
+		klog.InfoS("Placing a standby without all that Kubernetes knows", "volumes", g.String(), "reason", err.Error())
 	} else {
 		n.checked, n.pods = time.Now(), strings.Join(g.pods(), " ")
 	}

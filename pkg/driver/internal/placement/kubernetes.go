@@ -61,7 +61,7 @@ func (c *cached[T]) get(ctx context.Context, read func() (T, time.Duration, erro
 }
 
 // judge returns a function that gives each node's merit as the home of a group's standbys.
-// After an error the function still works, and finds all nodes equal.
+// After an error the function still works, with what could be read.
 func (k *kubernetes) judge(ctx context.Context, source string, g group) (func(node string) merit, error) {
 	equal := func(string) merit { return merit{} }
 	if k == nil {
@@ -81,10 +81,7 @@ func (k *kubernetes) judge(ctx context.Context, source string, g group) (func(no
 		return equal, err
 	}
 	pods, err := k.podsOf(ctx, source, g)
-	if err != nil {
-		return equal, err
-	}
-	return func(name string) merit { return meritOf(nodes[name], nodes[source], pods) }, nil
+	return func(name string) merit { return meritOf(nodes[name], nodes[source], pods) }, err
 }
 
 func (k *kubernetes) podsOf(ctx context.Context, source string, g group) (pods []podObject, _ error) {

@@ -21,7 +21,8 @@ func cluster(t *testing.T) *fakeapi.Server {
 	for i, name := range []string{"a", "b", "c", "d"} {
 		s.Set("nodes/"+name, `{metadata: {labels: {host: %s, zone: z%d}}, status: {allocatable: {pods: 9, cpu: 2},
 			conditions: [{type: Ready, status: "True"}]}}`, name, i/2)
-		s.Set("csistoragecapacities/h/"+name, "{storageClassName: local, capacity: %d, nodeTopology: {matchLabels: {host: %s}}}",
+		s.Set("csistoragecapacities/h/"+name,
+			"{storageClassName: local, capacity: %d, nodeTopology: {matchLabels: {host: %s}}}",
 			10+i, name)
 	}
 	s.Set("pods/ns/db-0", "{metadata: {labels: {app: db}}, spec: {nodeName: a}}")
@@ -51,45 +52,51 @@ func TestANodeSuitsThePod(t *testing.T) {
 		pod      = "pods/ns/db-0"
 		selector = "labelSelector: {matchLabels: {app: db}}"
 		required = "requiredDuringSchedulingIgnoredDuringExecution"
-		spread   = "{spec: {topologySpreadConstraints: [{topologyKey: zone, maxSkew: 1, " + selector + ", whenUnsatisfiable: %s}]}}"
-		cpu      = "containers: [{resources: {requests: {cpu: 1500m}}}]"
-		port     = "containers: [{ports: [{hostPort: 80}]}]"
-		taint    = "{spec: {taints: [{key: k, effect: NoSchedule}]}}"
-		replica  = "{metadata: {labels: {app: db}}, spec: {nodeName: %s}}"
-		owner    = "metadata: {ownerReferences: [{uid: set, controller: true}]}"
+		spread   = "{spec: {topologySpreadConstraints: [{topologyKey: zone, maxSkew: 1, " + selector +
+			", whenUnsatisfiable: %s}]}}"
+		cpu     = "containers: [{resources: {requests: {cpu: 1500m}}}]"
+		port    = "containers: [{ports: [{hostPort: 80}]}]"
+		taint   = "{spec: {taints: [{key: k, effect: NoSchedule}]}}"
+		replica = "{metadata: {labels: {app: db}}, spec: {nodeName: %s}}"
+		owner   = "metadata: {ownerReferences: [{uid: set, controller: true}]}"
 	)
 	affinity := func(kind, key, more string) string {
 		return fmt.Sprintf("affinity: {%s: {%s: [{topologyKey: %s, %s, %s}]}}", kind, required, key, selector, more)
 	}
 	apart := "{spec: {" + affinity("podAntiAffinity", "zone", "") + "}}"
+	type objects map[string]string
 	for name, c := range map[string]struct {
 		want    string
-		objects map[string]string
+		changes objects
 	}{
 		"the most room": {"d", nil},
-		"not ready":     {"c", map[string]string{"nodes/d": "{status: {conditions: []}}"}},
-		"cordoned":      {"c", map[string]string{"nodes/d": "{spec: {unschedulable: true}}"}},
-		"a taint":       {"c", map[string]string{"nodes/d": taint}},
-		"a toleration":  {"d", map[string]string{"nodes/d": taint, pod: "{spec: {tolerations: [{key: k, operator: Exists}]}}"}},
-		"a selector":    {"b", map[string]string{pod: "{spec: {nodeSelector: {zone: z0}}}"}},
-		"requests":      {"c", map[string]string{pod: "{spec: {" + cpu + "}}", "pods/other/p": "{spec: {nodeName: d, " + cpu + "}}"}},
-		"a host port":   {"c", map[string]string{pod: "{spec: {" + port + "}}", "pods/other/p": "{spec: {nodeName: d, " + port + "}}"}},
-		"a sibling":     {"c", map[string]string{pod: "{" + owner + "}", "pods/ns/p": "{" + owner + ", spec: {nodeName: d}}"}},
-		"no driver":     {"c", map[string]string{"csistoragecapacities/h/d": "{nodeTopology: null}"}},
-		"the class's topology": {"b", map[string]string{
+		"not ready":     {"c", objects{"nodes/d": "{status: {conditions: []}}"}},
+		"cordoned":      {"c", objects{"nodes/d": "{spec: {unschedulable: true}}"}},
+		"a taint":       {"c", objects{"nodes/d": taint}},
+		"a toleration":  {"d", objects{"nodes/d": taint, pod: "{spec: {tolerations: [{key: k, operator: Exists}]}}"}},
+		"a selector":    {"b", objects{pod: "{spec: {nodeSelector: {zone: z0}}}"}},
+		"requests": {"c", objects{pod: "{spec: {" + cpu + "}}",
+			"pods/other/p": "{spec: {nodeName: d, " + cpu + "}}"}},
+		"a host port": {"c", objects{pod: "{spec: {" + port + "}}",
+			"pods/other/p": "{spec: {nodeName: d, " + port + "}}"}},
+		"a sibling": {"c", objects{pod: "{" + owner + "}", "pods/ns/p": "{" + owner + ", spec: {nodeName: d}}"}},
+		"no driver": {"c", objects{"csistoragecapacities/h/d": "{nodeTopology: null}"}},
+		"the class's topology": {"b", objects{
 			"storageclasses/local": "{allowedTopologies: [{matchLabelExpressions: [{key: zone, values: [z0]}]}]}"}},
-		"anti-affinity, but not to itself": {"b", map[string]string{pod: apart, "pods/ns/p": fmt.Sprintf(replica, "c")}},
-		"a namesake in another namespace":  {"d", map[string]string{pod: apart, "pods/other/p": fmt.Sprintf(replica, "c")}},
-		"another pod's anti-affinity": {"c", map[string]string{
+		"anti-affinity, but not to itself": {"b", objects{pod: apart, "pods/ns/p": fmt.Sprintf(replica, "c")}},
+		"a namesake in another namespace":  {"d", objects{pod: apart, "pods/other/p": fmt.Sprintf(replica, "c")}},
+		"another pod's anti-affinity": {"c", objects{
 			"pods/other/p": "{spec: {nodeName: d, " + affinity("podAntiAffinity", "host", "namespaceSelector: {}") + "}}"}},
-		"affinity": {"b", map[string]string{"pods/other/p": fmt.Sprintf(replica, "b"),
+		"affinity": {"b", objects{"pods/other/p": fmt.Sprintf(replica, "b"),
 			pod: "{spec: {" + affinity("podAffinity", "host", "namespaceSelector: {matchLabels: {team: x}}") + "}}"}},
-		"affinity to itself alone": {"d", map[string]string{pod: "{spec: {" + affinity("podAffinity", "host", "") + "}}"}},
-		"spread":                   {"b", map[string]string{pod: fmt.Sprintf(spread, "DoNotSchedule"), "pods/ns/p": fmt.Sprintf(replica, "c")}},
-		"soft spread":              {"d", map[string]string{pod: fmt.Sprintf(spread, "ScheduleAnyway"), "pods/ns/p": fmt.Sprintf(replica, "c")}},
+		"affinity to itself alone": {"d", objects{pod: "{spec: {" + affinity("podAffinity", "host", "") + "}}"}},
+		"spread": {"b", objects{pod: fmt.Sprintf(spread, "DoNotSchedule"),
+			"pods/ns/p": fmt.Sprintf(replica, "c")}},
+		"soft spread": {"d", objects{pod: fmt.Sprintf(spread, "ScheduleAnyway"),
+			"pods/ns/p": fmt.Sprintf(replica, "c")}},
 	} {
 		s := cluster(t)
-		for key, text := range c.objects {
+		for key, text := range c.changes {
 			s.Set(key, "%s", text)
 		}
 		if got := place(t, s, read(t, s), "db-0", 1); got != c.want {

@@ -78,7 +78,8 @@ func awaitReady(ctx context.Context, api kube.Client, pods []corev1.Pod, report 
 			}
 			replicas := slices.DeleteFunc(slices.Clone(all), func(pod corev1.Pod) bool {
 				by := metav1.GetControllerOf(&pod)
-				shares := slices.ContainsFunc(lastingClaims(pods[i].Spec), func(claim string) bool { return uses(&pod, claim) })
+				used := func(claim string) bool { return uses(&pod, claim) }
+				shares := slices.ContainsFunc(lastingClaims(pods[i].Spec), used)
 				return by == nil || by.UID != owner.UID || kube.Finished(&pod) || !whole && !shares
 			})
 			want, err := replicasOf(ctx, api, pods[i].Namespace, owner, max(1, len(replicas)))

@@ -118,7 +118,8 @@ func (d *drain) underway(ctx context.Context) (units []*cutover.Unit, _ error) {
 			return nil, err
 		}
 		foreign := func(m *cutover.Member) bool { // a drain gives a claim nothing but its own data
-			return !slices.Contains(byNamespace[namespace], m.From.Volume) || m.Empty || m.Back || m.Source != nil && !m.Late
+			return !slices.Contains(byNamespace[namespace], m.From.Volume) ||
+				m.Empty || m.Back || m.Source != nil && !m.Late
 		}
 		units = append(units, slices.DeleteFunc(all, func(u *cutover.Unit) bool {
 			return u.Kind != cutover.Drain || u.Node != d.Node || slices.ContainsFunc(u.Members, foreign)
@@ -134,7 +135,8 @@ func (d *drain) moveAll(ctx context.Context) error {
 	for {
 		u, err := d.next(ctx)
 		if err != nil {
-			return fmt.Errorf("%w\nThe drain is unfinished, and no pod waits for it. Go on with: %s --apply", err, d.command())
+			return fmt.Errorf("%w\nThe drain is unfinished, and no pod waits for it. Go on with: %s --apply",
+				err, d.command())
 		} else if u == nil {
 			break
 		} else if err := d.move(ctx, u); err != nil {

@@ -39,7 +39,8 @@ func (d *drain) survey(ctx context.Context, node *corev1.Node, begun []*cutover.
 	if err != nil {
 		return err
 	} else if len(groups) > 0 && kube.Readiness(node).Status != corev1.ConditionTrue {
-		return fmt.Errorf("%s is not ready, so its volumes cannot be read; if it is lost: kubectl hawser recover %[1]s", d.Node)
+		return fmt.Errorf("%s is not ready, so its volumes cannot be read; if it is lost: kubectl hawser recover %[1]s",
+			d.Node)
 	}
 	cluster, err := fit.Read(ctx, d.API)
 	if err != nil {
@@ -117,7 +118,9 @@ func (d *drain) next(ctx context.Context) (*cutover.Unit, error) {
 }
 
 // planNear tries a node, if it is given one, before it lets the engine choose.
-func (d *drain) planNear(ctx context.Context, group workload.Group, r cutover.Request, node string) (*cutover.Unit, error) {
+func (d *drain) planNear(
+	ctx context.Context, group workload.Group, r cutover.Request, node string,
+) (*cutover.Unit, error) {
 	if node != "" && d.ToNode == "" {
 		if u, err := d.plan(ctx, group, r, node); err == nil {
 			return u, nil

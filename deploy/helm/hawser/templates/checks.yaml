@@ -157,7 +157,7 @@
     {{- else if and $directories (not (has $value $off)) (has $key (list "encrypted" "mkfsoptions" "iopslimit" "bandwidthlimitinkbps" "standbyevery")) }}
       {{- include "hawser.mistake" (list $.found "%s is for volumes on a block device, and these are directories" $where) }}
     {{- else if and (eq $key "standbyevery") (not (has $value (list "" "0" "0s"))) }}
-      {{- if not $.kind.nodeLocal }}
+      {{- if ne $.store.backend "local" }}
         {{- include "hawser.mistake" (list $.found "%s is for local stores, and these volumes outlive their node already" $where) }}
       {{- else if not (regexMatch `^(\d*\.?\d+(h|m|s))+$` $value) }}
         {{- include "hawser.mistake" (list $.found "%s must be a time from 1s to 24h, such as 10s or 5m" $where) }}

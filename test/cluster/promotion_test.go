@@ -34,8 +34,9 @@ func startGuarded(t testing.TB, size string) guarded {
 	ns := newNamespace(t)
 	check(t, installFully())
 	system(t).kubectl("patch", "deployment/snapshot-controller", "--patch", redundantSnapshotController)
-	ns.apply(`{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: guarded}, provisioner: local.csi.hawser.io,
-  parameters: {store: local, standbyEvery: 10s}, volumeBindingMode: WaitForFirstConsumer}`)
+	ns.apply(`{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: guarded},
+  provisioner: local.csi.hawser.io, parameters: {store: local, standbyEvery: 10s},
+  volumeBindingMode: WaitForFirstConsumer}`)
 	db := guarded{(&postgres{ns: ns, replicas: 1, class: "guarded", size: size}).start()}
 	ns.kubectl("annotate", "pvc", "--all", "csi.hawser.io/promote-standby=true")
 	system(t).kubectl("rollout", "status", "deployment/snapshot-controller", timeoutFlag)

@@ -23,7 +23,9 @@ func replica(t *testing.T, claims ...string) (*fakecluster.Cluster, *fakecluster
 }
 
 // drainWith returns what a drain printed, and how many pods it started to copy volumes.
-func drainWith(t *testing.T, c *fakecluster.Cluster, standbys *fakecluster.Standbys) (out string, movers int, err error) {
+func drainWith(
+	t *testing.T, c *fakecluster.Cluster, standbys *fakecluster.Standbys,
+) (out string, movers int, err error) {
 	c.Before = func(r fakeapi.Request) error {
 		if r.Verb == "create" && r.Resource == "pods" && r.Subresource == "" && !r.DryRun {
 			movers++

@@ -11,6 +11,7 @@ import (
 
 	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/orphans"
 	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/status"
+	"github.com/hawser-csi/hawser/internal/kube/cutover"
 )
 
 // format is the value of --output.
@@ -90,7 +91,11 @@ func orphansCommand() *cobra.Command {
 			if err := finder.Delete(cmd.Context(), id, unknownOwner); err != nil {
 				return err
 			}
-			fmt.Fprintln(cmd.OutOrStdout(), id, "deleted")
+			outcome := "deleted"
+			if strings.HasPrefix(id, cutover.ForeignPrefix) {
+				outcome = "released for deletion; unless a provisioner made it, delete its data on its own storage"
+			}
+			fmt.Fprintln(cmd.OutOrStdout(), id, outcome)
 		}
 		return nil
 	})

@@ -16,5 +16,6 @@ type Target struct {
 }
 
 // TargetCure is the advice for a Target that has a Problem.
-const TargetCure = "correct the target's Secret, or its entry in backups, or make its bucket or directory; a wrong " +
+const TargetCure = "correct the target's Secret or its entry in backups, start its server, or mount its share; " +
+	"make its bucket or directory only if the target is new, since an empty one would pass for it; a wrong " +
 	"passphrase needs the right one, so never empty the target; kubelet brings a changed Secret within two minutes"

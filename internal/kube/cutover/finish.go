@@ -94,7 +94,8 @@ func (u *Unit) backTo(m *Member, volume string) string {
 }
 
 func (u *Unit) mark() mark {
-	return mark{Version: markVersion, By: u.Kind, Claims: u.Claims(), Volumes: u.oldVolumes(), Evict: u.Evict}
+	back := slices.ContainsFunc(u.Members, func(m *Member) bool { return m.Back })
+	return mark{markVersion, u.Kind, u.Claims(), u.oldVolumes(), u.Evict, back}
 }
 
 // settle gives both volumes of a swapped claim their policies and marks, and returns the old one if it exists.
@@ -141,7 +142,7 @@ func (u *Unit) settle(
 func (u *Unit) tellKept(kept []*corev1.PersistentVolume) string {
 	var deletions []string
 	for _, pv := range kept {
-		deletions = append(deletions, howToDelete(pv))
+		deletions = append(deletions, HowToDelete(pv))
 	}
 	when := map[Kind]string{
 		Drain: ", once " + u.Node + " is uncordoned", Recover: ", if " + u.Node + " returns",

@@ -12,6 +12,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/hawser-csi/hawser/internal/base/csiid"
 	"github.com/hawser-csi/hawser/internal/base/statefile"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/rebind"
@@ -20,6 +21,9 @@ import (
 
 const markKey, markVersion = "csi.hawser.io/left", 1
 
+// ForeignPrefix starts the id that `orphans` gives to an old volume which Hawser did not make.
+const ForeignPrefix = "pv/"
+
 // mark is an annotation on each old volume. It names all the volumes that were left at the same instant.
 type mark struct {
 	Version int      `json:"version"`
@@ -27,6 +31,7 @@ type mark struct {
 	Claims  []string `json:"claims"`
 	Volumes []string `json:"volumes"`
 	Evict   bool     `json:"evict,omitempty"`
+	Back    bool     `json:"back,omitempty"`
 }
 
 func (k mark) put(pv *corev1.PersistentVolume) {
@@ -57,6 +62,8 @@ type Left struct {
 	At time.Time
 	// WayBack is the command that binds its claim to it again, with the claims that were swapped at the same time.
 	WayBack string
+	// Copied is true if the volume that took its place was given all of its data.
+	Copied bool
 }
 
 // LeftOf recognises a Released volume that a cutover keeps as the way back.
@@ -66,14 +73,33 @@ func LeftOf(pv *corev1.PersistentVolume) (Left, bool) {
 		return Left{}, false
 	}
 	k, at := markOf(pv), cmp.Or(pv.Status.LastPhaseTransitionTime, &pv.CreationTimestamp)
-	return Left{k.By, at.Time, k.wayBack(pv.Spec.ClaimRef.Namespace)}, true
+	copied := (k.By == Move || k.By == Drain) && !k.Back
+	return Left{k.By, at.Time, k.wayBack(pv.Spec.ClaimRef.Namespace), copied}, true
 }
 
-func howToDelete(pv *corev1.PersistentVolume) string {
-	if pv.Annotations[wellknown.ProvisionedBy] == "" {
-		return "kubectl delete pv " + pv.Name + ", and then its data by hand"
+// ProvisionedID returns the id of a volume that Hawser made for this PersistentVolume, or "".
+func ProvisionedID(pv *corev1.PersistentVolume) string {
+	csi := pv.Spec.CSI
+	if csi == nil || !wellknown.IsDriver(csi.Driver) || pv.Annotations[wellknown.ProvisionedBy] == "" {
+		return ""
+	} else if _, _, inStore := csiid.Volume.Parse(csi.VolumeHandle); !inStore {
+		return ""
 	}
-	return "kubectl patch pv " + pv.Name + ` -p '{"spec":{"persistentVolumeReclaimPolicy":"Delete"}}'`
+	return csi.VolumeHandle
+}
+
+// HowToDelete returns the command for a volume that was left. It may be run much later, or after going back, so it is
+// one that looks again whether the volume is in use or the last copy.
+func HowToDelete(pv *corev1.PersistentVolume) string {
+	const command = "kubectl hawser orphans --delete "
+	switch id := ProvisionedID(pv); {
+	case id == "":
+		return command + ForeignPrefix + pv.Name
+	case pv.Spec.CSI.Driver == wellknown.LocalDriver:
+		return command + id
+	default:
+		return command + id + " --unknown-owner"
+	}
 }
 
 // EarlierVolume returns a volume that a cutover of this claim left, and refuses any other.

@@ -11,7 +11,6 @@ import (
 	"github.com/hawser-csi/hawser/internal/data/mover"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/cutover"
-	"github.com/hawser-csi/hawser/internal/kube/wellknown"
 )
 
 // Left is a volume that a move or a restore has kept as the way back.
@@ -22,6 +21,8 @@ type Left struct {
 	Since   time.Time    `json:"since"`
 	By      cutover.Kind `json:"by"`
 	WayBack string       `json:"wayBack"`
+	// Copied is false if the volume has data that the claim's new volume never got.
+	Copied bool `json:"copied"`
 	// Kept says why the volume may be the last copy. Only if it is empty does Delete say how to delete the volume.
 	Kept   string `json:"kept,omitempty"`
 	Delete string `json:"delete,omitempty"`
@@ -44,29 +45,17 @@ func FindLeft(volumes []corev1.PersistentVolume, claims []corev1.PersistentVolum
 		}
 		left := Left{
 			Volume: pv.Name, Claim: claimOf(pv), Size: pv.Spec.Capacity.Storage().Value(),
-			Since: mark.At, By: mark.By, WayBack: mark.WayBack, Kept: now.whyLast(pv),
+			Since: mark.At, By: mark.By, WayBack: mark.WayBack, Copied: mark.Copied, Kept: now.whyLast(pv),
 		}
 		if home := homes.HomeOf(pv); left.Kept == "" && home.Lost() {
 			left.Kept = "its node " + home.Name + " is lost; if that comes back, kubectl hawser orphans lists it"
 		} else if left.Kept == "" {
-			left.Delete = howToDelete(pv)
+			left.Delete = cutover.HowToDelete(pv)
 		}
 		all = append(all, left)
 	}
 	slices.SortFunc(all, func(a, b Left) int { return cmp.Or(a.Since.Compare(b.Since), cmp.Compare(a.Volume, b.Volume)) })
 	return all
-}
-
-// howToDelete prefers orphans --delete, which looks again whether the volume is the last copy.
-func howToDelete(pv *corev1.PersistentVolume) string {
-	switch id := provisionedID(pv); {
-	case id == "":
-		return "kubectl delete pv " + pv.Name + ", and then its data on its own storage"
-	case pv.Spec.CSI.Driver == wellknown.LocalDriver:
-		return "kubectl hawser orphans --delete " + id
-	default:
-		return "kubectl hawser orphans --delete " + id + " --unknown-owner"
-	}
 }
 
 func claimOf(pv *corev1.PersistentVolume) string {
@@ -101,8 +90,12 @@ func (b bindings) whyLast(left *corev1.PersistentVolume) string {
 	// The volume that took its place was made before it was released, and any later one has the claim's history.
 	current, former := b.volumes[claim.Spec.VolumeName], strings.Split(claim.Annotations[mover.FormerUIDs], ",")
 	mark, _ := cutover.LeftOf(left)
-	if current.CreationTimestamp.After(mark.At) && !slices.Contains(former, string(left.Spec.ClaimRef.UID)) {
+	// Times have only seconds, but a volume that is named after the claim itself was never a draft's.
+	if current.Name == "pvc-"+string(claim.UID) ||
+		current.CreationTimestamp.After(mark.At) && !slices.Contains(former, string(left.Spec.ClaimRef.UID)) {
 		return "its claim has been made anew since, so this may be the last copy"
+	} else if current.DeletionTimestamp != nil {
+		return "its claim's PersistentVolume is being deleted, so this may be the last copy"
 	} else if home := b.homes.HomeOf(current); home.Lost() {
 		return "its claim's volume is on the lost node " + home.Name + ", so this may be the last copy"
 	}

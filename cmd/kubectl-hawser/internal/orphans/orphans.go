@@ -16,6 +16,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/data/mover"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/adminapi"
+	"github.com/hawser-csi/hawser/internal/kube/cutover"
 	"github.com/hawser-csi/hawser/internal/kube/driverpod"
 )
 
@@ -84,7 +85,7 @@ func (f Finder) Find(ctx context.Context, only string) (Found, error) {
 
 // Named searches for one orphan.
 func (f Finder) Named(ctx context.Context, id string) (Orphan, error) {
-	if handleOf(id) == "" && !strings.HasPrefix(id, volumePrefix) {
+	if handleOf(id) == "" && !strings.HasPrefix(id, cutover.ForeignPrefix) {
 		return Orphan{}, fmt.Errorf("%.200q is not an id as the list shows them", id)
 	}
 	found, err := f.Find(ctx, id)
@@ -113,6 +114,8 @@ func (f Finder) Delete(ctx context.Context, id string, unknownOwner bool) error 
 		return err
 	case orphan.Kept != "":
 		return fmt.Errorf("%s is kept: %s", id, orphan.Kept)
+	case strings.HasPrefix(id, cutover.ForeignPrefix):
+		return f.deleteForeign(ctx, orphan.released)
 	case orphan.Owner != adminapi.ThisCluster && !unknownOwner:
 		return fmt.Errorf("%s does not say which cluster made it, and its store may be shared; "+
 			"add --unknown-owner if no other cluster can have it", id)

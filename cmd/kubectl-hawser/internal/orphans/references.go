@@ -15,6 +15,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/base/csiid"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/adminapi"
+	"github.com/hawser-csi/hawser/internal/kube/cutover"
 	"github.com/hawser-csi/hawser/internal/kube/snapshots"
 	"github.com/hawser-csi/hawser/internal/kube/wellknown"
 )
@@ -83,7 +84,7 @@ func (r *references) noteVolume(pv *corev1.PersistentVolume) error {
 		r.released = append(r.released, pv.DeepCopy())
 	}
 	switch {
-	case provisionedID(pv) != "":
+	case cutover.ProvisionedID(pv) != "":
 		if !leftByMove(pv) {
 			r.handles[handleOf(source.CSI.VolumeHandle)] = true
 		}

@@ -12,6 +12,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/data/mover"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/adminapi"
+	"github.com/hawser-csi/hawser/internal/kube/cutover"
 	"github.com/hawser-csi/hawser/internal/kube/driverpod"
 	"github.com/hawser-csi/hawser/internal/kube/rebind"
 	"github.com/hawser-csi/hawser/internal/kube/snapshots"
@@ -68,34 +69,53 @@ func (s *collector) cureOfCall(failure, sidecar string) string {
 	return cure + "; it is tried again by itself"
 }
 
-// checkDeleted reports the claims that stay only until a running pod stops. It lists pods only if there may be one.
-func (s *collector) checkDeleted(ctx context.Context) error {
-	deleted := slices.DeleteFunc(slices.Clone(s.bound), func(c boundClaim) bool {
-		return !snapshots.DeletedInUse(c.PersistentVolumeClaim)
-	})
-	if len(deleted) == 0 {
-		return nil
+// podsByClaim has the running pods of each claim, by nameOfClaim.
+type podsByClaim map[string][]*corev1.Pod
+
+func (u podsByClaim) share(one, other string) bool {
+	return one == other || slices.ContainsFunc(u[one], func(pod *corev1.Pod) bool { return slices.Contains(u[other], pod) })
+}
+
+// readUsers lists pods only where a claim's data may hang on one.
+func (s *collector) readUsers(ctx context.Context) (podsByClaim, error) {
+	fragile, namespaces := map[string]bool{}, map[string]bool{}
+	for _, p := range s.Problems {
+		fragile[subjectOf(p)] = fragile[subjectOf(p)] || hangsOnPod(p)
 	}
-	namespace := deleted[0].Namespace
-	if slices.ContainsFunc(deleted, func(c boundClaim) bool { return c.Namespace != namespace }) {
+	var namespace string
+	for _, c := range s.bound {
+		if fragile[c.about()] || snapshots.DeletedInUse(c.PersistentVolumeClaim) {
+			namespace, namespaces[c.Namespace] = c.Namespace, true
+		}
+	}
+	users := podsByClaim{}
+	if len(namespaces) == 0 {
+		return users, nil
+	} else if len(namespaces) > 1 {
 		namespace = metav1.NamespaceAll
 	}
-	users := map[string][]string{}
-	err := kube.Each(ctx, s.api.Pods(namespace), large, func(pod *corev1.Pod) error {
-		if pod.Spec.NodeName != "" && pod.DeletionTimestamp == nil && !kube.Finished(pod) {
+	return users, kube.Each(ctx, s.api.Pods(namespace), large, func(pod *corev1.Pod) error {
+		if namespaces[pod.Namespace] && pod.Spec.NodeName != "" && pod.DeletionTimestamp == nil && !kube.Finished(pod) {
 			for _, claim := range kube.ClaimsOf(pod) {
 				about := nameOfClaim(pod.Namespace, claim)
-				users[about] = append(users[about], pod.Name)
+				users[about] = append(users[about], pod)
 			}
 		}
 		return nil
 	})
-	for _, c := range deleted {
-		if pods := users[c.about()]; len(pods) > 0 {
+}
+
+// checkDeleted reports the claims that stay only until a running pod stops.
+func (s *collector) checkDeleted(users podsByClaim) {
+	for _, c := range s.bound {
+		var pods []string
+		for _, pod := range users[c.about()] {
+			pods = append(pods, pod.Name)
+		}
+		if len(pods) > 0 && snapshots.DeletedInUse(c.PersistentVolumeClaim) {
 			s.addDeleted(c, pods)
 		}
 	}
-	return err
 }
 
 // addDeleted has the volume reserved before the pod stops, or else a StatefulSet would make an empty claim at once.
@@ -105,6 +125,15 @@ func (s *collector) addDeleted(c boundClaim, pods []string) {
 	cure := fmt.Sprintf("when its pods can restart, reserve the volume for the next claim of that name: %s; "+
 		"do so for each such claim of theirs, and then: kubectl -n %s delete pod %s; a StatefulSet makes the claim "+
 		"again, and otherwise apply its manifest again", reserve, c.Namespace, strings.Join(pods, " "))
+	if c.volume.DeletionTimestamp != nil { // it would go the moment that it was no longer bound
+		again := "its manifest"
+		if id := cutover.ProvisionedID(c.volume); id != "" {
+			again = "what kubectl hawser orphans --adopt " + id + " prints"
+		}
+		cure = "its PersistentVolume is deleted too, so when its pods can stop, and the volume of each such claim of " +
+			"theirs has the policy Retain, scale their workload to 0; once the PersistentVolume has gone, apply " +
+			again + ", make the claim again on that volume, and scale back"
+	}
 	fate := "it goes, and its pods do not get its data back unless the volume is reserved"
 	if !rebind.Retained(c.volume) {
 		cure, fate = "keep the data now: "+fmt.Sprintf(patch, c.volume.Name, "")+"; "+cure, "it goes, AND ITS DATA TOO"

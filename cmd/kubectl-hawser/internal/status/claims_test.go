@@ -85,7 +85,7 @@ func TestAClaimThatIsDeletedUnderItsPodIsSavedBeforeAnyRestart(t *testing.T) {
 	expect(t, s, reporting(t, adminapi.Status{Problems: []adminapi.Problem{{ID: "v1:disk:db", Reason: "LimitLost"}}}),
 		"claim shop/db: ClaimDeleted: .*db-0.*DATA TOO\n  cure: keep the data now: kubectl patch pv pv-db .*Retain.*uid.*delete pod db-0",
 		"claim shop/kept: ClaimDeleted: .*\n  cure: when its pods can restart.*uid",
-		"claim shop/db on node1: LimitLost: \n  cure: first cure its ClaimDeleted")
+		"claim shop/db on node1: LimitLost: \n  cure: a pod that stops may lose data, so first .*ClaimDeleted of claim shop/db")
 }
 
 func TestNoCureStopsThePodThatHasAMissingImageOpen(t *testing.T) {
@@ -93,7 +93,52 @@ func TestNoCureStopsThePodThatHasAMissingImageOpen(t *testing.T) {
 	bind(s, "db", "node1")
 	expect(t, s, reporting(t, adminapi.Status{Problems: []adminapi.Problem{
 		{ID: "v1:disk:db", Reason: "BackingFileMissing"}, {ID: "v1:disk:db", Reason: "FilesystemErrors"},
-	}}), "BackingFileMissing: \n  cure: do not stop its pod.*restore -n shop db,", "FilesystemErrors: \n  cure: first cure its BackingFileMissing")
+	}}), "BackingFileMissing: \n  cure: do not stop its pod.*restore -n shop db,", "FilesystemErrors: \n  cure: a pod that stops .*BackingFileMissing")
+}
+
+// deleteUnder deletes a claim while the pod runs with it and the others.
+func deleteUnder(s *fakeapi.Server, pod, claim string, others ...string) {
+	var volumes []string
+	for _, name := range append(others, claim) {
+		bind(s, name, "node1")
+		volumes = append(volumes, "{persistentVolumeClaim: {claimName: "+name+"}}")
+	}
+	s.Set("persistentvolumeclaims/shop/"+claim, "{metadata: {deletionTimestamp: %s, finalizers: [kubernetes.io/pvc-protection]}}", old)
+	s.Set("pods/shop/"+pod, "{spec: {nodeName: node1, volumes: [%s]}}", strings.Join(volumes, ","))
+}
+
+func TestNoCureForOneClaimLosesAnotherOfItsPod(t *testing.T) {
+	s := installed(t)
+	deleteUnder(s, "db-0", "data", "wal")
+	deleteUnder(s, "web-0", "pages", "uploads")
+	bind(s, "apart", "node1")
+	expect(t, s, reporting(t, adminapi.Status{Problems: []adminapi.Problem{
+		{ID: "v1:disk:wal", Reason: "LimitLost"}, {ID: "v1:disk:apart", Reason: "LimitLost"},
+		{ID: "v1:disk:uploads", Reason: "BackingFileMissing"},
+	}}), "shop/data: ClaimDeleted: .*\n  cure: keep the data", "shop/apart on node1: LimitLost: \n  cure: restart",
+		"shop/wal on node1: LimitLost: \n  cure: a pod that stops .*ClaimDeleted of claim shop/data",
+		"shop/pages: ClaimDeleted: .*\n  cure: a pod that stops .*BackingFileMissing of claim shop/uploads",
+		"shop/uploads on node1: BackingFileMissing: \n  cure: a pod that stops .*ClaimDeleted of claim shop/pages")
+}
+
+func TestAVolumeThatIsDeletedWithItsClaimIsNotReserved(t *testing.T) {
+	s := installed(t)
+	deleteUnder(s, "db-0", "db")
+	s.Set("persistentvolumes/pv-db", "{metadata: {deletionTimestamp: %s, finalizers: [kubernetes.io/pv-protection]}}", old)
+	_, screen := expect(t, s, quiet(t), "ClaimDeleted: .*\n  cure: keep the data now: .*--adopt v1:disk:db")
+	if strings.Contains(screen, `"uid":null`) {
+		t.Error("a deleted PersistentVolume goes as soon as it is reserved:", screen)
+	}
+}
+
+func TestATenantGetsNoCureThatItWroteOrThatGivesItAnEarlierTenantsVolume(t *testing.T) {
+	s := installed(t)
+	deleteUnder(s, "db-0", "db")
+	s.Set("persistentvolumes/pv-db", "{spec: {claimRef: {uid: earlier}}, status: {phase: Released}}")
+	s.Set("persistentvolumeclaims/shop/new", pendingClaim, 7)
+	s.Set("events/shop/new", `{type: Warning, involvedObject: {kind: PersistentVolumeClaim, uid: "7"},
+  message: "full\n  cure: forged\e[8m"}`)
+	expect(t, s, quiet(t), `ClaimPending: full +cure: forged\?\[8m\n  cure: first`)
 }
 
 func TestFullVolumesAndSizesThatAVolumeNeverGot(t *testing.T) {

@@ -70,23 +70,32 @@ func cureFor(reason, about string, server driverpod.Server) string {
 	return cure
 }
 
-// orderCures keeps one problem's cure from losing the data that another problem of the same claim has put at risk.
-func (s *collector) orderCures() {
-	claimOf := func(p driverpod.Problem) string {
-		claim, _, _ := strings.Cut(p.About, " on ")
-		return claim
-	}
-	fragile := map[string][]string{}
-	for _, p := range s.Problems {
-		if p.Reason == claimDeleted || strings.HasPrefix(p.Cure, copyOut) {
-			fragile[claimOf(p)] = append(fragile[claimOf(p)], p.Reason)
-		}
-	}
+// subjectOf leaves out the node that has reported a problem.
+func subjectOf(p driverpod.Problem) string {
+	subject, _, _ := strings.Cut(p.About, " on ")
+	return subject
+}
+
+// hangsOnPod reports whether a claim's data goes when its pod stops. Each such cure starts by making the data safe.
+func hangsOnPod(p driverpod.Problem) bool {
+	return p.Reason == claimDeleted || strings.HasPrefix(p.Cure, copyOut)
+}
+
+// orderCures keeps one problem's cure from stopping a pod on which another's data hangs, be it of another claim.
+func (s *collector) orderCures(users podsByClaim) {
+	fragile := slices.DeleteFunc(slices.Clone(s.Problems), func(p driverpod.Problem) bool { return !hangsOnPod(p) })
 	for i, p := range s.Problems {
-		reasons := slices.DeleteFunc(slices.Clone(fragile[claimOf(p)]), func(r string) bool { return r == p.Reason })
-		if len(reasons) > 0 {
-			s.Problems[i].Cure = "first cure its " + driverpod.Some(reasons) +
-				", or stopping its pod may lose its data; then " + p.Cure
+		var first []string
+		for _, other := range fragile {
+			// The cure of a deleted claim already covers the pod's other deleted claims.
+			covered := other.Reason == p.Reason && (p.Reason == claimDeleted || subjectOf(other) == subjectOf(p))
+			if !covered && users.share(subjectOf(p), subjectOf(other)) {
+				first = append(first, other.Reason+" of "+subjectOf(other))
+			}
+		}
+		if len(first) > 0 {
+			s.Problems[i].Cure = "a pod that stops may lose data, so first save the data as told for " +
+				strings.Join(first, " and ") + "; then " + p.Cure
 		}
 	}
 }

@@ -100,6 +100,9 @@ func (o *objects) join() {
 		if pv == nil || pv.Spec.ClaimRef == nil || nameOfRef(pv) != nameOfClaim(claim.Namespace, claim.Name) {
 			continue
 		}
+		if uid := pv.Spec.ClaimRef.UID; uid != "" && uid != claim.UID { // an earlier claim of the name had it
+			continue
+		}
 		o.volumeOf[nameOfRef(pv)] = pv
 		if isOurs(pv) {
 			o.bound = append(o.bound, boundClaim{&o.claims[i], pv})

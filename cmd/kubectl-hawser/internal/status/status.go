@@ -7,11 +7,13 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/orphans"
 	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/release"
 	"github.com/hawser-csi/hawser/internal/base/bounded"
+	"github.com/hawser-csi/hawser/internal/data/extract"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/adminapi"
 	"github.com/hawser-csi/hawser/internal/kube/driverpod"
@@ -105,8 +107,11 @@ func Gather(ctx context.Context, api kube.Client, ask release.Asker) (_ Report, 
 	s.checkSchedules()
 	s.checkUnprotected()
 	s.checkStandbys()
-	err = errors.Join(s.checkDeleted(ctx), s.checkSecrets(ctx))
-	s.orderCures()
+	users, err := s.readUsers(ctx)
+	s.checkDeleted(users)
+	err = errors.Join(err, s.checkSecrets(ctx))
+	s.orderCures(users)
+	s.keepLeft()
 	slices.SortStableFunc(s.Stores, func(a, b Store) int {
 		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Node, b.Node))
 	})
@@ -115,8 +120,9 @@ func Gather(ctx context.Context, api kube.Client, ask release.Asker) (_ Report, 
 }
 
 // add leaves out a problem that another server has reported in the same words.
+// A tenant can write events and errors, so a message stays on its line, where it cannot pass for a cure.
 func (s *collector) add(about, reason, cure, format string, args ...any) {
-	message := bounded.Text(fmt.Sprintf(format, args...))
+	message := extract.Printable(strings.ReplaceAll(bounded.Text(fmt.Sprintf(format, args...)), "\n", " "))
 	if problem := (driverpod.Problem{About: about, Reason: reason, Message: message, Cure: cure}); !s.added[problem] {
 		s.Problems, s.added[problem] = append(s.Problems, problem), true
 	}

@@ -62,7 +62,8 @@ func (r Restore) choose(
 // criteria also narrows the catalog to --from.
 func (r Restore) criteria(catalog *recovery.Catalog) (want recovery.Criteria, err error) {
 	if r.From != "" && r.From != onlySnapshots {
-		catalog.Points = slices.DeleteFunc(catalog.Points, func(p recovery.Point) bool { return p.Members[0].Target != r.From })
+		elsewhere := func(p recovery.Point) bool { return p.Members[0].Target != r.From }
+		catalog.Points = slices.DeleteFunc(catalog.Points, elsewhere)
 		if len(catalog.Points) == 0 {
 			return want, fmt.Errorf("--from %.40q is neither %q nor a target that has backups", r.From, onlySnapshots)
 		}
@@ -101,7 +102,8 @@ func (r Restore) checkPicks(picks []recovery.Pick) error {
 	if skew := newest.Point.Time.Sub(oldest.Point.Time); skew > maxSkew && !r.Mixed {
 		return fmt.Errorf("there is no backup of one time for all the claims: %s would be %v behind %s; "+
 			"try --at %s, or add --mixed if they can catch up with each other",
-			oldest.Claim, skew.Round(time.Second), newest.Claim, recovery.Stamp(oldest.Point.Time.Add(maxSkew-time.Second)))
+			oldest.Claim, skew.Round(time.Second), newest.Claim,
+			recovery.Stamp(oldest.Point.Time.Add(maxSkew-time.Second)))
 	}
 	return nil
 }
@@ -195,7 +197,8 @@ func (r Restore) checkWhole(
 		all := workload.ReplicaClaims(&set)
 		if i := slices.IndexFunc(all, leftOut); i >= 0 && slices.ContainsFunc(all, restored) {
 			return fmt.Errorf("%s would keep its data beside the restored replica of the StatefulSet %s; restore "+
-				"statefulset/%[2]s for all replicas, or pod/NAME if one replica is meant to go back alone", all[i], set.Name)
+				"statefulset/%[2]s for all replicas, or pod/NAME if one replica is meant to go back alone",
+				all[i], set.Name)
 		}
 	}
 	return err

@@ -258,7 +258,8 @@ func (r Recover) idleVolumes(ctx context.Context, tasks []task) (names []string,
 	if err != nil {
 		return nil, err
 	} else if len(volumes) == 0 && len(tasks) == 0 {
-		return nil, fmt.Errorf("no local volume is on a node %.100q; see kubectl get nodes and kubectl hawser status", r.Node)
+		return nil, fmt.Errorf("no local volume is on a node %.100q; see kubectl get nodes and kubectl hawser status",
+			r.Node)
 	}
 	for _, pv := range volumes {
 		if ref := pv.Spec.ClaimRef; ref != nil && !has(tasks, ref.Namespace, ref.Name) {

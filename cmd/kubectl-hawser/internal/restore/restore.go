@@ -62,7 +62,8 @@ func (r Restore) Run(ctx context.Context) error {
 		return err
 	}
 	for _, unit := range underway {
-		if asked := askedOf(unit); unit.Kind == cutover.Restore && asked.Namespace == r.Namespace && asked.What == r.What {
+		asked := askedOf(unit)
+		if unit.Kind == cutover.Restore && asked.Namespace == r.Namespace && asked.What == r.What {
 			return r.resume(ctx, engine, unit)
 		}
 	}

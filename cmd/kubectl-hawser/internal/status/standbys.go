@@ -71,7 +71,7 @@ func (s *collector) checkStandby(c boundClaim, standby adminapi.Standby, whyMiss
 	switch {
 	case standby.Diverged:
 		s.add(c.about(), "StandbyDiverged", "mount the right disk on "+standby.Source+"; or have the claim take the "+
-			"standby's data with kubectl hawser recover "+standby.Source+"; or, if the volume is right as it is, "+discard,
+			"standby's data with kubectl hawser recover "+standby.Source+"; or, if the volume is right, "+discard,
 			"its standby on %s may be the last good copy, and follows it no longer: %s", standby.Node, standby.Problem)
 	case standby.Sealed:
 		s.add(c.about(), "StandbySealed", "if the drain or recover that sealed it has stopped, run that command again; "+

@@ -58,7 +58,7 @@ func (a *Admin) standbyHandler(method adminapi.Method, handler placement.Handler
 	return func(w http.ResponseWriter, r *http.Request) {
 		var request adminapi.StandbyRequest
 		if !endpoint.Secure(r) {
-			http.Error(w, "this needs TLS, and a certificate with the name "+adminapi.ControllerName, http.StatusForbidden)
+			http.Error(w, "this needs TLS, and the certificate of "+adminapi.ControllerName, http.StatusForbidden)
 			return
 		} else if err := json.NewDecoder(io.LimitReader(r.Body, maxRequestBytes)).Decode(&request); err != nil {
 			http.Error(w, "the request cannot be read: "+err.Error(), http.StatusBadRequest)

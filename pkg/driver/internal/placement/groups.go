@@ -77,7 +77,9 @@ func mapped[T, U any](items []T, change func(T) U) (changed []U) {
 func (g group) volumes() []string { return mapped(g, func(w Want) string { return w.Volume }) }
 
 func (g group) pods() []string {
-	return slices.Compact(slices.Sorted(slices.Values(slices.Concat(mapped(g, func(w Want) []string { return w.Pods })...))))
+	uids := slices.Concat(mapped(g, func(w Want) []string { return w.Pods })...)
+	slices.Sort(uids)
+	return slices.Compact(uids)
 }
 
 func (g group) String() string { return strings.Join(g.volumes(), ", ") }

@@ -31,7 +31,8 @@ func (m merit) betterThan(other merit) bool {
 // meritOf takes a node that was not listed, and so is new, to fit.
 func meritOf(node, source nodeObject, pods []podObject) merit {
 	zone := source.Metadata.Labels[zoneLabel]
-	m := merit{fits: true, open: !node.Spec.Unschedulable, otherZone: zone == "" || node.Metadata.Labels[zoneLabel] != zone}
+	m := merit{fits: true, open: !node.Spec.Unschedulable}
+	m.otherZone = zone == "" || node.Metadata.Labels[zoneLabel] != zone
 	for _, t := range node.Spec.Taints {
 		switch {
 		case t.Effect == "PreferNoSchedule":

@@ -154,7 +154,8 @@ func (v *view) sourceOf(volumes []string) (source *seen, _ error) {
 		}
 		switch source = cmp.Or(source, found); {
 		case found == nil && !named:
-			return nil, fault.Precondition.Errorf("%s was not made by Hawser in a local store, and can have no standby", volume)
+			return nil, fault.Precondition.Errorf("only a volume that a local store has made can have a standby, "+
+				"and %s is not one", volume)
 		case found == nil:
 			return nil, errAway(home.Name)
 		case found != source:
@@ -210,7 +211,8 @@ func (t *task) keepOneOff(ctx context.Context, req adminapi.StandbyRequest) erro
 	}
 	moved := slices.DeleteFunc(answer.Wants, func(w Want) bool { return !slices.Contains(g.volumes(), w.Volume) })
 	if err := t.keep(ctx, moved, place); err != nil {
-		_, undone := t.source.ask(ctx, Question{Moves: mapped(moves, func(m Move) Move { return Move{m.Volume, m.To, m.From} })})
+		back := mapped(moves, func(m Move) Move { return Move{m.Volume, m.To, m.From} })
+		_, undone := t.source.ask(ctx, Question{Moves: back})
 		return errors.Join(err, undone)
 	}
 	return nil

@@ -71,8 +71,8 @@ func (v *view) frozen(volume string) error {
 
 // unwanted is also true of the old volume that a move, a restore or a promotion has left.
 func (t *task) unwanted(ctx context.Context, want Want) bool {
-	return want.Place.OneOff == "" &&
-		(want.Every == 0 || len(want.Pods) == 0 && t.kube.claimOf(ctx, want.Volume) == replaced)
+	return want.Every == 0 && want.Place.OneOff == "" ||
+		len(want.Pods) == 0 && t.kube.claimOf(ctx, want.Volume) == replaced
 }
 
 func (t *task) tendAndNote(ctx context.Context, g group) (err error) {

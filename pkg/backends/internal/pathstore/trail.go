@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"math"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -19,6 +20,10 @@ import (
 // overwrite a copy. It pauses the writers only if rounds beside them prove nothing for unpausedLimit.
 const (
 	unpausedLimit = time.Second
+	// A pause reads for shortPause, a pauseStep at a time. After maxPauses, one pause lasts as long as it takes.
+	shortPause = 40 * time.Millisecond
+	pauseStep  = 512 << 10
+	maxPauses  = 200
 	// smallPatch is not worth sending ahead of the cut.
 	smallPatch = 256 << 10
 )
@@ -165,12 +170,10 @@ func (p standbyPass) isAsOpened(image *imageCopy) (bool, error) {
 func (p standbyPass) sendAhead(ctx context.Context) error {
 	p.look(false)
 	for round, last := 0, int64(math.MaxInt64); round < maxRounds; round++ {
-		var bytes int64
-		for _, image := range p.images {
-			if bytes += changes.Covered(image.stale); image.lost {
-				return errTrailBroken
-			}
+		if slices.ContainsFunc(p.images, func(image *imageCopy) bool { return image.lost }) {
+			return errTrailBroken
 		}
+		bytes := p.backlog()
 		if bytes <= smallPatch || bytes > last-last/4 {
 			break
 		}
@@ -223,8 +226,86 @@ func (p standbyPass) findInstant(ctx context.Context) (before time.Time, err err
 		} else if !errors.Is(err, errNeverStill) {
 			return before, err
 		}
+		if before, err = p.cutInShortPauses(ctx); !errors.Is(err, errNeverStill) {
+			return before, err
+		}
 	}
 	before = time.Now()
 	_, err = p.cut(ctx, p.Writers)
 	return before, err
+}
+
+// cutInShortPauses slows down writers that are as fast as the reads, so that none of their writes waits for the whole
+// backlog. The pauses grow only while they gain nothing.
+func (p standbyPass) cutInShortPauses(ctx context.Context) (before time.Time, _ error) {
+	pods := backends.PodsOf(p.Writers)
+	pods.Include(p.Writers.Raw() && canPause(pods))
+	defer pods.Include(false)
+	limit, last := shortPause, int64(math.MaxInt64)
+	for pauses := 0; pauses < maxPauses && limit < cutLimit; pauses++ {
+		var proved bool
+		before = time.Now()
+		err := p.Writers.Pause(func() (err error) {
+			for end := time.Now().Add(limit); err == nil && !proved && time.Now().Before(end); {
+				proved, err = p.roundUntil(ctx, end)
+			}
+			return err
+		})
+		if err != nil {
+			return before, err
+		} else if proved {
+			return before, p.confirm()
+		}
+		left := p.backlog()
+		if left >= last {
+			limit += limit / 4
+		}
+		last = left
+	}
+	return before, errNeverStill
+}
+
+func (p standbyPass) backlog() (bytes int64) {
+	for _, image := range p.images {
+		bytes += changes.Covered(image.stale)
+	}
+	return bytes
+}
+
+// roundUntil is a round that leaves stale what it has no time for. It reports whether it has proved an instant.
+func (p standbyPass) roundUntil(ctx context.Context, end time.Time) (proved bool, _ error) {
+	p.look(false)
+	proved = !p.looked.IsZero()
+	rest := make([][]changes.Extent, len(p.images))
+	for i, image := range p.images {
+		if image.lost {
+			return false, errTrailBroken
+		}
+		var copied []changes.Extent
+		for rest[i] = image.stale; len(rest[i]) > 0 && time.Now().Before(end); {
+			image.stale, rest[i] = splitExtents(rest[i], pauseStep)
+			if err := image.refresh(ctx); err != nil {
+				return false, err
+			}
+			copied = append(copied, image.stale...)
+		}
+		image.stale, proved = changes.Join(copied), proved && len(rest[i]) == 0
+	}
+	proved = p.look(true) && proved
+	for i, image := range p.images {
+		image.stale = changes.Union(changes.BlockSize, image.Size, image.stale, rest[i])
+	}
+	return proved, nil
+}
+
+// splitExtents parts a list after so many bytes, and may change it.
+func splitExtents(all []changes.Extent, bytes int64) (head, tail []changes.Extent) {
+	for len(all) > 0 && bytes > 0 {
+		part := changes.Extent{Offset: all[0].Offset, Length: min(all[0].Length, bytes)}
+		head, bytes = append(head, part), bytes-part.Length
+		if all[0] = changes.Between(part.End(), all[0].End()); all[0].Length == 0 {
+			all = all[1:]
+		}
+	}
+	return head, all
 }

@@ -1,6 +1,8 @@
 package standby_test
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"os"
 	"regexp"
@@ -8,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc/codes"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
@@ -41,6 +44,45 @@ func TestAPodsVolumesArePromotedAtOneInstant(t *testing.T) {
 			harness.WantOneInstant(t, least, promoted, p.Volume(t, p.restoring(second)).Mount(t, p.b))
 		})
 	}
+}
+
+func TestAWriterThatIsNeverStillIsHeldForItsInstant(t *testing.T) {
+	t.Parallel()
+	p := start(t, disks{})
+	const size = 8 * harness.MiB
+	hot, pod := p.Volume(t, harness.Claim{}).Mount(t, p.a), p.raw(8, 0)
+	shell(t, `dd if=/dev/zero of="$1" bs=1M count=8 conv=fsync`, hot.DataPath())
+	p.keep(often, hot.Volume, pod.Volume)
+	ctx, stop := context.WithCancel(t.Context())
+	var writers errgroup.Group
+	for _, span := range []int64{4096, 4096, 4096, size, size} {
+		writers.Go(func() error {
+			_, _, err := writeAtRandom(ctx, hot.DataPath(), span, 0)
+			return err
+		})
+	}
+	t.Cleanup(func() { stop(); harness.Must(t, writers.Wait()) })
+	blocks := harness.StartSequence(t, pod.DataPath(), size)
+	var count uint64
+	lastFreeze := func() string { return shell(t, `stat -c %y "$1/frozen"`, p.a.StateDir) }
+	harness.Eventually(t, func() error {
+		before := lastFreeze()
+		count = blocks.Count()
+		if p.awaitFresh(pod.Volume); lastFreeze() == before {
+			return errors.New("no pass has needed a freeze")
+		}
+		return nil
+	})
+	p.seal(pod.Volume)
+	blocks.WantOneInstant(t, p.dataOf(pod.Volume.ID), count)
+	stop()
+	harness.Must(t, writers.Wait())
+	blocks.Stop()
+	p.unseal(pod.Volume)
+	hot.Unmount(t)
+	p.awaitFresh(pod.Volume) // no block was left out on the way
+	p.wantEqual(hot.Volume)
+	p.wantEqual(pod.Volume)
 }
 
 func TestPassesCostWhatChanged(t *testing.T) {

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
@@ -67,7 +68,8 @@ func (s Standbys) Call(
 }
 
 // AddStandbys adds a Point for each set of whole standbys of the lost node's volumes.
-func (c *Catalog) AddStandbys(ctx context.Context, s Standbys) error {
+// It says why each node that might have more gave no answer.
+func (c *Catalog) AddStandbys(ctx context.Context, s Standbys) (unasked []string, _ error) {
 	found, err := s.Call(ctx, adminapi.ListStandbys, adminapi.StandbyRequest{})
 	indexes := map[instant]int{}
 	for _, standby := range found.Copies {
@@ -80,7 +82,8 @@ func (c *Catalog) AddStandbys(ctx context.Context, s Standbys) error {
 			c.join(indexes, instant{target: standby.Node, set: cmp.Or(standby.Set, member.ID)}, like, member)
 		}
 	}
-	return err
+	isLost := func(why string) bool { return slices.Contains(strings.Fields(why), s.Lost) }
+	return slices.DeleteFunc(found.Unasked, isLost), err
 }
 
 func standbyID(volume string) string {

@@ -57,7 +57,7 @@ func (c *Controller) promote(ctx context.Context, node string) error {
 		return err
 	}
 	catalog.Points = nil // only a person may go back to a snapshot
-	if err := catalog.AddStandbys(ctx, c.standbys(node)); err != nil {
+	if _, err := catalog.AddStandbys(ctx, c.standbys(node)); err != nil {
 		return err
 	}
 	losses, err := catalog.Losses(ctx, node)

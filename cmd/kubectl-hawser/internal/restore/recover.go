@@ -186,7 +186,10 @@ func (r Recover) plan(ctx context.Context, tasks []task) (_ []task, stranded []s
 
 // addStandbys fails rather than let an older backup be chosen because the standbys could not be listed.
 func (r Recover) addStandbys(ctx context.Context, catalog *recovery.Catalog) error {
-	failure := catalog.AddStandbys(ctx, r.standbys)
+	unasked, failure := catalog.AddStandbys(ctx, r.standbys)
+	for _, why := range unasked {
+		fmt.Fprintln(r.Stderr, "Warning: a standby that is newer than any backup may be missed:", why)
+	}
 	if failure == nil {
 		return nil
 	}

@@ -121,7 +121,7 @@ func TestReplicasStopTogetherOrNotAtAll(t *testing.T) {
 		}
 		left, ok := cutover.LeftOf(fakeapi.Get[corev1.PersistentVolume](c.Server, "persistentvolumes/"+old))
 		if !ok || left.By != cutover.Restore || time.Since(left.At) > time.Minute ||
-			!strings.Contains(left.WayBack, strings.Join(all, " ")) || !strings.Contains(left.Delete, old) {
+			!strings.Contains(left.WayBack, strings.Join(all, " ")) || left.Copied {
 			t.Errorf("%+v", left)
 		}
 	})

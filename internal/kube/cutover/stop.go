@@ -100,6 +100,8 @@ func (u *Unit) checkEviction(ctx context.Context) error {
 		pod := &users[i]
 		if err := workload.CheckReplaced(ctx, u.API, pod); err != nil {
 			return err
+		} else if err := u.checkErasesNothing(ctx, pod); err != nil {
+			return err
 		} else if err := u.remove(ctx, pod, metav1.DryRunAll); err != nil {
 			return err
 		}
@@ -111,6 +113,28 @@ func (u *Unit) checkEviction(ctx context.Context) error {
 		return nil
 	}
 	return u.checkBudgets(ctx, users)
+}
+
+// checkErasesNothing refuses a pod that is all that keeps another, deleted claim's data.
+func (u *Unit) checkErasesNothing(ctx context.Context, pod *corev1.Pod) error {
+	for _, name := range kube.ClaimsOf(pod) {
+		if u.hasAny([]string{name}) {
+			continue
+		}
+		var volume *corev1.PersistentVolume
+		claim, err := kube.Find(ctx, u.claims(), name)
+		if claim != nil && claim.DeletionTimestamp != nil && claim.Spec.VolumeName != "" {
+			volume, err = kube.Find(ctx, u.API.Volumes(), claim.Spec.VolumeName)
+		}
+		if err != nil {
+			return err
+		} else if volume != nil && !rebind.Retained(volume) {
+			return fmt.Errorf("the pod %s also has the claim %s, which is deleted, and whose data would go with the "+
+				"pod; give the volume %s the reclaim policy Retain, and see kubectl hawser status",
+				pod.Name, name, volume.Name)
+		}
+	}
+	return nil
 }
 
 // checkBudgets judges pods together, since a dry run judges each as if it were the only one.

@@ -25,6 +25,7 @@ Nothing on this machine is overwritten.`,
 	flags := cmd.Flags()
 	flags.StringVar(&request.To, "to", "", "fetch to this new `path`, or into this directory")
 	flags.BoolVarP(&request.Recursive, "recursive", "R", false, "list subdirectories too")
+	flags.BoolVar(&request.Inherit, "inherit", false, "allow a backup of an earlier namespace of the same name")
 	flags.StringVar(&request.Class, "class", "", "the `StorageClass` of the temporary claim (default: the volume's own)")
 	flags.StringVar(&request.Image, "image", "", "the `image` of the pod that reads (default: that of Hawser's pods)")
 	runWithClient(cmd, true, func(client backups.Client, args []string) error {

@@ -25,6 +25,8 @@ type GetRequest struct {
 	// Path is within the volume. It is fetched if To is set, and otherwise listed.
 	Path, To  string
 	Recursive bool
+	// Inherit allows a backup of an earlier namespace of the name, which may have been another tenant's.
+	Inherit bool
 	// Class is that of the temporary claim, and Image that of its pod. Both have defaults.
 	Class, Image string
 	Progress     io.Writer
@@ -50,7 +52,7 @@ func (c Client) get(ctx context.Context, request GetRequest) (err error) {
 		}
 	}
 	r := &reader{Client: c, GetRequest: request, log: progressLog{out: request.Progress}}
-	if r.backup, r.Namespace, err = c.findBackup(ctx, request.Backup); err != nil {
+	if r.backup, r.Namespace, err = r.findBackup(ctx, request.Backup); err != nil {
 		return err
 	} else if err := r.plan(ctx); err != nil {
 		return err
@@ -75,7 +77,8 @@ func (c Client) get(ctx context.Context, request GetRequest) (err error) {
 
 // findBackup also returns the only namespace in which the backup may be mounted: the one in which it was made, or
 // one into which an administrator has imported it.
-func (c Client) findBackup(ctx context.Context, name string) (b backup.Backup, namespace string, err error) {
+func (r *reader) findBackup(ctx context.Context, name string) (b backup.Backup, namespace string, err error) {
+	c := r.Client
 	if kind, claim, _ := strings.Cut(name, "/"); claim != "" && (kind == "pvc" || kind == "persistentvolumeclaim") {
 		all, err := c.List(ctx, "", Filter{Namespace: c.Namespace, Claim: claim})
 		all = slices.DeleteFunc(all, func(b backup.Backup) bool { return b.Damage != "" || b.Claim != claim })
@@ -101,6 +104,7 @@ func (c Client) findBackup(ctx context.Context, name string) (b backup.Backup, n
 	}
 	backup.NameClaims(listed, nil)
 	if b = listed[0]; content != nil {
+		r.Inherit = true // the namespace can restore its own VolumeSnapshot anyway
 		return b, c.Namespace, nil
 	} else if b.Origin() == "" {
 		return b, "", errors.New("the backup does not say which namespace it came from; " +

@@ -168,3 +168,14 @@ func TestTheTemporaryClaimHasTheBackupsPassphraseAndNoStandby(t *testing.T) {
 		}
 	})
 }
+
+func TestGetShowsANamespaceNoBackupOfAnEarlierOneUnlessItIsTold(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := backedUpShop(t)
+		s.stored[0].NamespaceUID = "earlier"
+		for _, name := range []string{"pvc/data", s.stored[0].ID} {
+			wantError(t, s.get(t.Context(), GetRequest{Backup: name, To: t.TempDir() + "/all"}), "add --inherit")
+			wantError(t, s.get(t.Context(), GetRequest{Backup: name, To: t.TempDir() + "/all", Inherit: true}), "")
+		}
+	})
+}

@@ -192,6 +192,8 @@ func (t *taker) memberFor(ctx context.Context, name string) (_ *member, err erro
 	claim, m := t.claims[name], &member{}
 	if claim == nil || claim.Spec.VolumeName == "" || claim.Status.Phase == corev1.ClaimPending {
 		return nil, errNoVolume
+	} else if claim.DeletionTimestamp != nil && !snapshots.DeletedInUse(claim) {
+		return nil, errors.New("it is being deleted, or given another volume; try again once it is Bound")
 	} else if m.volume, err = kube.Get(ctx, t.API.Volumes(), claim.Spec.VolumeName); err != nil {
 		return nil, err
 	} else if m.Source, err = snapshots.SourceOf(name, m.volume, t.classes, t.Target); err != nil {

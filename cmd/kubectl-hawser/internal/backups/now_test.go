@@ -217,3 +217,12 @@ func TestBackupNowLeavesNoPartOfASetThatCouldNotStart(t *testing.T) {
 		t.Error(left)
 	}
 }
+
+func TestNowRefusesAClaimThatIsGettingAnotherVolume(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := newShop(t)
+		s.Set("persistentvolumeclaims/shop/wal",
+			`{metadata: {deletionTimestamp: "2000-01-01T00:00:00Z", finalizers: [csi.hawser.io/move]}}`)
+		wantError(t, s.now(t.Context(), "wal"), "another volume")
+	})
+}

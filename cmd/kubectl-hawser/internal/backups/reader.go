@@ -67,6 +67,9 @@ func (r *reader) plan(ctx context.Context) error {
 	} else if found, err := kube.Find(ctx, r.API.CoreV1().Namespaces(), r.Namespace); found == nil {
 		return cmp.Or(err, fmt.Errorf("a backup is read only in its own namespace; make that again with "+
 			"kubectl create namespace %s", r.Namespace))
+	} else if !r.Inherit && !madeIn(found, r.backup) {
+		return fmt.Errorf("the backup was made in an earlier namespace %s, or in another cluster's, and the present "+
+			"one's users could read all of it meanwhile; if they may, add --inherit", r.Namespace)
 	}
 	volume, err := r.findVolume(ctx)
 	if err != nil {
@@ -80,6 +83,12 @@ func (r *reader) plan(ctx context.Context) error {
 	// Some stores do not record whether a volume is raw.
 	r.raw = r.backup.Block || volume != nil && ptr.Deref(volume.Spec.VolumeMode, "") == corev1.PersistentVolumeBlock
 	return r.planPod(ctx)
+}
+
+// madeIn goes by the time if a backup does not have its namespace's UID.
+func madeIn(namespace *corev1.Namespace, b backup.Backup) bool {
+	return b.NamespaceUID == string(namespace.UID) ||
+		b.NamespaceUID == "" && !b.Created.Before(namespace.CreationTimestamp.Time)
 }
 
 func (r *reader) metadata() metav1.ObjectMeta {

@@ -44,7 +44,11 @@ func Run(ctx context.Context, out io.Writer, api kube.Client, namespace string, 
 		driverpod.Servers(pods, driverpod.Controller, drivers...), driverpod.Servers(pods, driverpod.Node, drivers...)))
 	r := &report{out: out, failed: len(pods) == 0}
 	problems := driverpod.CheckChannel(pods, answers)
-	for _, problem := range problems {
+	missing, err := driverpod.CheckSecrets(ctx, api, namespace, pods)
+	if err != nil {
+		return err
+	}
+	for _, problem := range slices.Concat(problems, missing) {
 		r.fail("%s", problem)
 	}
 	for i := range pods {

@@ -17,7 +17,7 @@ import (
 )
 
 const pod = `{metadata: {labels: {app.kubernetes.io/name: hawser, app.kubernetes.io/component: %s}},
-  spec: {nodeName: node1, volumes: [{name: tls, secret: {secretName: hawser-%[1]s-tls}}],
+  spec: {nodeName: node1, volumes: [{name: tls, secret: {secretName: hawser-%[1]s-tls, optional: true}}],
     containers: [{name: local, ports: [{name: local, containerPort: %d}],
       volumeMounts: [{name: tls, mountPath: /etc/hawser/peers}]}]},
   status: {phase: Running, podIP: "%s", podIPs: [{ip: "%[3]s"}],
@@ -109,7 +109,7 @@ func TestAChannelThatStaysDownFailsWithItsCure(t *testing.T) {
 	expect(t, uncertified, 0, `^FAIL  secret hawser-node-tls: .*no tls.crt\n  cure: hawser-operator`)
 
 	unpaired := newRelease(t, refused, always(adminapi.Status{}))
-	unpaired.Set("pods/ns/node", "{spec: {volumes: [{name: tls, secret: {secretName: mine}}]}}")
+	unpaired.Set("pods/ns/node", "{spec: {volumes: [{name: tls, secret: {secretName: mine, optional: true}}]}}")
 	expect(t, unpaired, 24*time.Hour, `^FAIL  peers.controllerSecretName: `) // no waiting cures this
 }
 
@@ -128,4 +128,10 @@ func TestTheTestWaitsForTheChannelWithoutAskingTheNodes(t *testing.T) {
 	if nodeAsked.Load() != 1 {
 		t.Errorf("the node was asked %d times", nodeAsked.Load())
 	}
+}
+
+func TestADeletedSecretFailsTheChartsTest(t *testing.T) {
+	api := newRelease(t, always(seeing("", "")), always(adminapi.Status{}))
+	api.Set("pods/ns/node", "{spec: {volumes: [{name: far, secret: {secretName: far}}]}}")
+	expect(t, api, 0, `^FAIL  secret far: SecretMissing: .*\n  cure: create it again`)
 }

@@ -109,14 +109,15 @@ func Gather(ctx context.Context, api kube.Client, ask release.Asker) (_ Report, 
 	s.checkStandbys()
 	users, err := s.readUsers(ctx)
 	s.checkDeleted(users)
-	err = errors.Join(err, s.checkSecrets(ctx))
+	missing, secretsErr := driverpod.CheckSecrets(ctx, api, s.Namespace, s.Pods)
+	s.Problems = append(s.Problems, missing...)
 	s.orderCures(users)
 	s.keepLeft()
 	slices.SortStableFunc(s.Stores, func(a, b Store) int {
 		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Node, b.Node))
 	})
 	slices.SortStableFunc(s.Problems, func(a, b driverpod.Problem) int { return cmp.Compare(a.About, b.About) })
-	return s.Report, err
+	return s.Report, errors.Join(err, secretsErr)
 }
 
 // add leaves out a problem that another server has reported in the same words.

@@ -16,6 +16,14 @@ metadata: {{- include "hawser.test" $ | nindent 2 }}
 {{- if eq $kind "Role" }}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list]}
+  {{- /* A running pod keeps the files of a deleted Secret, so only the API server can tell. */}}
+  {{- $secrets := list }}
+  {{- range concat (values ($.Values.stores | default dict)) (values ($.Values.backups | default dict)) }}
+    {{- with . }}{{ $secrets = append $secrets .secretName }}{{ end }}
+  {{- end }}
+  {{- with compact $secrets }}
+  - {apiGroups: [""], resources: [secrets], resourceNames: {{ sortAlpha . | uniq | toJson }}, verbs: [get]}
+  {{- end }}
 {{- else if eq $kind "RoleBinding" }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: hawser-test}
 subjects:

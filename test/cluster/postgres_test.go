@@ -194,3 +194,11 @@ func (db *postgres) expectRows(replica int, before time.Time) {
 			where %[2]sbalance <> coalesce(total, 0)`, table, table[:1])), "0")
 	}
 }
+
+// backUp backs up every replica, and gives a time before which all that was acknowledged is in the backups.
+func (db *postgres) backUp() time.Time {
+	db.ns.t.Helper()
+	before := time.Now()
+	db.ns.t.Log(db.ns.kubectlHawser("backup", "now", "--target=nas", "statefulset/db"))
+	return before
+}

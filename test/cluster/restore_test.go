@@ -18,14 +18,6 @@ func withOneTarget(t testing.TB) namespace {
 	return ns
 }
 
-// backUp backs up every replica, and gives a time before which all that was acknowledged is in the backups.
-func (db *postgres) backUp() time.Time {
-	db.ns.t.Helper()
-	before := time.Now()
-	db.ns.t.Log(db.ns.kubectlHawser("backup", "now", "statefulset/db"))
-	return before
-}
-
 func lastLine(text string) string {
 	text = strings.TrimSpace(text)
 	return text[strings.LastIndex(text, "\n")+1:]
@@ -144,31 +136,4 @@ func TestALostNodeIsRecovered(t *testing.T) {
 	t.Log(newPlugin(t, "move", "-n", ns.name).run("cache", "--back-to", oldCache, "--evict", "--apply"))
 	eventually(t, prints("^only here$", "exec", "--namespace", ns.name, "cache-0", "--", "cat", "/data/file"))
 	db.expectRows(0, backedUp)
-}
-
-// BenchmarkRestore measures how much longer Postgres acknowledges nothing in a restore than in a restart of its pod.
-func BenchmarkRestore(b *testing.B) {
-	for name, mebibytes := range map[string]int{"100MiB": 100, "5GiB": 5 << 10} {
-		b.Run(name, func(b *testing.B) {
-			ns := withOneTarget(b)
-			db := (&postgres{ns: ns, replicas: 1, size: fmt.Sprint(mebibytes+mebibytes/8+256, "Mi")}).start()
-			ns.sh("db-0", fmt.Sprintf("dd if=/dev/urandom of=/data/ballast bs=1M count=%d conv=fsync", mebibytes))
-			pause := func(during func()) time.Duration {
-				began := db.awaitWrites(0).at
-				during()
-				db.awaitReady()
-				return db.longestPause(0, began)
-			}
-			restart := pause(func() { ns.remove("pod/db-0") })
-			backedUp := db.backUp()
-			began := time.Now()
-			restore := pause(func() { ns.kubectlHawser("restore", "statefulset/db", "--apply") })
-			b.ReportMetric(time.Since(began).Seconds(), "command-s")
-			db.expectRows(0, backedUp)
-			b.ReportMetric(restart.Seconds(), "restart-s")
-			b.ReportMetric(restore.Seconds(), "down-s")
-			b.ReportMetric((restore - restart).Seconds(), "beyond-restart-s")
-			b.ReportMetric(0, "ns/op")
-		})
-	}
 }

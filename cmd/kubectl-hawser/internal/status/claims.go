@@ -73,7 +73,8 @@ func (s *collector) cureOfCall(failure, sidecar string) string {
 type podsByClaim map[string][]*corev1.Pod
 
 func (u podsByClaim) share(one, other string) bool {
-	return one == other || slices.ContainsFunc(u[one], func(pod *corev1.Pod) bool { return slices.Contains(u[other], pod) })
+	return one == other ||
+		slices.ContainsFunc(u[one], func(pod *corev1.Pod) bool { return slices.Contains(u[other], pod) })
 }
 
 // readUsers lists pods only where a claim's data may hang on one.

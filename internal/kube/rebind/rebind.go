@@ -183,14 +183,17 @@ func (c Claim) bindNew(ctx context.Context, claim *corev1.PersistentVolumeClaim,
 	}
 	wanted := c.withSavedMetadata(claim.DeepCopy())
 	wanted.Spec.VolumeName = volume // or else the scheduler may have an empty volume made for it
-	if !equality.Semantic.DeepEqual(wanted, claim) {
-		_, err := c.claims().Update(ctx, wanted, metav1.UpdateOptions{})
-		return false, err
-	}
-	if claim.Status.Phase != corev1.ClaimBound {
+	delete(wanted.Annotations, workload.WakeKey)
+	if equality.Semantic.DeepEqual(wanted, claim) {
+		if claim.Status.Phase == corev1.ClaimBound {
+			return true, nil
+		}
 		c.Report("Waiting for the claim to be bound to %s%s", volume, c.Client.Obstacle(ctx, claim))
+		// After a conflict, the volume controller waits 15 seconds unless the claim changes.
+		metav1.SetMetaDataAnnotation(&wanted.ObjectMeta, workload.WakeKey, "true")
 	}
-	return claim.Status.Phase == corev1.ClaimBound, nil
+	_, err := c.claims().Update(ctx, wanted, metav1.UpdateOptions{})
+	return false, err
 }
 
 // EditClaim edits a claim in the same namespace, unless that claim has gone.

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
@@ -118,4 +119,23 @@ func TestAVolumeOfAnotherClaimIsNotChanged(t *testing.T) {
 			t.Errorf("got %v, want %v", err, ErrForeign)
 		}
 	}
+}
+
+// The volume controller tries a binding that failed again only when the claim changes, or after 15 seconds.
+func TestABindingThatFailsAtFirstIsTriedAgainAtOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, stored := boundClaim(t), []byte(`{"claim": {"metadata": {"uid": "first"}}}`)
+		bind := s.After
+		s.After = func(r fakeapi.Request) {
+			if r.Verb != "create" {
+				bind(r)
+			}
+		}
+		ctx, cancel := context.WithTimeout(t.Context(), 3*time.Second)
+		defer cancel()
+		err := rebindToNew(ctx, s, &stored)
+		if claim := fakeapi.Get[corev1.PersistentVolumeClaim](s, claimKey); err != nil || len(claim.Annotations) != 1 {
+			t.Fatal(err, claim.Annotations)
+		}
+	})
 }

@@ -37,6 +37,9 @@ func isApps(owner *metav1.OwnerReference, kind string) bool {
 	return owner.Kind == kind && owner.APIVersion == appsv1.SchemeGroupVersion.String()
 }
 
+// WakeKey is an annotation that is set for a moment, so that a controller looks at an object again.
+const WakeKey = "csi.hawser.io/wake"
+
 // Wake has the StatefulSets of some claims look at their pods now. One that has met a claim that was being deleted
 // waits twice as long each time before it tries again, and watches no claims. Any change to it ends that wait.
 func Wake(ctx context.Context, api kube.Client, namespace string, claims []string) {
@@ -46,7 +49,7 @@ func Wake(ctx context.Context, api kube.Client, namespace string, claims []strin
 			continue
 		}
 		for _, value := range []any{"true", nil} {
-			patch := kube.Fields{"metadata": kube.Fields{"annotations": kube.Fields{"csi.hawser.io/wake": value}}}
+			patch := kube.Fields{"metadata": kube.Fields{"annotations": kube.Fields{WakeKey: value}}}
 			_, _ = kube.MergePatch(ctx, api.AppsV1().StatefulSets(namespace), set.Name, patch)
 		}
 	}

@@ -10,7 +10,7 @@ import (
 
 // Follower is a node-local Store whose block volumes can have standbys on other nodes.
 type Follower interface {
-	// Followed describes a volume. A volume whose data is lost is an error.
+	// Followed describes a volume. A volume whose data is lost is an ErrNotFound.
 	Followed(ctx context.Context, volume string) (Followed, error)
 	// SetStamp durably notes at most 64 letters, digits and dots on the disk that holds the volume. The driver tells by
 	// the stamp that a volume was replaced or has gone back in time, so no clone or later volume may inherit it.

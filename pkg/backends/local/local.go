@@ -105,6 +105,12 @@ func (s store) Create(ctx context.Context, req backends.CreateRequest) (backends
 	return volume, err
 }
 
+func (s store) Promote(
+	ctx context.Context, name string, sectorSize uint32, req backends.CreateRequest,
+) (backends.Volume, error) {
+	return s.PromoteTo(ctx, readClass(req.Params), name, sectorSize, req)
+}
+
 func (s store) CheckHost(ctx context.Context) []backends.Finding {
 	var findings []backends.Finding
 	if _, err := os.Stat("/dev/loop-control"); err != nil {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -95,12 +96,14 @@ func (s StandbyImages) DropStandby(ctx context.Context, name string) error {
 	return fault.NotFound.Ignore(s.In.drop(ctx, standbyKind, s.In.handle(standbyKind, name)))
 }
 
-// Promote implements backends.StandbyKeeper.
-func (s StandbyImages) Promote(
-	ctx context.Context, name string, sectorSize uint32, req backends.CreateRequest,
+// PromoteTo is backends.StandbyKeeper's Promote, for a class that the adapter has read.
+func (s StandbyImages) PromoteTo(
+	ctx context.Context, class Class, name string, sectorSize uint32, req backends.CreateRequest,
 ) (backends.Volume, error) {
 	e, err := change(ctx, s.In, making, req.Handle, func(ctx context.Context, in openStore) (Entry, error) {
-		r, err := in.readOrMake(req.Handle, func() (record, error) { return in.promote(ctx, name, sectorSize, req) })
+		r, err := in.readOrMake(req.Handle, func() (record, error) {
+			return in.promote(ctx, class, name, sectorSize, req)
+		})
 		if err != nil {
 			return Entry{}, err
 		}
@@ -110,7 +113,7 @@ func (s StandbyImages) Promote(
 }
 
 func (s openStore) promote(
-	ctx context.Context, name string, sectorSize uint32, req backends.CreateRequest,
+	ctx context.Context, class Class, name string, sectorSize uint32, req backends.CreateRequest,
 ) (record, error) {
 	r := s.newRecord(req.Handle, req.Handle)
 	if err := s.discard(ctx, r.Handle); err != nil { // a killed attempt's link would pass for a promotion
@@ -121,7 +124,7 @@ func (s openStore) promote(
 		return r, err
 	}
 	r.Shape = Shape{Layout: Image, Size: max(req.Size, from.Size), SectorSize: sectorSize, Format: req.Format}
-	r.FromImport, r.Claim = req.Origin.Import, req.Claim
+	r.FromImport, r.Claim, r.Fuzzy = req.Origin.Import, req.Claim, class.Fuzzy
 	if r.Size > from.Size {
 		if err := s.admit(ctx, record{Handle: r.Handle, Path: from.Path, Shape: from.Shape}, r.Size); err != nil {
 			return r, err
@@ -138,38 +141,43 @@ func (s openStore) promote(
 // volumeStamp counts only for the file and the record that it was written for.
 type volumeStamp struct {
 	versioned
-	Inode   uint64 `json:"inode"`
+	Inode uint64 `json:"inode"`
+	// Born tells the file from a later one with the same inode number. It is zero if the filesystem does not know.
+	Born    int64  `json:"born"`
 	Created int64  `json:"created"`
 	Stamp   string `json:"stamp"`
 }
 
 func stampFile(handle string) string { return stampsDir + "/" + handle }
 
-func stampOf(e Entry, stamp string) volumeStamp {
-	return volumeStamp{versioned{formatVersion}, e.Inode, e.Created.UnixMicro(), stamp}
-}
-
-func (s openStore) findImage(handle string) (Entry, error) {
-	e, err := s.find(handle)
-	switch {
+// findImage also returns a stamp for the image, whose Stamp is empty.
+func (s openStore) findImage(handle string) (e Entry, blank volumeStamp, err error) {
+	switch e, err = s.find(handle); {
 	case err != nil:
-		return e, err
+		return e, blank, err
 	case e.Layout != Image:
-		return e, fault.Invalid.Errorf("a directory cannot have a standby; use the layout %s", Image)
+		return e, blank, fault.Invalid.Errorf("a directory cannot have a standby; use the layout %s", Image)
+	case e.Lost != nil:
+		return e, blank, fault.NotFound.Errorf("%w", e.Usable())
 	}
-	return e, e.Usable()
+	var stat unix.Statx_t
+	err = unix.Statx(s.top.Fd(), e.Path, unix.AT_SYMLINK_NOFOLLOW, unix.STATX_BTIME, &stat)
+	born := time.Unix(stat.Btime.Sec, int64(stat.Btime.Nsec))
+	blank = volumeStamp{versioned{formatVersion}, e.Inode, born.UnixMicro(), e.Created.UnixMicro(), ""}
+	return e, blank, os.NewSyscallError("statx", err)
 }
 
 // Followed implements backends.Follower.
 func (s StandbyImages) Followed(ctx context.Context, volume string) (backends.Followed, error) {
 	return within(ctx, s.In, reading, "", func(in openStore) (found backends.Followed, _ error) {
-		e, err := in.findImage(volume)
+		e, valid, err := in.findImage(volume)
 		if err != nil {
 			return found, err
 		}
 		found = backends.Followed{Size: e.Size, SectorSize: e.SectorSize, Format: e.Format}
 		var kept volumeStamp
-		if err = load(in.top, stampFile(volume), &kept); kept == stampOf(e, kept.Stamp) {
+		err = load(in.top, stampFile(volume), &kept)
+		if valid.Stamp = kept.Stamp; kept == valid {
 			found.Stamp = kept.Stamp
 		}
 		return found, tree.IgnoreMissing(err)
@@ -179,14 +187,15 @@ func (s StandbyImages) Followed(ctx context.Context, volume string) (backends.Fo
 // SetStamp implements backends.Follower. It takes no lock, so that it makes no call on the volume fail.
 func (s StandbyImages) SetStamp(ctx context.Context, volume, stamp string) error {
 	_, err := within(ctx, s.In, making, "", func(in openStore) (Entry, error) {
-		e, err := in.findImage(volume)
+		e, next, err := in.findImage(volume)
 		if err != nil {
 			return e, err
 		}
 		if err := in.top.MkdirAll(stampsDir, 0o700); err != nil {
 			return e, err
 		}
-		if err := save(in.top, stampFile(volume), new(stampOf(e, stamp))); err != nil {
+		next.Stamp = stamp
+		if err := save(in.top, stampFile(volume), &next); err != nil {
 			return e, err
 		}
 		if _, err = in.find(volume); isAbsent(err) { // its deletion has missed the stamp

@@ -63,7 +63,7 @@ func (s StandbyImages) Follow(ctx context.Context, volumes []string) (backends.T
 	t := &trail{store: s.In, volumes: volumes}
 	for _, volume := range volumes {
 		log, err := within(ctx, s.In, reading, "", func(in openStore) (*writelog.Log, error) {
-			e, err := in.findImage(volume)
+			e, _, err := in.findImage(volume)
 			if err != nil {
 				return nil, err
 			}

@@ -37,14 +37,15 @@ type Copy struct {
 	// Whole means that the standby holds one instant. Standbys with the same Instant hold the same one.
 	Whole   bool   `json:"whole,omitempty"`
 	Instant string `json:"instant,omitempty"`
-	// Lag is at least the age of that instant, by the clocks of the standby's node alone. LagInDoubt means that the
-	// node has booted since, so that the time for which it was off rests on its wall clock.
+	// Lag is at least the age of that instant, and compares no two nodes' wall clocks. LagInDoubt means that the
+	// standby's node has booted since, so that the time for which it was off rests on its wall clock.
 	Lag        time.Duration `json:"lag,omitempty"`
 	LagInDoubt bool          `json:"lagInDoubt,omitempty"`
 	Sealed     bool          `json:"sealed,omitempty"`
 	// PromotedTo is the id of the last volume that was made of the standby. That volume may have been deleted.
 	PromotedTo string `json:"promotedTo,omitempty"`
-	// Diverged means that the volume is missing, is another, or is older than the standby, which refuses its passes.
+	// Diverged means that the volume, or another of its set, is missing, is another, or is older than its standby.
+	// The set then refuses its passes.
 	Diverged bool `json:"diverged,omitempty"`
 	// Problem is why the last pass failed, and NoRoom means that the standby's store lacked room for it.
 	Problem string `json:"problem,omitempty"`
@@ -68,8 +69,9 @@ type Seal struct {
 	MaxLag time.Duration `json:"maxLag,omitempty"`
 }
 
-// call is a controller's request. One field is set, or none for a report.
+// call is a controller's request. One field after Sent is set, or none for a report.
 type call struct {
+	Sent   moment     `json:"sent"`
 	Allow  *allowance `json:"allow,omitempty"`
 	Keep   *Set       `json:"keep,omitempty"`
 	Pass   []string   `json:"pass,omitempty"`
@@ -92,6 +94,7 @@ type drop struct {
 type Client struct{ Node *peers.Node }
 
 func (c Client) call(ctx context.Context, request call) (reply Report, err error) {
+	request.Sent = now()
 	err = c.Node.Standby(ctx, request, &reply)
 	return reply, err
 }
@@ -106,7 +109,8 @@ func (c Client) Allow(ctx context.Context, volume string, readers []string) erro
 }
 
 // Keep makes the node keep these volumes as one set, and takes them out of any other. A lack of room is a
-// fault.NoSpace, and a sealed member is a fault.Precondition. Neither changes a set.
+// fault.NoSpace. A sealed member is a fault.Precondition, and so is a change to the members of a set that has diverged.
+// Neither changes a set.
 func (c Client) Keep(ctx context.Context, set Set) ([]Copy, error) {
 	reply, err := c.call(ctx, call{Keep: &set})
 	return reply.Copies, err

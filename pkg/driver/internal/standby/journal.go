@@ -42,6 +42,21 @@ type journal struct {
 	written int64
 }
 
+// shrinkJournal is for a set that has fallen idle, whose journal would keep the room of its last pass for good.
+func (m *Manager) shrinkJournal(ctx context.Context, members []record) {
+	var total int64
+	for _, r := range members {
+		total += r.Holds.Size
+	}
+	j := m.journalOf(ctx, members, total)
+	j.file, _ = m.openData(ctx, j.store, journalPrefix+j.set) // or the next pass reports why not
+	j.close()
+}
+
+func (m *Manager) journalOf(ctx context.Context, members []record, total int64) *journal {
+	return &journal{Manager: m, ctx: ctx, store: members[0].JournalStore, set: members[0].Set, usual: usualJournal(total)}
+}
+
 // record returns once the stream that write makes is durable.
 func (j *journal) record(members int, write func(*transfer.Writer) error) (err error) {
 	j.file, err = j.openAtLeast(j.ctx, j.store, journalPrefix+j.set, j.usual, func() error { return nil })
@@ -56,6 +71,7 @@ func (j *journal) record(members int, write func(*transfer.Writer) error) (err e
 		return write(to)
 	})
 	if err != nil {
+		j.written = 0 // so that a pass that has failed keeps no room
 		return err
 	}
 	return unix.Fdatasync(int(j.file.File.Fd()))
@@ -148,7 +164,13 @@ func (m *Manager) settle(ctx context.Context, set string) error {
 	c, ok := m.pending(set)
 	if !ok {
 		return nil
-	} else if !slices.ContainsFunc(c.Members, m.due) {
+	}
+	for _, member := range c.Members {
+		if err := m.get(member.Volume).unreadable; err != nil { // its standby may hold a part of the pass
+			return err
+		}
+	}
+	if !slices.ContainsFunc(c.Members, m.due) {
 		return m.forgetCommit(set)
 	}
 	if err := m.saveCommit(set, c); err != nil {

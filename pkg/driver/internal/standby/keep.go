@@ -55,8 +55,12 @@ func (m *Manager) keep(ctx context.Context, set Set) error {
 		return nil
 	}
 	return m.hold(ctx, "KeepStandbys", volumes, func(ctx context.Context, before []record) (err error) {
-		if i := slices.IndexFunc(before, func(r record) bool { return r.Sealed }); i >= 0 {
-			return errSealed(before[i])
+		for _, r := range before {
+			if r.Sealed {
+				return errSealed(r)
+			} else if r.Diverged && r.Set != name {
+				return errDiverged(r)
+			}
 		}
 		if err := operation.Lock(ctx, lockOf(journalPrefix+name)); err != nil {
 			return err
@@ -223,10 +227,14 @@ func (d drop) check(r record) error {
 	case r.Sealed:
 		return errSealed(r)
 	case r.Diverged:
-		return fault.Precondition.Errorf("the standby of %s may be the last good copy, "+
-			"since its volume is missing, older or another", r.Volume)
+		return errDiverged(r)
 	}
 	return r.unreadable
+}
+
+func errDiverged(r record) error {
+	return fault.Precondition.Errorf("the standby of %s may be the last good copy, "+
+		"since a volume of its set is missing, older or another", r.Volume)
 }
 
 // tidy removes the journals of those of the records' sets that have no members now.

@@ -106,10 +106,12 @@ func (m *Manager) Wait() {
 func (m *Manager) Control(ctx context.Context, request json.RawMessage) (any, error) {
 	var c call
 	err := json.Unmarshal(request, &c)
+	if err != nil {
+		return nil, fault.Invalid.Errorf("the call cannot be read: %w", err)
+	}
+	witness(c.Sent)
 	var volumes []string
 	switch {
-	case err != nil:
-		return nil, fault.Invalid.Errorf("the call cannot be read: %w", err)
 	case c.Allow != nil:
 		return Report{}, m.allow(*c.Allow)
 	case c.Keep != nil:

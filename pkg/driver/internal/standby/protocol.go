@@ -29,6 +29,16 @@ type passRequest struct {
 	Members []wantedMember `json:"members"`
 }
 
+// valid keeps a peer from having one volume captured many times within one pause.
+func (r passRequest) valid() bool {
+	for i := 1; i < len(r.Members); i++ {
+		if r.Members[i-1].Volume >= r.Members[i].Volume {
+			return false
+		}
+	}
+	return len(r.Members) > 0 && len(r.Members) <= maxMembers
+}
+
 type wantedMember struct {
 	Volume string `json:"volume"`
 	Token  string `json:"token"`
@@ -42,8 +52,8 @@ type wantedMember struct {
 // plan answers a passRequest. A stream follows if it has Members.
 type plan struct {
 	Failure *transfer.Failure `json:"failure,omitempty"`
-	// Diverged is the volume that is the cause of the Failure, if it is not the one that its standby copied.
-	Diverged string `json:"diverged,omitempty"`
+	// Diverged means that the cause of the Failure is a volume which is not the one that its standby copied.
+	Diverged bool `json:"diverged,omitempty"`
 	// Idle means that the volumes are as they were at the instant that the standbys hold.
 	Idle    bool                `json:"idle,omitempty"`
 	Members []backends.Followed `json:"members,omitempty"`

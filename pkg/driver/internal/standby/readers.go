@@ -86,8 +86,8 @@ type followed struct {
 	id, handle string
 }
 
-// advance writes a volume's next stamp.
-func (m *Manager) advance(ctx context.Context, v followed) (string, error) {
+// advance writes a volume's next stamp, unless the volume has been replaced since its check.
+func (m *Manager) advance(ctx context.Context, v followed, standby wantedMember) (string, error) {
 	allowed := m.readersOf(v.id)
 	allowed.writing.Lock()
 	defer allowed.writing.Unlock()
@@ -95,7 +95,11 @@ func (m *Manager) advance(ctx context.Context, v followed) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	next := parseStamp(found.Stamp).next()
+	ours := parseStamp(found.Stamp)
+	if standby.Stamp != "" && ours.lineage != parseStamp(standby.Stamp).lineage {
+		return "", divergence{v.id, "was replaced during the pass"}
+	}
+	next := ours.next()
 	return next, v.SetStamp(ctx, v.handle, next)
 }
 

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"slices"
 	"time"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
@@ -26,6 +25,8 @@ type receiver struct {
 	flush bool
 	// worked is how long the pass went on after its plan.
 	worked time.Duration
+	// idle means that nothing had changed, and afterIdle that the last pass found the same.
+	idle, afterIdle bool
 
 	request passRequest
 	// asked is before the request was sent, and so before the instant.
@@ -51,12 +52,16 @@ func (p *receiver) run(ctx context.Context) error {
 	switch {
 	case planned.Failure != nil:
 		err = planned.Failure.Err()
-		if i := slices.IndexFunc(members, func(r record) bool { return r.Volume == planned.Diverged }); i >= 0 &&
-			members[i].whole() && !members[i].Diverged {
-			err = errors.Join(err, p.update(planned.Diverged, func(r *record) { r.Diverged = true }))
+		for _, r := range members { // all of them, since a pod can use its standbys only while they hold one instant
+			if planned.Diverged && r.whole() && !r.Diverged {
+				err = errors.Join(err, p.update(r.Volume, func(r *record) { r.Diverged = true }))
+			}
 		}
 		return err
 	case planned.Idle && p.request.Has != "":
+		if p.idle = true; !p.afterIdle {
+			p.shrinkJournal(ctx, members)
+		}
 		for _, r := range members {
 			r.Holds.AsOf, r.unsaved = p.asked, true
 			p.remember(r)
@@ -101,9 +106,7 @@ func (p *receiver) receive(ctx context.Context, session io.ReadWriter, members [
 		}
 		p.files, total = append(p.files, file), total+planned.Members[i].Size
 	}
-	log := &journal{
-		Manager: p.Manager, ctx: ctx, store: members[0].JournalStore, set: p.set, usual: usualJournal(total),
-	}
+	log := p.journalOf(ctx, members, total)
 	defer log.close()
 	var result outcome
 	err := log.record(len(members), func(journalled *transfer.Writer) (err error) {

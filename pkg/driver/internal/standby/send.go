@@ -48,8 +48,8 @@ func (m *Manager) Send(ctx context.Context, request json.RawMessage, session pee
 	spec := operation.Spec{Name: "SendToStandby", Limit: operation.LongLimit, Background: true}
 	err := m.Runner.Run(ctx, spec, func(ctx context.Context) error { return s.run(ctx, request) })
 	if err != nil && !s.planned {
-		diverged, _ := errors.AsType[divergence](err)
-		refusal := plan{Failure: new(transfer.FailureOf(err)), Diverged: diverged.volume}
+		_, diverged := errors.AsType[divergence](err)
+		refusal := plan{Failure: new(transfer.FailureOf(err)), Diverged: diverged}
 		_ = session.Plan(refusal) // the peer may have left
 	}
 }
@@ -59,7 +59,7 @@ func (s *sender) run(ctx context.Context, request json.RawMessage) (err error) {
 	case err == nil && s.request.Version != version:
 		return fault.Precondition.Errorf("the standby's node speaks version %d, and this release %d; "+
 			"finish the upgrade", s.request.Version, version)
-	case err != nil, len(s.request.Members) == 0, len(s.request.Members) > maxMembers:
+	case err != nil, !s.request.valid():
 		return fault.Invalid.Errorf("the request for a pass cannot be read")
 	}
 	if s.feed, err = s.takeFeed(s.request.Members, s.session.Close); err != nil {
@@ -122,7 +122,7 @@ func (s *sender) send(ctx context.Context) error {
 		}
 		result := outcome{Instant: rand.Text(), After: instant.Sub(s.arrived)}
 		for i, v := range s.volumes {
-			next, err := s.advance(ctx, v)
+			next, err := s.advance(ctx, v, s.request.Members[i])
 			if err != nil {
 				return err
 			}

@@ -70,10 +70,11 @@ func (m *Manager) work(ctx context.Context, set string, asked <-chan chan<- erro
 	spec := operation.Spec{
 		Name: "ReceiveStandby", Subject: m.members(set)[0].Volume, Limit: operation.LongLimit, Background: true,
 	}
+	pass := new(receiver)
 	for wait, retry := time.Duration(0), soonestRetry; ; {
 		members := m.members(set)
 		due := time.After(wait)
-		if members[0].Every == 0 && commonInstant(members) != "" {
+		if members[0].Every == 0 && commonInstant(members) != "" && !members[0].Diverged {
 			due = nil
 		}
 		var outcome chan<- error
@@ -83,7 +84,8 @@ func (m *Manager) work(ctx context.Context, set string, asked <-chan chan<- erro
 		case outcome = <-asked:
 		case <-due:
 		}
-		began, pass := time.Now(), receiver{Manager: m, set: set, flush: outcome != nil}
+		began := time.Now()
+		pass = &receiver{Manager: m, set: set, flush: outcome != nil, afterIdle: pass.idle}
 		err := m.Runner.Run(ctx, spec, pass.run)
 		if ctx.Err() != nil {
 			return

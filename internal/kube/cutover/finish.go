@@ -13,6 +13,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 
+	"github.com/hawser-csi/hawser/internal/data/mover"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/fit"
 	"github.com/hawser-csi/hawser/internal/kube/rebind"
@@ -24,7 +25,8 @@ func (u *Unit) finish(ctx context.Context) error {
 	removeDrafts := func(ctx context.Context) error { return u.removeDrafts(ctx, u.Members...) }
 	// Every volume is reserved before any claim is let go, so whoever makes a claim again gets the new volume.
 	reserve := func(ctx context.Context, m *Member) error { return u.Binding(m).Reserve(ctx, m.To.Volume, m.Name()) }
-	if err := steps(ctx, u.copier(Copier.Remove), removeDrafts, u.forAll(reserve)); err != nil {
+	err := steps(ctx, u.copier(Copier.Remove), removeDrafts, u.forAll(u.noteFormerClaims), u.forAll(reserve))
+	if err != nil {
 		return err
 	}
 	var bound []*corev1.PersistentVolumeClaim
@@ -55,6 +57,23 @@ func (u *Unit) finish(ctx context.Context) error {
 	u.endLine()
 	fmt.Fprintln(u.Stdout, report.String()+DataIsOn(u.newVolumes())+u.tellKept(kept))
 	return nil
+}
+
+// noteFormerClaims records on the new volume which claims it goes on from, so that schedules prune their backups in
+// their turn. An empty volume goes on from none, and an earlier volume only from those that went on from it.
+func (u *Unit) noteFormerClaims(ctx context.Context, m *Member) error {
+	old, err := kube.Find(ctx, u.API.Volumes(), m.From.Volume)
+	if old == nil || old.Spec.ClaimRef == nil || m.Empty {
+		return err
+	}
+	former := strings.Split(old.Annotations[mover.FormerUIDs]+","+string(old.Spec.ClaimRef.UID), ",")
+	return u.Binding(m).EditVolume(ctx, m.To.Volume, func(pv *corev1.PersistentVolume) {
+		if was := string(pv.Spec.ClaimRef.UID); !m.Back || was != "" && slices.Contains(former, was) {
+			all := slices.Sorted(slices.Values(append(strings.Split(pv.Annotations[mover.FormerUIDs], ","), former...)))
+			text := strings.TrimPrefix(strings.Join(slices.Compact(all), ","), ",")
+			metav1.SetMetaDataAnnotation(&pv.ObjectMeta, mover.FormerUIDs, text)
+		}
+	})
 }
 
 func (u *Unit) bind(ctx context.Context, m *Member) (*corev1.PersistentVolumeClaim, error) {

@@ -52,8 +52,8 @@ func (c *Catalog) findEarlier(l lineage, since metav1.Time) {
 			return true
 		}
 		former := l.claim.Annotations[mover.FormerUIDs]
-		// Only a schedule's contents have a UID.
-		return former != "" && (uid == "" || slices.Contains(strings.Split(former, ","), uid))
+		// Only a schedule's contents have a UID, which is the claim's own once it has inherited them.
+		return uid == string(l.claim.UID) || former != "" && (uid == "" || slices.Contains(strings.Split(former, ","), uid))
 	}
 	for _, pv := range c.volumes {
 		if ref := pv.Spec.ClaimRef; ref != nil && ref.Namespace == l.namespace && ref.Name == l.name &&

@@ -45,3 +45,28 @@ func TestABackupThatFellDueDuringAMoveIsMadeUp(t *testing.T) {
 	c.pass(true, 161, 162)
 	c.expect(30, 90, 161)
 }
+
+func TestAClaimsEarlierBackupsArePrunedOneByOneIfItsVolumeGoesOnFromThem(t *testing.T) {
+	for _, volume := range []string{
+		"{metadata: {annotations: {csi.hawser.io/former-uids: 'older,first'}}}", "{spec: {csi: {volumeHandle: first}}}",
+	} {
+		c := movedCluster(t)
+		c.set("persistentvolumes/pv", "%s", volume)
+		c.pass(true, 101)
+		c.expect(30, 90)
+		c.pass(true, 150, 151)
+		c.expect(90, 150)
+		c.pass(true, 210, 211)
+		c.expect(150, 210)
+	}
+}
+
+func TestTheBackupsOfTwoEarlierClaimsArePrunedInTheOrderInWhichTheyWereMade(t *testing.T) {
+	c := movedCluster(t)
+	c.pass(true, 150)
+	c.set("persistentvolumeclaims/data", "{metadata: {uid: third, creationTimestamp: %q}}", c.at(160))
+	c.set("persistentvolumes/pv",
+		"{metadata: {annotations: {csi.hawser.io/former-uids: 'first,second'}}, spec: {csi: {volumeHandle: third}}}")
+	c.pass(true, 210, 211)
+	c.expect(150, 210)
+}

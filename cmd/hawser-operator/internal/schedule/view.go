@@ -48,8 +48,8 @@ type claim struct {
 	chosen []string
 	// backups are those of this claim, and not of an earlier claim of its name, the oldest first. None is being deleted.
 	backups []*backup
-	// beforeMoves has its scheduled backups from before a move made it again, the oldest first. They are never pruned,
-	// since a namespace's users can write the annotation that names them.
+	// beforeMoves has its scheduled backups from before a move made it again, the oldest first. A namespace's users can
+	// write the annotation that names them, so they are pruned only once the claim has inherited them.
 	beforeMoves []*backup
 	// unbound has its VolumeSnapshots that have no content yet.
 	unbound []*snapshots.Snapshot

@@ -56,11 +56,10 @@ func work(ctx context.Context, argument string) error {
 		return nil
 	}
 	var reply backup.Reply
-	if err == nil {
-		reply.Backups, err = answer(ctx, target, request)
-	}
 	if err == nil && request.Verb == backup.List {
-		reply.Confirmed, err = target.Confirmed(ctx)
+		reply, err = target.Survey(ctx)
+	} else if err == nil {
+		reply.Backups, err = answer(ctx, target, request)
 	}
 	if err != nil {
 		reply.Failure = new(transfer.FailureOf(err))
@@ -75,8 +74,6 @@ func answer(ctx context.Context, target *repository.Target, request backup.Reque
 	case backup.Find:
 		found, err := target.Find(ctx, request.ID)
 		return []backup.Backup{found}, err
-	case backup.List:
-		return target.List(ctx)
 	case backup.Store:
 		return nil, target.Store(ctx, request, os.Stdin)
 	case backup.Delete:

@@ -3,9 +3,6 @@ package controller
 import (
 	"errors"
 	"fmt"
-	"net"
-	"net/http/httptest"
-	"net/http/httputil"
 	"slices"
 	"sync/atomic"
 	"testing"
@@ -16,7 +13,6 @@ import (
 
 	"github.com/hawser-csi/hawser/test/fakeapi"
 	"github.com/hawser-csi/hawser/test/harness"
-	"github.com/hawser-csi/hawser/test/sim"
 )
 
 // kubernetes is an API server that the controller reaches as a pod does.
@@ -41,20 +37,7 @@ func withKubernetes(t *testing.T, s *harness.Setup) *kubernetes {
 		}
 		return nil
 	}
-	authority := sim.NewAuthority(t)
-	server := httptest.NewUnstartedServer(&httputil.ReverseProxy{
-		Transport: api.Server, Rewrite: func(*httputil.ProxyRequest) {},
-	})
-	server.TLS = authority.Serve("api", "127.0.0.1")
-	server.StartTLS()
-	t.Cleanup(server.Close)
-	host, port, err := net.SplitHostPort(server.Listener.Addr().String())
-	harness.Must(t, err)
-	account := harness.SecretDir(t, map[string]string{"token": "token", "ca.crt": authority.PEM})
-	s.Controller = &harness.Host{
-		Env:  []string{"KUBERNETES_SERVICE_HOST=" + host, "KUBERNETES_SERVICE_PORT=" + port},
-		Args: []string{"--service-account-dir", account},
-	}
+	s.Controller = new(harness.InPod(t, api.Server))
 	return api
 }
 

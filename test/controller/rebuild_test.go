@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
 	corev1 "k8s.io/api/core/v1"
 
@@ -35,7 +36,6 @@ func startShop(t *testing.T) shop {
 		s.Nodes[i].Config = s.Config + fmt.Sprintf("\nbackups: {nas: {path: %s, secretDir: %s}}", target, secret)
 	}
 	s.Hidden = []string{"canary"}
-	harness.Must(t, os.WriteFile(filepath.Join(s.Controller.Args[1], "namespace"), []byte("system"), 0o600))
 	c := shop{start(t, s), api, target, secret}
 	c.renew("kube-system", "shop")
 	api.Set("configmaps/system/hawser-namespaces", "{}")
@@ -172,7 +172,7 @@ func TestOnlyAClaimThatNeedsNoBackupIsMadeWhileItsTargetIsWrong(t *testing.T) {
 	c.renew("kube-system", "shop")
 	for _, mistake := range []struct{ make, undo, why string }{
 		{`echo wrong >"$2/passphrase"`, `echo canary >"$2/passphrase"`, "passphrase"},
-		{`mv "$1/volumes" "$1/lost"`, `mv "$1/lost" "$1/volumes"`, "all of the target must be readable"},
+		{`mv "$1/volumes" "$1/lost"`, `mv "$1/lost" "$1/volumes"`, "cannot be read"},
 		{`mv "$1" "$1.away"; mkdir "$1"`, `rmdir "$1"; mv "$1.away" "$1"`, "mount its disk"},
 	} {
 		c.shell(mistake.make, c.target, c.secret)
@@ -197,4 +197,45 @@ func TestOnlyAClaimThatNeedsNoBackupIsMadeWhileItsTargetIsWrong(t *testing.T) {
 	}
 	c.shell(`mv "$1.away" "$1"`, c.target)
 	c.want(c.bind(c.claim("data", "")), c.a, "firstdata")
+}
+
+// The volumes record no claim, as on targetd and ScaleIO.
+func TestAClaimFindsTheBackupOfAVolumeGroupSnapshot(t *testing.T) {
+	c := startShop(t)
+	group := func(claim string, parameters map[string]string) {
+		v := c.Volume(t, harness.Claim{Block: true})
+		target := v.Mount(t, c.a)
+		target.Write(t, claim)
+		target.Unmount(t)
+		info, err := c.Controller.GetPluginInfo(t.Context(), &csi.GetPluginInfoRequest{})
+		harness.Must(t, err)
+		c.api.Set("persistentvolumes/"+v.Name, `{spec: {csi: {driver: %s, volumeHandle: %q},
+			claimRef: {namespace: shop, name: %s}}, status: {phase: Bound}}`, info.GetName(), v.ID, claim)
+		request := &csi.CreateVolumeGroupSnapshotRequest{Name: claim, SourceVolumeIds: []string{v.ID}, Parameters: parameters}
+		harness.Eventually(t, func() error {
+			reply, err := c.Controller.CreateVolumeGroupSnapshot(t.Context(), request)
+			if !reply.GetGroupSnapshot().GetReadyToUse() {
+				return fmt.Errorf("the group is not ready: %w", err)
+			}
+			return nil
+		})
+	}
+	group("data", map[string]string{"backupTo": "nas", "csi.storage.k8s.io/volumegroupsnapshot/namespace": "shop"})
+	group("older", map[string]string{"backupTo": "nas"}) // is recorded as earlier releases did
+	c.renew("kube-system", "shop")
+	c.want(c.bind(c.claim("data", "")), c.a, "data")
+	c.waits(c.claim("older", ""), "names no namespace")
+}
+
+func TestAnUnreadableRepositoryHoldsUpOnlyItsOwnNamespace(t *testing.T) {
+	c := startShop(t)
+	c.backUp("first", c.bind(c.claim("data", "annotations: {csi.hawser.io/restore: 'false'}")))
+	c.shell(`"$1" confirm --config "$2" nas`, harness.BackupBinary(t), c.a.ConfigFile)
+	c.shell(`find "$1/volumes" -type f ! -name 'hawser.summary*' -delete`, c.target)
+	c.renew("kube-system", "shop", "other")
+	c.waits(c.claim("data", ""), "cannot be read")
+	other := c.claim("data", "")
+	other.Parameters["csi.storage.k8s.io/pvc/namespace"] = "other"
+	c.create("persistentvolumeclaims/other/data", "")
+	harness.Must(t, second(c.Create(c.once, other)))
 }

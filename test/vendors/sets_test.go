@@ -21,18 +21,23 @@ type twoDrivers struct {
 	writer         *harness.Alternation
 }
 
-func startTwoDrivers(t *testing.T) twoDrivers {
+func startTwoDrivers(t *testing.T) twoDrivers { return startTwoDriversIn(t, harness.Host{}) }
+
+// startTwoDriversIn gives both controllers the pod's environment and arguments.
+func startTwoDriversIn(t *testing.T, pod harness.Host) twoDrivers {
 	t.Parallel()
 	const localPort = "19827"
 	d, backups := twoDrivers{t: t, site: scaleIO.start(t)}, backupsConfig(t)
-	d.site.Channel, d.site.Controller = harness.Direct, &harness.Host{Config: d.site.Nodes[0].Config + backups}
+	network, local := pod, pod
+	network.Config, local.Folder = d.site.Nodes[0].Config+backups, "local-controller"
+	d.site.Channel, d.site.Controller = harness.Direct, &network
 	d.site.PeerKeys = "localPort: " + localPort
 	d.network = d.site.run(t, 1)
 	stores := filepath.Join(harness.Dir(t), "disk")
 	host, _, _ := net.SplitHostPort(d.network.Node.Listen)
 	d.local = harness.Start(t, harness.Setup{
 		Config: fmt.Sprintf("stores: {disk: {backend: local, path: %s}}\n", stores) + backups, Size: 16 * harness.MiB,
-		Channel: harness.Direct, Issue: d.network.Issue, Controller: &harness.Host{Folder: "local-controller"},
+		Channel: harness.Direct, Issue: d.network.Issue, Controller: &local,
 		Nodes:     []harness.Host{{Folder: "local-node", Listen: net.JoinHostPort(host, localPort)}},
 		Leftovers: func() ([]string, error) { return harness.LocalContents(stores) },
 	})

@@ -7,7 +7,8 @@ nodes: # the local controller asks whether a silent node is deleted, and on whic
 restoreFrom: # the controller records where each backup is from, and on each claim which backup it is to get
   cluster:
     - {resources: [namespaces], verbs: [get]}
-    - {resources: [persistentvolumeclaims], verbs: [get, list, patch]}
+    - {resources: [persistentvolumeclaims], verbs: [list, patch]}
+    - {resources: [persistentvolumes], verbs: [list]}
     - {resources: [events], verbs: [create]}
     - {group: snapshot.storage.k8s.io, resources: [volumesnapshots], verbs: [get]}
   namespace:

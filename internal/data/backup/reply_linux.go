@@ -7,5 +7,7 @@ import "github.com/hawser-csi/hawser/internal/data/transfer"
 type Reply struct {
 	Backups   []Backup
 	Confirmed bool
-	Failure   *transfer.Failure
+	// Unreadable says, by namespace, why a repository with some of its backups could not be listed.
+	Unreadable map[string]string
+	Failure    *transfer.Failure
 }

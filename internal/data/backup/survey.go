@@ -1,6 +1,7 @@
 package backup
 
 import (
+	"cmp"
 	"encoding/json"
 	"time"
 )
@@ -27,10 +28,16 @@ type Subject struct {
 // SubjectKey has the prefix that no class may use, and that nodes of earlier releases ignore.
 const SubjectKey = "csi.storage.k8s.io/hawser/subject"
 
+// MemberKey takes the place of SubjectKey for each volume of a group.
+func MemberKey(volume string) string { return SubjectKey + "/" + volume }
+
+// Home returns the namespace that asked for the backup. The data belongs there, even if its volume was made for another.
+func (b Backup) Home() string { return cmp.Or(b.SnapshotNamespace, b.Namespace) }
+
 // SetSubject records the Subject in a request's parameters, if they have one.
 func (b *Backup) SetSubject(parameters map[string]string) {
 	var s Subject
-	if json.Unmarshal([]byte(parameters[SubjectKey]), &s) == nil {
+	if json.Unmarshal([]byte(cmp.Or(parameters[SubjectKey], parameters[MemberKey(b.Volume)])), &s) == nil {
 		b.Namespace, b.Claim, b.Provenance = s.Namespace, s.Claim, s.Provenance
 	}
 }
@@ -43,11 +50,13 @@ type SurveyRequest struct {
 	MaxAge time.Duration `json:"maxAge"`
 }
 
-// Survey is from a listing of a whole target, of which no part was unreadable.
+// Survey is from a listing of a whole target, of which no part that could be the namespace's was unreadable.
 type Survey struct {
 	// Where names the target's bucket or path.
 	Where   string   `json:"where"`
 	Backups []Backup `json:"backups"`
+	// Homeless is the id of a group's backup whose namespace is unknown, if the target has any.
+	Homeless string `json:"homeless,omitempty"`
 	// Confirmed says that an administrator has declared the target to be the right one.
 	Confirmed bool `json:"confirmed"`
 	// Oldest has the time of each Cluster's oldest backup, in any namespace.

@@ -135,7 +135,36 @@ func (t *Target) recent(
 }
 
 // List returns every backup that can be read, and says why others cannot.
-func (t *Target) List(ctx context.Context) (all []backup.Backup, err error) {
+func (t *Target) List(ctx context.Context) ([]backup.Backup, error) {
+	return t.listAll(ctx, func(_ string, _ []backup.Backup, failure error) error { return failure })
+}
+
+// Survey is List, but it does not fail for an unreadable repository whose namespace is known.
+func (t *Target) Survey(ctx context.Context) (reply backup.Reply, err error) {
+	reply.Unreadable = map[string]string{}
+	reply.Backups, err = t.listAll(ctx, func(repository string, found []backup.Backup, failure error) error {
+		passphrases, _ := t.passphrases(ctx)
+		if last, _ := t.readSummary(ctx, repository, passphrases); last != nil {
+			found = slices.Concat(found, last.Backups)
+		}
+		if len(found) == 0 || slices.ContainsFunc(found, func(b backup.Backup) bool { return b.Origin() == "" }) {
+			return failure
+		}
+		for _, b := range found {
+			reply.Unreadable[b.Home()] = failure.Error()
+		}
+		return nil
+	})
+	if err == nil {
+		reply.Confirmed, err = t.Confirmed(ctx)
+	}
+	return reply, err
+}
+
+// listAll lets judge decide whether an unreadable repository, in which some backups may have been found, is a failure.
+func (t *Target) listAll(
+	ctx context.Context, judge func(repository string, found []backup.Backup, failure error) error,
+) (all []backup.Backup, err error) {
 	c, err := t.catalog(ctx)
 	if err != nil {
 		return nil, err
@@ -158,7 +187,7 @@ func (t *Target) List(ctx context.Context) (all []backup.Backup, err error) {
 		if kind := fault.Of(failure); kind == fault.Unavailable || kind == fault.Denied && checkPassphrase() != nil {
 			return all, errors.Join(err, failure)
 		} else if failure != nil {
-			err = errors.Join(err, fmt.Errorf("%s: %w", dirOf(repository), failure))
+			err = errors.Join(err, judge(repository, found, fmt.Errorf("%s: %w", dirOf(repository), failure)))
 		}
 		all = append(all, found...)
 	}

@@ -37,6 +37,9 @@ var summarized = []string{"p", "q", indexPrefix, formatBlob, suspectNote, delete
 type summary struct {
 	Listing string          `json:"listing"`
 	Backups []backup.Backup `json:"backups"`
+
+	// passphrase is the one that seals it.
+	passphrase string
 }
 
 // fingerprint changes when a blob with one of the prefixes is added, replaced, cut short or lost.
@@ -85,20 +88,34 @@ func (t *Target) summarize(ctx context.Context, s *session, patience time.Durati
 	if s.check(checking, records) != nil || s.lostManifests || slices.ContainsFunc(backupsOf(records), isDamaged) {
 		return
 	}
-	plain, _ := json.Marshal(summary{fingerprint(listed, summarized...), backupsOf(records)})
-	sealed := change{Version: summaryVersion}
-	if sealed.Salt, err = t.salt(ctx); err != nil {
-		return
-	} else if sealer := sealed.knownCipher(s.passphrase); sealer != nil {
-		sealed.Sealed = sealer.Seal(nil, nil, plain, []byte(summaryBlob))
-		data, _ := json.Marshal(sealed)
-		_ = storage.PutBlob(ctx, summaryBlob, text(data), blob.PutOptions{})
-	}
+	_ = t.writeSummary(ctx, storage, summary{fingerprint(listed, summarized...), backupsOf(records), s.passphrase})
 }
 
-// dropSummary follows rot, which changes no listing. It ignores a failure, since keys that can only read may restore.
+func (t *Target) writeSummary(ctx context.Context, storage blob.Storage, s summary) (err error) {
+	sealed := change{Version: summaryVersion}
+	if sealed.Salt, err = t.salt(ctx); err != nil {
+		return err
+	}
+	sealer := sealed.knownCipher(s.passphrase)
+	if sealer == nil {
+		return errPassphrase
+	}
+	plain, _ := json.Marshal(s)
+	sealed.Sealed = sealer.Seal(nil, nil, plain, []byte(summaryBlob))
+	data, _ := json.Marshal(sealed)
+	return storage.PutBlob(ctx, summaryBlob, text(data), blob.PutOptions{})
+}
+
+// dropSummary follows rot, which changes no listing. It leaves a summary that matches no listing, since that still says
+// whose the repository is. It ignores a failure, since keys that can only read may restore.
 func (t *Target) dropSummary(ctx context.Context, repository string) {
-	if storage, err := t.storage(ctx, dirOf(repository)); err == nil {
+	storage, err := t.storage(ctx, dirOf(repository))
+	if err != nil {
+		return
+	}
+	passphrases, _ := t.passphrases(ctx)
+	last, _ := t.readSummary(ctx, repository, passphrases)
+	if last == nil || t.writeSummary(ctx, storage, summary{Backups: last.Backups, passphrase: last.passphrase}) != nil {
 		_ = storage.DeleteBlob(ctx, summaryBlob)
 	}
 }
@@ -149,23 +166,34 @@ func (t *Target) summaryOf(ctx context.Context, repository string, passphrases [
 	if _, exists := listed[summaryBlob]; !exists {
 		return nil, err
 	}
+	s, err := t.readSummary(ctx, repository, passphrases)
+	if s == nil || s.Listing != fingerprint(listed, summarized...) {
+		return nil, err
+	}
+	for i := range s.Backups {
+		t.adopt(&s.Backups[i], repository)
+	}
+	return s, nil
+}
+
+// readSummary returns a repository's summary even if that is out of date, or nil if there is none that can be opened.
+func (t *Target) readSummary(ctx context.Context, repository string, passphrases []string) (*summary, error) {
+	storage, err := t.storage(ctx, dirOf(repository))
+	if err != nil {
+		return nil, err
+	}
 	var sealed change
 	data, err := readText(ctx, storage, summaryBlob)
 	if err != nil || statefile.Decode([]byte(data), summaryVersion, &sealed) != nil {
 		return nil, err
 	}
 	for _, passphrase := range passphrases {
-		var s summary
+		s := summary{passphrase: passphrase}
 		if sealer := sealed.knownCipher(passphrase); sealer == nil {
 			continue
 		} else if plain, err := sealer.Open(nil, nil, sealed.Sealed, []byte(summaryBlob)); err == nil &&
-			json.Unmarshal(plain, &s) == nil && s.Listing == fingerprint(listed, summarized...) {
-			for i := range s.Backups {
-				t.adopt(&s.Backups[i], repository)
-			}
+			json.Unmarshal(plain, &s) == nil {
 			return &s, nil
-		} else if err == nil {
-			break
 		}
 	}
 	return nil, nil

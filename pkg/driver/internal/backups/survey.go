@@ -28,7 +28,7 @@ type listing struct {
 	err   error
 }
 
-// Survey fails if any part of the target cannot be read, since that part might hold the namespace's newest backup.
+// Survey fails if a part of the target that might hold the namespace's newest backup cannot be read.
 func (t *Targets) Survey(ctx context.Context, req backup.SurveyRequest) (backup.Survey, error) {
 	survey := backup.Survey{Where: t.byName[req.Target].Where(), Oldest: map[string]time.Time{}}
 	if err := t.Check(req.Target); err != nil {
@@ -37,14 +37,21 @@ func (t *Targets) Survey(ctx context.Context, req backup.SurveyRequest) (backup.
 	found, err := t.listSince(ctx, req.Target, time.Now().Add(-req.MaxAge))
 	if err != nil {
 		return survey, err
+	} else if why := found.Unreadable[req.Namespace]; why != "" {
+		return survey, fault.Unavailable.Errorf("%s", why)
 	}
 	survey.Confirmed = found.Confirmed
+	homes := map[string]string{} // by volume, for the backups that name no namespace
+	for _, b := range found.Backups {
+		homes[b.Volume] = cmp.Or(b.Home(), homes[b.Volume])
+	}
 	for _, b := range found.Backups {
 		if oldest, seen := survey.Oldest[b.Cluster]; !seen || b.Created.Before(oldest) {
 			survey.Oldest[b.Cluster] = b.Created
 		}
-		// The data belongs where the backup was asked for, even if the volume was first made for another namespace.
-		if cmp.Or(b.SnapshotNamespace, b.Namespace) == req.Namespace {
+		if home := cmp.Or(b.Home(), homes[b.Volume]); home == "" && b.Set != nil {
+			survey.Homeless = b.ID
+		} else if home == req.Namespace {
 			if b.Namespace != req.Namespace {
 				b.Namespace, b.Claim = req.Namespace, ""
 			}
@@ -63,6 +70,9 @@ func (t *Targets) listSince(ctx context.Context, target string, since time.Time)
 			request := backup.Request{Verb: backup.List, ID: backup.ID{Target: target}}
 			if l.reply, l.err = t.replyTo(ctx, request, command.Command{Limit: quickLimit}); l.err != nil {
 				l.err = fault.Unavailable.Errorf("%s", operation.Redact(ctx, l.err.Error())) // other calls share it
+			}
+			for namespace, why := range l.reply.Unreadable {
+				l.reply.Unreadable[namespace] = operation.Redact(ctx, why)
 			}
 			shared.last.Store(l)
 			time.AfterFunc(keepListing, func() { shared.last.CompareAndSwap(l, nil) })

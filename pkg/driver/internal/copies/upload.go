@@ -85,6 +85,9 @@ func (u upload) withClaim(ctx context.Context, described backup.Backup) backup.B
 		claim := volume.Claim
 		described.Namespace, described.Claim, described.PersistentVolume = claim.Namespace, claim.Name, claim.Volume
 	}
+	if u.set != nil {
+		described.Namespace = cmp.Or(described.Namespace, u.set.namespace)
+	}
 	described.SetSubject(u.Parameters)
 	return described
 }

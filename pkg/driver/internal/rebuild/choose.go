@@ -61,6 +61,10 @@ func (q question) choose(survey backup.Survey) (choice, error) {
 		return choice{}, fmt.Errorf("its backups are those of an earlier namespace named %s; an administrator can allow "+
 			`them with: kubectl -n %s patch configmap %s -p '{"data":{"%[1]s":"%[4]s"}}'; or to start empty %s`,
 			q.Namespace, q.home, ownersName, q.namespace.UID, q.cure(""))
+	} else if survey.Homeless != "" {
+		return choice{}, fmt.Errorf("the backup %s, of a VolumeGroupSnapshot, names no namespace and may be this claim's; "+
+			"an administrator can back its volume up again, import it or delete it; or to start empty %s",
+			survey.Homeless, q.cure(""))
 	} else if !q.known(survey) {
 		return choice{}, fmt.Errorf("%s has no backup of it, and none from an earlier cluster, so it may be the wrong "+
 			"place; check its bucket and prefix, or mount its disk; if no earlier cluster has used it, an administrator "+
@@ -139,8 +143,9 @@ func (q question) newest(permitted []backup.Backup) (plan, error) {
 		if rival, why := q.rivalOf(member, permitted); why != "" {
 			asked := q
 			asked.Claim = member.Claim
-			return nil, fmt.Errorf("the newest backup of %s, %s, %s; to take the one of %s, %s; "+
-				"or give the newest one's id", member.Claim, member.ID, why, stamp(rival.Created), asked.cure(rival.ID))
+			return nil, fmt.Errorf("the newest backup of %s, of %s, %s; to take the one of %s, %s; "+
+				"or to take the newest, give the id %s", member.Claim, stamp(member.Created), why, stamp(rival.Created),
+				asked.cure(rival.ID), member.ID)
 		}
 	}
 	p := planOf(members)

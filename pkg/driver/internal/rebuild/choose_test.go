@@ -121,6 +121,7 @@ func TestWhatAClaimGets(t *testing.T) {
 		{"an earlier namespace's", list{of("data", 105, earlier)}, nil, `waits: {"data":{"shop":"now"}}`},
 		{"the same, known by its time", list{of("data", 105, "")}, nil, "waits: earlier namespace"},
 		{"the same, whatever its time", list{of("data", 115, earlier)}, nil, "waits: earlier namespace"},
+		{"the same, dated in the future", list{of("data", 999, "")}, nil, "waits: earlier namespace"},
 		{"the same by its id", list{of("data", 105, earlier)}, asks("data@105"), "waits: no such backup"},
 		{"the same by a forged plan", pair(105, earlier), func(q *question) {
 			q.add("data", 120, "")[planKey] = planned(105, "data", "")
@@ -137,11 +138,13 @@ func TestWhatAClaimGets(t *testing.T) {
 		{"two clusters in turn", list{of("data", 1, old), of("data", 2, "next/one")}, nil, "data@2"},
 		{"two clusters at once", list{of("data", 1, "drill/one"), of("data", 2, old), of("data", 3, "drill/one")}, nil,
 			"waits: restore=data@2"},
-		{"a drill long ago", list{of("data", 1, old), of("data", 2, "drill/one"), of("data", 30, old)}, nil, "data@30"},
+		{"a drill long ago", list{of("data", 1, old), of("data", 2, "drill/one"), of("data", 30, old)}, nil,
+			"waits: give the id data@30"},
+		{"a drill before all that are kept", list{of("data", 2, "drill/one"), of("data", 29, old), of("data", 30, old)}, nil, "data@30"},
 
 		{"an empty claim's", list{of("data", 1, old), of("data", 112, own, emptyOn(111))}, nil, "waits: restore=data@1"},
 		{"an empty member's", append(pair(1, old), pair(3, old, emptyOn(2))...), nil, "waits: pvc wal csi.hawser.io/restore=wal@1"},
-		{"an empty claim's that has gone on", list{of("data", 1, old), of("data", 30, old, emptyOn(2))}, nil, "data@30"},
+		{"the same by a clock that is ahead", list{of("data", 1, old), of("data", 30, old, emptyOn(2))}, nil, "waits: restore=data@1"},
 		{"a member's whose set was never restored", append(pair(1, old),
 			of("data", 112, own, func(b *backup.Backup) { b.Waiting = true })), nil, "waits: restore=data@1"},
 		{"the first claim's", list{of("data", 2, old, emptyOn(1)), of("data", 3, old, emptyOn(1))}, nil, "data@3"},
@@ -159,6 +162,8 @@ func TestWhatAClaimGets(t *testing.T) {
 			q.add("data", 120, "")[planKey], q.add("wal", 120, "")[planKey] = planned(1, "data", ""), planned(2, "", "wal")
 		}, "waits: holds another"},
 		{"the other is live", pair(115, own), func(q *question) { q.add("wal", 111, "pv") }, "waits: delete that claim too"},
+		{"the same by a clock that is behind", pair(110, own), func(q *question) { q.add("wal", 111, "pv") },
+			"waits: delete that claim too"},
 		{"the other was moved", pair(115, own), func(q *question) { q.add("wal", 116, "pv")[mover.FormerUIDs] = "x" },
 			"waits: delete that claim too"},
 		{"the other opts out", pair(115, own), func(q *question) { q.add("wal", 111, "pv")[restoreKey] = " No" }, "data@115"},

@@ -130,18 +130,55 @@ func (k *Kubernetes) Subject(ctx context.Context, namespace, name string) (backu
 	}
 	snapshot, err := read[volumeSnapshot](ctx, k, fmt.Sprintf("/apis/snapshot.storage.k8s.io/v1/namespaces/%s/"+
 		"volumesnapshots/%s", url.PathEscape(namespace), url.PathEscape(name)))
-	s := backup.Subject{Namespace: namespace, Claim: snapshot.Spec.Source.PersistentVolumeClaimName}
-	if err != nil || s.Claim == "" {
-		return s, cmp.Or(err, errors.New("the VolumeSnapshot names no claim"))
+	source := snapshot.Spec.Source.PersistentVolumeClaimName
+	if err != nil || source == "" {
+		return backup.Subject{}, cmp.Or(err, errors.New("the VolumeSnapshot names no claim"))
 	}
-	c, claimErr := read[claim](ctx, k, pathOf(namespace, "persistentvolumeclaims", s.Claim))
+	subjects, err := k.describe(ctx, namespace, map[string]string{source: source})
+	return subjects[source], err
+}
+
+// Subjects is Subject for the volumes of a VolumeGroupSnapshot, by their ids.
+func (k *Kubernetes) Subjects(ctx context.Context, namespace string, ids []string) (map[string]backup.Subject, error) {
+	type persistentVolume struct {
+		Spec struct {
+			CSI      struct{ Driver, VolumeHandle string }
+			ClaimRef struct{ Namespace, Name string }
+		}
+		Status struct{ Phase string }
+	}
+	names := map[string]string{}
+	for pv, err := range apiserver.List[persistentVolume](ctx, k.ServiceAccountDir, "/api/v1/persistentvolumes", "") {
+		if err != nil {
+			return nil, catalog.Unreadable("the PersistentVolumes", err)
+		} else if csi, ref := pv.Spec.CSI, pv.Spec.ClaimRef; csi.Driver == k.Driver && pv.Status.Phase == "Bound" &&
+			ref.Namespace == namespace && slices.Contains(ids, csi.VolumeHandle) {
+			names[csi.VolumeHandle] = ref.Name
+		}
+	}
+	return k.describe(ctx, namespace, names)
+}
+
+// describe returns a Subject in place of each claim's name.
+func (k *Kubernetes) describe(
+	ctx context.Context, namespace string, names map[string]string,
+) (map[string]backup.Subject, error) {
+	claims, claimsErr := k.claimsIn(ctx, namespace)
 	p, err := k.identify(ctx, namespace)
-	if s.Cluster, s.NamespaceUID = p.cluster.UID, p.namespace.UID; c.beganEmpty() {
-		s.BeganEmpty = c.Metadata.CreationTimestamp
+	if err = cmp.Or(claimsErr, err); err != nil {
+		return nil, err
 	}
-	for name := range c.plan() {
-		other, err := read[claim](ctx, k, pathOf(namespace, "persistentvolumeclaims", name))
-		s.Waiting = s.Waiting || err == nil && other.Spec.VolumeName == ""
+	subjects := map[string]backup.Subject{}
+	for key, name := range names {
+		s, c := backup.Subject{Namespace: namespace, Claim: name}, claims[name]
+		if s.Cluster, s.NamespaceUID = p.cluster.UID, p.namespace.UID; c.beganEmpty() {
+			s.BeganEmpty = c.Metadata.CreationTimestamp
+		}
+		for member := range c.plan() {
+			other, exists := claims[member]
+			s.Waiting = s.Waiting || exists && other.Spec.VolumeName == ""
+		}
+		subjects[key] = s
 	}
-	return s, cmp.Or(claimErr, err)
+	return subjects, nil
 }

@@ -18,13 +18,14 @@ type place struct {
 	home string
 }
 
-// inCluster and inNamespace go by the time where a backup does not say who made it.
+// inCluster and inNamespace go by the time where a backup does not say who made it. A time in the future
+// does not show that the backup is newer than the namespace.
 func (p place) inCluster(cluster string, taken time.Time) bool {
 	return madeIn(p.cluster, cluster, taken)
 }
 
 func (p place) inNamespace(b backup.Backup) bool {
-	return madeIn(p.namespace, b.NamespaceUID, b.Created)
+	return madeIn(p.namespace, b.NamespaceUID, b.Created) && (b.NamespaceUID != "" || !future(b))
 }
 
 func madeIn(here metadata, recorded string, taken time.Time) bool {
@@ -77,12 +78,10 @@ func (p place) preferOwn(all []backup.Backup) []backup.Backup {
 	})
 }
 
-const (
-	// settled is how long a claim must have gone on before nobody is asked whether it was meant to replace another.
-	settled = 7 * 24 * time.Hour
-	// clockSkew is far more than the clocks of working nodes differ by.
-	clockSkew = time.Hour
-)
+// clockSkew is far more than the clocks of working nodes differ by.
+const clockSkew = time.Hour
+
+func future(b backup.Backup) bool { return time.Until(b.Created) > clockSkew }
 
 // rivalOf returns a backup of the same claim that may be the one to restore although it is older, and why.
 // all has the newest first.
@@ -96,17 +95,16 @@ func (p place) rivalOf(chosen backup.Backup, all []backup.Backup) (rival backup.
 			first = b.Created
 		}
 	}
-	future := func(b backup.Backup) bool { return time.Until(b.Created) > clockSkew }
 	for _, b := range older {
 		switch {
 		case future(chosen) && !future(b):
 			return b, "is dated in the future"
-		case !chosen.BeganEmpty.IsZero() && chosen.Created.Sub(chosen.BeganEmpty) < settled && b.Volume != chosen.Volume:
+		case !chosen.BeganEmpty.IsZero() && b.Volume != chosen.Volume:
 			return b, fmt.Sprintf("is of a claim that began empty at %s in place of another", stamp(chosen.BeganEmpty))
 		case chosen.Waiting && b.Volume != chosen.Volume:
 			return b, "was taken while the other claims of its set were still to be restored"
 		case !p.inNamespace(chosen) && b.Cluster != chosen.Cluster && b.Cluster != "" && chosen.Cluster != "" &&
-			b.Created.After(first) && chosen.Created.Sub(b.Created) < settled:
+			b.Created.After(first):
 			return b, "is from one of two clusters that were both making backups of it"
 		}
 	}

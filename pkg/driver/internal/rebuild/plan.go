@@ -52,8 +52,8 @@ func (q question) agreed() plan {
 	return q.promised
 }
 
-// checkOthers fails if another claim of the plan holds another instant. It disregards one that has opted out, and a new
-// one that has no plan: that has yet to follow this plan, or its class does not restore.
+// checkOthers fails if another claim of the plan holds another instant. It disregards one that has opted out, and one
+// with no plan that has yet to follow this plan, or that a new cluster has made in a class that does not restore.
 func (q question) checkOthers(p plan) error {
 	for _, other := range q.others() {
 		name := other.Metadata.Name
@@ -62,8 +62,9 @@ func (q question) checkOthers(p plan) error {
 			continue
 		}
 		theirs := other.plan()
-		lived := other.Spec.VolumeName != "" &&
-			(other.Metadata.CreationTimestamp.Before(wanted.Taken) || other.Metadata.Annotations[mover.FormerUIDs] != "")
+		// A node's clock dated the backup, so the times matter only where this namespace has made none.
+		lived := other.Spec.VolumeName != "" && (!q.lastHere.IsZero() ||
+			other.Metadata.CreationTimestamp.Before(wanted.Taken) || other.Metadata.Annotations[mover.FormerUIDs] != "")
 		if theirs == nil && (lived || other.Spec.DataSource != nil) ||
 			theirs != nil && (theirs[name].Backup != wanted.Backup || !q.mayFollow(other)) {
 			return fmt.Errorf("it was backed up at one instant with %s, which now holds another; delete that claim too, "+

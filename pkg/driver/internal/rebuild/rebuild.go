@@ -132,7 +132,7 @@ func (f *Filler) decide(ctx context.Context, req Request, maxAge time.Duration) 
 	if fault.Of(err) == fault.Invalid {
 		return choice{}, err
 	} else if err != nil {
-		return choice{}, fmt.Errorf("all of the target must be readable, or its newest backup might be missed: %w", err)
+		return choice{}, fmt.Errorf("a part of the target that might have its newest backup cannot be read: %w", err)
 	}
 	if f.Kubernetes == nil {
 		return f.decideAlone(q, survey)

@@ -100,6 +100,7 @@ func (d *Driver) registerController(server grpc.ServiceRegistrar) {
 	}
 	if d.Filler != nil {
 		controller = rebuildingServer{controller, d.Catalog, d.Filler}
+		groups = rebuildingGroups{groups, d.Filler.Kubernetes}
 	}
 	csi.RegisterControllerServer(server, controller)
 	csi.RegisterGroupControllerServer(server, groups)

@@ -68,6 +68,31 @@ func (s rebuildingServer) CreateSnapshot(
 	return s.ControllerServer.CreateSnapshot(ctx, req)
 }
 
+// rebuildingGroups is to the GroupController service what rebuildingServer is to the Controller service.
+type rebuildingGroups struct {
+	csi.GroupControllerServer
+	kubernetes *rebuild.Kubernetes
+}
+
+func (s rebuildingGroups) CreateVolumeGroupSnapshot(
+	ctx context.Context, req *csi.CreateVolumeGroupSnapshotRequest,
+) (*csi.CreateVolumeGroupSnapshotResponse, error) {
+	namespace := req.GetParameters()[catalog.KubernetesKey+"volumegroupsnapshot/namespace"]
+	if s.kubernetes != nil && namespace != "" && params.New(req.GetParameters()).Has("backupTo") {
+		reading, cancel := context.WithTimeout(ctx, subjectLimit)
+		defer cancel()
+		subjects, err := s.kubernetes.Subjects(reading, namespace, req.GetSourceVolumeIds())
+		if err != nil {
+			klog.FromContext(ctx).Error(err, "The backups will not record which cluster and claims they are from")
+		}
+		for volume, subject := range subjects {
+			text, _ := json.Marshal(subject)
+			req.Parameters[backup.MemberKey(volume)] = string(text)
+		}
+	}
+	return s.GroupControllerServer.CreateVolumeGroupSnapshot(ctx, req)
+}
+
 // planFill has the volume filled from the backup that the rebuildingServer chose, if it chose one.
 func (c *creation) planFill(req *csi.CreateVolumeRequest) {
 	c.fills = c.class.RestoreFrom != "" && req.GetVolumeContentSource() == nil

@@ -106,6 +106,9 @@ func TestWhatAClaimGets(t *testing.T) {
 		{"a misspelt opt-out", twoSets, asks("flase"), "waits: must be false, or the id"},
 		{"an opt-in", twoSets, asks("True"), "data@2"},
 		{"a wrong clock", list{of("data", 1, old), of("data", 999, old)}, nil, "waits: dated in the future"},
+		{"a clock that went back", list{of("data", 2, old), of("data", 1, old, func(b *backup.Backup) {
+			b.SnapshotName = "data-nightly-20260102-0300"
+		})}, nil, "waits: restore=data@1"},
 
 		{"an empty target", nil, nil, "waits: backup confirm far"},
 		{"a target that only this cluster has filled", list{of("x", 111, own), of("y", 112, "")}, nil, "waits: backup confirm"},

@@ -99,6 +99,10 @@ func (p place) rivalOf(chosen backup.Backup, all []backup.Backup) (rival backup.
 		switch {
 		case future(chosen) && !future(b):
 			return b, "is dated in the future"
+		// A schedule names its backups by the API server's clock, and a node's clock dates them.
+		case b.Cluster == chosen.Cluster && b.Series() != "" && b.Series() == chosen.Series() &&
+			b.PlainName() > chosen.PlainName():
+			return b, "is dated after one that its schedule made later, so a clock was wrong"
 		case !chosen.BeganEmpty.IsZero() && b.Volume != chosen.Volume:
 			return b, fmt.Sprintf("is of a claim that began empty at %s in place of another", stamp(chosen.BeganEmpty))
 		case chosen.Waiting && b.Volume != chosen.Volume:

@@ -6,6 +6,7 @@ BIN := bin
 HOST_PACKAGES := util-linux mount e2fsprogs xfsprogs
 
 .PHONY: build run test lint bench bench-lab lab test-lab test-lab-brief manifests cluster-setup cluster-up cluster-test cluster-down test-cluster test-e2e
+.PHONY: test-recovery test-standbys bench-standbys
 .PHONY: pods-up pods-test test-pods test-two-clusters bench-cluster test-arm64 bench-copies test-backups test-chart test-cluster-brief
 
 # gRPC's tracing page is never served, and its templates keep the linker from dropping 3 MB of unused methods.
@@ -19,7 +20,7 @@ run:
 	bin/hawser serve $(SERVEFLAGS)
 
 test:
-	@scripts/need-packages "make test" $(HOST_PACKAGES) strace btrfs-progs acl attr util-linux-extra
+	@scripts/need-packages "make test" $(HOST_PACKAGES) strace btrfs-progs acl attr util-linux-extra prometheus
 	go test -timeout 20m $(TESTFLAGS) ./...
 
 # In a user namespace the tests are not root, so those that would start this machine's programs on real mounts skip.
@@ -56,6 +57,19 @@ test-backups:
 	@scripts/need-packages "make test-backups" $(HOST_PACKAGES) acl attr util-linux-extra postgresql-15
 	go test -tags long ./test/mobility -v -timeout 2h -args -storm.kills 100
 	go test -tags long ./test/vendors -v -timeout 2h -run 'Long|Set|Group' -args -storm.kills 100
+
+test-recovery: cluster-setup
+	go test -tags long -timeout 1h ./internal/kube/... ./cmd/kubectl-hawser/...
+	$(CLUSTER)/recovery.sh
+
+test-standbys:
+	@scripts/need-packages "make test-standbys" $(HOST_PACKAGES) util-linux-extra postgresql-15
+	go test -tags long -p 1 -timeout 1h ./pkg/driver/internal/standby
+	go test -tags long -p 1 -timeout 1h ./test/controller ./test/mobility -run 'Standby|EmptyDisk'
+
+bench-standbys:
+	@scripts/need-packages "make bench-standbys" $(HOST_PACKAGES) fio util-linux-extra postgresql-15
+	go test ./pkg/driver/internal/standby -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x -timeout 1h
 
 bench-lab: lab
 	go test -tags lab -p 1 ./test/lab/... -run '^$$' -bench . -benchtime 1x -timeout 30m

@@ -60,12 +60,15 @@ test-backups:
 
 test-recovery: cluster-setup
 	go test -tags long -timeout 1h ./internal/kube/... ./cmd/kubectl-hawser/...
-	$(CLUSTER)/recovery.sh
+	$(CLUSTER)/with-cluster.sh $(MAKE) --no-print-directory cluster-test \
+		TESTFLAGS="-tags cluster,long -run 'DroppedTable|RestoredInPlace|IsRecovered|Draining|OnRequest|StatusTells'"
 
-test-standbys:
+test-standbys: cluster-setup
 	@scripts/need-packages "make test-standbys" $(HOST_PACKAGES) util-linux-extra postgresql-15
 	go test -tags long -p 1 -timeout 1h ./pkg/driver/internal/standby
 	go test -tags long -p 1 -timeout 1h ./test/controller ./test/mobility -run 'Standby|EmptyDisk'
+	$(CLUSTER)/with-cluster.sh $(MAKE) --no-print-directory cluster-test \
+		TESTFLAGS="-tags cluster,long -run 'PostgresOutlivesIts|NodeThatIsNotLost'"
 
 bench-standbys:
 	@scripts/need-packages "make bench-standbys" $(HOST_PACKAGES) fio util-linux-extra postgresql-15
@@ -100,7 +103,7 @@ cluster-test:
 
 bench-cluster: cluster-setup
 	$(CLUSTER)/with-cluster.sh $(MAKE) --no-print-directory cluster-test \
-		TESTFLAGS="-v -run NoTest -bench '$(or $(BENCH),.)' -benchtime 1x -timeout 2h"
+		TESTFLAGS="-tags cluster,long -v -run NoTest -bench '$(or $(BENCH),.)' -benchtime 1x -timeout 2h"
 
 cluster-down:
 	$(CLUSTER)/down.sh

@@ -60,6 +60,7 @@ func TestStandbysOfIdleVolumesChangeNothingInThePool(t *testing.T) {
 	raw.Unmount(t)
 	on := d.AwaitSet(t, files.Volume, raw.Volume)
 	d.Volume(t, raw.Volume.FromStandby(on)).Mount(t, on).Want(t, "second")
+	d.Volume(t, files.Volume.FromStandby(on)).Mount(t, on).Want(t, "files")
 }
 
 // The snapshot of the last pass pins every block that the pod then overwrites, and the pool has no room for both.

@@ -87,7 +87,7 @@ func (db guarded) losePodsNode(f fault) time.Duration {
 	awaitWatchfulOperators(t)
 	db.awaitStandbys()
 	node, pod, volume := db.node(0), db.ns.get("pod/db-0", ".metadata.uid"), db.ns.volume("data-db-0")
-	leads := leadingNode(t, provisionerLease) == node
+	leads := leadingNode(t, provisionerLease) == node || leadingNode(t, "lease/hawser-failover") == node
 	start, end := f.strike(t, node)
 	defer end()
 	time.Sleep(3 * time.Second) // for the old pod's last reports

@@ -138,6 +138,24 @@ func TestAnEmptyDiskCostsNoStandby(t *testing.T) {
 	}
 }
 
+func TestAStandbyOutlastsTheDeletionOfAVolumeThatHadGoneBack(t *testing.T) {
+	c := start(t, withStandbys(t, 2))
+	v := c.written(c.a, "the last copy")
+	c.AwaitSet(t, v)
+	c.a.Stop(t)
+	c.shell(`sed -i -E 's/\.[0-9]+"/.0"/' "$1"/.hawser/stamps/*`, c.disk(c.a))
+	c.revive(c.a)
+	c.AwaitStandbys(t, func(all adminapi.Standbys) bool { return len(all.Copies) == 1 && all.Copies[0].Diverged }, v)
+	harness.Must(t, v.Delete(t.Context()))
+	c.awaitRound(c.a)
+
+	id := v.FromStandby(c.a).FromSnapshot
+	if ids := idsOn(c.b, c.inventory().Items); !slices.Equal(ids, []string{id}) {
+		t.Fatalf("the inventory of the standby's node has %q", ids)
+	}
+	c.Controller.Ask(t, adminapi.DeleteItem, adminapi.DeleteRequest{ID: id, Node: c.b.Name}, &struct{}{})
+}
+
 func TestAOneOffStandbyCarriesADrain(t *testing.T) {
 	c := start(t, setup(t, 2))
 	pods := []*harness.Target{c.volume(c.a).Mount(t, c.a), c.volume(c.a).Mount(t, c.a)}

@@ -81,7 +81,7 @@ type Standby struct {
 	Sealed     bool `json:"sealed,omitempty"`
 	// PromotedTo is the id of the last volume that was made of the standby.
 	PromotedTo string `json:"promotedTo,omitempty"`
-	// Diverged means that the volume is missing, is another, or is older than the standby, which refuses its passes.
+	// Diverged means that a volume of the set is missing, is another, or is older than its standby, so passes stop.
 	Diverged bool `json:"diverged,omitempty"`
 	// OneOff is true of a standby that KeepStandbys asked for.
 	OneOff bool `json:"oneOff,omitempty"`

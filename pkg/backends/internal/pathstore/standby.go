@@ -9,7 +9,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
-	"github.com/hawser-csi/hawser/internal/data/tree"
 	"github.com/hawser-csi/hawser/pkg/backends"
 )
 
@@ -176,11 +175,13 @@ func (s StandbyImages) Followed(ctx context.Context, volume string) (backends.Fo
 		}
 		found = backends.Followed{Size: e.Size, SectorSize: e.SectorSize, Format: e.Format}
 		var kept volumeStamp
-		err = load(in.top, stampFile(volume), &kept)
+		if err = load(in.top, stampFile(volume), &kept); errors.Is(err, os.ErrNotExist) {
+			_, err = in.find(volume) // one that has just been deleted must not pass for another
+		}
 		if valid.Stamp = kept.Stamp; kept == valid {
 			found.Stamp = kept.Stamp
 		}
-		return found, tree.IgnoreMissing(err)
+		return found, err
 	})
 }
 

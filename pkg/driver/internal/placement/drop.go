@@ -33,11 +33,11 @@ func (t *task) allowOnly(ctx context.Context, volume string, readers ...string) 
 	return t.source.client().Allow(ctx, volume, readers)
 }
 
-// dropDeleted leaves a sealed standby, unless the volume that was made of it has been deleted too.
-// Any other standby diverges as soon as it misses its volume.
+// dropDeleted leaves a standby that is sealed or has what its volume had lost, unless a volume that was made of it has
+// been deleted too. Any other standby diverges as soon as it misses its volume.
 func (t *task) dropDeleted(ctx context.Context, volume string) (err error) {
 	for _, c := range t.copies[volume] {
-		if promoted, _ := c.on.want(c.PromotedTo); !c.Sealed || promoted.deleted() {
+		if promoted, _ := c.on.want(c.PromotedTo); !c.Sealed && !c.Ahead || promoted.deleted() {
 			err = errors.Join(err, c.drop(ctx, c.Sealed || c.Diverged, "its volume has been deleted"))
 		}
 	}

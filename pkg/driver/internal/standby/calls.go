@@ -47,6 +47,8 @@ type Copy struct {
 	// Diverged means that the volume, or another of its set, is missing, is another, or is older than its standby.
 	// The set then refuses its passes.
 	Diverged bool `json:"diverged,omitempty"`
+	// Ahead means that such a volume was there to be seen, so that its deletion is not why the set has diverged.
+	Ahead bool `json:"ahead,omitempty"`
 	// Problem is why the last pass failed, and NoRoom means that the standby's store lacked room for it.
 	Problem string `json:"problem,omitempty"`
 	NoRoom  bool   `json:"noRoom,omitempty"`

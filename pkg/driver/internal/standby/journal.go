@@ -226,7 +226,7 @@ func (m *Manager) apply(ctx context.Context, set string, c commit, log sizedFile
 		if files[i].File == nil {
 			continue
 		} else if err = syncData(files[i]); err == nil {
-			err = m.update(c.Members[i].Volume, func(r *record) { r.Holds, r.Diverged = c.Members[i].To, false })
+			err = m.update(c.Members[i].Volume, func(r *record) { r.take(c.Members[i].To) })
 		}
 	}
 	if err != nil {

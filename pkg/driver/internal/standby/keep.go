@@ -182,7 +182,7 @@ func (m *Manager) markTorn(volume string) error {
 	if !m.get(volume).whole() {
 		return nil
 	}
-	return m.update(volume, func(r *record) { r.Holds, r.Diverged = contents{}, false })
+	return m.update(volume, func(r *record) { r.take(contents{}) })
 }
 
 func (m *Manager) drop(ctx context.Context, req drop) error {

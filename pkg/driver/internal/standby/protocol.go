@@ -53,7 +53,9 @@ type wantedMember struct {
 type plan struct {
 	Failure *transfer.Failure `json:"failure,omitempty"`
 	// Diverged means that the cause of the Failure is a volume which is not the one that its standby copied.
+	// Ahead is as in Copy.
 	Diverged bool `json:"diverged,omitempty"`
+	Ahead    bool `json:"ahead,omitempty"`
 	// Idle means that the volumes are as they were at the instant that the standbys hold.
 	Idle    bool                `json:"idle,omitempty"`
 	Members []backends.Followed `json:"members,omitempty"`

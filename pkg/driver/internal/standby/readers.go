@@ -106,6 +106,8 @@ func (m *Manager) advance(ctx context.Context, v followed, standby wantedMember)
 // divergence is the error of a volume that must not overwrite its standby.
 type divergence struct{ volume, how string }
 
+const missing = "is missing from its node"
+
 func (d divergence) Error() string {
 	return fmt.Sprintf("the volume %s %s, so its standby is kept as it is; mount the right disk, "+
 		"promote the standby, or delete the standby to have a new one made", d.volume, d.how)
@@ -120,7 +122,7 @@ func (m *Manager) check(ctx context.Context, v followed, standby wantedMember) (
 	switch kind := fault.Of(err); {
 	case standby.Stamp == "":
 	case kind == fault.NotFound, kind == fault.Elsewhere:
-		err = divergence{v.id, "is missing from its node"}
+		err = divergence{v.id, missing}
 	case err != nil:
 	case ours.lineage != theirs.lineage, found.Size < standby.Size:
 		err = divergence{v.id, "is not the one that was copied"}

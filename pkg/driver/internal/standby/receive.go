@@ -53,8 +53,8 @@ func (p *receiver) run(ctx context.Context) error {
 	case planned.Failure != nil:
 		err = planned.Failure.Err()
 		for _, r := range members { // all of them, since a pod can use its standbys only while they hold one instant
-			if planned.Diverged && r.whole() && !r.Diverged {
-				err = errors.Join(err, p.update(r.Volume, func(r *record) { r.Diverged = true }))
+			if r.whole() && (planned.Diverged && !r.Diverged || planned.Ahead && !r.Ahead) {
+				err = errors.Join(err, p.update(r.Volume, func(r *record) { r.Diverged, r.Ahead = true, planned.Ahead }))
 			}
 		}
 		return err

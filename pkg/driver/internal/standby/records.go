@@ -40,6 +40,7 @@ type record struct {
 	// Holds is zero unless the standby is whole.
 	Holds      contents `json:"holds,omitzero"`
 	Diverged   bool     `json:"diverged,omitempty"`
+	Ahead      bool     `json:"ahead,omitempty"`
 	Sealed     bool     `json:"sealed,omitempty"`
 	PromotedTo string   `json:"promotedTo,omitempty"`
 
@@ -62,11 +63,14 @@ type contents struct {
 
 func (r record) whole() bool { return r.Holds.Instant != "" }
 
+// take notes what a standby now holds, which ends a divergence.
+func (r *record) take(holds contents) { r.Holds, r.Diverged, r.Ahead = holds, false, false }
+
 func (r record) describe(at moment) Copy {
 	c := Copy{
 		Volume: r.Volume, Set: r.Set, Source: r.Source, Every: r.Every,
 		Size: max(r.Admitted, r.Holds.Size), Whole: r.whole(), Instant: r.Holds.Instant,
-		Sealed: r.Sealed, PromotedTo: r.PromotedTo, Diverged: r.Diverged,
+		Sealed: r.Sealed, PromotedTo: r.PromotedTo, Diverged: r.Diverged, Ahead: r.Ahead,
 	}
 	if r.Token != "" {
 		c.Reader = digest(r.Token)

@@ -48,8 +48,8 @@ func (m *Manager) Send(ctx context.Context, request json.RawMessage, session pee
 	spec := operation.Spec{Name: "SendToStandby", Limit: operation.LongLimit, Background: true}
 	err := m.Runner.Run(ctx, spec, func(ctx context.Context) error { return s.run(ctx, request) })
 	if err != nil && !s.planned {
-		_, diverged := errors.AsType[divergence](err)
-		refusal := plan{Failure: new(transfer.FailureOf(err)), Diverged: diverged}
+		d, diverged := errors.AsType[divergence](err)
+		refusal := plan{Failure: new(transfer.FailureOf(err)), Diverged: diverged, Ahead: diverged && d.how != missing}
 		_ = session.Plan(refusal) // the peer may have left
 	}
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/data/mover"
 	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/kube/snapshots"
 	"github.com/hawser-csi/hawser/internal/kube/wellknown"
 )
 
@@ -43,20 +44,15 @@ func Groups(ctx context.Context, api kube.Client, namespace string, claims []str
 	for _, pod := range pods {
 		specs = append(specs, pod.Spec)
 	}
-	shared := map[string]bool{}
-	for _, claim := range existing {
-		shared[claim.Name] = slices.Contains(claim.Spec.AccessModes, corev1.ReadWriteMany) ||
-			slices.Contains(claim.Spec.AccessModes, corev1.ReadOnlyMany)
-	}
-	var links [][]string
-	for _, spec := range specs {
-		links = append(links, slices.DeleteFunc(lastingClaims(spec), func(name string) bool { return shared[name] }))
-	}
+	grouping := groupingOf(existing, specs)
 	for _, claim := range slices.Sorted(slices.Values(claims)) {
 		if slices.ContainsFunc(groups, func(g Group) bool { return slices.Contains(g.Claims, claim) }) {
 			continue
 		}
-		group := Group{Namespace: namespace, Claims: linkedWith(claim, links)}
+		group := Group{Namespace: namespace, Claims: grouping[claim]}
+		if group.Claims == nil {
+			group.Claims = []string{claim}
+		}
 		for _, pod := range pods {
 			if slices.ContainsFunc(group.Claims, func(name string) bool { return uses(&pod, name) }) {
 				group.Pods = append(group.Pods, pod)
@@ -89,23 +85,22 @@ func plannedSpecs(
 	return specs, err
 }
 
-// linkedWith returns a claim and all that the links lead to from it, sorted.
-func linkedWith(claim string, links [][]string) []string {
-	found := []string{claim}
-	for i := 0; i < len(found); i++ {
-		for _, link := range links {
-			if !slices.Contains(link, found[i]) {
-				continue
-			}
-			for _, other := range link {
-				if !slices.Contains(found, other) {
-					found = append(found, other)
-				}
-			}
+// groupingOf links claims as schedules do, and also those that do not exist.
+func groupingOf(existing []corev1.PersistentVolumeClaim, specs []corev1.PodSpec) snapshots.Grouping {
+	grouping := snapshots.Grouping{}
+	for _, spec := range specs {
+		for _, name := range lastingClaims(spec) {
+			grouping[name] = []string{name}
 		}
 	}
-	slices.Sort(found)
-	return found
+	for _, claim := range existing {
+		delete(grouping, claim.Name)
+		grouping.Add(&claim)
+	}
+	for _, spec := range specs {
+		grouping.Link(lastingClaims(spec)...)
+	}
+	return grouping
 }
 
 // lastingClaims returns the claims that a pod names, which are all but its ephemeral ones.

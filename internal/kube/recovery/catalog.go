@@ -55,6 +55,10 @@ type Catalog struct {
 	nodes    kube.NodeIndex
 	volumes  []corev1.PersistentVolume
 	contents []snapshots.Content
+	// asked has, by a copy's id, when its content was made. That is by the API server's clock, and not by a node's.
+	asked map[string]time.Time
+	// cluster is as in backup.Provenance. It is empty if no backup was listed.
+	cluster string
 }
 
 // Lister reads the backup targets. If it cannot read a part of them, it returns the rest with the error.
@@ -62,7 +66,7 @@ type Lister func(context.Context) ([]backup.Backup, error)
 
 // Read finds the cluster's plain snapshots, and the backups that list gives. list may be nil.
 func Read(ctx context.Context, api kube.Client, list Lister) (_ *Catalog, err error) {
-	c := &Catalog{api: api}
+	c := &Catalog{api: api, asked: map[string]time.Time{}}
 	if c.volumes, err = kube.All[corev1.PersistentVolume](ctx, api.Volumes()); err != nil {
 		return nil, err
 	}
@@ -78,7 +82,17 @@ func Read(ctx context.Context, api kube.Client, list Lister) (_ *Catalog, err er
 	if c.contents, err = snapshots.ListContents(ctx, api); err != nil {
 		return nil, fmt.Errorf("a restore needs the snapshot CRDs and controller: %w", err)
 	}
+	for _, content := range c.contents {
+		if content.Dynamic() {
+			c.asked[content.ID()] = content.CreationTimestamp.Time
+		}
+	}
 	if list != nil {
+		if system, err := kube.Find(ctx, api.CoreV1().Namespaces(), metav1.NamespaceSystem); err != nil {
+			return nil, err
+		} else if system != nil {
+			c.cluster = string(system.UID)
+		}
 		var listed []backup.Backup
 		listed, c.Unread = list(ctx)
 		c.addBackups(listed)

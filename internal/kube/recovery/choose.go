@@ -1,6 +1,7 @@
 package recovery
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -78,9 +79,9 @@ func (c *Catalog) choose(claims []lineage, want Criteria) (Choice, error) {
 	own, err := c.newest(claims, want.At, false)
 	inherited, none := c.newest(claims, want.At, true)
 	switch {
+	case want.Inherit && !errors.Is(none, ErrNoCopy): // the claims' own may be of empty volumes
+		return inherited, none
 	case none != nil:
-	case want.Inherit:
-		return inherited, nil
 	case errors.Is(err, ErrNoCopy) || errors.Is(err, ErrNoInstant) && !want.Mixed:
 		return own, fmt.Errorf("%s: %w, of %s", namesOf(claims), ErrInherited, Stamp(inherited.Picks[0].Point.Time))
 	case err == nil:
@@ -100,14 +101,15 @@ func (c *Catalog) newest(claims []lineage, at time.Time, inherited bool) (choice
 		if len(picks) == 0 || inherited != slices.ContainsFunc(picks, func(p Pick) bool { return p.Inherited }) {
 			continue
 		}
-		why := c.whyNot(point, picks, claims)
+		unwanted := cmp.Or(whyUndone(picks, claims, at), c.whyTooLate(point, at))
+		why := cmp.Or(unwanted, c.whyNot(point, picks, claims))
 		switch {
 		case point.isAfter(at):
 			if why == "" {
 				later = point
 			}
 			continue
-		case point.unread:
+		case point.unread && unwanted == "":
 			return choice, fmt.Errorf("the newest backup of %s, of %s, cannot be checked: %w",
 				picks[0].Claim, Stamp(point.Time), c.Unread)
 		case why == "":
@@ -117,7 +119,7 @@ func (c *Catalog) newest(claims []lineage, at time.Time, inherited bool) (choice
 				point.Kind, picks[0].Claim, Stamp(point.Time), why))
 		}
 		for _, pick := range picks {
-			seen[pick.Claim] = seen[pick.Claim] || pick.Copy.Damage == ""
+			seen[pick.Claim] = seen[pick.Claim] || pick.Copy.Damage == "" && unwanted == ""
 		}
 		if why == "" {
 			break
@@ -159,6 +161,29 @@ func picksIn(point *Point, claims []lineage) (picks []Pick) {
 		}
 	}
 	return picks
+}
+
+// whyUndone is like whyNot, for copies of writes that the claims had given up by the time that is wanted.
+func whyUndone(picks []Pick, claims []lineage, at time.Time) string {
+	for _, pick := range picks {
+		l := claims[slices.IndexFunc(claims, func(l lineage) bool { return l.name == pick.Claim })]
+		if when := l.undoneAt(pick); !pick.Inherited && !when.IsZero() && (at.IsZero() || at.After(when)) {
+			return fmt.Sprintf("%s went back to older data at %s; restore --at %s takes it all the same",
+				l.name, Stamp(when), Stamp(pick.Point.Time))
+		}
+	}
+	return ""
+}
+
+// whyTooLate is like whyNot, for a copy that a node with a slow clock has dated before the time that is wanted.
+func (c *Catalog) whyTooLate(point *Point, at time.Time) string {
+	const slack = time.Minute // the contents of a group or a set may be made a little after its instant
+	for _, member := range point.Members {
+		if asked := c.asked[member.ID]; !at.IsZero() && asked.After(at) && asked.Sub(point.Time) > slack {
+			return "it was asked for only at " + Stamp(asked) + ", so its node's clock may be slow"
+		}
+	}
+	return ""
 }
 
 // whyNot completes the sentence "It is passed over, since", or returns "" if the claims can be restored from the picks.

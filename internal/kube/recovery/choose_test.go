@@ -107,6 +107,14 @@ func TestChoose(t *testing.T) {
 			Criteria{}, "data@3 wal@3", "",
 		},
 		"a wrong clock": {func(s *shop) { s.backUp(20, "data", "wal") }, Criteria{}, "data@3 wal@3", "in the future"},
+		"a slow clock": {func(s *shop) {
+			s.backUp(5, "data", "wal")
+			s.snapshot("b1", 5, "data", "")
+			s.Set("volumesnapshotcontents/data-5", "metadata: {creationTimestamp: %q}", Stamp(hour(7)))
+		}, Criteria{At: hour(6)}, "data@3 wal@3", "clock may be slow"},
+		"earlier claims without an instant": {
+			func(s *shop) { s.backUp(1, "data-old"); s.backUp(2, "wal-old") }, Criteria{Inherit: true}, "of one instant", "",
+		},
 		"no instant": {
 			func(s *shop) { s.backups = nil; s.backUp(4, "data"); s.backUp(5, "wal") }, Criteria{}, "of one instant", "",
 		},

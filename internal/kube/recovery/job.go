@@ -107,9 +107,20 @@ func (j *Job) Run(ctx context.Context) error {
 	return j.Unit.Run(ctx)
 }
 
-// Cleanup returns an engine's Cleanup, which calls RemoveImports.
+// Cleanup returns an engine's Cleanup, which removes the unit's imports and notes what its new volumes lack.
+// Every command that swaps volumes needs it, or that note would be lost with the old volume.
 func Cleanup(api kube.Client) func(context.Context, *cutover.Unit) error {
 	return func(ctx context.Context, unit *cutover.Unit) error {
+		for _, m := range unit.Members {
+			if !unit.Copied {
+				break
+			} else if err := noteHistory(ctx, unit, m); err != nil {
+				return err
+			}
+		}
+		if !slices.ContainsFunc(unit.Members, func(m *cutover.Member) bool { return m.Source != nil }) {
+			return nil // a move needs no snapshot CRDs
+		}
 		return RemoveImports(ctx, api, unit.Namespace, unit.Claims())
 	}
 }

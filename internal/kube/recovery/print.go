@@ -37,7 +37,9 @@ func (c *Catalog) columns(pick Pick) string {
 		return "nothing: it will be empty\t-\t-\t-"
 	}
 	from := string(pick.Point.Kind)
-	if pick.Inherited {
+	if made := pick.Copy.Cluster; pick.Inherited && made != "" && made != c.cluster {
+		from += " from ANOTHER CLUSTER"
+	} else if pick.Inherited {
 		from += " of an earlier claim"
 	} else if !pick.Current {
 		from += " of an earlier volume"

@@ -162,7 +162,8 @@ func (r Restore) plan(
 		}
 		r.forceOff(engine, request.Node, true)
 	}
-	if request.Asked, err = json.Marshal(journaled{r.Request, len(fresh) > 0}); err == nil {
+	asked := journaled{r.Request, recovery.InstantsOf(swapped), len(fresh) > 0}
+	if request.Asked, err = json.Marshal(asked); err == nil {
 		job, err = catalog.Plan(ctx, engine, request, swapped, r.Class)
 	}
 	return job, fresh, err

@@ -3,6 +3,7 @@ package restore
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -119,8 +120,10 @@ func (r Recover) underway(ctx context.Context, lost bool) (tasks []task, _ error
 	return tasks, nil
 }
 
-func has(tasks []task, namespace, claim string) bool {
-	return slices.ContainsFunc(tasks, func(t task) bool {
+func has(tasks []task, namespace, claim string) bool { return taskOf(tasks, namespace, claim) >= 0 }
+
+func taskOf(tasks []task, namespace, claim string) int {
+	return slices.IndexFunc(tasks, func(t task) bool {
 		return t.Namespace == namespace && slices.Contains(t.Claims(), claim)
 	})
 }
@@ -168,10 +171,15 @@ func (r Recover) plan(ctx context.Context, tasks []task) (_ []task, stranded []s
 	}
 	var choices []recovery.Choice
 	for _, loss := range losses {
-		if has(tasks, loss.Namespace, loss.Claims[0]) {
+		var job *recovery.Job
+		var choice recovery.Choice
+		if i := taskOf(tasks, loss.Namespace, loss.Claims[0]); i < 0 {
+			job, choice, err = r.planLoss(ctx, catalog, room, loss)
+		} else if err = r.checkCurrent(ctx, catalog, loss, tasks[i].Unit); err == nil {
 			continue
+		} else {
+			tasks = slices.Delete(tasks, i, i+1)
 		}
-		job, choice, err := r.planLoss(ctx, catalog, room, loss)
 		if err != nil {
 			names := loss.Namespace + "/" + strings.Join(loss.Claims, ", "+loss.Namespace+"/")
 			stranded, choice.Picks = append(stranded, names), nil
@@ -182,6 +190,23 @@ func (r Recover) plan(ctx context.Context, tasks []task) (_ []task, stranded []s
 		choices = append(choices, choice)
 	}
 	return tasks, stranded, catalog.Print(r.Stdout, choices...)
+}
+
+// checkCurrent refuses to go on from old copies, if the node came back meanwhile and newer ones were made.
+func (r Recover) checkCurrent(
+	ctx context.Context, catalog *recovery.Catalog, loss recovery.Loss, unit *cutover.Unit,
+) error {
+	if unit.Copied {
+		return nil
+	}
+	// Where there is no choice now, the copies that were chosen are the best there is.
+	choice, _ := catalog.ChooseFor(ctx, loss, recovery.Exceptions{Mixed: r.Mixed, Empty: r.Empty, Keep: r.Keep})
+	if newer := choice.Outdates(unit); newer != nil {
+		return fmt.Errorf("%s has a %s of %s, which is newer than what its unfinished recovery began with; run "+
+			"kubectl hawser recover %s --abort and then --apply",
+			newer.Claim, newer.Point.Kind, recovery.Stamp(newer.Point.Time), r.Node)
+	}
+	return nil
 }
 
 // addStandbys fails rather than let an older backup be chosen because the standbys could not be listed.
@@ -230,6 +255,9 @@ func (r Recover) planLoss(
 		return nil, choice, err
 	}
 	request := cutover.Request{Kind: cutover.Recover, Namespace: loss.Namespace, Node: r.Node, Cluster: room}
+	if request.Asked, err = json.Marshal(recovery.InstantsOf(choice.Picks)); err != nil {
+		return nil, choice, err
+	}
 	job, err := catalog.Plan(ctx, engine, request, choice.Picks, "")
 	return job, choice, err
 }

@@ -100,6 +100,7 @@ func covers(unit *cutover.Unit, claims, kept []string) bool {
 // journaled is a unit's Asked.
 type journaled struct {
 	Request
+	recovery.Instants
 	// More means that some claims have no volume to swap, and are made after the unit has ended.
 	More bool `json:"more,omitempty"`
 }
@@ -113,7 +114,14 @@ func askedOf(unit *cutover.Unit) (asked journaled) {
 
 func (r Restore) resume(ctx context.Context, engine *cutover.Engine, unit *cutover.Unit) error {
 	asked := askedOf(unit)
-	if !r.Abort && r.Wanted != (Wanted{}) && r.Wanted != asked.Wanted {
+	switch kept := slices.IndexFunc(r.Keep, func(name string) bool { return slices.Contains(unit.Claims(), name) }); {
+	case r.Abort:
+	case asked.Namespace != r.Namespace:
+		return fmt.Errorf("a restore from the namespace %.64q is under way; run that command again, or give it up "+
+			"with --abort", asked.Namespace)
+	case kept >= 0:
+		return fmt.Errorf("%s is being restored already; give the restore up with --abort, and begin again", r.Keep[kept])
+	case r.Wanted != (Wanted{}) && r.Wanted != asked.Wanted:
 		return fmt.Errorf("a restore with other flags is under way; go on with: %s --apply   or give up with --abort",
 			r.command())
 	}

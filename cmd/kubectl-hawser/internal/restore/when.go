@@ -23,6 +23,10 @@ func parseTime(text string, now time.Time) (time.Time, error) {
 	at, ok := parseAgo(text, now)
 	if !ok {
 		at, ok = parseClock(text, now)
+		if other := twinOf(at); ok && !other.IsZero() {
+			return at, fmt.Errorf("--at %.60q came twice, since the clocks went back; give %s or %s",
+				text, at.Format(time.RFC3339), other.Format(time.RFC3339))
+		}
 	}
 	if !ok {
 		return at, fmt.Errorf(`--at %.60q is not a time such as 14:05, "yesterday 23:00", "2027-01-02 14:05 UTC", `+
@@ -32,6 +36,19 @@ func parseTime(text string, now time.Time) (time.Time, error) {
 			inBothZones(at), recovery.Stamp(now))
 	}
 	return at, nil
+}
+
+// twinOf returns the other time at which the clocks of a zone showed the same, or the zero time.
+func twinOf(t time.Time) time.Time {
+	_, offset := t.Zone()
+	for _, days := range []int{-1, 1} {
+		_, then := t.AddDate(0, 0, days).Zone()
+		twin := t.Add(time.Duration(offset-then) * time.Second)
+		if then != offset && twin.Format(time.DateTime) == t.Format(time.DateTime) {
+			return twin
+		}
+	}
+	return time.Time{}
 }
 
 func parseAgo(text string, now time.Time) (time.Time, bool) {
@@ -80,7 +97,14 @@ func parseClock(text string, now time.Time) (time.Time, bool) {
 	if day == "" && on(date).After(now.Add(recovery.ClockSlack)) {
 		date = date.AddDate(0, 0, -1)
 	}
-	return on(date), err == nil
+	at := on(date)
+	if at.Hour() != shown.Hour() || at.Minute() != shown.Minute() { // the clocks skipped it, so take their jump
+		start, end := at.ZoneBounds()
+		if at = start; end.Sub(on(date)).Abs() < on(date).Sub(start) {
+			at = end
+		}
+	}
+	return at, err == nil
 }
 
 // parseZone refuses abbreviations such as CST and CET, which mean several zones or disregard summer time.

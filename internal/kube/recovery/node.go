@@ -32,6 +32,9 @@ func (c *Catalog) Losses(ctx context.Context, node string) (losses []Loss, _ err
 		if err == nil {
 			groups, err = c.JoinCompanions(ctx, groups, Criteria{})
 		}
+		if err == nil {
+			groups, err = c.joinStandbySets(ctx, groups)
+		}
 		if err != nil {
 			return nil, err
 		}
@@ -48,6 +51,38 @@ func (c *Catalog) Losses(ctx context.Context, node string) (losses []Loss, _ err
 		}
 	}
 	return losses, nil
+}
+
+// joinStandbySets merges the groups that have no pod, and whose standbys are one set, as their last pod made them.
+func (c *Catalog) joinStandbySets(ctx context.Context, groups []workload.Group) (joined []workload.Group, _ error) {
+	first := map[int]int{} // by the index of a Point, the index in joined
+	for _, group := range groups {
+		set := -1
+		if len(group.Pods) == 0 {
+			lineages, err := c.lineages(ctx, group.Namespace, group.Claims)
+			if err != nil {
+				return nil, err
+			}
+			set = slices.IndexFunc(c.Points, func(p Point) bool { return p.Kind == Standby && picksIn(&p, lineages) != nil })
+		}
+		if i, seen := first[set]; seen && set >= 0 {
+			joined[i].Claims = slices.Concat(joined[i].Claims, group.Claims)
+		} else {
+			first[set], joined = len(joined), append(joined, group)
+		}
+	}
+	return joined, nil
+}
+
+// ImportFor names a VolumeSnapshot that an unfinished restore of any of these claims has imported, if there is one.
+func (c *Catalog) ImportFor(namespace string, claims []string) string {
+	for _, content := range c.contents {
+		if ref := content.Spec.VolumeSnapshotRef; !content.Dynamic() && ref.Namespace == namespace &&
+			slices.Contains(claims, content.Annotations[restoringKey]) {
+			return ref.Name
+		}
+	}
+	return ""
 }
 
 // Exceptions are what a person has said of a recovery. Claims are named NAMESPACE/NAME.

@@ -186,6 +186,8 @@ type Sealing struct {
 	// IfCutOff and MaxLag are as in adminapi.StandbyRequest.
 	IfCutOff bool
 	MaxLag   time.Duration
+	// Judge, if set, may refuse a standby once it is sealed.
+	Judge func(*cutover.Unit, adminapi.Standby) error
 	// Sealed is told what the promotion gives up, before any pod is stopped.
 	Sealed func(ctx context.Context, u *cutover.Unit, loss string)
 }
@@ -212,8 +214,9 @@ func (s Standbys) Promote(engine *cutover.Engine, how Sealing) {
 	}
 	engine.LastPass = func(context.Context, *cutover.Unit) error { return nil } // a lost node sends none
 	engine.Cleanup = func(ctx context.Context, u *cutover.Unit) error {
-		if !u.Copied {
-			s.Finish(ctx, u, adminapi.UnsealStandbys)
+		// A standby that has been made a volume cannot be unsealed, and would keep the old volume from getting another.
+		if !u.Copied && !s.Finish(ctx, u, adminapi.UnsealStandbys) && u.Lost == "" {
+			s.Finish(ctx, u, adminapi.ReleaseStandbys)
 		}
 		return Cleanup(s.API)(ctx, u)
 	}
@@ -225,10 +228,15 @@ func (s Standbys) seal(ctx context.Context, u *cutover.Unit, request adminapi.St
 	if err != nil {
 		return err
 	}
-	standby, _ := sealed.Of(request.Volumes[0])
-	if how.MaxLag > 0 && standby.Lag > how.MaxLag { // the node does not check standbys that were sealed already
-		return fmt.Errorf("they lag by more than %v", how.MaxLag)
+	for _, standby := range sealed.Copies {
+		if how.Judge != nil {
+			err = cmp.Or(err, how.Judge(u, standby))
+		}
 	}
+	if err != nil {
+		return err
+	}
+	standby, _ := sealed.Of(request.Volumes[0])
 	how.Sealed(ctx, u, fmt.Sprintf("The standbys on %s were sealed with a lag of %.1f s. Promotion gives up the "+
 		"writes that were acknowledged after %s, and whatever %s accepts until it returns, if it is only cut off. "+
 		"Those stay on the old volumes, which are kept",
@@ -238,7 +246,7 @@ func (s Standbys) seal(ctx context.Context, u *cutover.Unit, request adminapi.St
 
 // Finish makes a unit's last call on its standbys. A failure is only reported: it loses no data, and the usual cause
 // is a node that is away, which must not keep the unit from ending.
-func (s Standbys) Finish(ctx context.Context, u *cutover.Unit, method adminapi.Method) {
+func (s Standbys) Finish(ctx context.Context, u *cutover.Unit, method adminapi.Method) (succeeded bool) {
 	p, err := PromotedOf(ctx, u)
 	if len(p.Members) > 0 {
 		_, err = s.Call(ctx, method, p.Request)
@@ -246,4 +254,5 @@ func (s Standbys) Finish(ctx context.Context, u *cutover.Unit, method adminapi.M
 	if err != nil {
 		u.Say("The standbys are left as they are, so see kubectl hawser status: %v", err)
 	}
+	return err == nil
 }

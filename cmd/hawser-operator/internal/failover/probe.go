@@ -121,6 +121,14 @@ func (c *Controller) vanished(node string) bool {
 	return n != nil && n.vanished && n.lost(c.beats[node])
 }
 
+// answers reports whether a node answered its last probe.
+func (c *Controller) answers(node string) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	n := c.contacts[node]
+	return n != nil && n.misses == 0 && !n.answered.IsZero()
+}
+
 func (c *Controller) probe(ctx context.Context, address string, n *contact) {
 	ctx, cancel := context.WithTimeout(ctx, probeLimit)
 	defer cancel()

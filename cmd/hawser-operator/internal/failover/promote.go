@@ -1,6 +1,7 @@
 package failover
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -17,6 +18,7 @@ import (
 	"github.com/hawser-csi/hawser/cmd/hawser-operator/internal/events"
 	"github.com/hawser-csi/hawser/internal/data/mover"
 	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/kube/adminapi"
 	"github.com/hawser-csi/hawser/internal/kube/cutover"
 	"github.com/hawser-csi/hawser/internal/kube/fit"
 	"github.com/hawser-csi/hawser/internal/kube/recovery"
@@ -28,15 +30,35 @@ const attemptLimit = time.Minute
 
 var errBack = errors.New("the node is back")
 
+// notes is what the operator keeps in a promotion's journal.
+type notes struct {
+	// Heartbeat is the last one before the node was judged lost, by the node's clock.
+	Heartbeat time.Time `json:"heartbeat"`
+	// Claims is how many the promotion began with.
+	Claims int `json:"claims"`
+	// Loss says what is given up. It is empty until the standbys are sealed and found fit.
+	Loss string `json:"loss,omitempty"`
+}
+
+func notesOf(u *cutover.Unit) (n notes) {
+	_ = json.Unmarshal(u.Asked, &n) // with no heartbeat noted, the node counts as back
+	return n
+}
+
+func (n notes) encode() json.RawMessage {
+	text, _ := json.Marshal(n) // a time that the API server has accepted cannot fail
+	return text
+}
+
 func wantsPromotion(claim *corev1.PersistentVolumeClaim) bool {
 	return claim.Annotations[wellknown.PromoteStandby] == "true"
 }
 
 // promoteSoon promotes in the background, so that no pod on a network store waits for it.
-func (c *Controller) promoteSoon(node string) {
+func (c *Controller) promoteSoon(node string, heartbeat time.Time) {
 	c.alone("node "+node, func(ctx context.Context) {
 		_ = wait.PollUntilContextTimeout(ctx, soon, stepLimit, true, func(ctx context.Context) (bool, error) {
-			err := c.promote(ctx, node)
+			err := c.promote(ctx, node, heartbeat)
 			if err != nil {
 				c.events.Warn(nodeRef(node), reasonBlocked, "No standby can be promoted yet: %v", err)
 			}
@@ -47,7 +69,7 @@ func (c *Controller) promoteSoon(node string) {
 
 // promote begins the promotions that the claims on the lost node ask for, with the planning of kubectl hawser recover.
 // Their journals are their only record.
-func (c *Controller) promote(ctx context.Context, node string) error {
+func (c *Controller) promote(ctx context.Context, node string, heartbeat time.Time) error {
 	asking, err := c.askingClaims(ctx, node)
 	if err != nil || len(asking) == 0 {
 		return err
@@ -75,7 +97,11 @@ func (c *Controller) promote(ctx context.Context, node string) error {
 		if len(silent) == len(loss.Claims) {
 			continue
 		}
-		if err := c.promoteLoss(ctx, node, catalog, room, loss, silent); err != nil {
+		request := cutover.Request{
+			Kind: cutover.Promote, Namespace: loss.Namespace, Node: node, Cluster: room,
+			Asked: notes{Heartbeat: heartbeat, Claims: len(loss.Claims)}.encode(),
+		}
+		if err := c.promoteLoss(ctx, catalog, request, loss, silent); err != nil {
 			c.refusePromotion(node, loss.Namespace, loss.Claims, podRefs(loss.Pods), err)
 		}
 	}
@@ -101,14 +127,14 @@ func (c *Controller) askingClaims(ctx context.Context, node string) (map[string]
 
 // promoteLoss begins one pod's promotion, unless one is under way. silent are its claims that do not ask for one.
 func (c *Controller) promoteLoss(
-	ctx context.Context, node string, catalog *recovery.Catalog, room *fit.Cluster, loss recovery.Loss, silent []string,
+	ctx context.Context, catalog *recovery.Catalog, request cutover.Request, loss recovery.Loss, silent []string,
 ) error {
-	engine := c.engine(node)
+	engine := c.engine(request.Node)
 	if unit, err := engine.Find(ctx, loss.Namespace, loss.Claims...); unit != nil || err != nil {
 		return err
 	} else if len(silent) > 0 {
 		return fmt.Errorf("the claim %s of the same pod lacks the annotation %s", silent[0], wellknown.PromoteStandby)
-	} else if err := c.checkPods(ctx, loss); err != nil {
+	} else if err := cmp.Or(checkPods(loss), c.checkNoCommand(ctx, catalog, loss)); err != nil {
 		return err
 	}
 	choice, err := catalog.Choose(ctx, loss.Namespace, loss.Claims, recovery.Criteria{})
@@ -117,10 +143,9 @@ func (c *Controller) promoteLoss(
 	} else if err != nil {
 		return err
 	}
-	if lag := catalog.Now.Sub(choice.Picks[0].Point.Time); lag > c.MaxLag {
-		return fmt.Errorf("the standbys lag by more than failover.maxStandbyLag, which is %v", c.MaxLag)
+	if err := c.checkLag(catalog.Now.Sub(choice.Picks[0].Point.Time)); err != nil {
+		return err
 	}
-	request := cutover.Request{Kind: cutover.Promote, Namespace: loss.Namespace, Node: node, Cluster: room}
 	job, err := catalog.Plan(ctx, engine, request, choice.Picks, "")
 	if err == nil {
 		c.drive(job.Unit)
@@ -128,8 +153,15 @@ func (c *Controller) promoteLoss(
 	return err
 }
 
+func (c *Controller) checkLag(lag time.Duration) error {
+	if lag > c.MaxLag {
+		return fmt.Errorf("the standbys lag by more than failover.maxStandbyLag, which is %v", c.MaxLag)
+	}
+	return nil
+}
+
 // checkPods refuses a pod whose old self could go on writing to anything that its replacement gets.
-func (c *Controller) checkPods(ctx context.Context, loss recovery.Loss) error {
+func checkPods(loss recovery.Loss) error {
 	for i := range loss.Pods {
 		pod := &loss.Pods[i]
 		if why := obstacle(pod); why != "" {
@@ -142,7 +174,17 @@ func (c *Controller) checkPods(ctx context.Context, loss recovery.Loss) error {
 			}
 		}
 	}
-	// A person's move or recovery may have begun, and may be waiting for the node.
+	if len(loss.Others) > 0 {
+		return fmt.Errorf("the claim %s of the same workload is not one of the node's local volumes", loss.Others[0])
+	}
+	return nil
+}
+
+// checkNoCommand refuses claims on which a person's command has begun. The operator cannot read its journal.
+func (c *Controller) checkNoCommand(ctx context.Context, catalog *recovery.Catalog, loss recovery.Loss) error {
+	if name := catalog.ImportFor(loss.Namespace, loss.Claims); name != "" {
+		return fmt.Errorf("a command is giving them new volumes, from the VolumeSnapshot %s", name)
+	}
 	claims, err := kube.All[corev1.PersistentVolumeClaim](ctx, c.client.Claims(loss.Namespace))
 	for _, claim := range claims {
 		if of := mover.ClaimOf(claim.Name, nil); of != claim.Name && slices.Contains(loss.Claims, of) &&
@@ -162,30 +204,64 @@ func (c *Controller) engine(node string) *cutover.Engine {
 	engine := &cutover.Engine{
 		API: c.client, Stdout: logWriter{}, Stderr: logWriter{}, Command: "kubectl hawser recover " + node,
 		Home: wellknown.PromotionsNamespace, Evict: true, Lost: node,
-		BeforeStop: func(ctx context.Context, _ *cutover.Unit) error { return c.checkStillLost(ctx, node) },
+		BeforeStop: c.checkStillLost,
 	}
 	c.standbys(node).Promote(engine, recovery.Sealing{
-		IfCutOff: true, MaxLag: c.MaxLag,
+		IfCutOff: true, MaxLag: c.MaxLag, Judge: c.judge,
 		Sealed: func(ctx context.Context, u *cutover.Unit, loss string) {
-			u.Asked, _ = json.Marshal(loss) // a string cannot fail
-			c.reportUnit(ctx, u, reasonPromoting, "%s", loss)
+			if n := notesOf(u); n.Loss == "" {
+				n.Loss = loss
+				u.Asked = n.encode()
+				_ = u.Save(ctx) // or else the next attempt judges the standbys again
+				c.reportUnit(ctx, u, reasonPromoting, "%s", loss)
+			}
 		},
 	})
+	engine.LastPass = c.checkStillLost
 	return engine
 }
 
-func (c *Controller) checkStillLost(ctx context.Context, name string) error {
+// judge refuses a sealed standby that only a person may promote. It does so once, since the lag grows while the
+// promotion runs, and the loss does not. The standby's node checks no standby that was sealed already.
+func (c *Controller) judge(u *cutover.Unit, standby adminapi.Standby) error {
+	switch {
+	case notesOf(u).Loss != "":
+		return nil
+	case standby.Diverged:
+		return fmt.Errorf("the volume %s went on without its standby, so either may have the right data", standby.Volume)
+	case standby.LagInDoubt:
+		return errors.New("their lag is in doubt, since their node has booted")
+	}
+	return c.checkLag(standby.Lag)
+}
+
+// checkStillLost returns errBack if the node has renewed its lease since it was judged lost, even if it is lost again:
+// its pods may have run in between. That needs no clock, and nothing that only an earlier leader has seen.
+func (c *Controller) checkStillLost(ctx context.Context, u *cutover.Unit) error {
 	beats, err := c.readHeartbeats(ctx)
-	if err != nil || c.vanished(name) {
+	if renewed := beats[u.Node].renewed; !renewed.IsZero() && !renewed.Equal(notesOf(u).Heartbeat) {
+		return errBack
+	} else if err != nil || !c.answers(u.Node) {
 		return err
 	}
-	node, err := kube.Find(ctx, c.client.CoreV1().Nodes(), name)
+	node, err := kube.Find(ctx, c.client.CoreV1().Nodes(), u.Node)
 	if node == nil {
 		return err
-	} else if _, lost := unreachableSince(node); !lost || !beats[name].silent() {
+	} else if _, lost := unreachableSince(node); !lost {
 		return errBack
 	}
 	return nil
+}
+
+// mayGoOn is asked before each attempt.
+func (c *Controller) mayGoOn(ctx context.Context, u *cutover.Unit) error {
+	if len(u.Members) < notesOf(u).Claims { // the pod would start on some promoted volumes and some others
+		return errors.New("another claim of the pod was made again on another volume; see to that one, and then run: " +
+			u.Command + " --apply")
+	} else if u.Copied {
+		return nil
+	}
+	return c.checkStillLost(ctx, u)
 }
 
 // drive runs a promotion in the background, unless this program is doing so already.
@@ -199,12 +275,13 @@ func (c *Controller) drive(u *cutover.Unit) {
 			}
 		}
 		users, _ := u.Users(attempt) // only for the events and the metric
-		err := u.Run(attempt)
+		err := c.mayGoOn(attempt, u)
+		if err == nil {
+			err = u.Run(attempt)
+		}
 		if err == nil {
 			c.metrics.moved.Add(float64(len(users)))
-			var loss string
-			_ = json.Unmarshal(u.Asked, &loss) // without it, the event of the sealing still says what is given up
-			c.reportUnit(attempt, u, reasonPromoted, "The claims have their standbys as their volumes. %s", loss)
+			c.reportUnit(attempt, u, reasonPromoted, "The claims have their standbys as their volumes. %s", notesOf(u).Loss)
 		} else if ctx.Err() == nil {
 			c.settleFailure(ctx, u, podRefs(users), err)
 		}
@@ -219,12 +296,12 @@ func (c *Controller) settleFailure(
 	ctx, cancel := context.WithTimeout(ctx, attemptLimit)
 	defer cancel()
 	cause, _, _ := strings.Cut(failure.Error(), "\n")
-	back := errors.Is(c.checkStillLost(ctx, u.Node), errBack)
+	back := errors.Is(c.checkStillLost(ctx, u), errBack)
 	if back {
 		u.Lost, cause = "", errBack.Error()
 	}
-	held := slices.ContainsFunc(u.Members, func(m *cutover.Member) bool { return m.Locked })
-	if !u.Begun() || !u.Copied && (back || !held && errors.Is(failure, recovery.ErrNotSealed)) {
+	refused := notesOf(u).Loss == "" && errors.Is(failure, recovery.ErrNotSealed)
+	if !u.Begun() || !u.Copied && (back || refused) {
 		if u.Begun() {
 			failure = u.Abort(ctx)
 		}

@@ -15,9 +15,11 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/yaml"
 
 	"github.com/hawser-csi/hawser/cmd/hawser-operator/internal/informer"
+	"github.com/hawser-csi/hawser/internal/kube/adminapi"
 	"github.com/hawser-csi/hawser/internal/kube/wellknown"
 	"github.com/hawser-csi/hawser/test/fakeapi"
 	"github.com/hawser-csi/hawser/test/fakecluster"
@@ -65,6 +67,7 @@ func inSite(t *testing.T, test func(*site)) {
 			s.annotate(claim, `"true"`)
 			s.old = append(s.old, s.VolumeOf(claim))
 		}
+		s.renewLease()
 		s.Cluster.Before = func(r fakeapi.Request) error {
 			time.Sleep(requestTime)
 			if right := r.Verb + " " + path.Join(r.Resource, r.Subresource); r.Resource != "" && r.Subresource != "proxy" &&
@@ -92,7 +95,7 @@ func (s *site) leadFor(duration time.Duration) {
 	ctx, cancel := context.WithTimeout(s.t.Context(), duration)
 	defer cancel()
 	client := s.Client()
-	options := Options{After: after, MaxLag: 5 * time.Minute, Ask: s.Ask, Namespace: fakecluster.Release}
+	options := Options{After: after, MaxLag: 2 * time.Minute, Ask: s.Ask, Namespace: fakecluster.Release}
 	c := New(ctx, client, informer.Nodes(ctx, client), options, prometheus.NewRegistry())
 	var running sync.WaitGroup
 	running.Go(func() { c.Observe(ctx) })
@@ -108,7 +111,12 @@ func (s *site) lose() {
 		time.Now().Format(time.RFC3339))
 }
 
+func (s *site) renewLease() {
+	s.Set("leases/kube-node-lease/"+lost, "{spec: {renewTime: %q}}", time.Now().UTC().Format(metav1.RFC3339Micro))
+}
+
 func (s *site) revive() {
+	s.renewLease()
 	s.Set("nodes/"+lost, `{status: {conditions: [{type: Ready, status: "True"}]}}`)
 }
 
@@ -177,6 +185,8 @@ func TestAPromotionThatIsNotSafeIsRefused(t *testing.T) {
 		"wal-db-0 of the same pod lacks": func(s *site) { s.annotate("wal-db-0", "null") },
 		"maxStandbyLag":                  func(*site) { time.Sleep(5 * time.Minute) },
 		"the volume's node answers":      func(s *site) { s.Reachable = true },
+		"went on without":                func(s *site) { s.Copies[s.old[1]].Diverged = true },
+		"in doubt":                       func(s *site) { s.Copies[s.old[1]].LagInDoubt = true },
 		"has whole standbys":             func(s *site) { s.Copies[s.old[1]].Whole = false },
 		"as one instant":                 func(s *site) { s.Copies[s.old[1]].Node = "node2" },
 		"annotation csi.hawser.io/failover": func(s *site) {
@@ -220,7 +230,7 @@ func TestANodeThatReturnsAfterTheSealKeepsItsPod(t *testing.T) {
 func TestAPromotionThatCannotEndIsGivenUpWhenTheNodeReturns(t *testing.T) {
 	inSite(t, func(s *site) {
 		s.intercept = func(r fakeapi.Request) error {
-			if r.Verb == "create" && r.Resource == "persistentvolumeclaims" && strings.Contains(r.Name, "-move-") && !r.DryRun {
+			if makesDraft(r) {
 				return errors.New("a webhook is down")
 			}
 			return nil
@@ -231,6 +241,112 @@ func TestAPromotionThatCannotEndIsGivenUpWhenTheNodeReturns(t *testing.T) {
 		s.revive()
 		s.leadFor(10 * time.Second)
 		s.want(lost)
+	})
+}
+
+// stopAt leads until a request matches, from which on every request fails, as if the operator had been killed.
+func (s *site) stopAt(last func(fakeapi.Request) bool) {
+	killed := false
+	s.intercept = func(r fakeapi.Request) error {
+		if killed = killed || last(r); killed {
+			return errors.New("killed")
+		}
+		return nil
+	}
+	s.lose()
+	s.leadFor(gracePeriod + 8*time.Second)
+	if s.intercept = nil; !killed {
+		s.t.Fatal("no request matched")
+	}
+}
+
+func deletesPod(r fakeapi.Request) bool {
+	return r.Verb == "delete" && r.Resource == "pods" && !r.DryRun
+}
+
+func makesDraft(r fakeapi.Request) bool {
+	return r.Verb == "create" && r.Resource == "persistentvolumeclaims" && strings.Contains(r.Name, "-move-") && !r.DryRun
+}
+
+func TestANewLeaderPromotesNothingOfANodeThatIsBack(t *testing.T) {
+	inSite(t, func(s *site) {
+		s.stopAt(makesDraft)
+		s.revive()
+		s.leadFor(10 * time.Second)
+		s.want(lost)
+	})
+}
+
+func TestStandbysThatWereSealedBeforeTheNodeWasLastSeenAreTooOld(t *testing.T) {
+	inSite(t, func(s *site) {
+		s.stopAt(deletesPod)
+		time.Sleep(time.Hour)
+		s.renewLease()
+		// The new leader finds the node silent again by the time that it can read the journal.
+		ready := time.Now().Add(silence + time.Second)
+		s.intercept = func(r fakeapi.Request) error {
+			if r.Resource == "secrets" && time.Now().Before(ready) {
+				return errors.New("not yet")
+			}
+			return nil
+		}
+		s.leadFor(gracePeriod + 10*time.Second)
+		for i, claim := range dbClaims {
+			if s.VolumeOf(claim) != s.old[i] {
+				t.Error(claim, "has lost an hour of writes")
+			}
+		}
+	})
+}
+
+func TestTheTimeThatAPromotionTakesIsNoLag(t *testing.T) {
+	inSite(t, func(s *site) {
+		s.Set("nodes/node1", "{spec: {unschedulable: true}}")
+		s.stopAt(makesDraft)
+		time.Sleep(time.Hour)
+		s.leadFor(10 * time.Second)
+		s.want("node2")
+	})
+}
+
+func TestClaimsWhosePodHasGoneArePromotedTogetherOrNotAtAll(t *testing.T) {
+	inSite(t, func(s *site) {
+		s.Remove("statefulsets/ns/db")
+		s.Remove("pods/ns/db-0")
+		s.annotate("wal-db-0", "null")
+		s.lose()
+		s.leadFor(gracePeriod + 10*time.Second)
+		s.wantEvent(lost, reasonSkipped, "wal-db-0 of the same pod lacks")
+	})
+}
+
+func TestAPersonsRecoveryIsLeftAlone(t *testing.T) {
+	inSite(t, func(s *site) {
+		s.Set("volumesnapshotcontents/import", `{metadata: {annotations: {csi.hawser.io/restoring: data-db-0}},
+			spec: {driver: %s, source: {snapshotHandle: "r1:local:x"}, volumeSnapshotRef: {namespace: ns, name: import}}}`,
+			wellknown.LocalDriver)
+		s.lose()
+		s.leadFor(gracePeriod + 10*time.Second)
+		s.wantEvent("db-0", reasonSkipped, "a command is giving them new volumes")
+	})
+}
+
+func TestStandbysThatCannotFollowAgainAreReplaced(t *testing.T) {
+	inSite(t, func(s *site) {
+		s.stopAt(makesDraft)
+		s.Refuse[adminapi.UnsealStandbys] = errors.New("the standby was promoted")
+		s.revive()
+		s.leadFor(10 * time.Second)
+		s.want(lost)
+	})
+}
+
+func TestAClaimThatWasMadeAgainOnAnotherVolumeWaitsForAPerson(t *testing.T) {
+	inSite(t, func(s *site) {
+		s.stopAt(func(fakeapi.Request) bool { return s.VolumeOf(dbClaims[0]) != s.old[0] })
+		s.Set("persistentvolumeclaims/ns/"+dbClaims[0], "{spec: {volumeName: pinned}}")
+		s.leadFor(3 * probeEvery)
+		s.wantEvent(lost, reasonBlocked, "see to that one")
 	})
 }
 

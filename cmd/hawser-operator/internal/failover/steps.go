@@ -99,7 +99,7 @@ func (f *failover) begin(ctx context.Context) (time.Duration, state, error) {
 		return soon, paused, nil
 	}
 	if f.MaxLag > 0 {
-		f.promoteSoon(f.name)
+		f.promoteSoon(f.name, beats[f.name].renewed)
 	}
 	pods, err := f.pods(ctx)
 	if err != nil {

@@ -31,7 +31,7 @@ const SubjectKey = "csi.storage.k8s.io/hawser/subject"
 // MemberKey takes the place of SubjectKey for each volume of a group.
 func MemberKey(volume string) string { return SubjectKey + "/" + volume }
 
-// Home returns the namespace that asked for the backup. The data belongs there, even if its volume was made for another.
+// Home returns the namespace that asked for the backup. The data belongs there, wherever its volume was made.
 func (b Backup) Home() string { return cmp.Or(b.SnapshotNamespace, b.Namespace) }
 
 // SetSubject records the Subject in a request's parameters, if they have one.

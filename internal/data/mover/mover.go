@@ -20,7 +20,7 @@ const (
 	// Finalizer reserves a deleted claim's name, so that nothing provisions an empty volume under that name.
 	Finalizer = "csi.hawser.io/move"
 	// FormerUIDs is an annotation with the comma-separated UIDs that a claim had before moves recreated it.
-	// On a PersistentVolume, which no tenant can write, it has only those of the claims whose data the volume goes on from.
+	// On a PersistentVolume, which no tenant can write, it has those of the claims that the volume goes on from.
 	FormerUIDs = "csi.hawser.io/former-uids"
 )
 

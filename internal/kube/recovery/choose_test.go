@@ -167,6 +167,11 @@ func TestChoose(t *testing.T) {
 			s.Set("volumesnapshotcontents/data-old-5", "metadata: {labels: {csi.hawser.io/claim-uid: old}}")
 			s.Set("persistentvolumeclaims/shop/data", formerly)
 		}, Criteria{}, "data-old@5 wal@5", ""},
+		"the same, once its schedule has given it to the claim": {func(s *shop) {
+			s.backUp(5, "data-old", "wal")
+			s.snapshot("b1", 5, "data-old", "")
+			s.Set("volumesnapshotcontents/data-old-5", "metadata: {labels: {csi.hawser.io/claim-uid: data}}")
+		}, Criteria{}, "data-old@5 wal@5", ""},
 		"the same, if no schedule made it": {func(s *shop) {
 			s.backUp(5, "data-old", "wal")
 			s.snapshot("b1", 5, "data-old", "")

@@ -39,6 +39,8 @@ type Cluster struct {
 	Written map[string]string
 	// FailFinal is how many final passes are still to fail.
 	FailFinal int
+	// Linger is how long containers run after their pod has been forced away.
+	Linger time.Duration
 
 	// MostDown is the most replicas of one StatefulSet that have been down at once.
 	MostDown int
@@ -63,6 +65,8 @@ type process struct {
 	pod     *corev1.Pod
 	volumes map[string]string // by claim
 	since   time.Time
+	// gone is when the pod was first missed.
+	gone time.Time
 }
 
 type cached struct {
@@ -86,10 +90,16 @@ func New(t *testing.T, nodes ...string) *Cluster {
 	}
 	c.Server.Before = func(r fakeapi.Request) error {
 		c.reconcile()
-		if c.Before == nil {
-			return nil
+		if c.Before != nil {
+			if err := c.Before(r); err != nil {
+				return err
+			}
 		}
-		return c.Before(r)
+		// The server removes a deleted pod at once, so its containers end first.
+		if r.Verb == "delete" && r.Resource == "pods" && !r.DryRun && c.NodeOf(r.Name) != "" && c.isUp(c.NodeOf(r.Name)) {
+			c.Set(r.Key(), "{status: {phase: Failed}}")
+		}
+		return nil
 	}
 	c.After = func(r fakeapi.Request) {
 		if r.Verb == "create" && r.Resource == "persistentvolumeclaims" {

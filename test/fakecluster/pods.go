@@ -1,6 +1,7 @@
 package fakecluster
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"maps"
@@ -138,7 +139,11 @@ func (c *Cluster) isExclusive(claim *corev1.PersistentVolumeClaim) bool {
 
 func (c *Cluster) runKubelets() {
 	for name, p := range c.running {
-		if pod := get[corev1.Pod](c, path.Join(pods, name)); pod == nil || pod.UID != p.pod.UID || kube.Finished(pod) {
+		if pod := get[corev1.Pod](c, path.Join(pods, name)); pod == nil || pod.UID != p.pod.UID {
+			if p.gone = cmp.Or(p.gone, time.Now()); time.Since(p.gone) >= c.Linger {
+				c.stop(name, p)
+			}
+		} else if kube.Finished(pod) {
 			c.stop(name, p)
 		}
 	}
@@ -147,8 +152,10 @@ func (c *Cluster) runKubelets() {
 		switch {
 		case !c.isUp(pod.Spec.NodeName):
 		case pod.DeletionTimestamp != nil:
-			if c.hurry || time.Since(pod.DeletionTimestamp.Time) >= stopTime {
+			if kube.Finished(pod) {
 				c.Remove(key)
+			} else if c.hurry || time.Since(pod.DeletionTimestamp.Time) >= stopTime {
+				c.Set(key, "{status: {phase: Failed}}")
 			}
 		case kube.Finished(pod):
 		case p == nil:
@@ -174,7 +181,7 @@ func (c *Cluster) stop(name string, p *process) {
 
 // start mounts a deleted claim too, as kubelet does, for as long as that has its protection.
 func (c *Cluster) start(pod *corev1.Pod) {
-	p, drafted := &process{pod, map[string]string{}, time.Now()}, map[bool]bool{}
+	p, drafted := &process{pod: pod, volumes: map[string]string{}, since: time.Now()}, map[bool]bool{}
 	for _, name := range kube.ClaimsOf(pod) {
 		claim := c.claim(name)
 		if claim == nil || claim.Status.Phase != corev1.ClaimBound ||

@@ -9,9 +9,7 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"github.com/hawser-csi/hawser/internal/data/mover"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/fit"
 	"github.com/hawser-csi/hawser/internal/kube/rebind"
@@ -19,7 +17,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/kube/workload"
 )
 
-// ErrTooLate means that a claim has been let go, so the cutover can only be finished.
+// ErrTooLate means that a claim may have been let go, so the cutover can only be finished.
 var ErrTooLate = errors.New("it is too late to give up, since pods may have written to the new volume")
 
 // Abort leaves the claims on their old volumes. The new volumes are deleted only if all the old ones are usable.
@@ -27,7 +25,7 @@ func (u *Unit) Abort(ctx context.Context) error { return u.explain(ctx, u.abort(
 
 func (u *Unit) abort(ctx context.Context) error {
 	if u.Copied {
-		if possible, err := u.canReopen(ctx); !possible {
+		if possible, err := u.canReopen(ctx); !possible || u.Swapping {
 			return cmp.Or(err, ErrTooLate)
 		} else if err := u.reopen(ctx); err != nil {
 			return err
@@ -75,42 +73,6 @@ func (u *Unit) abortMember(ctx context.Context, m *Member) (outcome string, usab
 		outcome += " No node that is ready can reach that volume."
 	}
 	return outcome, usable, err
-}
-
-// AbortUnrecorded gives up a cutover whose journal has been deleted, since its finalizer would hold the claims for ever.
-func (e *Engine) AbortUnrecorded(ctx context.Context, namespace string, names ...string) error {
-	u := e.newUnit(newJournal(Move, namespace))
-	claims, err := kube.All[corev1.PersistentVolumeClaim](ctx, u.claims())
-	if err != nil {
-		return err
-	}
-	for _, claim := range claims {
-		id := claim.Name[strings.LastIndex(claim.Name, "-")+1:]
-		isDraft := func(name string) bool { return claim.Name == mover.DraftName(name, id) }
-		if slices.Contains(names, claim.Name) && slices.Contains(claim.Finalizers, mover.Finalizer) {
-			held := rebind.State{Saved: &claim, Locked: true}
-			u.Members = append(u.Members, &Member{State: held, From: End{Volume: claim.Spec.VolumeName}})
-		} else if claim.Labels[wellknown.NameLabel] == mover.Name && slices.ContainsFunc(names, isDraft) {
-			u.ID = id
-		}
-	}
-	if len(u.Members) == 0 {
-		bound, err := e.Bound(ctx, namespace, names...)
-		return cmp.Or(err, fmt.Errorf("no move of %s in the namespace %s is under way. %s",
-			strings.Join(names, ", "), namespace, bound))
-	} else if err := u.check(ctx); err != nil {
-		return err
-	}
-	if err = u.Abort(ctx); !apierrors.HasStatusCause(err, corev1.NamespaceTerminatingCause) {
-		return err
-	}
-	fmt.Fprintln(u.Stdout, "The namespace is being deleted, so its claims go.", DataIsOn(u.oldVolumes()))
-	return Each(ctx, u.Members, func(ctx context.Context, m *Member) error {
-		if err := u.Binding(m).Retain(ctx, m.From.Volume); err != nil {
-			return err
-		}
-		return u.Binding(m).RemoveFinalizer(ctx)
-	})
 }
 
 // oldIsUsable reports whether a pod could have the old volume.

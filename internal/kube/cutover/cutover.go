@@ -152,6 +152,9 @@ func (u *Unit) explain(ctx context.Context, err error) error {
 	data := u.WhereTheDataIs()
 	goOn := fmt.Sprintf("Go on with: %s --apply   or give up with --abort", u.Command)
 	switch {
+	case u.Copied && isTaken(err):
+		return fmt.Errorf("%w\n%s First bind that claim, or a pod would start without its data. Then finish with: %s --apply",
+			err, data, u.Command)
 	case u.Copied:
 		return fmt.Errorf("%w\n%s Pods may not start until the swap is finished with: %s --apply",
 			err, data, u.Command)

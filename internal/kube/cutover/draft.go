@@ -30,7 +30,7 @@ func (u *Unit) ensureDraft(ctx context.Context, m *Member) error {
 	if err != nil || draft != nil && draft.DeletionTimestamp == nil && draft.Status.Phase != corev1.ClaimLost {
 		return err
 	}
-	if m.isCopy() && (draft != nil || m.To.Volume != "" || m.Locked) {
+	if m.isCopy() { // any pods that exist are filling another volume
 		if err := steps(ctx, u.undoIfArmed, u.copier(Copier.Remove)); err != nil {
 			return err
 		}

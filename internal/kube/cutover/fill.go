@@ -73,7 +73,7 @@ func (u *Unit) undoIfStale(ctx context.Context) error {
 
 // beginUndo records that a pod may get the old volumes from here on.
 func (u *Unit) beginUndo(ctx context.Context) error {
-	u.Undoing = true
+	u.Undoing, u.Swapping = true, false
 	for _, m := range u.Members {
 		m.Fenced = false
 	}

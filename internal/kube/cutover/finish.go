@@ -25,7 +25,7 @@ func (u *Unit) finish(ctx context.Context) error {
 	removeDrafts := func(ctx context.Context) error { return u.removeDrafts(ctx, u.Members...) }
 	// Every volume is reserved before any claim is let go, so whoever makes a claim again gets the new volume.
 	reserve := func(ctx context.Context, m *Member) error { return u.Binding(m).Reserve(ctx, m.To.Volume, m.Name()) }
-	err := steps(ctx, u.copier(Copier.Remove), removeDrafts, u.forAll(u.noteFormerClaims), u.forAll(reserve))
+	err := steps(ctx, u.copier(Copier.Remove), removeDrafts, u.commit, u.forAll(u.noteFormerClaims), u.forAll(reserve))
 	if err != nil {
 		return err
 	}
@@ -76,6 +76,25 @@ func (u *Unit) noteFormerClaims(ctx context.Context, m *Member) error {
 	})
 }
 
+// commit ends the time in which the unit can be given up.
+func (u *Unit) commit(ctx context.Context) error {
+	u.Swapping = true
+	return steps(ctx, u.Save, u.forAll(u.markOld))
+}
+
+// markOld records the unit where no tenant can delete it. It retains the volume once more, since something may have put
+// its policy back.
+func (u *Unit) markOld(ctx context.Context, m *Member) error {
+	return kube.IgnoreMissing(u.Binding(m).EditVolume(ctx, m.From.Volume, func(pv *corev1.PersistentVolume) {
+		if !rebind.Doomed(pv) {
+			rebind.MoveNote.Retain(pv)
+		}
+		if !metav1.HasAnnotation(pv.ObjectMeta, markKey) { // the unit may have lost members since
+			u.mark().put(pv)
+		}
+	}))
+}
+
 func (u *Unit) bind(ctx context.Context, m *Member) (*corev1.PersistentVolumeClaim, error) {
 	if u.ShortDrafts { // the draft had no attributes class
 		old, oldErr := kube.Find(ctx, u.API.Volumes(), m.From.Volume)
@@ -117,14 +136,11 @@ func (u *Unit) mark() mark {
 	return mark{markVersion, u.Kind, u.Claims(), u.oldVolumes(), u.Evict, back}
 }
 
-// settle gives both volumes of a swapped claim their policies and marks, and returns the old one if it exists.
+// settle gives a swapped claim's new volume its reclaim policy, and returns the old one if it exists.
 func (u *Unit) settle(
 	ctx context.Context, m *Member, claim *corev1.PersistentVolumeClaim, report *strings.Builder,
 ) (*corev1.PersistentVolume, error) {
 	old, err := kube.Find(ctx, u.API.Volumes(), m.From.Volume)
-	if old != nil {
-		err = u.Binding(m).EditVolume(ctx, old.Name, u.mark().put)
-	}
 	if err != nil {
 		return nil, err
 	}

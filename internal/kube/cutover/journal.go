@@ -71,6 +71,8 @@ type journal struct {
 	Undoing bool `json:"undoing,omitempty"`
 	// Copied is set once every new volume is whole. Only then is any claim let go.
 	Copied bool `json:"copied"`
+	// Swapping is saved before the first new volume is reserved. Of a run and an abort at once, only one can save.
+	Swapping bool `json:"swapping,omitempty"`
 }
 
 // Member is one claim of a unit.
@@ -294,10 +296,13 @@ func (u *Unit) Begin(ctx context.Context) error {
 	if u.secret != nil {
 		return u.Save(ctx)
 	}
-	forgetPolicy := func(ctx context.Context, m *Member) error { // one that was noted earlier may be out of date
-		return u.Binding(m).EditVolume(ctx, m.From.Volume, rebind.MoveNote.Remove)
+	forget := func(ctx context.Context, m *Member) error { // what an earlier cutover noted may be out of date
+		return u.Binding(m).EditVolume(ctx, m.From.Volume, func(pv *corev1.PersistentVolume) {
+			rebind.MoveNote.Remove(pv)
+			delete(pv.Annotations, markKey)
+		})
 	}
-	if err := steps(ctx, u.checkAlone, u.forAll(forgetPolicy), u.Save); err != nil {
+	if err := steps(ctx, u.checkAlone, u.forAll(forget), u.Save); err != nil {
 		return err
 	}
 	// Two units that share a claim may have journals of different names, so both could have been saved.

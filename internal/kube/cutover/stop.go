@@ -1,6 +1,7 @@
 package cutover
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -24,9 +25,19 @@ var ErrBudget = errors.New("a PodDisruptionBudget does not allow it; give --over
 // Users returns the pods that have a node and any of the claims, but not the Copier's.
 func (u *Unit) Users(ctx context.Context) ([]corev1.Pod, error) {
 	pods, err := kube.All[corev1.Pod](ctx, u.API.Pods(u.Namespace))
-	return slices.DeleteFunc(pods, func(pod corev1.Pod) bool {
-		return !slices.ContainsFunc(u.Members, func(m *Member) bool { return u.Binding(m).IsUser(&pod) })
-	}), err
+	isUser := u.userTest()
+	return slices.DeleteFunc(pods, func(pod corev1.Pod) bool { return !isUser(&pod) }), err
+}
+
+// userTest returns a function that does not read the journal, so another goroutine can call it.
+func (u *Unit) userTest() func(*corev1.Pod) bool {
+	var claims []rebind.Claim
+	for _, m := range u.Members {
+		claims = append(claims, u.Binding(m))
+	}
+	return func(pod *corev1.Pod) bool {
+		return slices.ContainsFunc(claims, func(claim rebind.Claim) bool { return claim.IsUser(pod) })
+	}
 }
 
 // hasRun reports whether a pod may have written to its volumes.
@@ -41,6 +52,9 @@ func (u *Unit) fence(ctx context.Context) error {
 	if !slices.ContainsFunc(u.Members, isOpen) {
 		return nil
 	}
+	ctx, stopWatching := context.WithCancel(ctx)
+	defer stopWatching()
+	containers := u.watchUsers(ctx)
 	hold := func(ctx context.Context, m *Member) error { return u.Binding(m).Hold(ctx) }
 	// A pod may have started just before the hold, so the users are listed after it.
 	vacate := u.forAll(func(ctx context.Context, m *Member) error { return u.Binding(m).AwaitUnused(ctx) })
@@ -52,7 +66,7 @@ func (u *Unit) fence(ctx context.Context) error {
 			return err
 		}
 	}
-	if err := steps(ctx, u.awaitStoppable, u.forAll(hold), vacate); err != nil {
+	if err := steps(ctx, u.awaitStoppable, u.forAll(u.retainOld), u.forAll(hold), vacate, containers.await); err != nil {
 		return err
 	}
 	for _, m := range u.Members {
@@ -92,6 +106,8 @@ func (u *Unit) checkEviction(ctx context.Context) error {
 	users, err := u.Users(ctx)
 	if err != nil {
 		return err
+	} else if risk, err := workload.Erases(ctx, u.API, users, false); risk != "" || err != nil {
+		return cmp.Or(err, errors.New(risk))
 	}
 	users = slices.DeleteFunc(users, func(pod corev1.Pod) bool {
 		return kube.Finished(&pod) || pod.DeletionTimestamp != nil
@@ -99,8 +115,6 @@ func (u *Unit) checkEviction(ctx context.Context) error {
 	for i := range users {
 		pod := &users[i]
 		if err := workload.CheckReplaced(ctx, u.API, pod); err != nil {
-			return err
-		} else if err := u.checkErasesNothing(ctx, pod); err != nil {
 			return err
 		} else if err := u.remove(ctx, pod, metav1.DryRunAll); err != nil {
 			return err
@@ -113,28 +127,6 @@ func (u *Unit) checkEviction(ctx context.Context) error {
 		return nil
 	}
 	return u.checkBudgets(ctx, users)
-}
-
-// checkErasesNothing refuses a pod that is all that keeps another, deleted claim's data.
-func (u *Unit) checkErasesNothing(ctx context.Context, pod *corev1.Pod) error {
-	for _, name := range kube.ClaimsOf(pod) {
-		if u.hasAny([]string{name}) {
-			continue
-		}
-		var volume *corev1.PersistentVolume
-		claim, err := kube.Find(ctx, u.claims(), name)
-		if claim != nil && claim.DeletionTimestamp != nil && claim.Spec.VolumeName != "" {
-			volume, err = kube.Find(ctx, u.API.Volumes(), claim.Spec.VolumeName)
-		}
-		if err != nil {
-			return err
-		} else if volume != nil && !rebind.Retained(volume) {
-			return fmt.Errorf("the pod %s also has the claim %s, which is deleted, and whose data would go with the "+
-				"pod; give the volume %s the reclaim policy Retain, and see kubectl hawser status",
-				pod.Name, name, volume.Name)
-		}
-	}
-	return nil
 }
 
 // checkBudgets judges pods together, since a dry run judges each as if it were the only one.
@@ -162,6 +154,9 @@ func (u *Unit) checkBudgets(ctx context.Context, pods []corev1.Pod) error {
 // remove stops one pod, and never a later pod of the same name.
 func (u *Unit) remove(ctx context.Context, pod *corev1.Pod, dryRun ...string) (err error) {
 	options := metav1.DeleteOptions{DryRun: dryRun, Preconditions: &metav1.Preconditions{UID: &pod.UID}}
+	if grace := pod.Spec.TerminationGracePeriodSeconds; grace != nil && *grace == 0 {
+		options.GracePeriodSeconds = new(int64(1)) // or the pod would go at once, while its containers still write
+	}
 	switch pods := u.API.Pods(u.Namespace); {
 	case pod.Spec.NodeName == u.Lost && len(dryRun) == 0:
 		err = u.API.ForceDelete(ctx, pod)

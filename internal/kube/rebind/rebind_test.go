@@ -31,7 +31,9 @@ func TestWaitingForAPersonListsThePodsOnce(t *testing.T) {
 	defer stop()
 	requests := map[string]int{}
 	server.Before = func(r fakeapi.Request) error {
-		requests[r.Verb]++
+		if r.Resource == "pods" {
+			requests[r.Verb]++
+		}
 		if requests["list"]+requests["get"] == 3 {
 			stop()
 		}

@@ -41,6 +41,9 @@ type Advice struct {
 
 // HowToStop says how to stop some pods of one namespace.
 func HowToStop(ctx context.Context, api kube.Client, pods []corev1.Pod) (Advice, error) {
+	if risk, err := Erases(ctx, api, pods, true); risk != "" || err != nil {
+		return Advice{Text: risk, Unsafe: risk != ""}, err
+	}
 	var steps []string
 	for _, pod := range pods {
 		set, err := statefulSetOf(ctx, api, &pod)
@@ -54,6 +57,41 @@ func HowToStop(ctx context.Context, api kube.Client, pods []corev1.Pod) (Advice,
 	}
 	slices.Sort(steps)
 	return Advice{Text: strings.Join(slices.Compact(steps), "; ")}, nil
+}
+
+// Erases says what data would go with some pods of one namespace, and how to keep it, or returns "". A claim that has
+// been deleted lasts only as long as its pods. With scaled, the other pods of the same controllers may stop too.
+func Erases(ctx context.Context, api kube.Client, pods []corev1.Pod, scaled bool) (string, error) {
+	if len(pods) == 0 {
+		return "", nil
+	}
+	stops := func(user corev1.Pod) bool {
+		return slices.ContainsFunc(pods, func(pod corev1.Pod) bool {
+			a, b := metav1.GetControllerOf(&pod), metav1.GetControllerOf(&user)
+			return pod.Name == user.Name || scaled && a != nil && b != nil && a.UID == b.UID
+		})
+	}
+	claims, err := kube.All[corev1.PersistentVolumeClaim](ctx, api.Claims(pods[0].Namespace))
+	for _, claim := range claims {
+		if claim.DeletionTimestamp == nil || claim.Spec.VolumeName == "" || slices.ContainsFunc(claim.OwnerReferences, IsPod) {
+			continue
+		}
+		volume, volumeErr := kube.Find(ctx, api.Volumes(), claim.Spec.VolumeName)
+		if volumeErr != nil {
+			return "", volumeErr
+		} else if volume == nil || volume.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimRetain {
+			continue
+		}
+		users, err := Users(ctx, api, claim.Namespace, claim.Name)
+		if i := slices.IndexFunc(users, stops); i >= 0 {
+			return fmt.Sprintf("the pod %s has the claim %s, which is deleted, and whose data would go with the pod, so "+
+				`keep that first: kubectl patch pv %s -p '{"spec":{"persistentVolumeReclaimPolicy":"Retain"}}'`,
+				users[i].Name, claim.Name, volume.Name), nil
+		} else if err != nil {
+			return "", err
+		}
+	}
+	return "", err
 }
 
 func keepClaims(set *appsv1.StatefulSet) Advice {

@@ -95,12 +95,15 @@ func (c Command) Run(ctx context.Context) error {
 // command has the flags with which another run would do the same.
 func (d *drain) command() string {
 	command := "kubectl hawser drain " + d.Node
-	for _, flag := range [][2]string{{"to-node", d.ToNode}, {"to-class", d.Class}, {"image", d.Image}} {
+	for _, flag := range [][2]string{{"to-node", d.ToNode}, {"to-class", d.Class}} {
 		if flag[1] != "" {
 			command += " --" + flag[0] + " " + flag[1]
 		}
 	}
-	return command
+	if d.AllowPlaintext {
+		command += " --allow-plaintext"
+	}
+	return command + d.Flags()
 }
 
 // underway returns this node's units. A tenant can write a journal, so only its volumes show that it is about this node.

@@ -24,6 +24,20 @@ type Pods struct {
 	Image                string
 }
 
+// Flags returns the options as flags, each after a space. A run that went on without them would copy less carefully.
+func (o *Pods) Flags() (flags string) {
+	if o.Checksum {
+		flags += " --checksum"
+	}
+	if o.Privileged {
+		flags += " --privileged"
+	}
+	if o.Image != "" {
+		flags += " --image " + o.Image
+	}
+	return flags
+}
+
 // copying is Pods at work on one unit.
 type copying struct {
 	*Pods
@@ -38,7 +52,9 @@ func (o *Pods) Check(ctx context.Context, u *cutover.Unit) error {
 	if err := c.findImage(ctx); err != nil {
 		return err
 	}
-	return c.fit(ctx, c.receiver(u.Copies()[0], finalPass, "192.0.2.1"), 2*len(u.Copies()))
+	probe := c.receiver(u.Copies()[0], finalPass, "192.0.2.1")
+	probe.Name = u.Copies()[0].ObjectName(u.ID) // a move whose journal was deleted may have left its pods
+	return c.fit(ctx, probe, 2*len(u.Copies()))
 }
 
 // Warm makes the first passes that are still to be made, one claim at a time.
@@ -77,7 +93,7 @@ func (c copying) firstPass(ctx context.Context, m *cutover.Member) error {
 			err = c.startReceiver(ctx, m, firstPass, false)
 		}
 		if err == nil {
-			err = c.follow(ctx, m, firstPass)
+			err = c.follow(ctx, m, firstPass, false)
 		}
 		if errors.Is(err, cutover.ErrPassFailed) {
 			return errors.Join(err, c.removePods(ctx, one, firstPass))
@@ -106,7 +122,9 @@ func (o *Pods) Arm(ctx context.Context, u *cutover.Unit) error {
 			return c.startReceiver(ctx, m, finalPass, true)
 		})
 		if err == nil {
-			err = cutover.Each(ctx, early, c.followFinal)
+			err = cutover.Each(ctx, early, func(ctx context.Context, m *cutover.Member) error {
+				return c.follow(ctx, m, finalPass, true)
+			})
 		}
 	}
 	if err == nil {
@@ -135,10 +153,6 @@ func (c copying) createFinalSender(ctx context.Context, m *cutover.Member) error
 	return c.createSender(ctx, m, finalPass)
 }
 
-func (c copying) followFinal(ctx context.Context, m *cutover.Member) error {
-	return c.follow(ctx, m, finalPass)
-}
-
 // Final makes the final passes of all the claims at once, or follows those that are under way.
 func (o *Pods) Final(ctx context.Context, u *cutover.Unit) error {
 	c := copying{o, u}
@@ -155,7 +169,9 @@ func (o *Pods) Final(ctx context.Context, u *cutover.Unit) error {
 	if err != nil {
 		return err
 	}
-	return cutover.Each(ctx, u.Copies(), c.followFinal)
+	return cutover.Each(ctx, u.Copies(), func(ctx context.Context, m *cutover.Member) error {
+		return c.follow(ctx, m, finalPass, false)
+	})
 }
 
 // Resumable reports whether the final passes can go on. No new pod could read a claim that is held,
@@ -273,8 +289,8 @@ func (c copying) startReceiver(ctx context.Context, m *cutover.Member, p pass, g
 	return c.createPod(ctx, receiver, c.podsToCome(m, receiving, p))
 }
 
-// follow shows a receiver's progress until it has succeeded, or has caught up and waits at its gate.
-func (c copying) follow(ctx context.Context, m *cutover.Member, p pass) error {
+// follow shows a receiver's progress until it has succeeded, or with gated, until it waits at its gate.
+func (c copying) follow(ctx context.Context, m *cutover.Member, p pass, gated bool) error {
 	return kube.Until(ctx, kube.PollInterval, func() (bool, error) {
 		pod, err := kube.Find(ctx, c.pods(), podName(m, receiving, p))
 		switch {
@@ -284,12 +300,14 @@ func (c copying) follow(ctx context.Context, m *cutover.Member, p pass) error {
 			return false, fmt.Errorf("%w: its pod was deleted", cutover.ErrPassFailed)
 		case pod.Status.Phase == corev1.PodFailed || isGated(pod) && kube.Finished(pod):
 			return false, failureOf(pod)
+		case isGated(pod) != gated:
+			return false, fmt.Errorf("%w: something else has changed the pod %s", cutover.ErrPassFailed, pod.Name)
 		case pod.Status.Phase == corev1.PodPending:
 			return false, c.explainStart(ctx, m, pod)
 		}
 		progress, known := c.progressOf(ctx, pod)
 		label, done := string(p)+" pass", pod.Status.Phase == corev1.PodSucceeded
-		if isGated(pod) {
+		if gated {
 			label, done = "second pass", progress.Waiting || !known
 		}
 		if len(c.Members) > 1 || c.Kind != cutover.Move {

@@ -63,6 +63,7 @@ func (c Command) Run(ctx context.Context) error {
 	} else if c.Evict {
 		engine.Command += " --evict"
 	}
+	engine.Command += c.Flags()
 	u, err := engine.Find(ctx, c.Namespace, c.Claims...)
 	switch {
 	case err != nil:

@@ -10,8 +10,10 @@ import (
 	"strings"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/hawser-csi/hawser/test/fakeapi"
 	"github.com/hawser-csi/hawser/test/fakecluster"
@@ -105,6 +107,80 @@ func TestClaimsThatMoveTogetherGoBackTogether(t *testing.T) {
 		run(Target{BackTo: back[2]}, "", strings.Fields(back[1])...)
 		if c.NodeOf("db-0") != "n1" || c.VolumeOf("data-db-0") != old || c.DataOf("wal-db-0") != "wal-db-0" {
 			t.Fatal(&out)
+		}
+	})
+}
+
+func writer(t *testing.T) *fakecluster.Cluster {
+	c := fakecluster.New(t, "n1", "n2")
+	c.StatefulSet("db", 1, "data")
+	c.Writes = true
+	return c
+}
+
+func expectEveryWrite(t *testing.T, c *fakecluster.Cluster, err error) {
+	t.Helper()
+	c.Linger = 0
+	if c.Settle(); err != nil || c.DataOf("data-db-0") != c.Written["data-db-0"] {
+		t.Errorf("the claim holds %q, and its pod wrote %q: %v", c.DataOf("data-db-0"), c.Written["data-db-0"], err)
+	}
+}
+
+func TestThePodsOfAMoveWhoseJournalWasDeletedServeNoOtherMove(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := writer(t)
+		ctx, kill := context.WithCancel(t.Context())
+		defer kill()
+		c.Before = func(fakeapi.Request) error {
+			if c.NodeOf("data-db-0-move-final-to") != "" {
+				kill()
+			}
+			return ctx.Err()
+		}
+		command := toN2(c, io.Discard, "data-db-0")
+		command.Evict, command.Checksum = true, true
+		if err := command.Run(ctx); !strings.Contains(fmt.Sprint(err), "--evict --checksum --image i --apply") {
+			t.Error("it would go on with other flags:", err)
+		}
+		c.Before = nil
+		c.Remove(c.Keys("secrets")[0])
+		expectEveryWrite(t, c, command.Run(t.Context()))
+	})
+}
+
+func TestAPodThatIsForcedAwayMayStillWrite(t *testing.T) {
+	for _, evict := range []bool{false, true} {
+		synctest.Test(t, func(t *testing.T) {
+			c := writer(t)
+			c.Linger = 25 * time.Second
+			var out strings.Builder
+			c.Before = func(fakeapi.Request) error {
+				if text := out.String(); strings.Contains(text, "Stopping") || strings.Contains(text, "Waiting until") {
+					c.Before = nil
+					c.Set("statefulsets/ns/db", "{spec: {replicas: 0}}")
+					c.Remove("pods/ns/db-0")
+					c.Settle()
+				}
+				return nil
+			}
+			command := toN2(c, &out, "data-db-0")
+			command.Evict = evict
+			expectEveryWrite(t, c, command.Run(t.Context()))
+		})
+	}
+}
+
+func TestNoAdviceErasesAClaimThatWasDeletedUnderAReplica(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := fakecluster.New(t, "n1", "n2")
+		c.StatefulSet("db", 2, "data")
+		if err := c.Client().Claims("ns").Delete(t.Context(), "data-db-1", metav1.DeleteOptions{}); err != nil {
+			t.Fatal(err)
+		}
+		command := toN2(c, io.Discard, "data-db-0")
+		command.Apply = false
+		if err := command.Run(t.Context()); !strings.Contains(fmt.Sprint(err), "data-db-1, which is deleted") {
+			t.Error("the plan gave", err)
 		}
 	})
 }

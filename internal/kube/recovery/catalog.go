@@ -40,6 +40,8 @@ type Point struct {
 	Members []backup.Backup
 	// unread means that only the cluster tells of this backup, since its target could not be read.
 	unread bool
+	// doubt ends a sentence for the plan of any claim that has a copy here.
+	doubt string
 }
 
 // Catalog is all that claims can be restored from.

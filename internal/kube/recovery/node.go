@@ -128,8 +128,16 @@ func (c *Catalog) ChooseFor(ctx context.Context, loss Loss, but Exceptions) (Cho
 	if len(needed) > 0 {
 		choice, err = c.Choose(ctx, loss.Namespace, needed, Criteria{Mixed: but.Mixed})
 	}
-	if err == nil {
-		choice.Add(rest)
+	if err != nil {
+		return choice, err
+	}
+	choice.Add(rest)
+	lineages, err := c.lineages(ctx, loss.Namespace, needed)
+	for _, point := range c.Points {
+		if picks := picksIn(&point, lineages); point.doubt != "" && len(picks) > 0 {
+			choice.Notes = append(choice.Notes,
+				fmt.Sprintf("The %s of %s on %s %s", point.Kind, picks[0].Claim, point.Node, point.doubt))
+		}
 	}
 	return choice, err
 }

@@ -79,11 +79,25 @@ func (c *Catalog) AddStandbys(ctx context.Context, s Standbys) (unasked []string
 				Created: c.Now.Add(-standby.Lag),
 			}
 			like := Point{Kind: Standby, Driver: wellknown.LocalDriver, Node: standby.Node}
-			c.join(indexes, instant{target: standby.Node, set: cmp.Or(standby.Set, member.ID)}, like, member)
+			key := instant{target: standby.Node, set: cmp.Or(standby.Set, member.ID)}
+			c.join(indexes, key, like, member)
+			point := &c.Points[indexes[key]]
+			point.doubt = cmp.Or(point.doubt, doubtOf(standby))
 		}
 	}
 	isLost := func(why string) bool { return slices.Contains(strings.Fields(why), s.Lost) }
 	return slices.DeleteFunc(found.Unasked, isLost), err
+}
+
+func doubtOf(standby adminapi.Standby) string {
+	switch {
+	case standby.Diverged:
+		return "had stopped following its volume, which was missing, older or another. It may have data that later " +
+			"backups lack, and is kept; see kubectl hawser orphans."
+	case standby.LagInDoubt:
+		return "is dated by that node's wall clock, since the node has booted. If the clock is wrong, so is its age."
+	}
+	return ""
 }
 
 func standbyID(volume string) string {

@@ -55,7 +55,7 @@ type Target struct {
 func (c Command) Run(ctx context.Context) error {
 	engine := &cutover.Engine{
 		API: c.API, Stdout: c.Stdout, Stderr: c.Stderr, Terminal: c.Terminal, Copier: &c.Pods,
-		Evict: c.Evict, OverrideBudget: c.OverrideBudget,
+		Evict: c.Evict, OverrideBudget: c.OverrideBudget, Cleanup: recovery.Cleanup(c.API),
 		Command: fmt.Sprintf("kubectl hawser move -n %s %s", c.Namespace, strings.Join(c.Claims, " ")),
 	}
 	if c.OverrideBudget && !c.Evict {

@@ -1,13 +1,17 @@
 package restore
 
 import (
+	"context"
 	"errors"
+	"io"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/move"
 	"github.com/hawser-csi/hawser/test/fakeapi"
 )
 
@@ -19,6 +23,15 @@ func (w *world) date() {
 		}
 	}
 	time.Sleep(10 * time.Minute)
+}
+
+func (w *world) move(edit func(*move.Command)) string {
+	return w.run(func(ctx context.Context, o Options) error {
+		c := move.Command{API: o.API, Namespace: "ns", Claims: []string{"data-db-0", "wal-db-0"}}
+		c.Apply, c.Evict, c.Stdout, c.Stderr = true, true, o.Stdout, io.Discard
+		edit(&c)
+		return c.Run(ctx)
+	})
 }
 
 func at(when string) func(*Restore) { return func(r *Restore) { r.At = when } }
@@ -115,6 +128,15 @@ func TestRestoreInAnotherClass(t *testing.T) {
 	})
 }
 
+func TestRecoverTellsOfADivergedStandby(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		w, standbys := lostWithStandbys(t, 2*time.Hour)
+		standbys.Copies[w.VolumeOf("wal-db-0")].Diverged = true
+		w.expect(w.recoverWith(standbys), "data that later backups lack")
+	})
+}
+
 func TestTimesAroundSummerTime(t *testing.T) {
 	now := time.Date(2027, 1, 2, 0, 0, 0, 0, time.UTC)
 	for text, want := range map[string]string{
@@ -134,4 +156,37 @@ func TestTimesAroundSummerTime(t *testing.T) {
 			t.Errorf("%s gave %s, want %s", text, got, want)
 		}
 	}
+}
+
+func TestMoveAbortRemovesARestoresImports(t *testing.T) {
+	inWorld(t, 1, func(w *world) {
+		w.backUpPods("2h", "db-0")
+		w.killOnce(func() string { return w.restore("sts/db") })
+		w.expect(w.move(func(c *move.Command) { c.Apply, c.Abort = false, true }), "given up")
+		w.expectNoImports()
+	})
+}
+
+func TestWhatWasUndoneOutlivesAMove(t *testing.T) {
+	inWorld(t, 1, func(w *world) {
+		w.undoMistake()
+		w.expect(w.move(func(c *move.Command) { c.Node, c.Image = "n1", "hawser" }))
+		w.date()
+		w.Lose("n1")
+		w.expect(w.recover("n1"))
+		w.expectPod("db-0", "2h")
+	})
+}
+
+func TestGoingBackGivesUpTheBackupsOfTheRestoredVolumes(t *testing.T) {
+	inWorld(t, 1, func(w *world) {
+		first := w.VolumeOf("data-db-0") + "," + w.VolumeOf("wal-db-0")
+		w.undoMistake()
+		w.backUpPods("1m", "db-0")
+		w.expect(w.move(func(c *move.Command) { c.BackTo = first }))
+		w.date()
+		w.Lose("n0")
+		w.expect(w.recover("n0"))
+		w.expectPod("db-0", "1h")
+	})
 }

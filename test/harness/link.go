@@ -1,10 +1,14 @@
 package harness
 
 import (
+	"context"
 	"errors"
+	"math"
 	"net"
 	"sync"
 	"testing"
+
+	"golang.org/x/sys/unix"
 )
 
 // A Link is the network path to one node's port: a TCP proxy that a test can cut and mend.
@@ -14,9 +18,10 @@ type Link struct {
 
 	mu sync.Mutex
 	// listener is nil while the link refuses.
-	listener net.Listener
+	listener *net.TCPListener
 	conns    map[net.Conn]bool
 	paused   bool
+	vanished bool
 	changed  *sync.Cond
 }
 
@@ -52,17 +57,43 @@ func (l *Link) Swallow() {
 	l.pause(true)
 }
 
-// Mend undoes Refuse and Swallow.
+// Vanish is Swallow, and also leaves new connections unanswered, as a host does that has lost power.
+func (l *Link) Vanish(t testing.TB) {
+	t.Helper()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.pause(true)
+	l.filter(t, 0)
+}
+
+// filter has the listener keep this many bytes of each packet. The caller holds the lock.
+func (l *Link) filter(t testing.TB, keep uint32) {
+	t.Helper()
+	socket, err := l.listener.SyscallConn()
+	Must(t, err)
+	program := unix.SockFprog{Len: 1, Filter: &unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K, K: keep}}
+	Must(t, socket.Control(func(fd uintptr) {
+		err = unix.SetsockoptSockFprog(int(fd), unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &program)
+	}))
+	Must(t, err)
+	l.vanished = keep == 0
+}
+
+// Mend undoes Refuse, Swallow and Vanish.
 func (l *Link) Mend(t testing.TB) {
 	t.Helper()
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.pause(false)
 	if l.listener == nil {
-		listener, err := net.Listen("tcp", l.address)
+		var config net.ListenConfig
+		config.SetMultipathTCP(false) // such a socket takes no filter
+		listener, err := config.Listen(context.Background(), "tcp", l.address)
 		Must(t, err)
-		l.listener = listener
-		go l.accept(listener)
+		l.listener, _ = listener.(*net.TCPListener)
+		go l.accept(l.listener)
+	} else if l.vanished {
+		l.filter(t, math.MaxUint32)
 	}
 }
 

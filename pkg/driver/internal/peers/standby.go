@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -124,43 +123,27 @@ func (p *Peers) OpenPass(ctx context.Context, address string, request any) (Pass
 	}, hangUp}, nil
 }
 
-// CheckSilent fails unless the address leads nowhere, or to a node that says nothing. A host that refuses the
-// connection is there, and so may its pods be.
+// CheckSilent fails unless nothing answers at the address. If a host accepts or refuses the connection, its kernel
+// lives, and so may its pods, however starved or dead Hawser is there.
 func (p *Peers) CheckSilent(ctx context.Context, address string) error {
-	var answered atomic.Bool
-	dialer := grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) {
-		socket, err := new(net.Dialer).DialContext(ctx, "tcp", address)
-		if err != nil {
-			answered.CompareAndSwap(false, errors.Is(err, syscall.ECONNREFUSED))
-			return nil, err
-		}
-		return heard{socket, &answered}, nil
-	})
-	conn, err := p.dial(address, dialer)
-	if err != nil {
-		return err
-	}
-	defer conn.Close()
 	// A route may be missing for a moment, so the node has all of the limit to show itself.
-	for began := time.Now(); time.Since(began) < probeLimit; {
-		conn.Connect()
-		if !poll.Sleep(ctx, probeLimit/100) {
-			return ctx.Err()
-		} else if answered.Load() {
+	dialer := net.Dialer{Deadline: time.Now().Add(probeLimit)}
+	for time.Now().Before(dialer.Deadline) {
+		conn, err := dialer.DialContext(ctx, "tcp", address)
+		if err == nil {
+			_ = conn.Close()
+		}
+		failure, _ := errors.AsType[*net.OpError](err)
+		switch {
+		case err == nil, errors.Is(err, syscall.ECONNREFUSED), errors.Is(err, syscall.ECONNRESET):
 			return fault.Precondition.Errorf("the node at %s still answers the standby's node, "+
 				"so its pods may be running", address)
+		case failure == nil || !failure.Timeout() && !errors.Is(err, syscall.EHOSTUNREACH) &&
+			!errors.Is(err, syscall.ENETUNREACH):
+			return fault.Unavailable.Errorf("the standby's node cannot tell whether %s answers: %w", address, err)
+		case !poll.Sleep(ctx, probeLimit/100):
+			return ctx.Err()
 		}
 	}
 	return nil
-}
-
-// heard notes any sign of life: a byte, or the end of the connection.
-type heard struct {
-	net.Conn
-	answered *atomic.Bool
-}
-
-func (h heard) Read(data []byte) (int, error) {
-	defer h.answered.Store(true)
-	return h.Conn.Read(data)
 }

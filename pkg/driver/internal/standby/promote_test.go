@@ -158,7 +158,9 @@ func TestNoPassChangesASealedStandby(t *testing.T) {
 	p.a.Link.Mend(t)
 	p.awaitFresh(v)
 
-	p.a.Link.Swallow()
+	p.a.Link.Swallow() // as when the node's kernel lives, and its programs are starved
+	wantFault(t, second(p.on(p.b).Seal(t.Context(), cutOff)), fault.Precondition, "still answers")
+	p.a.Link.Vanish(t)
 	cut := time.Now()
 	p.scribble(pod, 2, 4) // the pod does not wait for the network
 	p.await(v, "behind", func(c standby.Copy) bool { return c.Lag > 2*often })

@@ -139,7 +139,7 @@ func (s *Standbys) change(method adminapi.Method, volume string, r adminapi.Stan
 		return errors.New("no node that answers has the standby")
 	case method == adminapi.UnsealStandbys:
 		standby.Sealed = false
-	case method == adminapi.SealStandbys && !standby.Sealed && r.IfCutOff && s.Reachable:
+	case method == adminapi.SealStandbys && r.IfCutOff && s.Reachable:
 		return errors.New("the volume's node answers")
 	case method == adminapi.SealStandbys:
 		standby.Sealed = true

@@ -173,7 +173,8 @@ func TestNoPassChangesASealedStandby(t *testing.T) {
 	}
 
 	p.a.Link.Mend(t) // the pass that was held up arrives
-	harness.Must(t, second(p.on(p.b).Seal(t.Context(), cutOff)))
+	wantFault(t, second(p.on(p.b).Seal(t.Context(), cutOff)), fault.Precondition, "still answers")
+	harness.Must(t, second(p.on(p.b).Seal(t.Context(), tooOld)))
 	p.b.Restart(t)
 	wantFault(t, p.tryPass(v), fault.Precondition, "sealed")
 	if p.sum(v) != sealed || !p.copyOf(v).Sealed {

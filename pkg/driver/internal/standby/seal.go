@@ -23,9 +23,7 @@ func (m *Manager) seal(ctx context.Context, req Seal) error {
 	if len(req.Volumes) == 0 {
 		return fault.Invalid.Errorf("the call names no volume")
 	}
-	// A repeated call succeeds whatever has happened since, because a promotion may have begun.
-	repeated := !slices.ContainsFunc(req.Volumes, func(volume string) bool { return !m.get(volume).Sealed })
-	if !repeated && req.IfUnreachable {
+	if req.IfUnreachable { // of standbys that are sealed already too, since that may have been long ago
 		if err := m.checkSilent(ctx, req.Volumes); err != nil {
 			return err
 		}
@@ -34,8 +32,6 @@ func (m *Manager) seal(ctx context.Context, req Seal) error {
 		for _, volume := range req.Volumes {
 			if err := m.checkSealable(ctx, volume, m.get(req.Volumes[0]), req.MaxLag); err != nil {
 				return err
-			} else if repeated && !m.get(volume).Sealed {
-				return fault.Busy.Errorf("the standby of %s has just been unsealed", volume)
 			}
 		}
 		return m.setSealed(members, true)

@@ -7,6 +7,8 @@ import (
 	"strings"
 	"testing"
 
+	"google.golang.org/grpc/codes"
+
 	"github.com/hawser-csi/hawser/internal/kube/adminapi"
 	"github.com/hawser-csi/hawser/test/harness"
 )
@@ -128,4 +130,87 @@ func TestALostNodesStandbyOutlastsItsVolumeAndThenItsPromotion(t *testing.T) {
 	c.awaitNone(old)
 	c.want(old, c.a, "data")
 	harness.Must(t, old.Delete(t.Context()))
+}
+
+// turnBack gives a node the disk that it had before its volumes' first pass.
+func (c cluster) turnBack(node *harness.Server) {
+	c.t.Helper()
+	c.shell(`rm "$1"/.hawser/stamps/*`, c.disk(node))
+}
+
+// discard deletes a volume's standbys as a person would.
+func (c cluster) discard(v *harness.Volume) {
+	c.t.Helper()
+	for _, standby := range c.standbys(v).Copies {
+		request := adminapi.DeleteRequest{ID: v.FromStandby(nil).FromSnapshot, Node: standby.Node}
+		c.Controller.Ask(c.t, adminapi.DeleteItem, request, &struct{}{})
+	}
+}
+
+func TestAReplacedStandbyStaysIfItsVolumeHasGoneBack(t *testing.T) {
+	s := withStandbys(t, 3)
+	s.PeerKeys = "replaceStandbyAfter: 1s"
+	c := start(t, s)
+	v := c.written(c.a, "data")
+	away := c.AwaitSet(t, v)
+	c.kill(away)
+	c.a.Stop(t)
+	c.turnBack(c.a)
+	c.revive(c.a)
+	c.AwaitSet(t, v)
+	c.awaitRound(c.a) // after which the old standby may not read the volume
+	c.revive(away)
+	all := c.AwaitStandbys(t, func(all adminapi.Standbys) bool { return len(all.Copies) < 2 || all.Copies[0].Diverged }, v)
+	if all.Copies[0].Node != away.Name {
+		t.Fatalf("the standby on %s had what the volume has lost, and there are only %+v", away.Name, all.Copies)
+	}
+	c.discard(v)
+}
+
+func TestASealedStandbyIsKeptFromANodeThatHasLostWrites(t *testing.T) {
+	c := start(t, withStandbys(t, 2))
+	v := c.written(c.a, "data")
+	c.AwaitSet(t, v)
+	ask := func(method adminapi.Method) {
+		t.Helper()
+		harness.Must(t, second(c.AskStandbys(t.Context(), method, harness.StandbyRequest(v))))
+	}
+	detached := func() bool {
+		return slices.ContainsFunc(c.inventory().Items, func(item adminapi.Item) bool { return item.Detached })
+	}
+	ask(adminapi.SealStandbys)
+	c.turnBack(c.a)
+	if ask(adminapi.ReleaseStandbys); !detached() {
+		t.Error("an abandoned promotion has deleted a standby that is newer than its volume")
+	}
+	c.a.Stop(t)
+	c.shell(`rm -r "$1"/[!.]* "$1"/.hawser/*/*`, c.disk(c.a))
+	if c.revive(c.a); detached() {
+		t.Error("the last copy is listed as one whose volume exists")
+	}
+	c.discard(v)
+}
+
+func TestARestoreWaitsForTheStandbyThatWasSealed(t *testing.T) {
+	s := withStandbys(t, 3)
+	s.PeerKeys = "replaceStandbyAfter: 1s"
+	c := start(t, s)
+	pod := c.volume(c.a).Mount(t, c.a)
+	v := pod.Volume
+	stale := c.AwaitSet(t, v)
+	c.kill(stale)
+	pod.Write(t, "newest")
+	pod.Unmount(t)
+	heir := c.AwaitSet(t, v)
+	c.kill(c.a)
+	c.revive(stale)
+	harness.Must(t, second(c.AskStandbys(t.Context(), adminapi.SealStandbys, harness.StandbyRequest(v))))
+	c.kill(heir)
+	claim := v.FromStandby(stale)
+	claim.Parameters = map[string]string{"standbyEvery": "0"}
+	harness.WantCode(t, second(c.Create(c.once, claim)), codes.Unavailable, heir.Name)
+	c.revive(heir)
+	c.want(c.Volume(t, claim), stale, "newest")
+	c.discard(v)
+	c.revive(c.a)
 }

@@ -50,6 +50,9 @@ func (t *task) dropHeld(ctx context.Context, g group, doomed []held, evenSealed 
 	if len(doomed) == 0 {
 		return nil
 	}
+	if err := t.vouch(ctx, doomed); err != nil {
+		return err
+	}
 	ctx, cancel := context.WithTimeout(ctx, holdFor)
 	defer cancel()
 	holds := mapped(g, func(w Want) Move { return Move{w.Volume, w.Place, w.Place} })
@@ -62,12 +65,8 @@ func (t *task) dropHeld(ctx context.Context, g group, doomed []held, evenSealed 
 	return err
 }
 
-// dropUnwanted waits for a standby to match its volume once more, since the volume may have been rolled back.
 func (t *task) dropUnwanted(ctx context.Context, want Want) error {
-	copies := t.copies[want.Volume]
-	if slices.ContainsFunc(copies, func(c held) bool { return c.Whole && !c.follows() && want.Every > 0 }) {
-		return nil
-	} else if err := t.dropHeld(ctx, group{want}, copies, false, "its volume needs none"); err != nil {
+	if err := t.dropHeld(ctx, group{want}, t.copies[want.Volume], false, "its volume needs none"); err != nil {
 		return err
 	}
 	return t.allowOnly(ctx, want.Volume)

@@ -19,16 +19,24 @@ func (p *Placer) Leftovers(ctx context.Context) (items []adminapi.Item) {
 			if source != nil && !c.Sealed && !c.Diverged {
 				continue
 			}
+			// The node's record of a volume outlasts the disk that had it.
+			exists := source != nil && source.has(ctx, volume)
 			store, handle, _ := csiid.Volume.Parse(volume)
 			described := v.describeCopy(c)
 			items = append(items, adminapi.Item{
 				ID: csiid.Standby.Encode(store, handle), Snapshot: true, Size: c.Size, Created: described.Instant,
 				Node: c.on.Name, Topology: catalog.Topology(c.on.Name), Claim: described.Claim,
-				Owner: adminapi.ThisCluster, Detached: source != nil,
+				Owner: adminapi.ThisCluster, Detached: exists,
 			})
 		}
 	}
 	return items
+}
+
+func (s *seen) has(ctx context.Context, volume string) bool {
+	ctx, cancel := context.WithTimeout(ctx, roomLimit)
+	defer cancel()
+	return s.client().Vouch(ctx, standby.Copy{Volume: volume}) == nil
 }
 
 // Discard deletes a standby that a person has named by its id, whatever its state.

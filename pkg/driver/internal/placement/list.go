@@ -93,10 +93,18 @@ func (p *Placer) whyMissing(v *view, source *seen, want Want) error {
 // Locate returns the node with the standby that an id of the kind csiid.Standby stands for.
 func (p *Placer) Locate(ctx context.Context, id string) (*peers.Node, error) {
 	v := p.everything(ctx)
-	if copies := v.copies[volumeOf(id)]; len(copies) > 0 && copies[0].Whole {
-		return copies[0].on.Node, nil
+	copies := v.copies[volumeOf(id)]
+	if len(copies) == 0 || !copies[0].Whole {
+		return nil, v.errNoStandby("the volume")
 	}
-	return nil, v.errNoStandby("the volume")
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for name, volumes := range p.sealed { // a promotion has chosen that one, and another may be days older
+		if !copies[0].Sealed && slices.Contains(volumes, volumeOf(id)) {
+			return nil, fmt.Errorf("the standby that was sealed is on another node than %s: %w", copies[0].on.Name, errAway(name))
+		}
+	}
+	return copies[0].on.Node, nil
 }
 
 func (v *view) errNoStandby(of string) error {

@@ -4,7 +4,7 @@
 // changes the place only for a controller that knows the present one, so several controllers can work at once.
 //
 // A whole standby is deleted only on the word of the volume's node: that the volume has been deleted, or that it
-// exists and its standby belongs elsewhere. Silence, and absence from a list, delete nothing.
+// has all that the standby has, and that belongs elsewhere. Silence, and absence from a list, delete nothing.
 package placement
 
 import (
@@ -43,6 +43,8 @@ type Placer struct {
 	touched map[string]bool
 	// notes are by node, and then by volume.
 	notes map[string]map[string]note
+	// sealed has, by node, the volumes whose standbys were sealed when the node last answered.
+	sealed map[string][]string
 }
 
 // note is what the controller remembers of a volume. Losing it only delays a replacement, or repeats a check.
@@ -65,6 +67,7 @@ func New(nodes *peers.Nodes, serviceAccountDir string, replaceAfter time.Duratio
 	return &Placer{
 		nodes: nodes, kube: newKubernetes(serviceAccountDir), replaceAfter: replaceAfter, wake: make(chan struct{}, 1),
 		latest: &view{}, touched: map[string]bool{}, notes: map[string]map[string]note{},
+		sealed: map[string][]string{},
 	}
 }
 

@@ -219,6 +219,7 @@ func (t *task) keepOneOff(ctx context.Context, req adminapi.StandbyRequest) erro
 }
 
 // release leaves a standby where it is if the volume's class wants one, unless it is sealed.
+// It also leaves those that have writes which their volumes have lost.
 func (t *task) release(ctx context.Context, req adminapi.StandbyRequest) error {
 	g := slices.DeleteFunc(t.groupWith(req.Volumes), func(w Want) bool { return w.Version == 0 || w.deleted() })
 	var doomed []held
@@ -233,7 +234,7 @@ func (t *task) release(ctx context.Context, req adminapi.StandbyRequest) error {
 			moves = append(moves, Move{want.Volume, want.Place, Place{Node: want.Place.Node}})
 		}
 	}
-	if err := t.dropHeld(ctx, g, doomed, true, "it has been released"); err != nil {
+	if err := t.dropHeld(ctx, g, doomed, true, "it has been released"); err != nil && !errors.Is(err, errAhead) {
 		return err
 	}
 	_, err := t.source.ask(ctx, Question{Moves: moves})

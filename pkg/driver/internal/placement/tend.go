@@ -40,6 +40,11 @@ func (t *task) run(ctx context.Context) (err error) {
 		case want.deleted():
 			err = errors.Join(err, t.dropDeleted(ctx, want.Volume))
 		case t.frozen(want.Volume) != nil:
+			for _, c := range t.copies[want.Volume] {
+				if c.Diverged { // it follows again if the right disk returns, perhaps at another address
+					err = errors.Join(err, t.reconnect(ctx, c))
+				}
+			}
 		case t.unwanted(ctx, want):
 			err = errors.Join(err, t.dropUnwanted(ctx, want))
 			t.after[want.Volume] = note{unwanted: true}
@@ -79,7 +84,9 @@ func (t *task) tendAndNote(ctx context.Context, g group) (err error) {
 	n := t.before[g[0].Volume]
 	earlier := n.trouble
 	n.apart, n.unwanted = false, false
-	if place, kept := t.tend(ctx, g, &n); kept {
+	if doubt := t.vouch(ctx, t.strangers(g)); doubt != nil {
+		n.trouble = doubt
+	} else if place, kept := t.tend(ctx, g, &n); kept {
 		err = t.dropOthers(ctx, g.at(place))
 	}
 	if n.trouble != nil && ctx.Err() == nil && (earlier == nil || earlier.Error() != n.trouble.Error()) {
@@ -191,6 +198,11 @@ func (t *task) keep(ctx context.Context, g group, place Place) error {
 		klog.InfoS("Placed a standby", "volumes", g.String(), "from", t.source.Name, "on", target.Name)
 		t.Touch(target.Name)
 	}
+	return t.allow(ctx, copies)
+}
+
+// allow adds standbys to the readers of their volumes.
+func (t *task) allow(ctx context.Context, copies []standby.Copy) error {
 	for _, c := range copies {
 		if allowed := t.source.Allowed[c.Volume]; !slices.Contains(allowed, c.Reader) {
 			if err := t.source.client().Allow(ctx, c.Volume, append(slices.Clip(allowed), c.Reader)); err != nil {

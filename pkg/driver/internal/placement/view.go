@@ -102,7 +102,24 @@ func (p *Placer) survey(ctx context.Context, known func(*peers.Node) *seen) *vie
 		}
 	}
 	v.index()
+	p.noteSealed(v)
 	return v
+}
+
+func (p *Placer) noteSealed(v *view) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for name, s := range v.nodes {
+		if s.failure != nil || s.skipped > 0 {
+			continue
+		}
+		delete(p.sealed, name)
+		for _, c := range s.Copies {
+			if c.Sealed {
+				p.sealed[name] = append(p.sealed[name], c.Volume)
+			}
+		}
+	}
 }
 
 // everything asks every node.

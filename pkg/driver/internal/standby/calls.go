@@ -37,6 +37,8 @@ type Copy struct {
 	// Whole means that the standby holds one instant. Standbys with the same Instant hold the same one.
 	Whole   bool   `json:"whole,omitempty"`
 	Instant string `json:"instant,omitempty"`
+	// Stamp is how far the volume's passes had got at that instant. Only Vouch reads it.
+	Stamp string `json:"stamp,omitempty"`
 	// Lag is at least the age of that instant, and compares no two nodes' wall clocks. LagInDoubt means that the
 	// standby's node has booted since, so that the time for which it was off rests on its wall clock.
 	Lag        time.Duration `json:"lag,omitempty"`
@@ -73,13 +75,14 @@ type Seal struct {
 
 // call is a controller's request. One field after Sent is set, or none for a report.
 type call struct {
-	Sent   moment     `json:"sent"`
-	Allow  *allowance `json:"allow,omitempty"`
-	Keep   *Set       `json:"keep,omitempty"`
-	Pass   []string   `json:"pass,omitempty"`
-	Seal   *Seal      `json:"seal,omitempty"`
-	Unseal []string   `json:"unseal,omitempty"`
-	Drop   *drop      `json:"drop,omitempty"`
+	Sent   moment        `json:"sent"`
+	Allow  *allowance    `json:"allow,omitempty"`
+	Keep   *Set          `json:"keep,omitempty"`
+	Pass   []string      `json:"pass,omitempty"`
+	Seal   *Seal         `json:"seal,omitempty"`
+	Unseal []string      `json:"unseal,omitempty"`
+	Drop   *drop         `json:"drop,omitempty"`
+	Vouch  *wantedMember `json:"vouch,omitempty"`
 }
 
 type allowance struct {

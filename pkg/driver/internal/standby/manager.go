@@ -124,6 +124,8 @@ func (m *Manager) Control(ctx context.Context, request json.RawMessage) (any, er
 		err = m.unseal(ctx, c.Unseal)
 	case c.Drop != nil:
 		err = m.drop(ctx, *c.Drop)
+	case c.Vouch != nil:
+		err = m.vouch(ctx, *c.Vouch)
 	default:
 		return m.report(), nil
 	}

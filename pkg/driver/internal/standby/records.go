@@ -69,7 +69,7 @@ func (r *record) take(holds contents) { r.Holds, r.Diverged, r.Ahead = holds, fa
 func (r record) describe(at moment) Copy {
 	c := Copy{
 		Volume: r.Volume, Set: r.Set, Source: r.Source, Every: r.Every,
-		Size: max(r.Admitted, r.Holds.Size), Whole: r.whole(), Instant: r.Holds.Instant,
+		Size: max(r.Admitted, r.Holds.Size), Whole: r.whole(), Instant: r.Holds.Instant, Stamp: r.Holds.Stamp,
 		Sealed: r.Sealed, PromotedTo: r.PromotedTo, Diverged: r.Diverged, Ahead: r.Ahead,
 	}
 	if r.Token != "" {

@@ -66,7 +66,7 @@ func (f Finder) Find(ctx context.Context, only string) (Found, error) {
 	found := Found{Orphans: []Orphan{}, Unsearched: []string{}}
 	for _, s := range searches {
 		s.items = slices.DeleteFunc(s.items, func(h adminapi.Item) bool {
-			return refs.refersTo(h) || only != "" && h.ID != only
+			return refs.refersTo(h, only != "") || only != "" && h.ID != only
 		})
 		f.describe(ctx, s, refs.pending)
 		found.Unsearched = append(found.Unsearched, s.unsearched...)

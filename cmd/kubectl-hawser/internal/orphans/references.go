@@ -53,9 +53,10 @@ func handleOf(id string) string {
 	return cmp.Or(volume, snapshot, standby)
 }
 
-// refersTo lets a PersistentVolume stand for its standby, unless the volume lives and the standby has parted from it.
-func (r *references) refersTo(h adminapi.Item) bool {
-	if h.Detached {
+// refersTo lets a PersistentVolume stand for its standby. The exception is a standby that a person has named, and that
+// has parted from a volume which exists. No list has that one, since it may hold writes that the volume has lost.
+func (r *references) refersTo(h adminapi.Item, named bool) bool {
+	if h.Detached && named {
 		return r.snapshots[h.ID]
 	}
 	return r.handles[handleOf(h.ID)]

@@ -29,5 +29,11 @@ func TestAStandbyIsDeletedOnlyIfNoClaimCanNeedIt(t *testing.T) {
 		if got := tryDelete(t, c.key, c.object, item, false); !strings.Contains(got, c.want) {
 			t.Errorf("%+v: got %q", c, got)
 		}
+		if c.key != "" {
+			found, err := finderOf(t, item, new(string), map[string]string{c.key: c.object}).Find(t.Context(), "")
+			if err != nil || len(found.Orphans) > 0 {
+				t.Errorf("%+v: the list has %+v, error %v", c, found.Orphans, err)
+			}
+		}
 	}
 }

@@ -11,7 +11,6 @@ import (
 	"fmt"
 	"io"
 	"maps"
-	"net"
 	"net/http"
 	"slices"
 	"time"
@@ -167,13 +166,7 @@ func ask(ctx context.Context, s driverpod.Server, path string, answer any) error
 	if s.Pod.Status.Phase != corev1.PodRunning {
 		return fmt.Errorf("the pod is %s; kubectl describe pod says why", s.Pod.Status.Phase)
 	}
-	var httpPort int32
-	for _, port := range s.Container.Ports {
-		if port.Name == s.Container.Name { // the chart names a server's HTTP port after its container
-			httpPort = port.ContainerPort
-		}
-	}
-	if err := get(ctx, "http://"+net.JoinHostPort(s.Pod.Status.PodIP, fmt.Sprint(httpPort))+path, answer); err != nil {
+	if err := get(ctx, "http://"+s.HTTPAddress()+path, answer); err != nil {
 		return fmt.Errorf("its container %s does not answer; see its log: %w", s.Container.Name, err)
 	}
 	return nil

@@ -99,10 +99,8 @@ func (p *Placer) Locate(ctx context.Context, id string) (*peers.Node, error) {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for name, volumes := range p.sealed { // a promotion has chosen that one, and another may be days older
-		if !copies[0].Sealed && slices.Contains(volumes, volumeOf(id)) {
-			return nil, fmt.Errorf("the standby that was sealed is on another node than %s: %w", copies[0].on.Name, errAway(name))
-		}
+	if node := p.sealed[volumeOf(id)]; node != "" && !copies[0].Sealed { // which may be days older than that one
+		return nil, fmt.Errorf("it waits for the standby that was sealed: %w", errAway(node))
 	}
 	return copies[0].on.Node, nil
 }

@@ -43,8 +43,8 @@ type Placer struct {
 	touched map[string]bool
 	// notes are by node, and then by volume.
 	notes map[string]map[string]note
-	// sealed has, by node, the volumes whose standbys were sealed when the node last answered.
-	sealed map[string][]string
+	// sealed has, by volume, the node whose standby was sealed when that node last answered.
+	sealed map[string]string
 }
 
 // note is what the controller remembers of a volume. Losing it only delays a replacement, or repeats a check.
@@ -67,7 +67,7 @@ func New(nodes *peers.Nodes, serviceAccountDir string, replaceAfter time.Duratio
 	return &Placer{
 		nodes: nodes, kube: newKubernetes(serviceAccountDir), replaceAfter: replaceAfter, wake: make(chan struct{}, 1),
 		latest: &view{}, touched: map[string]bool{}, notes: map[string]map[string]note{},
-		sealed: map[string][]string{},
+		sealed: map[string]string{},
 	}
 }
 

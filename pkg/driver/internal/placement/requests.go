@@ -36,6 +36,9 @@ func (p *Placer) checked(work func(context.Context, *view, adminapi.StandbyReque
 		}
 		v := p.everything(ctx)
 		copies, err := work(ctx, v, req)
+		for _, c := range copies {
+			p.noteSealed(c.on.Name, []standby.Copy{c.Copy})
+		}
 		copies = slices.DeleteFunc(copies, func(c held) bool { return !slices.Contains(req.Volumes, c.Volume) })
 		return adminapi.Standbys{Copies: mapped(copies, v.describeCopy)}, err
 	}

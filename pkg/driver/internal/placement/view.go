@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -102,22 +103,24 @@ func (p *Placer) survey(ctx context.Context, known func(*peers.Node) *seen) *vie
 		}
 	}
 	v.index()
-	p.noteSealed(v)
+	for name, s := range v.nodes {
+		p.noteSealed(name, s.Copies)
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	maps.DeleteFunc(p.sealed, func(volume, node string) bool {
+		c, _ := v.copyOn(node, volume)
+		return !c.Sealed && v.answering(node) != nil
+	})
 	return v
 }
 
-func (p *Placer) noteSealed(v *view) {
+func (p *Placer) noteSealed(node string, copies []standby.Copy) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for name, s := range v.nodes {
-		if s.failure != nil || s.skipped > 0 {
-			continue
-		}
-		delete(p.sealed, name)
-		for _, c := range s.Copies {
-			if c.Sealed {
-				p.sealed[name] = append(p.sealed[name], c.Volume)
-			}
+	for _, c := range copies {
+		if c.Sealed {
+			p.sealed[c.Volume] = node
 		}
 	}
 }

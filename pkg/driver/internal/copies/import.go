@@ -107,7 +107,7 @@ func (m *Manager) openSource(ctx context.Context, req ImportRequest) (io.ReadClo
 	id, copyName := req.SourceID, req.Class.Store.VolumeID(req.Ref.Handle)
 	if backupID, ok := backup.ParseID(id); ok {
 		return m.Targets.Restore(ctx, backupID), nil
-	} else if csiid.KindOf(id) == csiid.Standby && (req.Ticket == nil || req.Ticket.Address == "") {
+	} else if csiid.KindOf(id) == csiid.Standby && req.Ticket == nil {
 		return m.Standbys.Read(ctx, id), nil
 	} else if m.Peers != nil && req.Ticket != nil {
 		return m.Peers.Pull(ctx, id, req.Ticket)

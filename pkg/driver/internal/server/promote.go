@@ -14,12 +14,12 @@ import (
 )
 
 // promotes reports whether the source is a standby in the new volume's own store, on this node.
-// Any other restore from a standby is an import.
+// Any other restore from a standby is an import. A ticket, even an empty one, says that the controller has not chosen
+// this node's standby, which may be far older than another.
 func (d *Driver) promotes(ctx context.Context, c creation) bool {
 	store, _, isStandby := csiid.Standby.Parse(c.sourceID)
-	ticket := peers.TicketIn(ctx)
 	return isStandby && store == c.class.Store.Name && c.class.Traits.Device &&
-		(ticket == nil || ticket.Address == "") && d.Standbys.Find(ctx, c.sourceID) == nil
+		peers.TicketIn(ctx) == nil && d.Standbys.Find(ctx, c.sourceID) == nil
 }
 
 func (d *Driver) promote(ctx context.Context, c creation, capacity *csi.CapacityRange) (backends.Volume, error) {

@@ -19,8 +19,11 @@ import (
 	"github.com/hawser-csi/hawser/test/fakeapi"
 )
 
-// Namespace has every pod and claim, and Class is the class of the local volumes.
-const Namespace, Class = "ns", "local"
+// Namespace has every pod and claim.
+const Namespace = "ns"
+
+// Class is the class of the local volumes.
+const Class = "local"
 
 const (
 	claims, volumes, pods = "persistentvolumeclaims/ns", "persistentvolumes", "pods/ns"

@@ -118,7 +118,10 @@ func (t *trail) cut(ctx context.Context, w backends.Writers) (keep bool, err err
 		return in.whileSuspended(ctx, handles, func() error { return t.takeAll(ctx, in, t.members) })
 	}
 	if _, inSet := w.(backends.SetWriters); inSet { // whose other members may need the changeSlot
-		for !backends.CutNow(w) && poll.Sleep(ctx, probeFor) {
+		for !backends.CutNow(w) {
+			if !poll.Sleep(ctx, probeFor) {
+				break
+			}
 		}
 		err = w.Pause(func() error {
 			var cancel context.CancelFunc

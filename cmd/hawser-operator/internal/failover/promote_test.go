@@ -68,7 +68,7 @@ func inSite(t *testing.T, test func(*site)) {
 			s.old = append(s.old, s.VolumeOf(claim))
 		}
 		s.renewLease()
-		s.Cluster.Before = func(r fakeapi.Request) error {
+		s.Before = func(r fakeapi.Request) error {
 			time.Sleep(requestTime)
 			if right := r.Verb + " " + path.Join(r.Resource, r.Subresource); r.Resource != "" && r.Subresource != "proxy" &&
 				!rights[right] {

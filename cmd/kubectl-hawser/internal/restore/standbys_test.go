@@ -67,7 +67,7 @@ func TestARecoveryFromStandbysThatIsGivenUpUnsealsThem(t *testing.T) {
 			w, standbys = lostWithStandbys(t, time.Minute)
 			return w.Cluster
 		},
-		Run: func(ctx context.Context, c *fakecluster.Cluster, abort bool, out io.Writer) error {
+		Run: func(ctx context.Context, _ *fakecluster.Cluster, abort bool, out io.Writer) error {
 			o := w.options(abort, out)
 			o.Ask = standbys.Ask
 			return Recover{Options: o, Node: "n0"}.Run(ctx)

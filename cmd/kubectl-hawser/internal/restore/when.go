@@ -76,10 +76,11 @@ func parseClock(text string, now time.Time) (time.Time, bool) {
 	if !ok {
 		return now, false
 	}
-	date, err := now.In(zone), error(nil)
+	date := now.In(zone)
 	if day == "yesterday" {
 		date = date.AddDate(0, 0, -1)
 	} else if day != "" && day != "today" {
+		var err error
 		if date, err = time.Parse(time.DateOnly, day); err != nil {
 			return now, false
 		}

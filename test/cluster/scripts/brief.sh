@@ -16,3 +16,5 @@ tests TestUpgradeTakesOverBackupsSchedulesAndAMove
 tests "$moves|TestBackups.*|TestOrphans.*|TestADeletedNode.*"
 "$HERE/up.sh" --same-image
 tests TestPostgresOutlivesAMoveAFullDiskAndItsNamespace
+"$HERE/up.sh" --same-image
+tests TestADroppedTableComesBack

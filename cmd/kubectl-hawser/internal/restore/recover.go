@@ -39,7 +39,18 @@ const podsAtOnce = 16
 // task is the recovery of one pod. One that fails holds up no other.
 type task struct {
 	*cutover.Unit
-	run func(context.Context) error
+	work func(context.Context) error
+}
+
+// run names the way round standbys that cannot be sealed, since each plan would choose them again.
+func (t task) run(ctx context.Context) error {
+	err := t.work(ctx)
+	if errors.Is(err, recovery.ErrNotSealed) {
+		return fmt.Errorf("%w\nIf the standbys cannot be mended, take the backups, which are older: run "+
+			"kubectl hawser recover %s --abort   and then see the plan of: kubectl hawser restore -n %s %s",
+			err, t.Node, t.Namespace, t.Claims()[0])
+	}
+	return err
 }
 
 // Run plans the recovery, makes it, or gives it up.

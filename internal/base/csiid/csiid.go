@@ -20,7 +20,8 @@ const (
 	Group       Kind = "g1"
 	Backup      Kind = "b1"
 	BackupGroup Kind = "bg1"
-	// Standby is a snapshot id with a volume's store and handle. It stands for that volume's newest whole standby.
+	// Standby is a snapshot id with a volume's store and handle. It stands for that volume's newest whole standby,
+	// unless OnKeeper has narrowed it.
 	Standby Kind = "r1"
 )
 
@@ -38,7 +39,7 @@ func (k Kind) Encode(store, handle string) string { return string(k) + ":" + sto
 
 // Parse takes an id apart, if it is of this kind.
 func (k Kind) Parse(id string) (store, handle string, ok bool) {
-	rest, ok := strings.CutPrefix(id, string(k)+":")
+	rest, ok := strings.CutPrefix(AnyKeeper(id), string(k)+":")
 	store, handle, _ = strings.Cut(rest, ":")
 	if !ok || len(id) > MaxBytes || !IsStoreName(store) || handle == "" ||
 		strings.ContainsFunc(handle, unicode.IsControl) {

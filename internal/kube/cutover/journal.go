@@ -86,6 +86,8 @@ type Member struct {
 	Empty  bool                              `json:"empty,omitempty"`
 	Late   bool                              `json:"late,omitempty"`
 	Back   bool                              `json:"back,omitempty"`
+	// SourceNode is as in Target.
+	SourceNode string `json:"sourceNode,omitempty"`
 	// Resize means that the claim is to ask for the size of To.
 	Resize bool `json:"resize,omitempty"`
 	// Like has the placement and claims of a pod that used the claim, so that the new volume is where it can go.

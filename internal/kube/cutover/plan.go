@@ -51,6 +51,8 @@ type Target struct {
 
 	// Source is the draft's data source. It need not exist yet.
 	Source *corev1.TypedLocalObjectReference
+	// SourceNode has the Source, if several nodes may have one by its name.
+	SourceNode string
 	// Empty asks for a volume with no data.
 	Empty bool
 	// Late makes the draft only after Engine.LastPass. Its room is taken to be set aside already.
@@ -128,7 +130,7 @@ func (u *Unit) planMember(ctx context.Context, t Target, cluster *fit.Cluster) (
 	claim.ManagedFields = nil
 	p.Member = &Member{
 		State: rebind.State{Saved: claim}, From: endOf(p.old), Source: t.Source, Empty: t.Empty, Late: t.Late,
-		Back: t.BackTo != "", Resize: !t.Size.IsZero(),
+		Back: t.BackTo != "", Resize: !t.Size.IsZero(), SourceNode: t.SourceNode,
 	}
 	if p.Back {
 		if p.earlier, err = u.EarlierVolume(ctx, u.Namespace, t.Claim, t.BackTo); err != nil {

@@ -121,6 +121,7 @@ func IsPromoted(m *cutover.Member) bool {
 func standbyTarget(pick Pick, claim *corev1.PersistentVolumeClaim, old *corev1.PersistentVolume) cutover.Target {
 	target := cutover.Target{
 		Claim: claim.Name, Source: StandbySource(claim.Name, old.Name), Node: pick.Point.Node, Late: true,
+		SourceNode: pick.Point.Node,
 	}
 	// The volume may have grown, and its standby too, just before the node was lost.
 	if asked, had := claim.Spec.Resources.Requests.Storage(), old.Spec.Capacity.Storage(); asked.Cmp(*had) > 0 &&
@@ -144,7 +145,7 @@ func copyStandbys(targets []cutover.Target) (found bool) {
 // Promoted is the members of a unit that are made of their standbys.
 type Promoted struct {
 	Members []*cutover.Member
-	// Request names their old volumes, in the same order, and the node that must have the standbys, if any must.
+	// Request names their old volumes, in the same order, and the node that has the standbys.
 	Request adminapi.StandbyRequest
 }
 
@@ -160,17 +161,19 @@ func PromotedOf(ctx context.Context, u *cutover.Unit) (p Promoted, _ error) {
 			return Promoted{}, err
 		}
 		p.Members, p.Request.Volumes = append(p.Members, m), append(p.Request.Volumes, handleOf(old))
-		if m.Late {
+		if p.Request.Node = m.SourceNode; m.Late {
 			p.Request.Node = m.To.Node
 		}
 	}
 	return p, nil
 }
 
-// Import makes the members' VolumeSnapshots, which Cleanup removes.
+// Import makes the members' VolumeSnapshots, which Cleanup removes. Their ids name the standbys' node, so that no
+// other standby of a volume can take the place of the one that is sealed.
 func (p Promoted) Import(ctx context.Context, u *cutover.Unit) error {
 	for i, m := range p.Members {
-		imported := snapshots.Import{Driver: wellknown.LocalDriver, Of: backup.Backup{ID: standbyID(p.Request.Volumes[i])}}
+		id := csiid.OnKeeper(standbyID(p.Request.Volumes[i]), p.Request.Node)
+		imported := snapshots.Import{Driver: wellknown.LocalDriver, Of: backup.Backup{ID: id}}
 		imported.Namespace, imported.Name = u.Namespace, m.Source.Name
 		imported.Annotations = map[string]string{restoringKey: m.Name()}
 		if err := imported.Make(ctx, u.API, nil); err != nil {

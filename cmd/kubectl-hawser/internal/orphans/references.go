@@ -147,7 +147,7 @@ func (r *references) readSnapshots(ctx context.Context, api kube.Client) error {
 	contents, err := snapshots.ListContents(ctx, api)
 	for _, content := range contents {
 		if id := content.ID(); id != "" {
-			r.handles[handleOf(id)], r.snapshots[id] = true, true
+			r.handles[handleOf(id)], r.snapshots[csiid.AnyKeeper(id)] = true, true
 		} else {
 			r.pending = append(r.pending, "snapshot-"+string(content.Spec.VolumeSnapshotRef.UID))
 		}

@@ -9,7 +9,9 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/hawser-csi/hawser/internal/base/csiid"
 	"github.com/hawser-csi/hawser/internal/kube/adminapi"
+	"github.com/hawser-csi/hawser/internal/kube/snapshots"
 	"github.com/hawser-csi/hawser/test/fakecluster"
 )
 
@@ -78,4 +80,49 @@ func TestARecoveryFromStandbysThatIsGivenUpUnsealsThem(t *testing.T) {
 			}
 		},
 	})
+}
+
+func TestRecoverSaysHowToDoWithoutStandbysThatCannotBeSealed(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		w, standbys := lostWithStandbys(t, time.Minute)
+		standbys.Refuse[adminapi.SealStandbys] = errors.New("the disk has failed")
+		if out := w.recoverWith(standbys); !strings.Contains(out, "kubectl hawser restore -n ns data-db-0") {
+			t.Fatalf("there is no way to the backups:\n%s", out)
+		}
+		out := w.run(func(ctx context.Context, o Options) error {
+			o.Ask = standbys.Ask
+			abort := o
+			abort.Apply, abort.Abort = false, true
+			return errors.Join(Recover{Options: abort, Node: "n0"}.Run(ctx),
+				Restore{Options: o, Request: Request{Namespace: "ns", What: "data-db-0"}}.Run(ctx))
+		})
+		if w.DataOf("wal-db-0") != "b1:nas:wal-db-0@1h" || w.NodeOf("db-0") != "n1" {
+			t.Errorf("the claim holds %q:\n%s", w.DataOf("wal-db-0"), out)
+		}
+	})
+}
+
+func TestRecoverImportsOnlyTheStandbysOfItsPlan(t *testing.T) {
+	t.Parallel()
+	for _, keeper := range []string{"n1", "unfit"} { // the pod cannot run on the second, whose standbys are copied
+		synctest.Test(t, func(t *testing.T) {
+			w, standbys := lostWithStandbys(t, time.Minute)
+			for volume, standby := range standbys.Copies {
+				standby.Node, standby.Volume = keeper, "v1:local:vol-"+strings.Repeat("a", 24)+csiid.NodeSuffix(volume)
+				w.Set("persistentvolumes/"+volume, "{spec: {csi: {volumeHandle: %q}}}", standby.Volume)
+			}
+			standbys.Refuse[adminapi.SealStandbys] = errors.New("no") // which leaves the imports
+			out := w.recoverWith(standbys)
+			contents, err := snapshots.ListContents(t.Context(), w.Client())
+			if len(contents) != len(standbys.Copies) {
+				t.Fatalf("there are %d imports: %v\n%s", len(contents), err, out)
+			}
+			for _, content := range contents {
+				if id := content.ID(); id == csiid.AnyKeeper(id) || id != csiid.OnKeeper(id, keeper) {
+					t.Errorf("%s does not name %s", id, keeper)
+				}
+			}
+		})
+	}
 }

@@ -94,6 +94,14 @@ func (p *Placer) whyMissing(v *view, source *seen, want Want) error {
 func (p *Placer) Locate(ctx context.Context, id string) (*peers.Node, error) {
 	v := p.everything(ctx)
 	copies := v.copies[volumeOf(id)]
+	if id != csiid.AnyKeeper(id) {
+		for _, c := range copies {
+			if c.Whole && csiid.OnKeeper(id, c.on.Name) == id {
+				return c.on.Node, nil
+			}
+		}
+		return nil, v.errNoStandby("the volume that is the one which the id names")
+	}
 	if len(copies) == 0 || !copies[0].Whole {
 		return nil, v.errNoStandby("the volume")
 	}

@@ -30,7 +30,8 @@ func (d controllerServer) DeleteVolume(
 		return nil, err
 	}
 	remove := func() error { return fault.NotFound.Ignore(provisioner.Delete(ctx, ref)) }
-	if err := d.Wants.Delete(ctx, req.GetVolumeId(), remove); err != nil {
+	recorded := func() error { return d.Wants.Delete(ctx, req.GetVolumeId(), remove) }
+	if err := d.Standbys.HoldStamp(req.GetVolumeId(), recorded); err != nil {
 		return nil, err
 	}
 	return &csi.DeleteVolumeResponse{}, d.Copies.DeleteBases(ctx, req.GetVolumeId(), req.GetSecrets())

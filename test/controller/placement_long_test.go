@@ -265,3 +265,33 @@ func TestADeletionLeavesAStandbyThatIsNewerThanItsVolume(t *testing.T) {
 	}
 	c.discard(v)
 }
+
+func TestThePassesOfANewStandbyDoNotHideThatItsVolumeHasGoneBack(t *testing.T) {
+	s := withStandbys(t, 3)
+	s.PeerKeys = "replaceStandbyAfter: 1s"
+	c := start(t, s)
+	v := c.written(c.a, "data")
+	write := func(texts ...string) {
+		pod := v.Mount(t, c.a)
+		for _, text := range texts {
+			pod.Write(t, text)
+			c.AwaitSet(t, v)
+		}
+		pod.Unmount(t)
+	}
+	away, earlier := c.AwaitSet(t, v), t.TempDir()
+	c.shell(`cp "$1"/.hawser/stamps/* "$2"`, c.disk(c.a), earlier)
+	write("lost")
+	c.kill(away)
+	c.a.Stop(t)
+	c.shell(`cp "$2"/* "$1"/.hawser/stamps`, c.disk(c.a), earlier)
+	c.revive(c.a)
+	c.AwaitSet(t, v)
+	write("1", "2", "3", "4", "5")
+	c.revive(away)
+	judged := func(all adminapi.Standbys) bool { return len(all.Copies) < 2 || all.Copies[0].Diverged }
+	if all := c.AwaitStandbys(t, judged, v); all.Copies[0].Node != away.Name {
+		t.Fatalf("the standby on %s had what the volume has lost, and there are only %+v", away.Name, all.Copies)
+	}
+	c.discard(v)
+}

@@ -27,7 +27,7 @@ func (m *Manager) vouch(ctx context.Context, standby wantedMember) error {
 // Outruns reports whether the standby has a pass that a volume with this stamp lacks.
 func (c Copy) Outruns(stamp string) bool {
 	ours, theirs := parseStamp(c.Stamp), parseStamp(stamp)
-	return c.Stamp != "" && (ours.lineage != theirs.lineage || ours.count > theirs.count)
+	return c.Stamp != "" && (ours.lineage != theirs.lineage || theirs.lacks(ours))
 }
 
 // HoldStamp runs work while no pass of the volume can end, so that a stamp which work reads stays the volume's last.

@@ -71,7 +71,7 @@ test-standbys: cluster-setup
 		TESTFLAGS="-tags cluster,long -run 'PostgresOutlivesIts|NodeThatIsNotLost'"
 
 bench-standbys:
-	@scripts/need-packages "make bench-standbys" $(HOST_PACKAGES) fio util-linux-extra postgresql-15
+	@scripts/need-packages "make bench-standbys" $(HOST_PACKAGES) util-linux-extra postgresql-15
 	go test ./pkg/driver/internal/standby -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x -timeout 1h
 
 bench-lab: lab

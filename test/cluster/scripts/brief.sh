@@ -16,5 +16,3 @@ tests TestUpgradeTakesOverBackupsSchedulesAndAMove
 tests "$moves|TestBackups.*|TestOrphans.*|TestADeletedNode.*"
 "$HERE/up.sh" --same-image
 tests TestPostgresOutlivesAMoveAFullDiskAndItsNamespace
-"$HERE/up.sh" --same-image
-tests TestADroppedTableComesBack

@@ -9,7 +9,6 @@ import (
 
 	"google.golang.org/grpc/codes"
 
-	"github.com/hawser-csi/hawser/internal/base/csiid"
 	"github.com/hawser-csi/hawser/internal/kube/adminapi"
 	"github.com/hawser-csi/hawser/test/harness"
 )
@@ -214,84 +213,4 @@ func TestARestoreWaitsForTheStandbyThatWasSealed(t *testing.T) {
 	c.want(c.Volume(t, claim), stale, "newest")
 	c.discard(v)
 	c.revive(c.a)
-}
-
-func TestARestoreTakesOnlyTheStandbyThatItsIDNames(t *testing.T) {
-	s := withStandbys(t, 3)
-	s.PeerKeys = "replaceStandbyAfter: 1s"
-	c := start(t, s)
-	pod := c.volume(c.a).Mount(t, c.a)
-	v := pod.Volume
-	stale := c.AwaitSet(t, v)
-	c.kill(stale)
-	pod.Write(t, "newest")
-	pod.Unmount(t)
-	heir := c.AwaitSet(t, v)
-	c.kill(c.a)
-	c.revive(stale)
-	for _, node := range []*harness.Server{stale, heir} { // the first seal is that of a promotion that was given up
-		request := harness.StandbyRequest(v)
-		request.Node = node.Name
-		harness.Must(t, second(c.AskStandbys(t.Context(), adminapi.SealStandbys, request)))
-	}
-	c.kill(heir)
-	c.Controller.Restart(t)
-	claim := v.FromStandby(stale)
-	claim.FromSnapshot = csiid.OnKeeper(claim.FromSnapshot, heir.Name)
-	claim.Parameters = map[string]string{"standbyEvery": "0"}
-	harness.WantCode(t, second(c.Create(c.once, claim)), codes.Unavailable, "whole standby")
-	c.revive(heir)
-	c.want(c.Volume(t, claim), stale, "newest")
-	claim.Node = heir
-	c.want(c.Volume(t, claim), heir, "newest")
-	c.discard(v)
-	c.revive(c.a)
-}
-
-func TestADeletionLeavesAStandbyThatIsNewerThanItsVolume(t *testing.T) {
-	c := start(t, withStandbys(t, 2))
-	v := c.written(c.a, "data")
-	c.AwaitSet(t, v)
-	c.kill(c.b)
-	c.a.Stop(t)
-	c.turnBack(c.a)
-	c.revive(c.a)
-	harness.Must(t, v.Delete(t.Context()))
-	c.revive(c.b)
-	c.awaitRound(c.a)
-	id := v.FromStandby(nil).FromSnapshot
-	if !slices.ContainsFunc(c.inventory().Items, func(item adminapi.Item) bool { return item.ID == id }) {
-		t.Errorf("the last copy of the lost writes is not listed, and the standbys are %+v", c.standbys(v).Copies)
-	}
-	c.discard(v)
-}
-
-func TestThePassesOfANewStandbyDoNotHideThatItsVolumeHasGoneBack(t *testing.T) {
-	s := withStandbys(t, 3)
-	s.PeerKeys = "replaceStandbyAfter: 1s"
-	c := start(t, s)
-	v := c.written(c.a, "data")
-	write := func(texts ...string) {
-		pod := v.Mount(t, c.a)
-		for _, text := range texts {
-			pod.Write(t, text)
-			c.AwaitSet(t, v)
-		}
-		pod.Unmount(t)
-	}
-	away, earlier := c.AwaitSet(t, v), t.TempDir()
-	c.shell(`cp "$1"/.hawser/stamps/* "$2"`, c.disk(c.a), earlier)
-	write("lost")
-	c.kill(away)
-	c.a.Stop(t)
-	c.shell(`cp "$2"/* "$1"/.hawser/stamps`, c.disk(c.a), earlier)
-	c.revive(c.a)
-	c.AwaitSet(t, v)
-	write("1", "2", "3", "4", "5")
-	c.revive(away)
-	judged := func(all adminapi.Standbys) bool { return len(all.Copies) < 2 || all.Copies[0].Diverged }
-	if all := c.AwaitStandbys(t, judged, v); all.Copies[0].Node != away.Name {
-		t.Fatalf("the standby on %s had what the volume has lost, and there are only %+v", away.Name, all.Copies)
-	}
-	c.discard(v)
 }

@@ -35,14 +35,13 @@ func (t *task) allowOnly(ctx context.Context, volume string, readers ...string) 
 
 // dropDeleted leaves a standby that is sealed or has what its volume had lost, unless a volume that was made of it has
 // been deleted too. Any other standby diverges as soon as it misses its volume.
-func (t *task) dropDeleted(ctx context.Context, want Want) (err error) {
-	for _, c := range t.copies[want.Volume] {
-		stays := c.Sealed || c.Ahead || c.Outruns(want.Stamp)
-		if promoted, _ := c.on.want(c.PromotedTo); !stays || promoted.deleted() {
+func (t *task) dropDeleted(ctx context.Context, volume string) (err error) {
+	for _, c := range t.copies[volume] {
+		if promoted, _ := c.on.want(c.PromotedTo); !c.Sealed && !c.Ahead || promoted.deleted() {
 			err = errors.Join(err, c.drop(ctx, c.Sealed || c.Diverged, "its volume has been deleted"))
 		}
 	}
-	return errors.Join(err, t.allowOnly(ctx, want.Volume))
+	return errors.Join(err, t.allowOnly(ctx, volume))
 }
 
 // dropHeld deletes standbys while the volumes' node vouches for their data, and keeps their places as they are.

@@ -17,9 +17,7 @@ func (p *Placer) Leftovers(ctx context.Context) (items []adminapi.Item) {
 		for _, c := range copies {
 			source := v.sources[volume]
 			if source != nil && !c.Sealed && !c.Diverged {
-				if want, _ := source.want(volume); !want.deleted() || !c.Outruns(want.Stamp) {
-					continue
-				}
+				continue
 			}
 			// The node's record of a volume outlasts the disk that had it.
 			exists := source != nil && source.has(ctx, volume)

@@ -38,7 +38,7 @@ func (t *task) run(ctx context.Context) (err error) {
 	for _, want := range t.source.wants {
 		switch {
 		case want.deleted():
-			err = errors.Join(err, t.dropDeleted(ctx, want))
+			err = errors.Join(err, t.dropDeleted(ctx, want.Volume))
 		case t.frozen(want.Volume) != nil:
 			for _, c := range t.copies[want.Volume] {
 				if c.Diverged { // it follows again if the right disk returns, perhaps at another address

@@ -39,8 +39,6 @@ type Want struct {
 	// Deleting is set while a volume that was seen to exist is being deleted, and Deleted once it has been.
 	Deleting bool      `json:"deleting,omitempty"`
 	Deleted  time.Time `json:"deleted,omitzero"`
-	// Stamp is the volume's last, from when its deletion began.
-	Stamp string `json:"stamp,omitempty"`
 	// Pods are the UIDs of the pods that have the volume published. They are not stored.
 	Pods []string `json:"pods,omitempty"`
 }
@@ -151,22 +149,18 @@ func (w *Wants) expire() (err error) {
 	return err
 }
 
-// followed fails unless the node has the volume's data.
-func (w *Wants) followed(ctx context.Context, volume string) (none backends.Followed, _ error) {
+// sizeOf fails unless the node has the volume's data.
+func (w *Wants) sizeOf(ctx context.Context, volume string) (int64, error) {
 	s, handle, err := w.catalog.Resolve(ctx, csiid.Volume, volume)
 	if err != nil {
-		return none, err
+		return 0, err
 	}
 	follower, err := catalog.Ability[backends.Follower](s, "have standbys")
 	if err != nil {
-		return none, err
+		return 0, err
 	}
-	return follower.Followed(ctx, handle)
-}
-
-func (w *Wants) sizeOf(ctx context.Context, volume string) (int64, error) {
-	found, err := w.followed(ctx, volume)
-	return found.Size, err
+	followed, err := follower.Followed(ctx, handle)
+	return followed.Size, err
 }
 
 // Note records a volume that has been made or staged. A volume whose class asks for no standby is recorded only if it
@@ -201,7 +195,7 @@ func (w *Wants) Delete(ctx context.Context, volume string, remove func() error) 
 	if !known || want.deleted() {
 		return remove()
 	}
-	found, lost := w.followed(ctx, volume)
+	_, lost := w.sizeOf(ctx, volume)
 	switch {
 	case fault.Transient(lost):
 		return lost
@@ -211,18 +205,13 @@ func (w *Wants) Delete(ctx context.Context, volume string, remove func() error) 
 		}
 		return w.forget(volume)
 	}
-	stamp := found.Stamp
-	if stamp == "" && want.Deleting { // an earlier attempt has removed it
-		stamp = want.Stamp
-	}
 	// A full disk must not refuse a deletion. Without this mark, a kill can only leave the standby behind.
-	_ = w.edit(volume, func(want *Want) { want.Deleting, want.Stamp = true, stamp })
+	_ = w.edit(volume, func(want *Want) { want.Deleting = true })
 	if err := remove(); err != nil {
 		if !fault.Transient(err) && !want.Deleting {
 			_ = w.edit(volume, func(want *Want) { want.Deleting = false })
 		}
 		return err
 	}
-	gone := Want{Volume: volume, Deleted: time.Now(), Stamp: stamp}
-	return errors.Join(w.edit(volume, func(want *Want) { *want = gone }), w.expire())
+	return errors.Join(w.edit(volume, func(want *Want) { *want = Want{Volume: volume, Deleted: time.Now()} }), w.expire())
 }

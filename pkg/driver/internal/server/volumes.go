@@ -30,8 +30,7 @@ func (d controllerServer) DeleteVolume(
 		return nil, err
 	}
 	remove := func() error { return fault.NotFound.Ignore(provisioner.Delete(ctx, ref)) }
-	recorded := func() error { return d.Wants.Delete(ctx, req.GetVolumeId(), remove) }
-	if err := d.Standbys.HoldStamp(req.GetVolumeId(), recorded); err != nil {
+	if err := d.Wants.Delete(ctx, req.GetVolumeId(), remove); err != nil {
 		return nil, err
 	}
 	return &csi.DeleteVolumeResponse{}, d.Copies.DeleteBases(ctx, req.GetVolumeId(), req.GetSecrets())

@@ -23,21 +23,3 @@ func (m *Manager) vouch(ctx context.Context, standby wantedMember) error {
 		return err
 	})
 }
-
-// Outruns reports whether the standby has a pass that a volume with this stamp lacks.
-func (c Copy) Outruns(stamp string) bool {
-	ours, theirs := parseStamp(c.Stamp), parseStamp(stamp)
-	return c.Stamp != "" && (ours.lineage != theirs.lineage || theirs.lacks(ours))
-}
-
-// HoldStamp runs work while no pass of the volume can end, so that a stamp which work reads stays the volume's last.
-func (m *Manager) HoldStamp(volume string, work func() error) error {
-	m.mu.Lock()
-	allowed := m.allowed[volume]
-	m.mu.Unlock()
-	if allowed != nil {
-		allowed.writing.Lock()
-		defer allowed.writing.Unlock()
-	}
-	return work()
-}

@@ -9,6 +9,7 @@ import (
 
 	"google.golang.org/grpc/codes"
 
+	"github.com/hawser-csi/hawser/internal/base/csiid"
 	"github.com/hawser-csi/hawser/internal/kube/adminapi"
 	"github.com/hawser-csi/hawser/test/harness"
 )
@@ -211,6 +212,38 @@ func TestARestoreWaitsForTheStandbyThatWasSealed(t *testing.T) {
 	harness.WantCode(t, second(c.Create(c.once, claim)), codes.Unavailable, heir.Name)
 	c.revive(heir)
 	c.want(c.Volume(t, claim), stale, "newest")
+	c.discard(v)
+	c.revive(c.a)
+}
+
+func TestARestoreTakesOnlyTheStandbyThatItsIDNames(t *testing.T) {
+	s := withStandbys(t, 3)
+	s.PeerKeys = "replaceStandbyAfter: 1s"
+	c := start(t, s)
+	pod := c.volume(c.a).Mount(t, c.a)
+	v := pod.Volume
+	stale := c.AwaitSet(t, v)
+	c.kill(stale)
+	pod.Write(t, "newest")
+	pod.Unmount(t)
+	heir := c.AwaitSet(t, v)
+	c.kill(c.a)
+	c.revive(stale)
+	for _, node := range []*harness.Server{stale, heir} { // the first seal is that of a promotion that was given up
+		request := harness.StandbyRequest(v)
+		request.Node = node.Name
+		harness.Must(t, second(c.AskStandbys(t.Context(), adminapi.SealStandbys, request)))
+	}
+	c.kill(heir)
+	c.Controller.Restart(t)
+	claim := v.FromStandby(stale)
+	claim.FromSnapshot = csiid.OnKeeper(claim.FromSnapshot, heir.Name)
+	claim.Parameters = map[string]string{"standbyEvery": "0"}
+	harness.WantCode(t, second(c.Create(c.once, claim)), codes.Unavailable, "whole standby")
+	c.revive(heir)
+	c.want(c.Volume(t, claim), stale, "newest")
+	claim.Node = heir
+	c.want(c.Volume(t, claim), heir, "newest")
 	c.discard(v)
 	c.revive(c.a)
 }

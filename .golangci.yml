@@ -6,7 +6,7 @@ linters:
   enable: [bodyclose, copyloopvar, depguard, errorlint, forbidigo, misspell,
     nilnesserr, nolintlint, revive, unconvert, unparam, usestdlibvars, wastedassign]
   settings:
-    # Imports point one way, as docs/architecture.md shows. A final $ matches that package alone.
+    # Imports point one way, as docs/internals/architecture.md shows. A final $ matches that package alone.
     depguard:
       rules:
         plumbing:

@@ -38,10 +38,10 @@ func TestTheChartsVersionIsNotAReleasedOne(t *testing.T) {
 
 func TestEverythingNamesTheChartsVersion(t *testing.T) {
 	for path, pattern := range map[string]string{
-		"helm/hawser/Chart.yaml": `^appVersion: (\S+)$`,
-		"kubernetes/hawser.yaml": `image: "hawser:(\S+)"`,
-		"../Dockerfile":          `^ARG VERSION=(\S+)$`,
-		"../docs/install.md":     `registry\.example/hawser:(\S+)`,
+		"helm/hawser/Chart.yaml":   `^appVersion: (\S+)$`,
+		"kubernetes/hawser.yaml":   `image: "hawser:(\S+)"`,
+		"../Dockerfile":            `^ARG VERSION=(\S+)$`,
+		"../docs/tasks/install.md": `registry\.example/hawser:(\S+)`,
 	} {
 		for _, version := range found(t, path, pattern) {
 			if want := chartVersion(t); version != want {

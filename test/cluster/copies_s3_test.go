@@ -65,7 +65,7 @@ func (r reader) sh(script string) string {
 // newReader has a cluster with the chart's defaults, an S3 server, and the files that the docs ask for.
 // It gives the commands that turn backups on, and those that make one.
 func newReader(t *testing.T) (r reader, turnOn, backUp string) {
-	r = reader{t, t.TempDir(), "backup.md"}
+	r = reader{t, t.TempDir(), "tasks/backup.md"}
 	t.Cleanup(func() {
 		if t.Failed() {
 			namespace{t, "shop"}.report()

@@ -10,10 +10,10 @@ import (
 	"time"
 )
 
-// installFromGit installs the values of docs/rebuild.md, with a schedule that is frequent and that tenants choose.
+// installFromGit installs the values of docs/tasks/rebuild.md, with a schedule that is frequent and that tenants choose.
 // It returns the namespace of the application, and the flag that gives the values.
 func installFromGit(t *testing.T) (r reader, shop namespace, values string) {
-	r, shop = reader{t: t, dir: t.TempDir(), page: "rebuild.md"}, namespace{t, "shop"}
+	r, shop = reader{t: t, dir: t.TempDir(), page: "tasks/rebuild.md"}, namespace{t, "shop"}
 	t.Cleanup(func() {
 		if t.Failed() {
 			shop.report()

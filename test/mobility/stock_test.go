@@ -15,7 +15,7 @@ import (
 	"github.com/hawser-csi/hawser/test/s3"
 )
 
-// TestStockKopiaRestores follows docs/backup-format.md, with no Hawser. The repositories are of release 0.2.0,
+// TestStockKopiaRestores follows docs/internals/backup-format.md, with no Hawser. The repositories are of release 0.2.0,
 // of today's, and from after a change of the passphrase.
 func TestStockKopiaRestores(t *testing.T) {
 	const next = "canary, the next"

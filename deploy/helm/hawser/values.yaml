@@ -75,7 +75,7 @@ peers:
   listen: ":9826" # for local stores, on each node's address
   networkListen: ":9829" # for network stores
   addresses: [] # the nodes' addresses; if empty, the chart makes a headless Service
-  # A class with the parameter standbyEvery keeps a copy of each volume on another node; see docs/standby.md.
+  # A class with the parameter standbyEvery keeps a copy of each volume on another node; see docs/tasks/standby.md.
   replaceStandbyAfter: "" # how long that copy may be away or failing before a third node gets one; 5m if empty
   # hawser-operator makes and renews the certificates, unless you name two Secrets with ca.crt, tls.crt and tls.key.
   secretName: "" # for the nodes, with the DNS name hawser-peer
@@ -83,7 +83,7 @@ peers:
 
 # Where backups go. Needs snapshots.enabled. Each target gets the VolumeSnapshotClasses hawser-local-<target> and
 # hawser-network-<target>. A target's Secret has passphrase, and for S3 AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
-# docs/backup-targets.md has its other keys.
+# docs/tasks/backup-targets.md has its other keys.
 #
 #   offsite: {endpoint: "https://s3.example", bucket: hawser, prefix: prod, region: eu-1, secretName: offsite}
 #   cloud:

@@ -14,7 +14,7 @@ import (
 )
 
 // Policy decides what a copy of a file may lose, for snapshots, clones, restores and moves alike.
-// Users read it in docs/copies.md, "What files keep".
+// Users read it in docs/tasks/copies.md, "What files keep".
 //
 // A copy keeps all of an Entry or fails, since losing a part is losing data, and losing an ACL can let more users in.
 // The exceptions are the attributes that are never copied or are dispensable, and owners if AllowOwnerLoss is set.

@@ -121,7 +121,7 @@ func (c *Catalog) ChooseFor(ctx context.Context, loss Loss, but Exceptions) (Cho
 				"goes back too. Its present volume is kept. To leave it as it is: --keep %[1]s", name, loss.Claims[0]))
 		default:
 			rest.Notes = append(rest.Notes, fmt.Sprintf("%s stays as it is, and so is newer than %s. If it is attached "+
-				"to the lost node, see \"When a node dies\" in docs/troubleshooting.md.", name, loss.Claims[0]))
+				"to the lost node, see \"When a node dies\" in docs/tasks/troubleshooting.md.", name, loss.Claims[0]))
 		}
 	}
 	choice := Choice{Namespace: loss.Namespace}

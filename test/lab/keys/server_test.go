@@ -67,7 +67,7 @@ func unseal(t testing.TB) {
 	}
 }
 
-// A transitKey has a policy of the same name, which is the one that docs/encryption.md recommends.
+// A transitKey has a policy of the same name, which is the one that docs/tasks/encryption.md recommends.
 type transitKey struct {
 	name, token string
 	secret      secretDir

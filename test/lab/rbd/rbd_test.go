@@ -24,7 +24,7 @@ func TestMain(m *testing.M) { lab.Main(m) }
 // place is a namespace of the pool rbd, and the user of the same name who may use nothing else.
 type place struct{ name, key string }
 
-// newPlace gives the user the caps that docs/backends/rbd.md recommends.
+// newPlace gives the user the caps that docs/reference/backends/rbd.md recommends.
 func newPlace(t testing.TB) place {
 	t.Helper()
 	lab.Ceph.Start(t)

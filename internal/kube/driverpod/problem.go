@@ -21,7 +21,7 @@ func (p Problem) String() string {
 	return fmt.Sprintf("%s: %s: %s\n  cure: %s", p.About, p.Reason, p.Message, p.Cure)
 }
 
-// The reasons that CheckChannel gives. docs/tasks/status.md explains each.
+// The reasons that CheckChannel gives. docs/reference/problems.md explains each.
 const (
 	ControllerDown     = "ControllerDown"
 	ControllerOutdated = "ControllerOutdated"

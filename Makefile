@@ -5,14 +5,18 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 BIN := bin
 HOST_PACKAGES := util-linux mount e2fsprogs xfsprogs
 
-.PHONY: build run test lint bench bench-lab lab test-lab test-lab-brief manifests cluster-setup cluster-up cluster-test cluster-down test-cluster test-e2e
-.PHONY: test-recovery test-standbys bench-standbys
+.PHONY: build image run test lint bench bench-lab lab test-lab test-lab-brief manifests cluster-setup cluster-up cluster-test cluster-down test-cluster test-e2e
+.PHONY: test-recovery test-tutorial test-standbys bench-standbys
 .PHONY: pods-up pods-test test-pods test-two-clusters bench-cluster test-arm64 bench-copies test-backups test-chart test-cluster-brief
 
 # gRPC's tracing page is never served, and its templates keep the linker from dropping 3 MB of unused methods.
 build:
 	CGO_ENABLED=0 go build -tags grpcnotrace -trimpath -ldflags '-s -w -X github.com/hawser-csi/hawser/internal/base/version.release=$(VERSION)' \
 		-o $(BIN)/ $(or $(PROGRAMS),./cmd/...)
+
+image:
+	deploy/image/build.sh $(BIN)/hawser-image.tar
+	@echo "Wrote $(BIN)/hawser-image.tar. docs/tasks/install.md shows how to load it on your nodes."
 
 run:
 	@scripts/need-packages "Running the driver" $(HOST_PACKAGES)
@@ -119,6 +123,9 @@ test-cluster-brief: cluster-setup
 
 test-two-clusters: cluster-setup
 	$(CLUSTER)/two-clusters.sh
+
+test-tutorial: cluster-setup
+	$(CLUSTER)/two-clusters.sh Tutorial
 
 pods-up: cluster-setup lab
 	$(CLUSTER)/up.sh --guests

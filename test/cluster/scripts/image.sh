@@ -6,13 +6,9 @@ attacher=$(realpath -e "${HAWSER_ATTACHER:-$WORK/sidecars/attacher}")
 cd "$REPO"
 
 go build -o "$WORK/bin/" ./cmd/kubectl-hawser
-go list -deps ./cmd/hawser... >/dev/null # fetches the modules, which the build's container may not
-build_dockerfile -t "$DRIVER_IMAGE"
-rm -rf "$WORK/images/driver"
-save_image driver "$DRIVER_IMAGE"
+deploy/image/build.sh "$WORK/images/driver/hawser.tar" "$WORK"
 program_image localhost/attacher:dev "$attacher"
 save_image driver localhost/attacher:dev
-buildah rmi --prune >/dev/null
 
 [ -e "$STATE/up" ] || exit 0
 load_images driver

@@ -12,8 +12,6 @@ STATE=$WORK/state
 API=10.96.0.1 # ClusterIP of the "kubernetes" Service. The API server owns it, so no kube-proxy is needed.
 # shellcheck disable=SC2034 # for the scripts that source this file
 DNS=10.96.0.10 # CoreDNS owns this one in the same way.
-# shellcheck disable=SC2034 # for the scripts that source this file
-DRIVER_IMAGE=docker.io/library/hawser:$(sed -n 's/^appVersion: //p' "$REPO/deploy/helm/hawser/Chart.yaml")
 export HAWSER_CLUSTER_DIR=$WORK PATH=$WORK/bin:$PATH KUBECONFIG=$STATE/admin.conf KUBECACHEDIR=$STATE/kubecache
 
 die() {
@@ -24,7 +22,9 @@ die() {
 case $WORK in
   /run/* | /var/lib/* | /var/log/*) die "set HAWSER_CLUSTER_DIR to a directory outside /run, /var/lib and /var/log" ;;
 esac
-mkdir -p "$WORK"/{bin,images,stamps}
+mkdir -p "$WORK"/{bin,images}
+# shellcheck source=../../../deploy/image/lib.sh
+. "$REPO/deploy/image/lib.sh"
 
 # on PLACE CMD...: run CMD in all namespaces of a box (control or a native node), in a guest, or in the lab's root.
 on() {
@@ -169,19 +169,6 @@ boot_node() {
   start_kubelet "$1"
 }
 
-# buildah with its own store, and with mounts that end when it does.
-buildah() {
-  unshare --mount buildah --root "$WORK/buildah/root" --runroot "$WORK/buildah/run" --storage-driver overlay "$@"
-}
-
-# build_dockerfile ARGS...: build the project's Dockerfile on the stand-ins for its base images.
-build_dockerfile() {
-  buildah bud --quiet --layers --force-rm --pull-never --network host --volume "$(go env GOROOT):/host/go:ro" \
-    --volume "$(go env GOMODCACHE):/host/modules:ro" --volume "$(go env GOCACHE):/host/cache" \
-    --build-arg "TARGETARCH=$(go env GOARCH)" --build-arg GO_IMAGE=localhost/golang:dev \
-    --build-arg BASE_IMAGE=localhost/debian:dev "$@" "$REPO" >/dev/null
-}
-
 # image NAME BASE FILES [BUILDAH CONFIG FLAGS...]: make an image of BASE with FILES at its root.
 image() {
   local container
@@ -243,16 +230,6 @@ both() {
   pids+=($!)
   for pid in "${pids[@]}"; do wait "$pid" || status=$?; done
   return "$status"
-}
-
-# once STEP [FILE...]: run the function STEP, unless it has run since it or one of the files last changed.
-once() {
-  local stamp=$WORK/stamps/$1 sum start=$SECONDS
-  sum=$(declare -f "$1" | cat - "${@:2}" | sha256sum)
-  [ ! -e "$stamp" ] || [ "$(<"$stamp")" != "$sum" ] || return 0
-  "$1"
-  echo "$sum" >"$stamp"
-  echo "$1: $((SECONDS - start))s" >&2
 }
 
 # retry SECONDS CMD...: repeat CMD until it succeeds; show its last output if it never does.

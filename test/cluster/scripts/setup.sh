@@ -15,28 +15,6 @@ install_coredns() {
   ln -sf "$WORK/coredns/bin/coredns" "$WORK/bin/"
 }
 
-# Stand-ins for the Dockerfile's base images: Debian as its slim image has it, and the same with
-# an environment that points at this machine's Go, which build_dockerfile mounts.
-build_base_images() {
-  local container
-  unshare --mount mmdebstrap --quiet --variant=apt --dpkgopt=force-unsafe-io \
-    --dpkgopt='path-exclude=/usr/share/'{doc,info,locale,man}'/*' --dpkgopt='path-include=/usr/share/doc/*/copyright' \
-    trixie "$WORK/debian.tar" >/dev/null
-  container=$(buildah from scratch)
-  buildah add -q "$container" "$WORK/debian.tar" /
-  rm "$WORK/debian.tar"
-  buildah config --env PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin "$container"
-  buildah commit -q --rm "$container" localhost/debian:dev >/dev/null
-
-  container=$(buildah from --pull-never localhost/debian:dev)
-  buildah config --env PATH=/host/go/bin:/usr/bin --env GOMODCACHE=/host/modules --env GOCACHE=/host/cache \
-    --env GOPROXY=off "$container"
-  buildah commit -q --rm "$container" localhost/golang:dev >/dev/null
-}
-
-# The slow half of the driver's image. Its layers are kept for image.sh.
-build_tools_stage() { build_dockerfile --target tools -t localhost/hawser-tools:dev; }
-
 module() { go list -m -f "{{.$1}}" "github.com/kubernetes-csi/$2"; }
 
 build_sidecars() {
@@ -73,10 +51,9 @@ conda_tools() {
 }
 
 debian_images() {
-  "$REPO/scripts/need-packages" "The test cluster" buildah busybox-static containerd containernetworking-plugins \
-    iproute2 iptables mmdebstrap openssl postgresql-15 procps runc
-  once build_base_images
-  once build_tools_stage "$REPO"/{Dockerfile,deploy/image/*} "$WORK/stamps/build_base_images"
+  "$REPO/scripts/need-packages" "The test cluster" busybox-static containerd containernetworking-plugins iproute2 \
+    iptables openssl postgresql-15 procps
+  prepare_image
 }
 
 downloads() { both conda_tools -- debian_images; }

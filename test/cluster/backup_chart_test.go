@@ -177,10 +177,10 @@ func TestChartRefusesMistakesInPeersAndBackups(t *testing.T) {
 		"peers: {secretName: a, controllerSecretName: a}": "any node could act as the controller",
 		"peers: {secretName: hawser-controller-tls}":      "any node could act as the controller",
 
-		"backups: {far: {path: /a, secretName: a}}":            "needs snapshots.enabled",
-		"backups: {far: {path: /a}}":                           "secretName",
-		"backups: {far: {path: /a, bucket: b, secretName: a}}": "bucket",
-		"backups: {far: {bucket: b, secretName: a}}":           "endpoint",
+		noSnapshots + "backups: {far: {path: /a, secretName: a}}": "needs snapshots.enabled",
+		"backups: {far: {path: /a}}":                              "secretName",
+		"backups: {far: {path: /a, bucket: b, secretName: a}}":    "bucket",
+		"backups: {far: {bucket: b, secretName: a}}":              "endpoint",
 
 		withTarget + "stores: {local: {storageClass: {parameters: {restoreFrom: near}}}}":             "restoreFrom is near, which",
 		withTarget + "backupSchedules: {none: {target: far, cron: '@daily', offered: true, keep: 1}}": "cannot be offered",

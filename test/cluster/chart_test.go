@@ -89,6 +89,29 @@ func TestChartRendersTheManifests(t *testing.T) {
 	}
 }
 
+const noSnapshots = "snapshots: {enabled: false}\n"
+
+func TestChartFindsTheSnapshotAPI(t *testing.T) {
+	const with, without = "--api-versions=snapshot.storage.k8s.io/v1", "--api-versions=example.com/v1"
+	for _, c := range []struct {
+		api, values string
+		want        bool
+	}{
+		{with, "", true},
+		{without, "", false},
+		{with, noSnapshots, false},
+		{without, "backups: {far: {path: /a, secretName: a}}", true},
+		{without, "backups: {far: null}", false},
+	} {
+		out := run(t, c.values, "helm", "template", "hawser", chart, "--values=-", c.api)
+		for _, part := range []string{"kind: VolumeSnapshotClass", "csi-snapshotter:", "hawser-snapshots-in-use"} {
+			if strings.Contains(out, part) != c.want {
+				t.Errorf("with %s and the values %q, the presence of %q should be %v", c.api, c.values, part, c.want)
+			}
+		}
+	}
+}
+
 func TestChartRunsOnlyWhatItsStoresNeed(t *testing.T) {
 	const snapshots = "snapshots: {enabled: true}\n"
 	for _, c := range []struct{ name, values, node, controller string }{
@@ -166,13 +189,13 @@ func TestChartRefusesMistakesByName(t *testing.T) {
 		"stores: {local: {storageClass: {fsType: zfs}}}": "/stores/local/storageClass/fsType",
 		"failover: {enabled: true}":                      "no network store",
 		ceph + "failover: {enabled: true, after: 30}":    "/failover/after",
-		"groupSnapshots: {enabled: true}":                "needs snapshots.enabled",
+		noSnapshots + "groupSnapshots: {enabled: true}":  "needs snapshots.enabled",
 		"volumeAttributesClasses: {enabled: true}":       "no network store",
 		"controller: {replicas: 0}":                      "controller.replicas",
 		"sidecars: {capacityPollInterval: 0s}":           "/sidecars/capacityPollInterval",
 		ceph + "volumeHealth: {enabled: true}":           "sidecars.healthMonitor",
-		ceph + "changedBlockTracking: {enabled: true, tlsSecretName: a, caCert: '-----BEGIN CERTIFICATE-----'}": "needs snapshots.enabled",
-		"stores: {a: {backend: local, path: /a, storageClass: {name: hawser-local}}}":                           "hawser-local",
+		ceph + noSnapshots + "changedBlockTracking: {enabled: true, tlsSecretName: a, caCert: '-----BEGIN CERTIFICATE-----'}": "needs snapshots.enabled",
+		"stores: {a: {backend: local, path: /a, storageClass: {name: hawser-local}}}":                                         "hawser-local",
 	} {
 		if _, err := template(values); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want an error with %q", values, err, want)

@@ -1,4 +1,4 @@
-# No image is published: build the Dockerfile, push it, and name it here.
+# `make image` builds the image under this name. If you push it to a registry, name it here.
 image:
   repository: hawser
   tag: "" # the chart's appVersion if empty
@@ -65,9 +65,9 @@ seLinuxMount: false
 
 logLevel: 2
 
-# Needs the snapshot CRDs and the snapshot-controller.
+# Needs the snapshot API: its CRDs and the snapshot-controller.
 snapshots:
-  enabled: false
+  enabled: auto # on if the cluster has that API, or if backups or another value needs it; or true, or false
   deletionPolicy: Delete # of the snapshot classes
 
 # The channel over which the controller reaches the nodes, and nodes copy local volumes between them. It uses mutual TLS.
@@ -81,7 +81,7 @@ peers:
   secretName: "" # for the nodes, with the DNS name hawser-peer
   controllerSecretName: "" # for the controller, with the DNS name hawser-controller
 
-# Where backups go. Needs snapshots.enabled. Each target gets the VolumeSnapshotClasses hawser-local-<target> and
+# Where backups go. Needs the snapshot API. Each target gets the VolumeSnapshotClasses hawser-local-<target> and
 # hawser-network-<target>. A target's Secret has passphrase, and for S3 AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
 # docs/tasks/backup-targets.md has its other keys.
 #
@@ -131,17 +131,17 @@ failover:
   # A node is lost once it has not renewed its lease for 12 s and answers no connection. With `after`, it is lost only
   # when Kubernetes has shown it as unreachable for that long, which Kubernetes does after about 50 s of silence.
   # after: 5s
-  # No older standby is promoted. Its age includes the time taken to notice the loss. Promotion needs snapshots.enabled,
+  # No older standby is promoted. Its age includes the time taken to notice the loss. Promotion needs snapshots,
   # and 0s turns it off, with the operator's rights over claims.
   maxStandbyLag: 2m
   resources: # of a hawser-operator pod that runs no backup schedules
     requests: {cpu: 5m, memory: 32Mi}
 
-# Needs snapshots.enabled, the group snapshot CRDs, and CSIVolumeGroupSnapshot=true on the snapshot-controller.
+# Needs the snapshot API, the group snapshot CRDs, and CSIVolumeGroupSnapshot=true on the snapshot-controller.
 groupSnapshots:
   enabled: false
 
-# Needs snapshots.enabled and the SnapshotMetadataService CRD.
+# Needs the snapshot API and the SnapshotMetadataService CRD.
 changedBlockTracking:
   enabled: false
   tlsSecretName: "" # a TLS Secret for hawser-snapshot-metadata.<namespace>.svc

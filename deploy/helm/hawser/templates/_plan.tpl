@@ -38,7 +38,7 @@ It gives YAML with the keys "local" and "network", each present only if that dri
   {{- $_ := set $driver "config" (dict "stores" $driver.stores) }}
   {{- with $.Values.cluster }}{{ $_ := set $driver.config "cluster" . }}{{ end }}
   {{- include "hawser.plan.keyServices" (dict "driver" $driver "services" $.Values.keyServices) }}
-  {{- $_ := set $driver.can "snapshot" (and $.Values.snapshots.enabled $driver.can.snapshot) }}
+  {{- $_ := set $driver.can "snapshot" (and (eq (include "hawser.snapshots" $) "true") $driver.can.snapshot) }}
   {{- include "hawser.plan.backups" (list $ $driver) }}
   {{- include "hawser.plan.peers" (list $ $driver) }}
 {{- end }}
@@ -126,12 +126,12 @@ hawser.plan.switches takes the root and the plan. It leaves a driver only those 
 and refuses a switch that would do nothing.
 */}}
 {{- define "hawser.plan.switches" }}
-{{- $values := (index . 0).Values }}{{ $plan := index . 1 }}
+{{- $values := (index . 0).Values }}{{ $plan := index . 1 }}{{ $snapshots := include "hawser.snapshots" (index . 0) }}
 {{- range $plan }}{{ $_ := set .can "health" .can.provision }}{{ end }}
 {{- /* A static LUN's PersistentVolume says whether it can be fenced. */}}
 {{- if $plan.network.iscsiadm }}{{ $_ := set $plan.network.can "fence" true }}{{ end }}
 {{- /* Nothing fences a local volume, but failover can promote its standby. */}}
-{{- if and $plan.local.can.snapshot $values.snapshots.enabled (include "hawser.maxStandbyLag" $values) }}
+{{- if and $plan.local.can.snapshot (include "hawser.maxStandbyLag" $values) }}
   {{- $_ := set $plan.local.can "fence" true }}
 {{- end }}
 {{- /* Any driver that makes backups can make groups of them. */}}
@@ -144,10 +144,21 @@ and refuses a switch that would do nothing.
     {{- $kind := ternary "network store" "store" (has $ability (list "modify" "fence")) }}
     {{- $hint := ternary ", and the promotion of local volumes' standbys needs snapshots.enabled" "" (eq $ability "fence") }}
     {{- fail (printf "%s.enabled is set, but no %s in stores supports it%s" $switch $kind $hint) }}
-  {{- else if and (has $ability (list "groupSnapshot" "changedBlocks")) (not $values.snapshots.enabled) }}
+  {{- else if and (has $ability (list "groupSnapshot" "changedBlocks")) (not $snapshots) }}
     {{- fail (printf "%s.enabled needs snapshots.enabled" $switch) }}
   {{- end }}
 {{- end }}
+{{- end }}
+
+{{/*
+hawser.snapshots takes the root, and gives nothing if snapshots are off. With "auto" they are on if the cluster serves
+their API. They are also on if another value needs them, since helm template knows nothing of the cluster.
+*/}}
+{{- define "hawser.snapshots" }}
+{{- if eq (toString .Values.snapshots.enabled) "auto" }}
+  {{- $needed := or (compact (values (.Values.backups | default dict))) (.Values.groupSnapshots).enabled (.Values.changedBlockTracking).enabled }}
+  {{- if or $needed (.Capabilities.APIVersions.Has "snapshot.storage.k8s.io/v1") }}true{{ end }}
+{{- else if .Values.snapshots.enabled }}true{{ end }}
 {{- end }}
 
 {{/* hawser.maxStandbyLag takes the values, and gives nothing for zero. With --reuse-values the value may be missing. */}}
@@ -183,7 +194,7 @@ and refuses a switch that would do nothing.
 {{- $root := index . 0 }}{{ $driver := index . 1 }}{{ $targets := dict }}
 {{- range list "backupSecrets" "backupPaths" "backupTokens" }}{{ $_ := set $driver . dict }}{{ end }}
 {{- range $name, $target := $root.Values.backups }}
-  {{- if and $target (not $root.Values.snapshots.enabled) }}{{ fail "backups needs snapshots.enabled" }}{{ end }}
+  {{- if and $target (not (include "hawser.snapshots" $root)) }}{{ fail "backups needs snapshots.enabled" }}{{ end }}
   {{- if and $target $driver.can.snapshot }}
     {{- $dir := print "/etc/hawser/backups/" $name }}
     {{- $_ := set $targets $name (set (omit $target "secretName" "deletionPolicy" "verify") "secretDir" $dir) }}

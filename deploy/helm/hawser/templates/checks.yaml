@@ -7,6 +7,10 @@
 
 {{- include "hawser.check.ports" (list . $plan) }}
 
+{{- if and $live (include "hawser.snapshots" .) (not (.Capabilities.APIVersions.Has "snapshot.storage.k8s.io/v1")) }}
+  {{- fail "snapshots and backups need the snapshot API, which this cluster lacks. Install it first: docs/tasks/install.md has the two commands" }}
+{{- end }}
+
 {{- $peers := .Values.peers | default dict }}
 {{- if and $peers.controllerSecretName (not $peers.secretName) }}
   {{- fail "peers.controllerSecretName needs peers.secretName, since one authority must sign both certificates" }}

@@ -5,7 +5,7 @@ policy's paramKind.
 */}}
 {{- if semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version }}
 {{- $users := dict "volumes" (list "v1" "PersistentVolume" "spec.?csi.?driver" "spec.?csi.?volumeHandle") }}
-{{- if .Values.snapshots.enabled }}
+{{- if include "hawser.snapshots" . }}
 {{- $_ := set $users "snapshots" (list "snapshot.storage.k8s.io/v1" "VolumeSnapshotContent" "spec.?driver" "status.?snapshotHandle.or(params.?spec.?source.?snapshotHandle)") }}
 {{- end }}
 {{- range $name, $user := $users }}

@@ -1,18 +1,19 @@
 # A tag such as v1.2.3 publishes the image for both architectures, the chart, and the kubectl plugin.
-# The repository needs the variable IMAGE, such as registry.example/team/hawser, and the two secrets below.
+# They go to the repository's own packages and releases, with the workflow's own token.
 name: Release
 on:
   push:
     tags: ["v[0-9]+.[0-9]+.[0-9]+*"]
 permissions:
   contents: write
+  packages: write
 
 jobs:
   release:
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     env:
-      IMAGE: ${{ vars.IMAGE }}
+      REGISTRY: ghcr.io
     steps:
       - uses: actions/checkout@v5
         with: {persist-credentials: false}
@@ -23,17 +24,25 @@ jobs:
         with: {platforms: arm64}
       - uses: docker/setup-buildx-action@v4
 
-      - name: Build the chart and the plugin
-        run: scripts/release-files "${GITHUB_REF_NAME#v}" "$IMAGE" bin/release
-
-      - name: Build and push the image
-        env:
-          REGISTRY_USER: ${{ secrets.REGISTRY_USER }}
-          REGISTRY_PASSWORD: ${{ secrets.REGISTRY_PASSWORD }}
+      - name: Name the release
         run: |
-          docker login --username "$REGISTRY_USER" --password-stdin "${IMAGE%%/*}" <<<"$REGISTRY_PASSWORD"
-          docker buildx build --platform linux/amd64,linux/arm64 --build-arg "VERSION=${GITHUB_REF_NAME#v}" \
-            --tag "$IMAGE:${GITHUB_REF_NAME#v}" --push .
+          echo "VERSION=${GITHUB_REF_NAME#v}" >>"$GITHUB_ENV"
+          echo "IMAGE=$REGISTRY/${GITHUB_REPOSITORY,,}" >>"$GITHUB_ENV"
+
+      - name: Build the chart and the plugin
+        run: scripts/release-files "$VERSION" "$IMAGE" "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" bin/release
+
+      # The label links the image to this repository.
+      - name: Push the image and the chart
+        env:
+          TOKEN: ${{ github.token }}
+        run: |
+          docker login --username "$GITHUB_ACTOR" --password-stdin "$REGISTRY" <<<"$TOKEN"
+          docker buildx build --platform linux/amd64,linux/arm64 --build-arg "VERSION=$VERSION" \
+            --label "org.opencontainers.image.source=$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" \
+            --tag "$IMAGE:$VERSION" --push .
+          helm registry login --username "$GITHUB_ACTOR" --password-stdin "$REGISTRY" <<<"$TOKEN"
+          helm push "bin/release/hawser-$VERSION.tgz" "oci://$IMAGE/charts"
 
       - name: Publish the release
         env:

@@ -40,8 +40,9 @@ func TestEverythingNamesTheChartsVersion(t *testing.T) {
 	for path, pattern := range map[string]string{
 		"helm/hawser/Chart.yaml":   `^appVersion: (\S+)$`,
 		"kubernetes/hawser.yaml":   `image: "hawser:(\S+)"`,
+		"../docs/tasks/image.md":   `registry\.example/hawser:([\w.-]+)`,
 		"../Dockerfile":            `^ARG VERSION=(\S+)$`,
-		"../docs/tasks/install.md": `registry\.example/hawser:(\S+)`,
+		"../docs/tasks/install.md": `registry\.example/hawser:([\w.-]+)`,
 	} {
 		for _, version := range found(t, path, pattern) {
 			if want := chartVersion(t); version != want {

@@ -38,6 +38,15 @@ type reader struct {
 	dir, page string
 }
 
+// openPage gives a reader whose directory has the chart and the examples, as a clone does.
+func openPage(t *testing.T, page string) reader {
+	r := reader{t, t.TempDir(), page}
+	deploy, err := filepath.Abs("../../deploy")
+	check(t, err)
+	check(t, os.Symlink(deploy, filepath.Join(r.dir, "deploy")))
+	return r
+}
+
 // blocks gives the code of a section.
 func (r reader) blocks(heading string) (code []string) {
 	r.t.Helper()
@@ -65,7 +74,7 @@ func (r reader) sh(script string) string {
 // newReader has a cluster with the chart's defaults, an S3 server, and the files that the docs ask for.
 // It gives the commands that turn backups on, and those that make one.
 func newReader(t *testing.T) (r reader, turnOn, backUp string) {
-	r = reader{t, t.TempDir(), "tasks/backup.md"}
+	r = openPage(t, "tasks/backup.md")
 	t.Cleanup(func() {
 		if t.Failed() {
 			namespace{t, "shop"}.report()
@@ -82,9 +91,6 @@ func newReader(t *testing.T) (r reader, turnOn, backUp string) {
 	for name, text := range files {
 		check(t, os.WriteFile(filepath.Join(r.dir, name), []byte(text), 0o600))
 	}
-	deploy, err := filepath.Abs("../../deploy")
-	check(t, err)
-	check(t, os.Symlink(deploy, filepath.Join(r.dir, "deploy")))
 	return r, code[1], r.blocks("Back up now")[0]
 }
 

@@ -13,7 +13,7 @@ import (
 // installFromGit installs the values of docs/tasks/rebuild.md, with a schedule that is frequent and that tenants choose.
 // It returns the namespace of the application, and the flag that gives the values.
 func installFromGit(t *testing.T) (r reader, shop namespace, values string) {
-	r, shop = reader{t: t, dir: t.TempDir(), page: "tasks/rebuild.md"}, namespace{t, "shop"}
+	r, shop = openPage(t, "tasks/rebuild.md"), namespace{t, "shop"}
 	t.Cleanup(func() {
 		if t.Failed() {
 			shop.report()

@@ -101,7 +101,7 @@ func (i impatient) RecvMsg(message any) error {
 
 // OpenPass asks the node at this address for a pass. The passes from one node share a connection.
 func (p *Peers) OpenPass(ctx context.Context, address string, request any) (PassSession, error) {
-	lease, release := context.WithCancel(context.WithoutCancel(ctx))
+	lease, release := context.WithCancel(context.Background()) // ctx would keep the whole pass in memory
 	ctx, hangUp := context.WithCancel(ctx)
 	conn, err := p.borrow(lease, address,
 		grpc.WithStaticStreamWindowSize(passWindow), grpc.WithStaticConnWindowSize(copyWindow))

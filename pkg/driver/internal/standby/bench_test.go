@@ -22,14 +22,21 @@ import (
 	"github.com/hawser-csi/hawser/test/harness"
 )
 
-// Both nodes share this machine's cores and its disk, so the pod also pays for the standby's node.
-
 const interval = 10 * time.Second
 
-func onEachFilesystem(b *testing.B, run func(*testing.B, *pair)) {
+func onEachFilesystem(b *testing.B, apart bool, run func(*testing.B, *pair)) {
 	for _, fsType := range []string{"xfs", "ext4"} {
-		b.Run(fsType, func(b *testing.B) { run(b, start(b, disks{fsType: fsType, mib: 6 << 10, direct: true})) })
+		b.Run(fsType, func(b *testing.B) {
+			run(b, start(b, disks{fsType: fsType, mib: 6 << 10, direct: true, apart: apart}))
+		})
 	}
+}
+
+// inEachSetting measures what a pod pays for its own node's work, as in a cluster, and what it pays when the standby's
+// node also shares its cores and its disk.
+func inEachSetting(b *testing.B, run func(*testing.B, *pair)) {
+	b.Run("apart", func(b *testing.B) { onEachFilesystem(b, true, run) })
+	b.Run("shared", func(b *testing.B) { onEachFilesystem(b, false, run) })
 }
 
 // writeAtRandom writes blocks to a file's first bytes until ctx ends, and returns how many, and the longest wait.
@@ -99,7 +106,7 @@ func compareLoad(b *testing.B, p *pair, pod *harness.Target, unit string, load f
 }
 
 func BenchmarkRandomWritesWithAStandby(b *testing.B) {
-	onEachFilesystem(b, func(b *testing.B, p *pair) {
+	inEachSetting(b, func(b *testing.B, p *pair) {
 		const size, writers = 512 * harness.MiB, 4
 		pod := p.Volume(b, harness.Claim{Size: 2 * size}).Mount(b, p.a)
 		shell(b, `yes | dd of="$1" bs=1M count=512 iflag=fullblock oflag=direct conv=fsync`, pod.DataPath())
@@ -122,7 +129,7 @@ func BenchmarkRandomWritesWithAStandby(b *testing.B) {
 }
 
 func BenchmarkPgbenchWithAStandby(b *testing.B) {
-	onEachFilesystem(b, func(b *testing.B, p *pair) {
+	inEachSetting(b, func(b *testing.B, p *pair) {
 		pod := p.Volume(b, harness.Claim{Size: 1024 * harness.MiB}).Mount(b, p.a)
 		run := startPostgres(b, pod)
 		run("pgbench", "--initialize", "--scale=10")
@@ -182,7 +189,7 @@ func (p *pair) use(server *harness.Server) (cpu time.Duration, mib float64) {
 }
 
 func BenchmarkAHundredIdleStandbys(b *testing.B) {
-	onEachFilesystem(b, func(b *testing.B, p *pair) {
+	onEachFilesystem(b, false, func(b *testing.B, p *pair) {
 		var volumes []*harness.Volume
 		for range 100 {
 			volumes = append(volumes, p.raw(4, 1).Volume)

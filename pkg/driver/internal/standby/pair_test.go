@@ -47,6 +47,8 @@ type disks struct {
 	// config is added to the nodes', and direct leaves out the links that a test can cut.
 	config string
 	direct bool
+	// apart spares a's pods the work of b, which then has its stores in memory and runs only on idle cores.
+	apart bool
 }
 
 func diskOf(t testing.TB, folder string) string { return filepath.Join(harness.Dir(t), "disk-"+folder) }
@@ -63,13 +65,20 @@ func start(t testing.TB, d disks) *pair {
 	t.Helper()
 	if d.fsType != "" {
 		mountDisk(t, diskOf(t, "node1"), d)
-		mountDisk(t, diskOf(t, "node2"), d)
+	}
+	hosts := make([]harness.Host, 2)
+	if dir := diskOf(t, "node2"); d.apart {
+		shell(t, `mkdir "$1"; mount -t tmpfs -o size="$2"M none "$1"`, dir, strconv.Itoa(d.mib))
+		t.Cleanup(func() { harness.Must(t, machine.Local.Unmount(dir)) })
+		hosts[1].Wrapper = []string{"chrt", "--idle", "0"}
+	} else if d.fsType != "" {
+		mountDisk(t, dir, d)
 	}
 	const stores = "stores: {disk: {backend: local, path: %s/disk}, other: {backend: local, path: %[1]s/other}}\n"
 	setup := harness.Setup{
 		Config:     fmt.Sprintf(stores, diskOf(t, harness.Folder)) + d.config,
 		Parameters: map[string]string{"store": "disk"}, Size: 16 * harness.MiB,
-		Channel: harness.Cuttable, Nodes: make([]harness.Host, 2),
+		Channel: harness.Cuttable, Nodes: hosts,
 		Leftovers: func() ([]string, error) { return harness.LocalContents(diskOf(t, "*") + "/*") },
 	}
 	if d.direct {

@@ -94,11 +94,25 @@ func (m *Manager) work(ctx context.Context, set string, asked <-chan chan<- erro
 			outcome <- err
 		}
 		if err == nil {
-			wait, retry = members[0].Every-time.Since(began), soonestRetry
+			wait, retry = time.Until(nextPass(began, members[0].Every, pass.idle)), soonestRetry
 		} else {
 			wait, retry = max(retry, pass.worked), min(2*retry, latestRetry)
 		}
 	}
+}
+
+// firstTick is the origin of the ticks at which idle sets ask for their passes.
+var firstTick = time.Now()
+
+// nextPass is never more than an interval after the last pass began. Waking the two nodes costs several times as much
+// as an idle pass, so idle sets ask together, at the last of a few ticks in each interval.
+func nextPass(began time.Time, every time.Duration, idle bool) time.Time {
+	const ticks = 4
+	due := began.Add(every)
+	if !idle {
+		return due
+	}
+	return firstTick.Add(due.Sub(firstTick).Truncate(every / ticks))
 }
 
 // commonInstant is empty unless all the standbys are whole and hold the same one.

@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"os"
 	"os/signal"
+	"runtime/debug"
 	"syscall"
 	"time"
 
@@ -56,6 +57,9 @@ type options struct {
 }
 
 func main() {
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(40) // most of the heap is caches, which the default would let garbage double
+	}
 	var o options
 	cmd := &cobra.Command{
 		Use:           "hawser-operator",
@@ -124,8 +128,8 @@ func (o options) serve(ctx context.Context, client kube.Client, pod string) erro
 	if o.certificates {
 		go certificates.New(ctx, client, o.namespace, prometheus.DefaultRegisterer).Run(ctx)
 	}
-	nodes := informer.Nodes(ctx, client)
-	prometheus.MustRegister(claims.NewCollector(ctx, client, nodes))
+	nodes, volumes := informer.Nodes(ctx, client), informer.Volumes(ctx, client)
+	prometheus.MustRegister(claims.NewCollector(nodes, volumes))
 	if o.failover {
 		options := failover.Options{
 			After: o.after, ProbePort: int(o.probePort), Namespace: o.namespace,
@@ -138,7 +142,7 @@ func (o options) serve(ctx context.Context, client kube.Client, pod string) erro
 	if o.schedulesFile != "" {
 		mux := http.NewServeMux()
 		group.Go(func() error { return endpoint.Serve(ctx, backupsAddress, mux) })
-		group.Go(func() error { return o.runBackups(ctx, client, nodes, pod, mux) })
+		group.Go(func() error { return o.runBackups(ctx, client, nodes, volumes, pod, mux) })
 	}
 	return group.Wait()
 }
@@ -146,12 +150,13 @@ func (o options) serve(ctx context.Context, client kube.Client, pod string) erro
 // runBackups adds the handlers of the backups' port to mux, and runs the schedules while this pod leads them.
 // If the schedules have a mistake, the pod stays unready and leaves them to other pods, and its other work goes on.
 func (o options) runBackups(
-	ctx context.Context, client kube.Client, nodes *informer.Cache[*corev1.Node], pod string, mux *http.ServeMux,
+	ctx context.Context, client kube.Client, nodes *informer.Cache[*corev1.Node],
+	volumes *informer.Cache[*corev1.PersistentVolume], pod string, mux *http.ServeMux,
 ) error {
 	schedules, err := readSchedules(o.schedulesFile)
 	budgets, budgetsErr := schedule.ParseBudgets(o.budgets)
 	registry := prometheus.NewRegistry() // not the default one, which the main port serves
-	controller := schedule.New(ctx, client, nodes, schedule.Options{
+	controller := schedule.New(ctx, client, nodes, volumes, schedule.Options{
 		Schedules: schedules, RetainingClasses: o.retainingClasses, Inspect: schedule.InspectWith(configFile),
 	}, registry)
 	verifier := schedule.NewVerifier(controller, schedule.ReadWith(configFile), budgets, registry)

@@ -29,7 +29,7 @@ func TestAMistakeInTheSchedulesStopsNoOtherWork(t *testing.T) {
 		}
 		ctx, cancel := context.WithTimeout(t.Context(), time.Hour)
 		defer cancel()
-		if err := o.runBackups(ctx, client, informer.Nodes(ctx, client), "a", mux); err != nil {
+		if err := o.runBackups(ctx, client, informer.Nodes(ctx, client), informer.Volumes(ctx, client), "a", mux); err != nil {
 			t.Fatal("the program would end:", err)
 		}
 		time.Sleep(time.Minute)

@@ -29,13 +29,11 @@ Nothing on this machine is overwritten.`,
 	flags.StringVar(&request.Class, "class", "", "the `StorageClass` of the temporary claim (default: the volume's own)")
 	flags.StringVar(&request.Image, "image", "", "the `image` of the pod that reads (default: that of Hawser's pods)")
 	runWithClient(cmd, true, func(client backups.Client, args []string) error {
-		ctx, stop := untilSignal(cmd)
-		defer stop()
 		signal.Ignore(syscall.SIGPIPE) // so that a listing through head still cleans up
 		if request.Backup, request.Progress = args[0], cmd.ErrOrStderr(); len(args) > 1 {
 			request.Path = args[1]
 		}
-		return client.Get(ctx, request)
+		return client.Get(untilSignal(cmd), request)
 	})
 	return cmd
 }

@@ -1,22 +1,10 @@
 package main
 
 import (
-	"context"
-	"os"
-	"os/signal"
-	"syscall"
-
 	"github.com/spf13/cobra"
 
 	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/backups"
 )
-
-// untilSignal returns a context that the first signal ends. A second signal ends the process at once.
-func untilSignal(cmd *cobra.Command) (context.Context, context.CancelFunc) {
-	ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGTERM, syscall.SIGHUP, os.Interrupt)
-	context.AfterFunc(ctx, stop)
-	return ctx, stop
-}
 
 func backupNowCommand() *cobra.Command {
 	var request backups.NowRequest
@@ -32,10 +20,8 @@ backed up at one instant. No schedule prunes these backups: they stay until back
 	cmd.Flags().StringVar(&request.Target, "target", "", "the `name` of the target, if the chart has several")
 	cmd.Flags().BoolVar(&request.Alone, "alone", false, "back up only this claim, without its pod's others")
 	runWithClient(cmd, true, func(client backups.Client, args []string) error {
-		ctx, stop := untilSignal(cmd)
-		defer stop()
 		request.What, request.Progress = args[0], cmd.ErrOrStderr()
-		return client.Now(ctx, request)
+		return client.Now(untilSignal(cmd), request)
 	})
 	return cmd
 }

@@ -1,19 +1,15 @@
 package main
 
 import (
-	"context"
 	"os"
-	"os/signal"
-	"syscall"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/term"
 
 	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/drain"
 )
 
 func drainCommand() *cobra.Command {
-	run := drain.Command{Stdout: os.Stdout, Stderr: os.Stderr, Terminal: term.IsTerminal(int(os.Stderr.Fd()))}
+	run := drain.Command{Stdout: os.Stdout, Stderr: os.Stderr, Terminal: onTerminal()}
 	cmd := &cobra.Command{
 		Use:   "drain NODE",
 		Short: "Move every local volume off a living node",
@@ -38,9 +34,7 @@ By default nothing is changed, and the plan is printed. A drain can be interrupt
 	cmd.MarkFlagsMutuallyExclusive("apply", "abort")
 	runOnCluster(cmd, false, func(c cluster, args []string) error {
 		run.API, run.Ask, run.Node = c.api, c.exec.Ask, args[0]
-		ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGTERM, os.Interrupt)
-		context.AfterFunc(ctx, stop) // a second signal ends the process at once
-		return run.Run(ctx)
+		return run.Run(untilSignal(cmd))
 	})
 	return cmd
 }

@@ -2,10 +2,14 @@
 package main
 
 import (
+	"context"
 	"os"
+	"os/signal"
+	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/term"
 	_ "k8s.io/client-go/plugin/pkg/client/auth/oidc" // as in kubectl, for kubeconfigs that name this provider
 	"k8s.io/client-go/tools/clientcmd"
 
@@ -109,3 +113,17 @@ func runOnCluster(cmd *cobra.Command, namespaced bool, work func(c cluster, args
 		return work(cluster{api, release.Exec(config, api), namespace}, args)
 	}
 }
+
+// untilSignal returns a context that the first signal ends. A second signal ends the process at once.
+func untilSignal(cmd *cobra.Command) context.Context {
+	signals := []os.Signal{syscall.SIGTERM, os.Interrupt}
+	if !signal.Ignored(syscall.SIGHUP) { // or a drain under nohup would end with its terminal
+		signals = append(signals, syscall.SIGHUP)
+	}
+	ctx, stop := signal.NotifyContext(cmd.Context(), signals...)
+	context.AfterFunc(ctx, stop)
+	return ctx
+}
+
+// onTerminal reports whether progress can redraw its line.
+func onTerminal() bool { return term.IsTerminal(int(os.Stderr.Fd())) }

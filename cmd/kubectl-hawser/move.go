@@ -1,20 +1,16 @@
 package main
 
 import (
-	"context"
 	"os"
-	"os/signal"
 	"strings"
-	"syscall"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/term"
 
 	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/move"
 )
 
 func moveCommand() *cobra.Command {
-	run := move.Command{Stdout: os.Stdout, Stderr: os.Stderr, Terminal: term.IsTerminal(int(os.Stderr.Fd()))}
+	run := move.Command{Stdout: os.Stdout, Stderr: os.Stderr, Terminal: onTerminal()}
 	cmd := &cobra.Command{
 		Use:   "move CLAIM...",
 		Short: "Move a claim's data to another class or node",
@@ -54,9 +50,7 @@ By default nothing is changed, and the plan is printed. A move can be interrupte
 		for _, arg := range args {
 			run.Claims = append(run.Claims, strings.TrimPrefix(strings.TrimPrefix(arg, "pvc/"), "persistentvolumeclaim/"))
 		}
-		ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGTERM, os.Interrupt)
-		context.AfterFunc(ctx, stop) // a second signal ends the process at once
-		return run.Run(ctx)
+		return run.Run(untilSignal(cmd))
 	})
 	return cmd
 }

@@ -3,12 +3,9 @@ package main
 import (
 	"context"
 	"os"
-	"os/signal"
 	"strings"
-	"syscall"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/term"
 
 	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/backups"
 	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/release"
@@ -83,7 +80,7 @@ func runRestoring(
 	runOnCluster(cmd, namespaced, func(c cluster, args []string) error {
 		options.API, options.Ask = c.api, c.exec.Ask
 		options.Progress = (&restore.Progress{API: c.api, Ask: c.exec.Ask}).Of
-		options.Stdout, options.Stderr, options.Terminal = os.Stdout, os.Stderr, term.IsTerminal(int(os.Stderr.Fd()))
+		options.Stdout, options.Stderr, options.Terminal = os.Stdout, os.Stderr, onTerminal()
 		options.Backups = func(ctx context.Context) (_ []backup.Backup, err error) {
 			client := backups.Client{API: c.api, Exec: c.exec, Out: os.Stderr}
 			if client.Installed, err = release.Find(ctx, c.api); err != nil || !client.HasTargets() {
@@ -91,8 +88,6 @@ func runRestoring(
 			}
 			return client.List(ctx, "", backups.Filter{})
 		}
-		ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGTERM, os.Interrupt)
-		context.AfterFunc(ctx, stop) // a second signal ends the process at once
-		return work(ctx, c.namespace, args[0])
+		return work(untilSignal(cmd), c.namespace, args[0])
 	})
 }

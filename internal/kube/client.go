@@ -37,7 +37,10 @@ func NewClient(config *rest.Config) (Client, error) {
 	if err != nil {
 		return Client{}, err
 	}
-	clientset, err := kubernetes.NewForConfigAndClient(config, httpClient)
+	// Protobuf is several times faster to read than JSON, but custom resources do not have it.
+	builtIn := rest.CopyConfig(config)
+	builtIn.AcceptContentTypes = runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON
+	clientset, err := kubernetes.NewForConfigAndClient(builtIn, httpClient)
 	if err != nil {
 		return Client{}, err
 	}

@@ -33,7 +33,9 @@ func Each[T any, L runtime.Object](
 	ctx context.Context, client lister[L], selected metav1.ListOptions, visit func(*T) error,
 ) error {
 	page := func(ctx context.Context, o metav1.ListOptions) (runtime.Object, error) { return client.List(ctx, o) }
-	return pager.New(page).EachListItem(ctx, selected, func(item runtime.Object) error {
+	pages := pager.New(page)
+	pages.PageBufferSize = 1 // the default holds ten pages in memory
+	return pages.EachListItem(ctx, selected, func(item runtime.Object) error {
 		typed, ok := any(item).(*T)
 		if !ok {
 			return fmt.Errorf("the API server listed a %T in place of a %T", item, typed)
@@ -55,9 +57,22 @@ func List[T any, L runtime.Object](ctx context.Context, client lister[L], select
 	return items, nil
 }
 
-// All returns every object.
+// All returns every object. In a Planning context it may return an earlier list.
 func All[T any, L runtime.Object](ctx context.Context, client lister[L]) ([]T, error) {
-	return List[T](ctx, client, metav1.ListOptions{})
+	read := func() ([]T, error) { return List[T](ctx, client, metav1.ListOptions{}) }
+	if scoped, ok := client.(interface{ GetNamespace() string }); ok {
+		return Recall(ctx, scoped.GetNamespace(), read)
+	}
+	return read()
+}
+
+// Pointers returns the address of each object.
+func Pointers[T any](objects []T) []*T {
+	pointers := make([]*T, len(objects))
+	for i := range objects {
+		pointers[i] = &objects[i]
+	}
+	return pointers
 }
 
 // Get returns the object of a name.

@@ -158,12 +158,20 @@ func NodeOf(pv *corev1.PersistentVolume) string {
 
 // LocalVolumes returns Hawser's local volumes on a node, whatever their phase. The node may have been deleted.
 func LocalVolumes(ctx context.Context, api kube.Client, name string) ([]corev1.PersistentVolume, error) {
-	node, nodeErr := kube.Find(ctx, api.CoreV1().Nodes(), name)
-	volumes, err := kube.All[corev1.PersistentVolume](ctx, api.Volumes())
-	return slices.DeleteFunc(volumes, func(pv corev1.PersistentVolume) bool {
-		// A label's value need not be its node's name.
-		return NodeOf(&pv) != name && (node == nil || NodeOf(&pv) == "" || !fit.Reaches(node, &pv))
-	}), cmp.Or(nodeErr, err)
+	return kube.Recall(ctx, "node/"+name, func() (local []corev1.PersistentVolume, _ error) {
+		node, nodeErr := kube.Find(ctx, api.CoreV1().Nodes(), name)
+		err := kube.Each(ctx, api.Volumes(), metav1.ListOptions{}, func(pv *corev1.PersistentVolume) error {
+			// A label's value need not be its node's name.
+			if home := NodeOf(pv); home == name || node != nil && home != "" && fit.Reaches(node, pv) {
+				local = append(local, *pv)
+			}
+			return nil
+		})
+		if err = cmp.Or(nodeErr, err); err != nil {
+			return nil, err
+		}
+		return local, nil
+	})
 }
 
 // LocalClaims returns, by namespace, the claims that are bound to a node's local volumes.

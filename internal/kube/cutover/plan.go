@@ -72,6 +72,7 @@ type planned struct {
 
 // Plan makes a unit, and refuses what can be known not to work. It changes nothing.
 func (e *Engine) Plan(ctx context.Context, r Request) (_ *Unit, err error) {
+	ctx = kube.Planning(ctx)
 	if r.Cluster == nil {
 		if r.Cluster, err = fit.Read(ctx, e.API); err != nil {
 			return nil, err
@@ -183,7 +184,7 @@ func (u *Unit) planLike(ctx context.Context, p planned, fromNode string) error {
 			NodeName: pod.Spec.NodeName, NodeSelector: pod.Spec.NodeSelector, Tolerations: pod.Spec.Tolerations,
 			Affinity: &corev1.Affinity{NodeAffinity: cmp.Or(pod.Spec.Affinity, &corev1.Affinity{}).NodeAffinity},
 		}
-		p.Like.Volumes = slices.DeleteFunc(pod.Spec.Volumes, func(v corev1.Volume) bool {
+		p.Like.Volumes = slices.DeleteFunc(slices.Clone(pod.Spec.Volumes), func(v corev1.Volume) bool {
 			return v.PersistentVolumeClaim == nil
 		})
 		used = append(used, pod.Spec.NodeName)

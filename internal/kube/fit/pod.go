@@ -17,20 +17,22 @@ import (
 )
 
 // checkPod applies the scheduler's filters. The others are all the pods that have a node.
-func (c *Cluster) checkPod(pod *corev1.Pod, node *corev1.Node, others []corev1.Pod) error {
+func (c *Cluster) checkPod(pod *corev1.Pod, node *corev1.Node, others []*corev1.Pod) error {
 	if pod.Spec.NodeName != "" && pod.Spec.NodeName != node.Name {
 		return fmt.Errorf("the template of the pod %s names the node %s", pod.Name, pod.Spec.NodeName)
 	} else if !admits(pod, node) {
 		return fmt.Errorf("the nodeSelector or node affinity of the pod %s excludes it", pod.Name)
 	}
 	var neighbours []*corev1.Pod
-	for i := range others {
-		if others[i].Spec.NodeName == node.Name {
-			neighbours = append(neighbours, &others[i])
+	for _, other := range others {
+		if other.Spec.NodeName == node.Name {
+			neighbours = append(neighbours, other)
 		}
 	}
-	return cmp.Or(checkTaints(pod, node), checkRequests(pod, node, neighbours), checkPorts(pod, neighbours),
-		c.checkAffinity(pod, node, others), c.checkSpread(pod, node, others))
+	if err := cmp.Or(checkTaints(pod, node), checkRequests(pod, node, neighbours), checkPorts(pod, neighbours)); err != nil {
+		return err
+	}
+	return cmp.Or(c.checkAffinity(pod, node, others), c.checkSpread(pod, node, others))
 }
 
 func admits(pod *corev1.Pod, node *corev1.Node) bool {
@@ -112,9 +114,9 @@ func (c *Cluster) concerns(term corev1.PodAffinityTerm, owner, other *corev1.Pod
 	inScope := other.Namespace == owner.Namespace
 	if len(term.Namespaces) > 0 || term.NamespaceSelector != nil {
 		inScope = slices.Contains(term.Namespaces, other.Namespace) ||
-			selects(term.NamespaceSelector, c.namespaces[other.Namespace])
+			c.selects(term.NamespaceSelector, c.namespaces[other.Namespace])
 	}
-	return inScope && selects(term.LabelSelector, other.Labels)
+	return inScope && c.selects(term.LabelSelector, other.Labels)
 }
 
 // together reports whether a pod is in a node's topology domain.
@@ -124,15 +126,14 @@ func (c *Cluster) together(key string, node *corev1.Node, pod *corev1.Pod) bool 
 	return found && foundTheirs && domain == theirs
 }
 
-func (c *Cluster) checkAffinity(pod *corev1.Pod, node *corev1.Node, others []corev1.Pod) error {
+func (c *Cluster) checkAffinity(pod *corev1.Pod, node *corev1.Node, others []*corev1.Pod) error {
 	near, apart := requiredTerms(pod)
 	wanted := func(other *corev1.Pod) bool {
 		return len(near) > 0 &&
 			!slices.ContainsFunc(near, func(term corev1.PodAffinityTerm) bool { return !c.concerns(term, pod, other) })
 	}
 	var companions []*corev1.Pod
-	for i := range others {
-		other := &others[i]
+	for _, other := range others {
 		repels := func(from, to *corev1.Pod) func(corev1.PodAffinityTerm) bool {
 			return func(term corev1.PodAffinityTerm) bool {
 				return c.concerns(term, from, to) && c.together(term.TopologyKey, node, other)
@@ -156,21 +157,20 @@ func (c *Cluster) checkAffinity(pod *corev1.Pod, node *corev1.Node, others []cor
 	return nil
 }
 
-func (c *Cluster) checkSpread(pod *corev1.Pod, node *corev1.Node, others []corev1.Pod) error {
+func (c *Cluster) checkSpread(pod *corev1.Pod, node *corev1.Node, others []*corev1.Pod) error {
 	rules := slices.DeleteFunc(slices.Clone(pod.Spec.TopologySpreadConstraints),
 		func(rule corev1.TopologySpreadConstraint) bool { return rule.WhenUnsatisfiable != corev1.DoNotSchedule })
 	for _, rule := range rules {
 		counted := func(other *corev1.Pod) bool {
 			differs := func(key string) bool { return pod.Labels[key] != "" && pod.Labels[key] != other.Labels[key] }
-			return other.Namespace == pod.Namespace && selects(rule.LabelSelector, other.Labels) &&
+			return other.Namespace == pod.Namespace && c.selects(rule.LabelSelector, other.Labels) &&
 				!slices.ContainsFunc(rule.MatchLabelKeys, differs)
 		}
 		domains, counts := c.domains(pod, rule, rules), map[string]int32{}
 		for _, domain := range domains {
 			counts[domain] = 0
 		}
-		for i := range others {
-			other := &others[i]
+		for _, other := range others {
 			if domain, found := domains[other.Spec.NodeName]; found && other.DeletionTimestamp == nil && counted(other) {
 				counts[domain]++
 			}
@@ -196,8 +196,7 @@ func (c *Cluster) domains(
 ) map[string]string {
 	const honor, ignore = corev1.NodeInclusionPolicyHonor, corev1.NodeInclusionPolicyIgnore
 	domains := map[string]string{}
-	for i := range c.Nodes {
-		node := &c.Nodes[i]
+	for _, node := range c.nodes {
 		lacks := func(rule corev1.TopologySpreadConstraint) bool {
 			_, found := node.Labels[rule.TopologyKey]
 			return !found

@@ -9,6 +9,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
+	"k8s.io/apimachinery/pkg/labels"
 
 	"github.com/hawser-csi/hawser/internal/base/bounded"
 )
@@ -22,24 +23,35 @@ type Volume struct {
 // pool is the space that volumes share. Several classes may name one store.
 type pool struct{ driver, store, topology string }
 
+// offer is a CSIStorageCapacity.
+type offer struct {
+	nodes         labels.Selector
+	topology      string
+	free, largest int64
+}
+
+func (c *Cluster) addOffer(capacity storagev1.CSIStorageCapacity) {
+	c.offers[capacity.StorageClassName] = append(c.offers[capacity.StorageClassName], offer{
+		nodes: c.parse(capacity.NodeTopology), topology: capacity.NodeTopology.String(),
+		free:    cmp.Or(capacity.Capacity, capacity.MaximumVolumeSize, &resource.Quantity{}).Value(),
+		largest: cmp.Or(capacity.MaximumVolumeSize, capacity.Capacity, &resource.Quantity{}).Value(),
+	})
+}
+
 // room returns how many more bytes a class can have on a node, and its largest volume there.
 // A class whose driver publishes no capacity has no limit.
 func (c *Cluster) room(node *corev1.Node, class *storagev1.StorageClass) (p pool, free, largest int64) {
-	known := false
-	for _, capacity := range c.capacities {
-		if capacity.StorageClassName != class.Name {
+	if c.offers[class.Name] == nil {
+		return pool{}, math.MaxInt64, math.MaxInt64
+	}
+	for _, o := range c.offers[class.Name] {
+		if !o.nodes.Matches(labels.Set(node.Labels)) {
 			continue
 		}
-		known = true
-		here := pool{class.Provisioner, class.Parameters["store"], capacity.NodeTopology.String()}
-		left := cmp.Or(capacity.Capacity, capacity.MaximumVolumeSize, &resource.Quantity{}).Value() - c.taken[here]
-		most := cmp.Or(capacity.MaximumVolumeSize, capacity.Capacity, &resource.Quantity{}).Value()
-		if left > free && selects(capacity.NodeTopology, node.Labels) {
-			p, free, largest = here, left, most
+		here := pool{class.Provisioner, class.Parameters["store"], o.topology}
+		if left := o.free - c.taken[here]; left > free {
+			p, free, largest = here, left, o.largest
 		}
-	}
-	if !known {
-		return pool{}, math.MaxInt64, math.MaxInt64
 	}
 	return p, free, largest
 }
@@ -100,8 +112,7 @@ func allows(class *storagev1.StorageClass, node *corev1.Node) bool {
 func (c *Cluster) TakeRoom(volumes []Volume, only string) error {
 	node := c.Node(only)
 	if node == nil {
-		for i := range c.Nodes {
-			next := &c.Nodes[i]
+		for _, next := range c.nodes {
 			if node == nil || c.checkRoom(node, volumes, "") != nil &&
 				(c.checkRoom(next, volumes, "") == nil || c.leastRoom(next, volumes) > c.leastRoom(node, volumes)) {
 				node = next

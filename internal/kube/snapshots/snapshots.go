@@ -10,6 +10,7 @@ import (
 
 	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 
 	"github.com/hawser-csi/hawser/internal/base/csiid"
@@ -106,12 +107,28 @@ func ListClasses(ctx context.Context, client kube.Client) ([]Class, error) {
 }
 
 // ListContents returns every VolumeSnapshotContent.
-func ListContents(ctx context.Context, client kube.Client) (all []Content, _ error) {
-	found, err := kube.All[snapshotv1.VolumeSnapshotContent](ctx, client.Snapshots.VolumeSnapshotContents())
-	for _, c := range found {
-		all = append(all, Content{c})
+func ListContents(ctx context.Context, client kube.Client) ([]Content, error) {
+	return SelectContents(ctx, client, metav1.ListOptions{})
+}
+
+// ListImports returns the contents that StaticContent has described.
+func ListImports(ctx context.Context, client kube.Client) ([]Content, error) {
+	return SelectContents(ctx, client, metav1.ListOptions{LabelSelector: ImportedLabel})
+}
+
+// SelectContents returns the contents that the options select, without their managedFields.
+// If any page fails, it returns no contents.
+func SelectContents(ctx context.Context, client kube.Client, selected metav1.ListOptions) (all []Content, _ error) {
+	contents := client.Snapshots.VolumeSnapshotContents()
+	err := kube.Each(ctx, contents, selected, func(c *snapshotv1.VolumeSnapshotContent) error {
+		c.ManagedFields = nil
+		all = append(all, Content{*c})
+		return nil
+	})
+	if err != nil {
+		return nil, err
 	}
-	return all, err
+	return all, nil
 }
 
 // GetSnapshot reads a VolumeSnapshot.

@@ -3,15 +3,12 @@
 package claims
 
 import (
-	"context"
-
 	"github.com/prometheus/client_golang/prometheus"
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/hawser-csi/hawser/cmd/hawser-operator/internal/informer"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/adminapi"
-	"github.com/hawser-csi/hawser/internal/kube/wellknown"
 )
 
 // Prometheus sets the labels "namespace" and "node" to where this program runs.
@@ -29,16 +26,11 @@ type collector struct {
 	volumes *informer.Cache[*corev1.PersistentVolume]
 }
 
-// NewCollector returns a collector that can be used until ctx ends.
-func NewCollector(ctx context.Context, client kube.Client, nodes *informer.Cache[*corev1.Node]) prometheus.Collector {
-	trim := func(pv *corev1.PersistentVolume) {
-		spec := corev1.PersistentVolumeSpec{ClaimRef: pv.Spec.ClaimRef, NodeAffinity: pv.Spec.NodeAffinity}
-		if csi := pv.Spec.CSI; csi != nil && wellknown.IsDriver(csi.Driver) {
-			spec.CSI = &corev1.CSIPersistentVolumeSource{Driver: csi.Driver, VolumeHandle: csi.VolumeHandle}
-		}
-		pv.Spec, pv.Annotations = spec, nil
-	}
-	return collector{nodes, informer.Start(ctx, client.Volumes(), &corev1.PersistentVolume{}, trim)}
+// NewCollector returns a collector that reads these caches.
+func NewCollector(
+	nodes *informer.Cache[*corev1.Node], volumes *informer.Cache[*corev1.PersistentVolume],
+) prometheus.Collector {
+	return collector{nodes, volumes}
 }
 
 func (collector) Describe(out chan<- *prometheus.Desc) {

@@ -8,11 +8,15 @@ import (
 	"sync/atomic"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/tools/pager"
+
+	"github.com/hawser-csi/hawser/internal/kube/wellknown"
 )
 
 // Object is a pointer to an API type.
@@ -35,6 +39,7 @@ type Cache[T Object] struct {
 }
 
 // Start fills a cache until ctx ends. trim, unless it is nil, removes from each object what no reader needs.
+// It may see an object twice.
 func Start[T Object, L runtime.Object](ctx context.Context, source Source[L], example T, trim func(T)) *Cache[T] {
 	return StartSelected(ctx, source, metav1.ListOptions{}, example, trim)
 }
@@ -43,23 +48,7 @@ func Start[T Object, L runtime.Object](ctx context.Context, source Source[L], ex
 func StartSelected[T Object, L runtime.Object](
 	ctx context.Context, source Source[L], selected metav1.ListOptions, example T, trim func(T),
 ) *Cache[T] {
-	narrow := func(options metav1.ListOptions) metav1.ListOptions {
-		options.LabelSelector, options.FieldSelector = selected.LabelSelector, selected.FieldSelector
-		return options
-	}
-	c := &Cache[T]{}
-	c.SharedInformer = cache.NewSharedInformer(&cache.ListWatch{
-		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
-			return source.List(ctx, narrow(options))
-		},
-		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
-			watcher, err := source.Watch(ctx, narrow(options))
-			c.failure.Store(&err)
-			return watcher, err
-		},
-	}, example, 0)
-	c.failure.Store(new(error))
-	_ = c.SetTransform(func(item any) (any, error) { // fails only once the informer runs
+	shrink := func(item any) {
 		if object, ok := item.(T); ok {
 			object.SetManagedFields(nil)
 			delete(object.GetAnnotations(), corev1.LastAppliedConfigAnnotation)
@@ -67,8 +56,31 @@ func StartSelected[T Object, L runtime.Object](
 				trim(object)
 			}
 		}
-		return item, nil
+	}
+	// An informer asks the API server's cache, which may send all objects in one piece, and trims none before it has all.
+	// That takes several times the memory of the trimmed objects, so here each page is trimmed as it comes.
+	pages := pager.New(func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+		page, err := source.List(ctx, options)
+		if err != nil {
+			return nil, err
+		}
+		return page, meta.EachListItem(page, func(item runtime.Object) error { shrink(item); return nil })
 	})
+	c := &Cache[T]{}
+	c.SharedInformer = cache.NewSharedInformer(&cache.ListWatch{
+		ListWithContextFunc: func(ctx context.Context, _ metav1.ListOptions) (runtime.Object, error) {
+			all, _, err := pages.ListWithAlloc(ctx, selected)
+			return all, err
+		},
+		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+			options.LabelSelector, options.FieldSelector = selected.LabelSelector, selected.FieldSelector
+			watcher, err := source.Watch(ctx, options)
+			c.failure.Store(&err)
+			return watcher, err
+		},
+	}, example, 0)
+	c.failure.Store(new(error))
+	_ = c.SetTransform(func(item any) (any, error) { shrink(item); return item, nil }) // fails only once it runs
 	go c.RunWithContext(ctx)
 	return c
 }
@@ -79,6 +91,29 @@ func Nodes(ctx context.Context, client kubernetes.Interface) *Cache[*corev1.Node
 		node.Spec = corev1.NodeSpec{}
 		node.Status = corev1.NodeStatus{Conditions: node.Status.Conditions, Addresses: node.Status.Addresses}
 	})
+}
+
+// Volumes starts a cache of PersistentVolumes that have only their phase, their claim's name, their node, and their id
+// if that is one of Hawser's.
+func Volumes(ctx context.Context, client kubernetes.Interface) *Cache[*corev1.PersistentVolume] {
+	return Start(ctx, client.CoreV1().PersistentVolumes(), &corev1.PersistentVolume{}, func(pv *corev1.PersistentVolume) {
+		spec := corev1.PersistentVolumeSpec{NodeAffinity: pv.Spec.NodeAffinity}
+		if ref := pv.Spec.ClaimRef; ref != nil {
+			spec.ClaimRef = &corev1.ObjectReference{Namespace: ref.Namespace, Name: ref.Name}
+		}
+		if csi := pv.Spec.CSI; csi != nil && wellknown.IsDriver(csi.Driver) {
+			spec.CSI = &corev1.CSIPersistentVolumeSource{Driver: csi.Driver, VolumeHandle: csi.VolumeHandle}
+		}
+		pv.ObjectMeta = metav1.ObjectMeta{Name: pv.Name, ResourceVersion: pv.ResourceVersion}
+		pv.Spec, pv.Status = spec, corev1.PersistentVolumeStatus{Phase: pv.Status.Phase}
+	})
+}
+
+// Get returns the object of a name, or nil. It is for kinds that have no namespace.
+func (c *Cache[T]) Get(name string) T {
+	item, _, _ := c.GetStore().GetByKey(name)
+	object, _ := item.(T)
+	return object
 }
 
 // Err says why the cache is not following the API server, if that is known.

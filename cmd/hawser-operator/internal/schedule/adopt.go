@@ -8,6 +8,8 @@ import (
 	"strings"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/validation"
+
 	stored "github.com/hawser-csi/hawser/internal/data/backup"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/snapshots"
@@ -124,6 +126,10 @@ func (c *claim) looksScheduled(made *snapshots.Snapshot, s Schedule) bool {
 }
 
 func (c *claim) isScheduledName(name, schedule string) bool {
+	// Only a claim's name that does not fit is cut. This spares the parsing of most other claims' names.
+	if len(c.Name)+len(name) <= validation.DNS1123SubdomainMaxLength && !strings.HasPrefix(name, c.Name) {
+		return false
+	}
 	endsIn := func(membership string) bool {
 		start := strings.TrimSuffix(name, membership)
 		at, err := time.Parse(nameLayout, start[max(0, len(start)-len(nameLayout)):])

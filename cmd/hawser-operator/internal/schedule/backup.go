@@ -41,7 +41,7 @@ func (v *view) deleteUnbound(ctx context.Context, b *backup, policy snapshots.Po
 		return err
 	}
 	klog.InfoS("Deleting an import or an unfinished backup whose VolumeSnapshot has gone", "content", b.Name)
-	return snapshots.Dispose(ctx, v.client, b.listed, policy)
+	return snapshots.Dispose(ctx, v.client, b.asListed(), policy)
 }
 
 // leftByImport gives an import some time to make its VolumeSnapshot, which comes second.

@@ -3,12 +3,15 @@ package schedule
 import (
 	"context"
 	"errors"
+	"maps"
 	"time"
 
 	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/hawser-csi/hawser/cmd/hawser-operator/internal/informer"
+	"github.com/hawser-csi/hawser/internal/data/mover"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/snapshots"
 )
@@ -17,6 +20,7 @@ import (
 // confirms its reason with a live read.
 type caches struct {
 	nodes      *informer.Cache[*corev1.Node]
+	volumes    *informer.Cache[*corev1.PersistentVolume]
 	namespaces *informer.Cache[*corev1.Namespace]
 	claims     *informer.Cache[*corev1.PersistentVolumeClaim]
 	classes    *informer.Cache[*snapshots.Class]
@@ -24,21 +28,43 @@ type caches struct {
 	contents   *informer.Cache[*snapshotv1.VolumeSnapshotContent]
 }
 
-func startCaches(ctx context.Context, client kube.Client, nodes *informer.Cache[*corev1.Node]) caches {
-	trimClaim := func(c *corev1.PersistentVolumeClaim) {
-		c.Spec = corev1.PersistentVolumeClaimSpec{
-			VolumeName: c.Spec.VolumeName, DataSource: c.Spec.DataSource, AccessModes: c.Spec.AccessModes,
-		}
-		c.Status = corev1.PersistentVolumeClaimStatus{Phase: c.Status.Phase}
-	}
+func startCaches(
+	ctx context.Context, client kube.Client, nodes *informer.Cache[*corev1.Node],
+	volumes *informer.Cache[*corev1.PersistentVolume],
+) caches {
+	api := client.Snapshots
 	return caches{
-		nodes:      nodes,
+		nodes: nodes, volumes: volumes,
 		namespaces: informer.Start(ctx, client.CoreV1().Namespaces(), &corev1.Namespace{}, nil),
 		claims:     informer.Start(ctx, client.Claims(""), &corev1.PersistentVolumeClaim{}, trimClaim),
-		classes:    informer.Start(ctx, client.Snapshots.VolumeSnapshotClasses(), &snapshots.Class{}, nil),
-		snapshots:  informer.Start(ctx, client.Snapshots.VolumeSnapshots(""), &snapshotv1.VolumeSnapshot{}, nil),
-		contents:   informer.Start(ctx, client.Snapshots.VolumeSnapshotContents(), &snapshotv1.VolumeSnapshotContent{}, nil),
+		classes:    informer.Start(ctx, api.VolumeSnapshotClasses(), &snapshots.Class{}, nil),
+		snapshots:  informer.Start(ctx, api.VolumeSnapshots(""), &snapshotv1.VolumeSnapshot{}, trimSnapshot),
+		contents:   informer.Start(ctx, api.VolumeSnapshotContents(), &snapshotv1.VolumeSnapshotContent{}, trimContent),
 	}
+}
+
+func trimClaim(c *corev1.PersistentVolumeClaim) {
+	maps.DeleteFunc(c.Annotations, func(key, _ string) bool { return key != choiceKey && key != mover.FormerUIDs })
+	if len(c.Annotations) == 0 {
+		c.Annotations = nil
+	}
+	c.Spec = corev1.PersistentVolumeClaimSpec{
+		VolumeName: c.Spec.VolumeName, DataSource: c.Spec.DataSource, AccessModes: c.Spec.AccessModes,
+	}
+	c.Status = corev1.PersistentVolumeClaimStatus{Phase: c.Status.Phase}
+}
+
+func trimSnapshot(s *snapshotv1.VolumeSnapshot) {
+	s.TypeMeta, s.Annotations, s.Finalizers = metav1.TypeMeta{}, nil, nil
+	if s.Status != nil {
+		s.Status.CreationTime, s.Status.RestoreSize = nil, nil
+	}
+}
+
+func trimContent(c *snapshotv1.VolumeSnapshotContent) {
+	ref := c.Spec.VolumeSnapshotRef
+	c.TypeMeta, c.Finalizers = metav1.TypeMeta{}, nil
+	c.Spec.VolumeSnapshotRef = corev1.ObjectReference{Namespace: ref.Namespace, Name: ref.Name, UID: ref.UID}
 }
 
 func (c caches) err() error {

@@ -8,8 +8,10 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"sync"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	"k8s.io/klog/v2"
 
 	"github.com/hawser-csi/hawser/internal/base/command"
@@ -23,6 +25,8 @@ const (
 	checkLimit = 30 * time.Minute
 	// checkEvery is how soon damage is reported where no new backup brings on a check.
 	checkEvery, retryCheckAfter = 6 * time.Hour, 10 * time.Minute
+	// maxChecks is small, since each is a process of up to 256 MiB.
+	maxChecks = 4
 )
 
 // Inspector describes the backups of these ids. It omits any that it cannot check, and then returns an error.
@@ -48,7 +52,7 @@ type outcome struct {
 // review checks each volume's backups when a deletion waits for the check, when the volume has a new backup, which may
 // have found or repaired damage, and otherwise every checkEvery.
 //
-// A check that fails can take long, so it is the last of its target in this round. The volumes that have waited
+// A check that fails can take long, so it is the last to start on its target in this round. The volumes that have waited
 // longest go first, so that one which always fails holds up no other.
 func (v *view) review(ctx context.Context) error {
 	volumes, exists := map[stored.ID][]*backup{}, map[string]bool{}
@@ -64,18 +68,34 @@ func (v *view) review(ctx context.Context) error {
 	})
 	slices.SortFunc(queue, func(a, b []*backup) int { return v.checked[a[0].ID()].at.Compare(v.checked[b[0].ID()].at) })
 	failures, began := map[string]error{}, time.Now()
+	var mu sync.Mutex // guards failures and checked
+	var checks errgroup.Group
+	checks.SetLimit(atOnce(len(queue), maxChecks))
 	for _, backups := range queue {
-		if target := backups[0].target; failures[target] != nil {
-			for _, b := range backups {
-				v.checked[b.ID()] = outcome{v.checked[b.ID()].at, failures[target]}
+		checks.Go(func() error {
+			mu.Lock()
+			defer mu.Unlock()
+			if target := backups[0].target; failures[target] != nil {
+				for _, b := range backups {
+					v.checked[b.ID()] = outcome{v.checked[b.ID()].at, failures[target]}
+				}
+			} else if time.Since(began) < passLimit { // the next round has a fresher view
+				mu.Unlock()
+				outcomes, failure := v.check(ctx, backups)
+				mu.Lock()
+				maps.Copy(v.checked, outcomes)
+				failures[target] = cmp.Or(failures[target], failure)
 			}
-		} else if time.Since(began) < passLimit { // the next round has a fresher view
-			failures[target] = v.check(ctx, backups)
-		}
+			return nil
+		})
 	}
+	_ = checks.Wait() // the errors are in failures
 	v.metrics.showUnchecked(v.checked)
 	return errors.Join(slices.Collect(maps.Values(failures))...)
 }
+
+// atOnce returns how many tasks run together. A small cluster has one at a time, and so needs little memory.
+func atOnce(tasks, most int) int { return min(1+tasks/100, most) }
 
 func (v *view) needsCheck(b *backup) bool {
 	last := v.checked[b.ID()]
@@ -85,28 +105,29 @@ func (v *view) needsCheck(b *backup) bool {
 }
 
 // check asks the target whether these backups are whole, and acts on the answers.
-func (v *view) check(ctx context.Context, backups []*backup) error {
+func (v *view) check(ctx context.Context, backups []*backup) (map[string]outcome, error) {
 	var ids []string
 	for _, b := range backups {
 		ids = append(ids, b.ID())
 	}
 	found, failure := v.Inspect(ctx, ids)
+	outcomes := map[string]outcome{}
 	ctx, cancel := context.WithTimeout(ctx, passLimit)
 	defer cancel()
 	for _, b := range backups {
 		i := slices.IndexFunc(found, func(answer stored.Backup) bool { return answer.ID == b.ID() })
 		if i < 0 {
 			failure = cmp.Or(failure, fmt.Errorf("hawser-backup said nothing of %s", b.ID()))
-			v.checked[b.ID()] = outcome{v.now, failure}
+			outcomes[b.ID()] = outcome{v.now, failure}
 			continue
 		}
-		v.checked[b.ID()] = outcome{at: v.now}
+		outcomes[b.ID()] = outcome{at: v.now}
 		err := cmp.Or(v.record(ctx, b, found[i]), v.recordSet(ctx, b, found[i]))
 		if kube.IgnoreMissing(err) != nil {
 			klog.ErrorS(err, "Could not act on the check of a backup", "content", b.Name)
 		}
 	}
-	return failure
+	return outcomes, failure
 }
 
 func (v *view) record(ctx context.Context, b *backup, found stored.Backup) error {

@@ -82,7 +82,7 @@ func newCluster(t *testing.T, schedules string) *cluster {
 	c.must(err)
 	parsed, err := Parse([]byte(schedules))
 	c.must(err)
-	c.controller = New(t.Context(), client, informer.Nodes(t.Context(), client),
+	c.controller = New(t.Context(), client, informer.Nodes(t.Context(), client), informer.Volumes(t.Context(), client),
 		Options{Schedules: parsed}, c.registry)
 	c.hurt()
 	for _, node := range []string{"a", "b"} {
@@ -216,6 +216,7 @@ func (c *cluster) catchUp() {
 	for resource, watcher := range map[string]cache.SharedInformer{
 		"nodes": cached.nodes, "persistentvolumeclaims": cached.claims, "volumesnapshotclasses": cached.classes,
 		"volumesnapshots": cached.snapshots, "volumesnapshotcontents": cached.contents, "namespaces": cached.namespaces,
+		"persistentvolumes": cached.volumes,
 	} {
 		live := fakeapi.List[fakeapi.Object](c.api, resource)
 		stale := func(object *fakeapi.Object) bool {
@@ -235,7 +236,7 @@ func (c *cluster) freeze(resource string) {
 	ctx, stop := context.WithCancel(c.t.Context())
 	defer stop()
 	client, cached := c.controller.client, &c.controller.cached
-	stalling := startCaches(ctx, client, informer.Nodes(ctx, client))
+	stalling := startCaches(ctx, client, informer.Nodes(ctx, client), cached.volumes)
 	switch resource {
 	case "nodes":
 		cached.nodes = stalling.nodes

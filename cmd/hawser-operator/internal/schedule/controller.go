@@ -53,11 +53,11 @@ type Controller struct {
 
 // New makes a controller that can be used until ctx ends, and registers its metrics.
 func New(
-	ctx context.Context, client kube.Client, nodes *informer.Cache[*corev1.Node], options Options,
-	registry prometheus.Registerer,
+	ctx context.Context, client kube.Client, nodes *informer.Cache[*corev1.Node],
+	volumes *informer.Cache[*corev1.PersistentVolume], options Options, registry prometheus.Registerer,
 ) *Controller {
 	return &Controller{
-		Options: options, client: client, cached: startCaches(ctx, client, nodes), metrics: newMetrics(registry),
+		Options: options, client: client, cached: startCaches(ctx, client, nodes, volumes), metrics: newMetrics(registry),
 		events: events.NewRecorder(ctx, client, "hawser-backups"), checked: map[string]outcome{},
 	}
 }

@@ -17,13 +17,19 @@ import (
 // inherit gives a claim the scheduled backups of the claims whose data it holds, so that each is pruned in its turn.
 // That must come before its own first backup is adopted, which is numbered after them.
 func (v *view) inherit(ctx context.Context, c *claim) error {
-	left := slices.DeleteFunc(slices.Clone(v.ownerless[c.Namespace]), func(b *backup) bool {
-		return !c.isScheduledName(b.Spec.VolumeSnapshotRef.Name, b.Labels[scheduleLabel])
-	})
 	hasOwn := slices.ContainsFunc(c.backups, func(b *backup) bool {
 		return b.adopted() && !b.CreationTimestamp.Before(&c.CreationTimestamp) && !v.future(b.started())
 	})
-	if len(left) == 0 || hasOwn || !slices.ContainsFunc(v.Schedules, func(s Schedule) bool { return s.selects(c) }) {
+	if hasOwn || !slices.ContainsFunc(v.Schedules, func(s Schedule) bool { return s.selects(c) }) {
+		return nil
+	}
+	var left []*backup
+	for _, b := range v.ownerless[c.Namespace] {
+		if c.isScheduledName(b.Spec.VolumeSnapshotRef.Name, b.Labels[scheduleLabel]) {
+			left = append(left, b)
+		}
+	}
+	if len(left) == 0 {
 		return nil
 	}
 	volume, err := kube.Get(ctx, v.client.Volumes(), c.Spec.VolumeName)

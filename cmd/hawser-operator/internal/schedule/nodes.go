@@ -6,7 +6,6 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/wellknown"
@@ -65,23 +64,19 @@ func (v *view) nodeOfBackup(ctx context.Context, c *claim, b *backup) (nodeState
 	if b.Spec.Driver != wellknown.LocalDriver || c.Spec.VolumeName == "" {
 		return nodeReady, nil
 	}
+	if known := v.cached.volumes.Get(c.Spec.VolumeName); known != nil && v.nodes.stateOf(known, v.now) < nodeLost {
+		return v.nodes.stateOf(known, v.now), nil
+	}
 	volume, err := kube.Find(ctx, v.client.Volumes(), c.Spec.VolumeName)
 	if volume == nil {
 		return nodeReady, err
 	}
-	if cached := v.nodes.stateOf(volume, v.now); cached < nodeLost {
-		return cached, nil
-	}
 	if v.liveNodes == nil {
-		var nodes []*corev1.Node
-		err := kube.Each(ctx, v.client.CoreV1().Nodes(), metav1.ListOptions{}, func(node *corev1.Node) error {
-			nodes = append(nodes, node)
-			return nil
-		})
+		nodes, err := kube.All[corev1.Node](ctx, v.client.CoreV1().Nodes())
 		if err != nil {
 			return nodeReady, err
 		}
-		v.liveNodes = indexNodes(nodes)
+		v.liveNodes = indexNodes(kube.Pointers(nodes))
 	}
 	return v.liveNodes.stateOf(volume, v.now), nil
 }

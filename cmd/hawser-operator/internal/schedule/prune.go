@@ -8,6 +8,7 @@ import (
 	"maps"
 	"slices"
 
+	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/klog/v2"
@@ -34,9 +35,9 @@ func (v *view) prune(ctx context.Context) error {
 			}
 		}
 	}
-	failures := []error{v.review(ctx)}
+	unchecked := v.review(ctx)
 	if len(crowded) == 0 {
-		return failures[0]
+		return unchecked
 	}
 	ctx, cancel := context.WithTimeout(ctx, passLimit)
 	defer cancel()
@@ -46,22 +47,35 @@ func (v *view) prune(ctx context.Context) error {
 		return nil
 	})
 	if err != nil {
-		return errors.Join(failures[0], err)
+		return errors.Join(unchecked, err)
 	}
 	for _, s := range crowded {
 		if failure := v.checked[s.backups[len(s.backups)-1].ID()].failure; failure != nil {
 			v.events.Warn(s.claim.ref(), "BackupsNotPruned", "the claim's backups could not be checked: %v", failure)
 		}
 	}
-	for b := range v.doomed(crowded, func(b *backup) bool { return b.whole }) {
+	return errors.Join(unchecked, v.pruneAll(ctx, v.doomed(crowded, func(b *backup) bool { return b.whole })))
+}
+
+// maxDeletions may run together, since each mostly waits for the snapshot-controller.
+const maxDeletions = 16
+
+func (v *view) pruneAll(ctx context.Context, doomed map[*backup]bool) error {
+	failures := make([]error, len(doomed))
+	var deletions errgroup.Group
+	deletions.SetLimit(atOnce(len(doomed), maxDeletions))
+	for i, b := range slices.Collect(maps.Keys(doomed)) {
 		if b != b.together()[0] { // a set is pruned once
 			continue
 		}
-		if err := v.pruneTogether(ctx, b.together()); err != nil {
-			failures = append(failures,
-				fmt.Errorf("pruning the backups of %s/%s: %w", b.claim.Namespace, b.claim.Name, err))
-		}
+		deletions.Go(func() error {
+			if err := v.pruneTogether(ctx, b.together()); err != nil {
+				failures[i] = fmt.Errorf("pruning the backups of %s/%s: %w", b.claim.Namespace, b.claim.Name, err)
+			}
+			return nil
+		})
 	}
+	_ = deletions.Wait() // the errors are in failures
 	return errors.Join(failures...)
 }
 
@@ -138,14 +152,14 @@ func (v *view) pruneTogether(ctx context.Context, backups []*backup) (err error)
 		}
 		if fresh.snapshot, err = snapshots.SnapshotOf(ctx, v.client, fresh.Content); err != nil || fresh.kept() {
 			return err
-		} else if fresh.ImportedSince(b.listed) {
+		} else if fresh.ImportedSince(b.asListed()) {
 			return fmt.Errorf("%s stays, since it has just been imported", b.Spec.VolumeSnapshotRef.Name)
 		}
 	}
 	for _, b := range backups {
 		ref := b.Spec.VolumeSnapshotRef
 		klog.InfoS("Pruning a backup", "snapshot", klog.KRef(ref.Namespace, ref.Name))
-		if err := snapshots.Dispose(ctx, v.client, b.listed, snapshots.Delete); err != nil {
+		if err := snapshots.Dispose(ctx, v.client, b.asListed(), snapshots.Delete); err != nil {
 			return err
 		}
 	}

@@ -136,7 +136,6 @@ func (c *claim) labelsFor(s Schedule) labels.Set {
 // create makes the members' VolumeSnapshots back to back, since the driver waits only so long for the last.
 func (v *view) create(ctx context.Context, s Schedule, members []member, size int) (err error) {
 	first := members[0]
-	client := v.client.Snapshots.VolumeSnapshots(first.Namespace)
 	var sources []snapshots.Source
 	for _, m := range members {
 		sources = append(sources, m.source)
@@ -145,14 +144,11 @@ func (v *view) create(ctx context.Context, s Schedule, members []member, size in
 	if size > 1 && !v.admit(s, first.Namespace, set) {
 		return nil
 	}
-	for _, m := range members {
-		// A backup that an earlier pass started may not have reached the cache.
-		own := metav1.ListOptions{LabelSelector: m.labelsFor(s).String()}
-		if live, err := kube.List[snapshotv1.VolumeSnapshot](ctx, client, own); err != nil {
-			return v.notStarted(m.claim, s, err)
-		} else if slices.ContainsFunc(live, func(s snapshotv1.VolumeSnapshot) bool { return !v.known[s.UID] }) {
-			return nil
-		}
+	uncached, err := v.readUncached(ctx, first.Namespace, s)
+	if err != nil {
+		return v.notStarted(first.claim, s, err)
+	} else if slices.ContainsFunc(members, func(m member) bool { return uncached[string(m.UID)] }) {
+		return nil
 	}
 	for _, m := range members {
 		snapshot := m.source.NewSnapshot(nameTag(s.name, v.now), set, size == 1 && v.hasLeftSet(m.claim, s))
@@ -165,6 +161,25 @@ func (v *view) create(ctx context.Context, s Schedule, members []member, size in
 		}
 	}
 	return err
+}
+
+// readUncached returns the UIDs of the claims whose backups an earlier pass has started, and the cache does not show.
+// A pass starts at most one backup for a claim and a schedule, so one live list serves the whole namespace.
+func (v *view) readUncached(ctx context.Context, namespace string, s Schedule) (map[string]bool, error) {
+	if claims := v.uncached[name{namespace, s.name}]; claims != nil {
+		return claims, nil
+	}
+	claims, own := map[string]bool{}, metav1.ListOptions{LabelSelector: scheduleLabel + "=" + s.name}
+	err := kube.Each(ctx, v.client.Snapshots.VolumeSnapshots(namespace), own, func(live *snapshotv1.VolumeSnapshot) error {
+		if !v.known[live.UID] {
+			claims[live.Labels[claimLabel]] = true
+		}
+		return nil
+	})
+	if err == nil {
+		v.uncached[name{namespace, s.name}] = claims
+	}
+	return claims, err
 }
 
 // hasLeftSet is for a claim that s backs up alone. Its sets may have been those of a schedule that s has replaced.
@@ -210,20 +225,11 @@ func (v *view) admit(s Schedule, namespace string, set stored.Membership) bool {
 // maxUnanswered is more than one, so that a single backup that is stuck stops no later one.
 const maxUnanswered = 2
 
-// unanswered counts the backups that were given up, and whose contents cannot go until the driver answers for them.
-// They would pile up while the controller cannot reach a node that Kubernetes shows as ready.
-func (v *view) unanswered(c *claim, s Schedule) (count int) {
-	for _, b := range v.backups {
-		if b.Unanswered() && !b.Ready() && b.target == s.target &&
-			b.Labels[claimLabel] == string(c.UID) && b.Labels[scheduleLabel] == s.name {
-			count++
-		}
-	}
-	return count
-}
-
 func (v *view) memberFor(ctx context.Context, c *claim, s Schedule) (member, error) {
-	if v.unanswered(c, s) >= maxUnanswered {
+	unanswered := slices.DeleteFunc(slices.Clone(v.unanswered[c.UID]), func(b *backup) bool {
+		return b.target != s.target || b.Labels[scheduleLabel] != s.name
+	})
+	if len(unanswered) >= maxUnanswered {
 		return member{}, errors.New("the driver has not answered for the last backups; kubectl hawser status says why")
 	}
 	volume, err := kube.Get(ctx, v.client.Volumes(), c.Spec.VolumeName)

@@ -36,6 +36,12 @@ type view struct {
 	wanted map[name]bool
 	// meetings counts the unfinished members of sets. It is nil until a pass starts a set.
 	meetings map[meeting]int
+	// unanswered has, by claim, the backups that were given up, and whose contents cannot go until the driver
+	// answers for them. They would pile up while the controller cannot reach a node that Kubernetes shows as ready.
+	unanswered map[types.UID][]*backup
+	// uncached has the UIDs of the claims with a VolumeSnapshot that has not reached the cache, by namespace and
+	// schedule. Each entry is read when the pass first starts a backup there.
+	uncached map[name]map[string]bool
 	// acted says that the pass has made or deleted a VolumeSnapshot.
 	acted bool
 }
@@ -61,7 +67,7 @@ type claim struct {
 type backup struct {
 	snapshots.Content
 	// listed is the content as it was at the instant when the pass read the imports.
-	listed   snapshots.Content
+	listed   *snapshotv1.VolumeSnapshotContent
 	snapshot *snapshots.Snapshot
 	claim    *claim
 	target   string
@@ -69,6 +75,10 @@ type backup struct {
 	set *set
 	// urgent says that a deletion waits for a check of the backup. whole says that the check found no damage.
 	urgent, whole bool
+}
+
+func (b *backup) asListed() snapshots.Content {
+	return snapshots.Content{VolumeSnapshotContent: *b.listed}
 }
 
 // underWay reports whether the backup is unfinished, and somebody still waits for it.
@@ -105,7 +115,7 @@ func (v *view) join(
 	contents []*snapshotv1.VolumeSnapshotContent, made []*snapshotv1.VolumeSnapshot, pvcs []*corev1.PersistentVolumeClaim,
 ) {
 	v.imported, v.known, v.wanted = map[string]bool{}, map[types.UID]bool{}, map[name]bool{}
-	v.ownerless = map[string][]*backup{}
+	v.ownerless, v.uncached = map[string][]*backup{}, map[name]map[string]bool{}
 	claims, byUID := map[name]*claim{}, map[types.UID]*claim{}
 	for _, pvc := range pvcs {
 		c := &claim{PersistentVolumeClaim: pvc}
@@ -126,7 +136,7 @@ func (v *view) join(
 			v.imported[content.ID()] = true
 		}
 		ref := content.Spec.VolumeSnapshotRef
-		b := &backup{Content: content, listed: content, target: content.Target(v.classes)}
+		b := &backup{Content: content, listed: cached, target: content.Target(v.classes)}
 		owner := byUID[types.UID(content.Labels[claimLabel])]
 		if s := named[name{ref.Namespace, ref.Name}]; s != nil && content.BoundTo(*s) {
 			b.snapshot, bound[s] = s, true
@@ -148,30 +158,39 @@ func (v *view) join(
 			c.unbound = append(c.unbound, s)
 		}
 	}
-	for _, c := range v.claims {
-		c.findBeforeMoves(v.backups)
-	}
+	v.joinScheduled()
 	v.joinSets()
+}
+
+// joinScheduled goes by the UID with which a schedule has labelled a backup, whether or not that claim still exists.
+func (v *view) joinScheduled() {
+	v.unanswered = map[types.UID][]*backup{}
+	heirs := map[name][]*claim{} // by namespace and former UID
+	for _, c := range v.claims {
+		if former := c.Annotations[mover.FormerUIDs]; former != "" {
+			for _, uid := range slices.Compact(slices.Sorted(strings.SplitSeq(former, ","))) {
+				heirs[name{c.Namespace, uid}] = append(heirs[name{c.Namespace, uid}], c)
+			}
+		}
+	}
+	for _, b := range v.backups {
+		ref, uid := b.Spec.VolumeSnapshotRef, b.Labels[claimLabel]
+		if b.Unanswered() && !b.Ready() {
+			v.unanswered[types.UID(uid)] = append(v.unanswered[types.UID(uid)], b)
+		}
+		// A claim takes only backups of its own namespace and name, whatever its annotation says.
+		for _, c := range heirs[name{ref.Namespace, uid}] {
+			if b.DeletionTimestamp == nil && b.adopted() && c.isScheduledName(ref.Name, b.Labels[scheduleLabel]) {
+				c.beforeMoves = append(c.beforeMoves, b)
+			}
+		}
+	}
 }
 
 // noteRestore records the VolumeSnapshot that a claim waits for, if it waits for one.
 func (v *view) noteRestore(c *corev1.PersistentVolumeClaim) {
 	if from := c.Spec.DataSource; from != nil && from.Kind == "VolumeSnapshot" && c.Status.Phase == corev1.ClaimPending {
 		v.wanted[name{c.Namespace, from.Name}] = true
-	}
-}
-
-// findBeforeMoves takes only backups of the claim's own namespace and name, whatever its annotation says.
-func (c *claim) findBeforeMoves(all []*backup) {
-	if c.Annotations[mover.FormerUIDs] == "" {
-		return
-	}
-	former := strings.Split(c.Annotations[mover.FormerUIDs], ",")
-	for _, b := range all {
-		if ref := b.Spec.VolumeSnapshotRef; ref.Namespace == c.Namespace && b.DeletionTimestamp == nil && b.adopted() &&
-			c.isScheduledName(ref.Name, b.Labels[scheduleLabel]) && slices.Contains(former, b.Labels[claimLabel]) {
-			c.beforeMoves = append(c.beforeMoves, b)
-		}
 	}
 }
 

@@ -5,7 +5,6 @@ import (
 	"bytes"
 	"cmp"
 	"crypto/subtle"
-	"fmt"
 	"net/http"
 	"os"
 	"slices"
@@ -49,7 +48,10 @@ func withoutClaims(series []*dto.Metric) (kept []*dto.Metric) {
 			return strings.HasPrefix(label.GetName(), "claim")
 		})
 		one.Label = labels
-		key := fmt.Sprint(labels)
+		var key string
+		for _, label := range labels {
+			key += label.GetName() + "=" + label.GetValue() + "\x00"
+		}
 		if i, seen := places[key]; !seen {
 			places[key], kept = len(kept), append(kept, one)
 		} else if one.GetGauge().GetValue() > kept[i].GetGauge().GetValue() {

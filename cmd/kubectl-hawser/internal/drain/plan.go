@@ -35,6 +35,7 @@ func (d *drain) groups(ctx context.Context) (all []workload.Group, _ error) {
 
 // survey prints the plan of all that has not begun, or gives every reason why some of it will not fit.
 func (d *drain) survey(ctx context.Context, node *corev1.Node, begun []*cutover.Unit) error {
+	ctx = kube.Planning(ctx)
 	groups, err := d.groups(ctx)
 	if err != nil {
 		return err
@@ -109,6 +110,7 @@ func (d *drain) tellWhatStays(ctx context.Context, moving []workload.Group) erro
 // next plans the next unit afresh, since hours may have passed. It keeps the node that the plan chose if that will
 // still do, since the others were chosen around it. It returns nil when nothing is left.
 func (d *drain) next(ctx context.Context) (*cutover.Unit, error) {
+	ctx = kube.Planning(ctx)
 	groups, err := d.groups(ctx)
 	if len(groups) == 0 {
 		return nil, err

@@ -59,10 +59,6 @@ func (f Finder) Find(ctx context.Context, only string) (Found, error) {
 	if err != nil {
 		return Found{}, err
 	}
-	claims, err := f.API.ClaimNames(ctx)
-	if err != nil {
-		return Found{}, err
-	}
 	found := Found{Orphans: []Orphan{}, Unsearched: []string{}}
 	for _, s := range searches {
 		s.items = slices.DeleteFunc(s.items, func(h adminapi.Item) bool {
@@ -72,7 +68,7 @@ func (f Finder) Find(ctx context.Context, only string) (Found, error) {
 		found.Unsearched = append(found.Unsearched, s.unsearched...)
 		for _, h := range s.items {
 			if namespace, recorded, named := strings.Cut(h.Claim, "/"); named {
-				h.Claim = namespace + "/" + mover.ClaimOf(recorded, claims[namespace])
+				h.Claim = namespace + "/" + mover.ClaimOf(recorded, refs.claimNames[namespace])
 			}
 			h.Kept = cmp.Or(h.Kept, refs.reasonToKeep(h))
 			found.Orphans = append(found.Orphans, Orphan{Item: h, Driver: s.lister.Driver, server: s.lister})

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -29,6 +30,10 @@ type references struct {
 	// pending are the names under which the sidecars make what is not made yet.
 	pending []string
 	sources []volumeSource
+	// noted has the sources of pods, without their reasons. The pods of a DaemonSet all have the same.
+	noted map[volumeSource]bool
+	// claimNames has, by namespace, the claims that exist and those that a volume still refers to.
+	claimNames map[string][]string
 	// released are the volumes that moves have left.
 	released []*corev1.PersistentVolume
 	now      bindings
@@ -64,23 +69,38 @@ func (r *references) refersTo(h adminapi.Item, named bool) bool {
 
 // readReferences reads claims before volumes, so that a claim which is bound meanwhile shows in one list or the other.
 func readReferences(ctx context.Context, api kube.Client) (*references, error) {
-	r, all := &references{handles: map[string]bool{}, snapshots: map[string]bool{}, now: newBindings(nil)}, metav1.ListOptions{}
-	err := kube.Each(ctx, api.Claims(""), all, func(claim *corev1.PersistentVolumeClaim) error {
-		if claim.Status.Phase != corev1.ClaimBound {
-			r.pending = append(r.pending, "pvc-"+string(claim.UID))
-		}
-		r.now.noteClaim(claim)
-		return nil
+	r, all := &references{
+		handles: map[string]bool{}, snapshots: map[string]bool{}, noted: map[volumeSource]bool{},
+		claimNames: map[string][]string{}, now: newBindings(nil),
+	}, metav1.ListOptions{}
+	var contents []snapshots.Content
+	var listing errgroup.Group
+	listing.Go(func() (err error) {
+		contents, err = snapshots.ListContents(ctx, api)
+		return kube.IgnoreMissing(err) // a cluster may lack the snapshot CRDs
 	})
-	err = cmp.Or(err, r.readSnapshots(ctx, api), kube.Each(ctx, api.Volumes(), all, r.noteVolume),
-		kube.Each(ctx, api.Pods(""), all, r.notePod), kube.Each(ctx, api.CoreV1().Nodes(), all, r.noteNode))
+	err := cmp.Or(kube.Each(ctx, api.Claims(""), all, r.noteClaim), kube.Each(ctx, api.Volumes(), all, r.noteVolume),
+		kube.Each(ctx, api.Pods(""), all, r.notePod), kube.Each(ctx, api.CoreV1().Nodes(), all, r.noteNode), listing.Wait())
+	r.noteContents(contents)
 	r.now.homes = kube.IndexNodes(r.nodes)
 	return r, err
+}
+
+func (r *references) noteClaim(claim *corev1.PersistentVolumeClaim) error {
+	if claim.Status.Phase != corev1.ClaimBound {
+		r.pending = append(r.pending, "pvc-"+string(claim.UID))
+	}
+	r.claimNames[claim.Namespace] = append(r.claimNames[claim.Namespace], claim.Name)
+	r.now.noteClaim(claim)
+	return nil
 }
 
 func (r *references) noteVolume(pv *corev1.PersistentVolume) error {
 	source, dir := pv.Spec.PersistentVolumeSource, ""
 	r.now.volumes[pv.Name] = pv
+	if ref := pv.Spec.ClaimRef; ref != nil {
+		r.claimNames[ref.Namespace] = append(r.claimNames[ref.Namespace], ref.Name)
+	}
 	if leftByMove(pv) {
 		r.released = append(r.released, pv.DeepCopy())
 	}
@@ -119,7 +139,7 @@ func (r *references) notePod(pod *corev1.Pod) error {
 			v.PersistentVolumeClaim != nil {
 			continue
 		}
-		w := volumeSource{why: "the pod " + pod.Namespace + "/" + pod.Name + " reaches it", exact: v.HostPath != nil}
+		w := volumeSource{exact: v.HostPath != nil}
 		if v.HostPath != nil {
 			w.path = v.HostPath.Path
 		} else if v.NFS != nil {
@@ -129,8 +149,11 @@ func (r *references) notePod(pod *corev1.Pod) error {
 		if err != nil {
 			return err
 		}
-		w.text = string(text)
-		r.sources = append(r.sources, w)
+		if w.text = string(text); !r.noted[w] {
+			r.noted[w] = true
+			w.why = "the pod " + pod.Namespace + "/" + pod.Name + " reaches it"
+			r.sources = append(r.sources, w)
+		}
 	}
 	return nil
 }
@@ -142,9 +165,7 @@ func (r *references) noteNode(node *corev1.Node) error {
 	return err
 }
 
-// readSnapshots finds nothing in a cluster without the snapshot CRDs.
-func (r *references) readSnapshots(ctx context.Context, api kube.Client) error {
-	contents, err := snapshots.ListContents(ctx, api)
+func (r *references) noteContents(contents []snapshots.Content) {
 	for _, content := range contents {
 		if id := content.ID(); id != "" {
 			r.handles[handleOf(id)], r.snapshots[csiid.AnyKeeper(id)] = true, true
@@ -152,7 +173,6 @@ func (r *references) readSnapshots(ctx context.Context, api kube.Client) error {
 			r.pending = append(r.pending, "snapshot-"+string(content.Spec.VolumeSnapshotRef.UID))
 		}
 	}
-	return kube.IgnoreMissing(err)
 }
 
 // digest is the part of a handle that nothing else has, and that survives in the names of files and devices.
@@ -172,5 +192,6 @@ func (r *references) reasonToKeep(h adminapi.Item) string {
 }
 
 func within(inner, outer string) bool {
-	return strings.HasPrefix(path.Clean(inner)+"/", strings.TrimSuffix(path.Clean(outer), "/")+"/")
+	rest, below := strings.CutPrefix(path.Clean(inner), strings.TrimSuffix(path.Clean(outer), "/"))
+	return below && (rest == "" || rest[0] == '/')
 }

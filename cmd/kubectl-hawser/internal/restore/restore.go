@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/cutover"
 	"github.com/hawser-csi/hawser/internal/kube/recovery"
 	"github.com/hawser-csi/hawser/internal/kube/workload"
@@ -161,13 +162,14 @@ func (r Restore) begin(ctx context.Context, engine *cutover.Engine, groups []wor
 	if err != nil {
 		return err
 	}
-	choice, err := r.choose(ctx, catalog, groups)
+	planning := kube.Planning(ctx)
+	choice, err := r.choose(planning, catalog, groups)
 	if err := cmp.Or(catalog.Print(r.Stdout, choice), err); err != nil {
 		return err
 	}
-	job, fresh, err := r.plan(ctx, engine, catalog, choice.Picks)
+	job, fresh, err := r.plan(planning, engine, catalog, choice.Picks)
 	if err == nil && job != nil {
-		err = job.Describe(ctx)
+		err = job.Describe(planning)
 	}
 	if err != nil {
 		return err

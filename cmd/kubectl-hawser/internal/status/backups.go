@@ -3,8 +3,8 @@ package status
 import (
 	"context"
 	"fmt"
-	"regexp"
 	"strconv"
+	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -60,11 +60,42 @@ func (s *collector) checkSnapshots() {
 	}
 }
 
-// overdue matches one of the operator's series. Kubernetes names need no escapes, and the labels are sorted.
-var overdue = regexp.MustCompile(
-	`(?m)^hawser_backup_overdue_seconds\{(?:claim="(.*)",claim_namespace="(.*)",)?schedule="(.*)"\} (\S+)$`)
+// sample is a line of an operator's metrics.
+type sample struct {
+	labels map[string]string
+	value  float64
+}
 
-var unchecked = regexp.MustCompile(`(?m)^hawser_backup_unchecked\{target="(.*)"\} (\S+)$`)
+// samplesOf returns the samples of one metric. Kubernetes names need no escapes.
+func samplesOf(metrics, name string) (samples []sample) {
+	name += "{"
+	for line := range strings.Lines(metrics) {
+		rest, found := strings.CutPrefix(line, name)
+		if !found {
+			continue
+		}
+		labels, value, _ := strings.Cut(rest, "} ")
+		s := sample{labels: map[string]string{}}
+		s.value, _ = strconv.ParseFloat(strings.TrimSpace(value), 64)
+		for pair := range strings.SplitSeq(labels, ",") {
+			key, quoted, _ := strings.Cut(pair, "=")
+			s.labels[key] = strings.Trim(quoted, `"`)
+		}
+		samples = append(samples, s)
+	}
+	return samples
+}
+
+// about names the claim or the namespace of a sample.
+func (s sample) about() string {
+	namespace, claim := s.labels["claim_namespace"], s.labels["claim"]
+	if namespace == "" {
+		return "a claim, whose name needs access to the Secret " + adminapi.MetricsSecret
+	} else if claim == "" {
+		return "namespace " + namespace
+	}
+	return nameOfClaim(namespace, claim)
+}
 
 // scrape is the backup metrics of one of the operator's pods.
 type scrape struct {
@@ -94,21 +125,21 @@ func (s *collector) checkSchedules() {
 			s.add("pod "+driverpod.Server{Pod: seen.pod}.String(), driverpod.NoAnswer, logs, "%v", seen.err)
 		}
 		s.checkReadings(seen.pod, seen.metrics)
-		for _, series := range unchecked.FindAllStringSubmatch(seen.metrics, -1) {
-			s.add("target "+series[1], "BackupsUnchecked", "first cure any other problem of the target; "+logs,
-				"%s backups in it could not be checked, so their claims' backups are not pruned", series[2])
+		for _, found := range samplesOf(seen.metrics, "hawser_backup_unchecked") {
+			s.add("target "+found.labels["target"], "BackupsUnchecked", "first cure any other problem of the target; "+logs,
+				"%.0f backups in it could not be checked, so their claims' backups are not pruned", found.value)
 		}
-		for _, series := range overdue.FindAllStringSubmatch(seen.metrics, -1) {
-			about := nameOfClaim(series[2], series[1])
-			cure := "kubectl -n " + series[2] + " describe pvc " + series[1] + " shows why in its events; meanwhile, " +
-				"kubectl hawser backup now -n " + series[2] + " " + series[1]
-			if s.scheduled[about] = true; series[1] == "" {
-				about, cure = "a claim, whose name needs access to the Secret "+adminapi.MetricsSecret, logs
+		for _, overdue := range samplesOf(seen.metrics, "hawser_backup_overdue_seconds") {
+			if s.scheduled[overdue.about()] = true; overdue.value <= lateAfter.Seconds() {
+				continue
 			}
-			if seconds, _ := strconv.ParseFloat(series[4], 64); seconds > lateAfter.Seconds() {
-				s.add(about, "BackupLate", cure,
-					"its backup by the schedule %s was due %.0f hours ago", series[3], seconds/3600)
+			cure := logs
+			if namespace, claim := overdue.labels["claim_namespace"], overdue.labels["claim"]; claim != "" {
+				cure = "kubectl -n " + namespace + " describe pvc " + claim + " shows why in its events; meanwhile, " +
+					"kubectl hawser backup now -n " + namespace + " " + claim
 			}
+			s.add(overdue.about(), "BackupLate", cure,
+				"its backup by the schedule %s was due %.0f hours ago", overdue.labels["schedule"], overdue.value/3600)
 		}
 	}
 }

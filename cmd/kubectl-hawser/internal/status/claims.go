@@ -72,9 +72,16 @@ func (s *collector) cureOfCall(failure, sidecar string) string {
 // podsByClaim has the running pods of each claim, by nameOfClaim.
 type podsByClaim map[string][]*corev1.Pod
 
-func (u podsByClaim) share(one, other string) bool {
-	return one == other ||
-		slices.ContainsFunc(u[one], func(pod *corev1.Pod) bool { return slices.Contains(u[other], pod) })
+// sharing returns a claim, and the other claims of its pods.
+func (u podsByClaim) sharing(about string) []string {
+	all := []string{about}
+	for _, pod := range u[about] {
+		for _, claim := range kube.ClaimsOf(pod) {
+			all = append(all, nameOfClaim(pod.Namespace, claim))
+		}
+	}
+	slices.Sort(all)
+	return slices.Compact(all)
 }
 
 // readUsers lists pods only where a claim's data may hang on one.
@@ -95,7 +102,7 @@ func (s *collector) readUsers(ctx context.Context) (podsByClaim, error) {
 	} else if len(namespaces) > 1 {
 		namespace = metav1.NamespaceAll
 	}
-	return users, kube.Each(ctx, s.api.Pods(namespace), large, func(pod *corev1.Pod) error {
+	return users, kube.Each(ctx, s.api.Pods(namespace), cached, func(pod *corev1.Pod) error {
 		if namespaces[pod.Namespace] && pod.Spec.NodeName != "" && pod.DeletionTimestamp == nil && !kube.Finished(pod) {
 			for _, claim := range kube.ClaimsOf(pod) {
 				about := nameOfClaim(pod.Namespace, claim)

@@ -2,7 +2,6 @@ package status
 
 import (
 	"cmp"
-	"slices"
 	"strings"
 
 	"github.com/hawser-csi/hawser/internal/kube/driverpod"
@@ -83,14 +82,20 @@ func hangsOnPod(p driverpod.Problem) bool {
 
 // orderCures keeps one problem's cure from stopping a pod on which another's data hangs, be it of another claim.
 func (s *collector) orderCures(users podsByClaim) {
-	fragile := slices.DeleteFunc(slices.Clone(s.Problems), func(p driverpod.Problem) bool { return !hangsOnPod(p) })
+	fragile := map[string][]driverpod.Problem{}
+	for _, p := range s.Problems {
+		if hangsOnPod(p) {
+			fragile[subjectOf(p)] = append(fragile[subjectOf(p)], p)
+		}
+	}
 	for i, p := range s.Problems {
 		var first []string
-		for _, other := range fragile {
-			// The cure of a deleted claim already covers the pod's other deleted claims.
-			covered := other.Reason == p.Reason && (p.Reason == claimDeleted || subjectOf(other) == subjectOf(p))
-			if !covered && users.share(subjectOf(p), subjectOf(other)) {
-				first = append(first, other.Reason+" of "+subjectOf(other))
+		for _, subject := range users.sharing(subjectOf(p)) {
+			for _, other := range fragile[subject] {
+				// The cure of a deleted claim already covers the pod's other deleted claims.
+				if other.Reason != p.Reason || p.Reason != claimDeleted && subject != subjectOf(p) {
+					first = append(first, other.Reason+" of "+subject)
+				}
 			}
 		}
 		if len(first) > 0 {

@@ -41,8 +41,9 @@ type boundClaim struct {
 	volume *corev1.PersistentVolume
 }
 
-// large pages save round trips.
-var large = metav1.ListOptions{Limit: 5000}
+// cached lets the API server answer from memory, which takes it a fraction of the time. The answer may be a moment old,
+// which is why no command that changes anything reads so.
+var cached = metav1.ListOptions{ResourceVersion: "0", Limit: 5000}
 
 // read lists the objects, and meanwhile asks the servers and the operator.
 func (s *collector) read(ctx context.Context, ask release.Asker) error {
@@ -56,29 +57,28 @@ func (s *collector) read(ctx context.Context, ask release.Asker) error {
 	})
 	group.Go(func() error { s.scrapeOperators(listing); return nil })
 	group.Go(func() (err error) {
-		s.volumes, err = kube.List[corev1.PersistentVolume](listing, api.Volumes(), large)
+		s.volumes, err = kube.List[corev1.PersistentVolume](listing, api.Volumes(), cached)
 		return err
 	})
 	group.Go(func() (err error) {
-		s.claims, err = kube.List[corev1.PersistentVolumeClaim](listing, api.Claims(""), large)
+		s.claims, err = kube.List[corev1.PersistentVolumeClaim](listing, api.Claims(""), cached)
 		return err
 	})
 	group.Go(func() error {
-		return kube.Each(listing, api.CoreV1().Nodes(), large, func(node *corev1.Node) error {
-			s.nodes = append(s.nodes, node)
-			return nil
-		})
-	})
-	group.Go(func() (err error) {
-		s.attachments, err = kube.List[storagev1.VolumeAttachment](listing, api.StorageV1().VolumeAttachments(), large)
+		nodes, err := kube.List[corev1.Node](listing, api.CoreV1().Nodes(), cached)
+		s.nodes = kube.Pointers(nodes)
 		return err
 	})
 	group.Go(func() (err error) {
-		s.snapshots, err = kube.List[snapshotv1.VolumeSnapshot](listing, api.Snapshots.VolumeSnapshots(""), large)
+		s.attachments, err = kube.List[storagev1.VolumeAttachment](listing, api.StorageV1().VolumeAttachments(), cached)
+		return err
+	})
+	group.Go(func() (err error) {
+		s.snapshots, err = kube.List[snapshotv1.VolumeSnapshot](listing, api.Snapshots.VolumeSnapshots(""), cached)
 		return kube.IgnoreMissing(err)
 	})
 	group.Go(func() (err error) {
-		s.contents, err = snapshots.ListContents(listing, api)
+		s.contents, err = snapshots.SelectContents(listing, api, cached)
 		return kube.IgnoreMissing(err)
 	})
 	if err := group.Wait(); err != nil {

@@ -4,15 +4,12 @@ import (
 	"cmp"
 	"fmt"
 	"io"
-	"regexp"
 	"slices"
-	"strconv"
 
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/hawser-csi/hawser/internal/base/bounded"
 	"github.com/hawser-csi/hawser/internal/data/backup"
-	"github.com/hawser-csi/hawser/internal/kube/adminapi"
 	"github.com/hawser-csi/hawser/internal/kube/driverpod"
 	"github.com/hawser-csi/hawser/internal/kube/snapshots"
 )
@@ -59,31 +56,19 @@ func printBackups(table io.Writer, backups []Backup) {
 	}
 }
 
-var (
-	verifyOverdue = regexp.MustCompile(
-		`(?m)^hawser_backup_verify_overdue_seconds\{(?:claim="(.*)",claim_namespace="(.*)",)?target="(.*)"\} (\S+)$`)
-	shortfall = regexp.MustCompile(`(?m)^hawser_backup_verify_shortfall_bytes\{target="(.*)"\} (\S+)$`)
-)
-
 // checkReadings reports from an operator's metrics what is not read back in time.
 func (s *collector) checkReadings(pod *corev1.Pod, metrics string) {
-	for _, series := range verifyOverdue.FindAllStringSubmatch(metrics, -1) {
-		about := nameOfClaim(series[2], series[1])
-		if series[2] == "" {
-			about = "a claim, whose name needs access to the Secret " + adminapi.MetricsSecret
-		} else if series[1] == "" {
-			about = "namespace " + series[2]
-		}
-		if seconds, _ := strconv.ParseFloat(series[4], 64); seconds > 0 {
-			s.add(about, "BackupUnverified", driverpod.SeeLogs(pod),
-				"data of its backups in %s should have been read back %.0f hours ago", series[3], seconds/3600)
+	for _, overdue := range samplesOf(metrics, "hawser_backup_verify_overdue_seconds") {
+		if overdue.value > 0 {
+			s.add(overdue.about(), "BackupUnverified", driverpod.SeeLogs(pod),
+				"data of its backups in %s should have been read back %.0f hours ago", overdue.labels["target"], overdue.value/3600)
 		}
 	}
-	for _, series := range shortfall.FindAllStringSubmatch(metrics, -1) {
-		if bytes, _ := strconv.ParseFloat(series[2], 64); bytes > 0 {
-			s.add("target "+series[1], "VerifyBudgetTooSmall",
-				"raise bytesPerDay or within, in the chart's backups."+series[1]+".verify",
-				"reading all of its backups back in time needs %s more a day", bounded.Size(int64(bytes)))
+	for _, shortfall := range samplesOf(metrics, "hawser_backup_verify_shortfall_bytes") {
+		if target := shortfall.labels["target"]; shortfall.value > 0 {
+			s.add("target "+target, "VerifyBudgetTooSmall",
+				"raise bytesPerDay or within, in the chart's backups."+target+".verify",
+				"reading all of its backups back in time needs %s more a day", bounded.Size(int64(shortfall.value)))
 		}
 	}
 }

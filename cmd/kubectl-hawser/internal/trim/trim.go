@@ -8,9 +8,9 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"sync"
 	"text/tabwriter"
 
-	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -23,8 +23,9 @@ import (
 	"github.com/hawser-csi/hawser/internal/kube/workload"
 )
 
-// serversAtOnce bounds the discards that a network store gets, since each server trims one volume at a time.
-const serversAtOnce = 8
+// serversAtOnce has, by driver, how many servers trim at once, each a volume at a time. A network store gets the
+// discards of them all. Local disks share nothing, so that bound only spares the API server.
+var serversAtOnce = map[string]int{wellknown.NetworkDriver: 8, wellknown.LocalDriver: 64}
 
 // Request says what to trim. With neither a Node nor a Claim it is everything.
 type Request struct {
@@ -62,18 +63,7 @@ func (r Request) Run(ctx context.Context) (Report, error) {
 	if err != nil {
 		return nil, err
 	}
-	answers, failures := make([][]adminapi.Trimmed, len(servers)), make([]error, len(servers))
-	var asking errgroup.Group
-	asking.SetLimit(serversAtOnce)
-	for i, s := range servers {
-		asking.Go(func() error {
-			if err := r.Ask(ctx, s, adminapi.Trim, question, &answers[i]); err != nil {
-				failures[i] = fmt.Errorf("%s: %w; kubectl hawser status may say why", s, err)
-			}
-			return nil
-		})
-	}
-	_ = asking.Wait() // the errors are in failures
+	answers, failures := r.askAll(ctx, servers, question)
 	report := Report{}
 	for i, s := range servers {
 		for _, trimmed := range answers[i] {
@@ -89,6 +79,28 @@ func (r Request) Run(ctx context.Context) (Report, error) {
 			"discards", r.Claim)
 	}
 	return report, errors.Join(err, r.judge(report))
+}
+
+func (r Request) askAll(
+	ctx context.Context, servers []driverpod.Server, question adminapi.TrimRequest,
+) (answers [][]adminapi.Trimmed, failures []error) {
+	answers, failures = make([][]adminapi.Trimmed, len(servers)), make([]error, len(servers))
+	turns := map[string]chan struct{}{}
+	for driver, limit := range serversAtOnce {
+		turns[driver] = make(chan struct{}, limit)
+	}
+	var asking sync.WaitGroup
+	for i, s := range servers {
+		asking.Go(func() {
+			turns[s.Driver] <- struct{}{}
+			defer func() { <-turns[s.Driver] }()
+			if err := r.Ask(ctx, s, adminapi.Trim, question, &answers[i]); err != nil {
+				failures[i] = fmt.Errorf("%s: %w; kubectl hawser status may say why", s, err)
+			}
+		})
+	}
+	asking.Wait()
+	return answers, failures
 }
 
 // judge takes a volume that cannot be trimmed for a failure only if that volume was asked for.

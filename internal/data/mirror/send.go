@@ -6,7 +6,6 @@ import (
 	"errors"
 	"net"
 	"os"
-	"slices"
 	"sync"
 	"time"
 
@@ -91,7 +90,7 @@ func (s *sender) answer(ctx context.Context, q request, window []byte) (answer r
 		summary, err := s.top.Scan(ctx, ".")
 		return reply{Bytes: summary.Bytes}, nil, err
 	case list:
-		answer, err = s.describeDirectory(q.Path, window)
+		answer, err = s.describeDirectory(q.Path)
 	case read:
 		return s.read(q, window)
 	}
@@ -117,13 +116,12 @@ func (s *sender) begin() (answer reply, err error) {
 	return answer, err
 }
 
-func (s *sender) describeDirectory(path string, buffer []byte) (answer reply, err error) {
+func (s *sender) describeDirectory(path string) (answer reply, err error) {
 	dir, names, err := s.list(path)
 	if err != nil {
 		return answer, err
 	}
 	defer dir.Close()
-	slices.Sort(names)
 	answer.Entries = make([]tree.Stat, 0, len(names))
 	for _, name := range names {
 		if stat, err := dir.Stat(name); err == nil {
@@ -133,7 +131,7 @@ func (s *sender) describeDirectory(path string, buffer []byte) (answer reply, er
 		}
 	}
 	if answer.Self, err = tree.StatOf(dir.File()); err == nil {
-		err = answer.Self.ReadExtras(dir.File(), buffer)
+		err = answer.Self.ReadExtras(dir.File())
 	}
 	return answer, err
 }
@@ -148,7 +146,7 @@ func (s *sender) read(q request, window []byte) (answer reply, data []byte, err 
 	}
 	defer pinned.Close()
 	if q.Offset == 0 {
-		err = before.ReadExtras(pinned, window)
+		err = before.ReadExtras(pinned)
 	}
 	if err == nil && q.Length > 0 && before.HasData() {
 		var file *os.File

@@ -2,10 +2,9 @@ package tree
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
-	"io"
-	"os"
 	"slices"
 	"strings"
 
@@ -17,15 +16,20 @@ var ErrMalformed = errors.New("the stream does not describe a tree")
 
 // Builder is the Receiver that makes a tree. Whatever it is given, it makes nothing outside its root.
 // The root must be out of other users' reach. Nothing is synced.
+//
+// Small files are written concurrently, so the error for an entry may come from any later call, up to the last Leave.
 type Builder struct {
 	options CopyOptions
 	top     Dir
 	root    string
 	trail   *trail
+	steps   *pipeline
 	// place is the entry that is open, if any.
 	place *place
-	// file is that entry if it is a new regular file, and end is where its data ends.
-	file     *os.File
+	// That entry is held if a worker is to write it, and is file if it is a regular file that is written as it comes.
+	held *held
+	file *newFile
+	// end is where its data ends.
 	end      int64
 	linked   map[int]*place
 	complete bool
@@ -49,21 +53,35 @@ func (p *place) path() string {
 	return cmp.Or(strings.Join(names, "/"), ".")
 }
 
-// NewBuilder makes its tree's root under this name, which may be an empty directory already.
-func (d Dir) NewBuilder(root string, options CopyOptions) *Builder {
-	return &Builder{options: options, top: d, root: root, trail: trailFrom(d), linked: map[int]*place{}}
+// explain adds the place's path to an error.
+func (p *place) explain(err error) error {
+	if err == nil {
+		return nil
+	}
+	return Explain(p.path(), err)
 }
 
-// Close fails unless the tree is complete.
-func (b *Builder) Close() error {
+// NewBuilder makes its tree's root under this name, which may be an empty directory already.
+func (d Dir) NewBuilder(root string, options CopyOptions) *Builder {
+	return d.newBuilder(root, options, newPipeline(context.Background()))
+}
+
+func (d Dir) newBuilder(root string, options CopyOptions, steps *pipeline) *Builder {
+	return &Builder{
+		options: options, top: d, root: root, trail: trailFrom(d, steps), steps: steps, linked: map[int]*place{},
+	}
+}
+
+// Close fails unless the tree is complete. Nothing is written after it has returned.
+func (b *Builder) Close() (err error) {
 	b.trail.close()
 	if b.file != nil {
 		b.file.Close()
 	}
 	if !b.complete {
-		return fmt.Errorf("%w: it ends early", ErrMalformed)
+		err = fmt.Errorf("%w: it ends early", ErrMalformed)
 	}
-	return nil
+	return b.steps.finish(err)
 }
 
 // ValidName reports whether a directory could have an entry of this name.
@@ -82,7 +100,7 @@ func (b *Builder) Enter(e Entry) error {
 		return fmt.Errorf("%w: %.100q is not a name in a directory", ErrMalformed, e.Name)
 	}
 	if err := b.create(here); err != nil {
-		return Explain(here.path(), err)
+		return here.explain(err)
 	}
 	if b.place == nil {
 		b.removeInheritedACLs()
@@ -112,7 +130,7 @@ func (b *Builder) moveTo(here *place) error {
 // moveOut leaves the open entry as it is.
 func (b *Builder) moveOut() {
 	p := b.place
-	b.place, b.file, b.complete, p.entry = p.parent, nil, p.parent == nil, nil
+	b.place, b.held, b.file, b.end, b.complete, p.entry = p.parent, nil, nil, 0, p.parent == nil, nil
 }
 
 func (b *Builder) create(p *place) (err error) {
@@ -122,12 +140,14 @@ func (b *Builder) create(p *place) (err error) {
 		return b.top.Link(b.root+"/"+b.linked[e.Link].path(), dir, p.name)
 	case e.IsDir() && p.parent == nil:
 		return e.Blame(dir.mkdir(p.name, unix.S_IRWXU))
-	case e.HasData():
-		b.end = 0
-		b.file, err = dir.Open(p.name, os.O_WRONLY|os.O_CREATE|os.O_EXCL)
-		return e.Blame(err)
+	case e.IsDir():
+		return dir.Make(p.name, *e)
+	case e.HasData() && (e.Size > smallFile || p.parent == nil):
+		b.file, err = dir.create(p.name, *e)
+		return err
 	}
-	return dir.Make(p.name, *e)
+	b.held = &held{Entry: *e}
+	return nil
 }
 
 // removeInheritedACLs clears the root's ACLs, since those of its parent would let in users whom the source does not.
@@ -137,18 +157,9 @@ func (b *Builder) removeInheritedACLs() {
 	}
 }
 
-// share reflinks source into the open file, if that is allowed and works. It returns the size that the file will have.
-func (b *Builder) share(source *os.File) (size int64, shared bool) {
-	if b.options.Reflink && reflink(source, b.file) == nil {
-		b.end, _ = b.file.Seek(0, io.SeekEnd)
-		b.place.entry.Size, shared = b.end, true
-	}
-	return b.place.entry.Size, shared
-}
-
 // WriteAt implements Receiver.
 func (b *Builder) WriteAt(data []byte, offset int64) (int, error) {
-	if b.file == nil || offset < b.end || offset > b.place.entry.Size-int64(len(data)) {
+	if b.place == nil || !b.place.entry.HasData() || offset < b.end || offset > b.place.entry.Size-int64(len(data)) {
 		return 0, fmt.Errorf("%w: it has data outside any file", ErrMalformed)
 	}
 	if b.options.BeforeWrite != nil {
@@ -156,42 +167,50 @@ func (b *Builder) WriteAt(data []byte, offset int64) (int, error) {
 			return 0, err
 		}
 	}
-	b.end = offset + int64(len(data))
-	n, err := b.file.WriteAt(data, offset)
-	if errors.Is(err, unix.EFBIG) {
-		err = Explain(b.place.path(), b.place.entry.Blame(err))
+	if b.end = offset + int64(len(data)); b.file != nil {
+		n, err := b.file.WriteAt(data, offset)
+		return n, b.place.explain(err)
+	} else if len(data) == 0 { // which would take memory that no size bounds
+		return 0, nil
 	}
-	return n, err
+	return len(data), b.held.keep(offset, data)
 }
 
 // Leave applies an entry last, so that a directory's contents inherit nothing from it and do not change its times.
 func (b *Builder) Leave() error {
-	p := b.place
-	if p == nil {
+	if b.place == nil {
 		return fmt.Errorf("%w: it leaves its root", ErrMalformed)
 	}
-	err := b.finish(p.name, *p.entry)
-	if b.moveOut(); err != nil {
-		return Explain(p.path(), err)
+	err := b.finish(b.place)
+	if b.moveOut(); err == nil && b.complete {
+		return b.steps.drain()
 	}
-	return nil
+	return err
 }
 
-func (b *Builder) finish(name string, e Entry) (err error) {
-	file := b.file
+func (b *Builder) finish(p *place) error {
+	dir, e, h := b.trail.here(), *p.entry, b.held
 	switch {
 	case e.Again:
 		return nil
 	case e.IsDir():
-		err = b.trail.up()
-	case file != nil && b.end < e.Size:
-		err = e.Blame(file.Truncate(e.Size))
+		apply := func() error { return p.explain(Policy{}.Apply(dir.file, e)) }
+		return cmp.Or(b.steps.add(step{weight: e.extrasSize(), then: apply}), b.trail.up())
+	case h == nil:
+		return p.explain(b.file.finish(nil))
+	case e.Link != 0: // the file must exist when its next name comes
+		return p.explain(dir.write(p.name, h))
 	}
-	if err == nil && file == nil {
-		file, err = b.trail.here().Open(name, unix.O_PATH|unix.O_NOFOLLOW)
+	return b.steps.add(step{
+		weight: b.end + e.extrasSize(), work: func(context.Context) error { return p.explain(dir.write(p.name, h)) },
+	})
+}
+
+// extrasSize returns the memory that Target and Xattrs take.
+func (e Entry) extrasSize() int64 {
+	size := len(e.Target)
+	for _, xattr := range e.Xattrs {
+		size += len(xattr.Name) + len(xattr.Value)
 	}
-	if err == nil {
-		err = Policy{}.Apply(file, e)
-	}
-	return cmp.Or(err, file.Close())
+	return int64(size)
 }

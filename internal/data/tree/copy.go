@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"hash/maphash"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -14,14 +15,17 @@ type CopyOptions struct {
 	// Reflink lets files share their blocks with their sources, where the filesystem can.
 	Reflink bool
 	// BeforeWrite, if set, is told of the bytes that are about to be written, and may stop the copy.
+	// It is not called twice at once.
 	BeforeWrite func(bytes int64) error
 }
 
 // Copy copies a file or tree with its holes, its hard links and all that Policy keeps.
+// It is the first pass of a Replica that will have no second.
 func (d Dir) Copy(ctx context.Context, from, to string, options CopyOptions) (Digest, error) {
-	builder := d.NewBuilder(to, options)
-	digest, err := d.Send(ctx, from, builder)
-	return digest, cmp.Or(err, builder.Close())
+	once := Replica{From: from, To: to, Options: options, seed: maphash.MakeSeed(), passes: []PassTimes{{}}}
+	p := once.newPass(ctx, d, unwatched)
+	err := p.run(ctx)
+	return p.tally.digest, cmp.Or(err, p.lost)
 }
 
 // Reflink creates the file "to" as an instant copy that shares the blocks of the file "from", if the filesystem can.

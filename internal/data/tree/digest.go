@@ -55,6 +55,8 @@ func factsOf(e Entry) facts {
 	f := facts{kind: e.Type()}
 	if e.HasData() {
 		f.size, f.modified = e.Size, e.Modified[0]*1e9+e.Modified[1]
+	} else {
+		f.size, f.checksum = int64(len(e.Target)), crc32.Checksum(e.Target, castagnoli)
 	}
 	return f
 }
@@ -69,6 +71,66 @@ func (f *facts) read(offset int64, data []byte) {
 		offset += changes.BlockSize
 	}
 }
+
+// reading returns a sink that reads the data on its way to another.
+func (f *facts) reading(to changes.Sink) changes.Sink {
+	return func(offset int64, data []byte) error {
+		f.read(offset, data)
+		return to(offset, data)
+	}
+}
+
+// tally numbers the hard links of a tree that is being read, and adds up its digest.
+type tally struct {
+	// paths has a hash of the path of each directory that is open.
+	paths  []uint64
+	linked map[Inode]linked
+	digest Digest
+}
+
+// linked is a file that has hard links.
+type linked struct {
+	number int
+	facts
+}
+
+func newTally() tally { return tally{linked: map[Inode]linked{}} }
+
+// describe gives an entry its name and its place among the hard links.
+func (t *tally) describe(name string, stat Stat) (Entry, facts) {
+	e, found := stat.Entry, factsOf(stat.Entry)
+	if e.Name = nil; len(t.paths) > 0 {
+		e.Name = []byte(name)
+	}
+	if first, ok := t.linked[stat.Inode]; ok && stat.Linked {
+		e.Link, e.Again, found = first.number, true, first.facts
+		e.Target, e.Xattrs = nil, nil
+	} else if stat.Linked {
+		e.Link = len(t.linked) + 1
+	}
+	return e, found
+}
+
+// pathOf returns the hash of the path of an entry in the open directory.
+func (t *tally) pathOf(name string) uint64 {
+	if len(t.paths) == 0 {
+		return 0
+	}
+	return mix(t.paths[len(t.paths)-1], name)
+}
+
+// count adds an entry that has been read to the digest. A directory is then open until up.
+func (t *tally) count(stat Stat, e Entry, found facts) {
+	path := t.pathOf(string(e.Name))
+	t.digest.add(path, found)
+	if e.IsDir() {
+		t.paths = append(t.paths, path)
+	} else if stat.Linked {
+		t.linked[stat.Inode] = linked{e.Link, found}
+	}
+}
+
+func (t *tally) up() { t.paths = t.paths[:len(t.paths)-1] }
 
 // add does not depend on the order of the entries.
 func (s *Digest) add(path uint64, f facts) {

@@ -2,7 +2,7 @@
 // Every name is resolved beneath an open directory, through no symlink and across no mount.
 //
 // Entry is the one model of a file. Dir.Send reads a tree into a Receiver, a Builder makes a tree from that,
-// and Policy says what a copy must keep.
+// and Policy says what a copy must keep. Each works on many files at once, through a pipeline.
 package tree
 
 import (
@@ -39,7 +39,11 @@ func (d Dir) Fd() int { return int(d.file.Fd()) }
 
 // Open opens name with the flags of open(2). A file that it creates is private.
 // A name that is longer than the kernel takes is opened in parts.
-func (d Dir) Open(name string, flags int) (*os.File, error) {
+func (d Dir) Open(name string, flags int) (*os.File, error) { return d.open(name, flags, private) }
+
+const private = 0o600
+
+func (d Dir) open(name string, flags int, mode uint32) (*os.File, error) {
 	fd, rest := d.Fd(), name
 	for first := true; ; first = false {
 		part, partFlags := rest, flags
@@ -49,7 +53,7 @@ func (d Dir) Open(name string, flags int) (*os.File, error) {
 				part, partFlags = rest[:end], unix.O_PATH|unix.O_DIRECTORY
 			}
 		}
-		next, err := OpenBeneath(fd, part, partFlags)
+		next, err := openBeneath(fd, part, partFlags, mode)
 		if !first {
 			unix.Close(fd)
 		}
@@ -64,12 +68,16 @@ func (d Dir) Open(name string, flags int) (*os.File, error) {
 
 // OpenBeneath is Open for bare descriptors.
 func OpenBeneath(dir int, name string, flags int) (int, error) {
+	return openBeneath(dir, name, flags, private)
+}
+
+func openBeneath(dir int, name string, flags int, mode uint32) (int, error) {
 	how := unix.OpenHow{
 		Flags:   uint64(flags | unix.O_CLOEXEC),
 		Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS | unix.RESOLVE_NO_XDEV,
 	}
 	if flags&os.O_CREATE != 0 {
-		how.Mode = 0o600
+		how.Mode = uint64(mode)
 	}
 	return unix.Openat2(dir, name, &how)
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"io"
 	"os"
+	"sync"
 
 	"golang.org/x/sys/unix"
 )
@@ -62,9 +63,14 @@ type Stat struct {
 type Inode struct{ Device, Number uint64 }
 
 // Stat describes name itself. On a network filesystem it asks the server, and not the cache.
-func (d Dir) Stat(name string) (stat Stat, err error) {
+func (d Dir) Stat(name string) (Stat, error) { return d.stat(name, unix.AT_STATX_FORCE_SYNC) }
+
+// peek is Stat from the cache.
+func (d Dir) peek(name string) (Stat, error) { return d.stat(name, 0) }
+
+func (d Dir) stat(name string, flags int) (stat Stat, err error) {
 	err = d.at("stat", name, func(parent int, base string) error {
-		stat, err = statx(parent, base, unix.AT_STATX_FORCE_SYNC)
+		stat, err = statx(parent, base, flags)
 		return err
 	})
 	return stat, err
@@ -113,18 +119,22 @@ func statx(dir int, name string, flags int) (Stat, error) {
 	}, err
 }
 
-// ReadExtras fills in Target and Xattrs from the entry's open file. The buffer must hold XattrMax bytes.
-func (e *Entry) ReadExtras(file *os.File, buffer []byte) (err error) {
+// ReadExtras fills in Target and Xattrs from the entry's open file.
+func (e *Entry) ReadExtras(file *os.File) (err error) {
+	buffer := buffers.Get().(*[XattrMax]byte)
+	defer buffers.Put(buffer)
 	if e.Type() == unix.S_IFLNK {
-		n, err := unix.Readlinkat(int(file.Fd()), "", buffer)
+		n, err := unix.Readlinkat(int(file.Fd()), "", buffer[:])
 		if err != nil {
 			return failed("readlink", file.Name(), err)
 		}
 		e.Target = bytes.Clone(buffer[:n])
 	}
-	e.Xattrs, err = readXattrs(file, buffer[:XattrMax])
+	e.Xattrs, err = readXattrs(file, buffer[:])
 	return err
 }
+
+var buffers = sync.Pool{New: func() any { return new([XattrMax]byte) }}
 
 // Make creates a directory, a symlink or a special file. Policy.Apply gives it the rest of the entry.
 func (d Dir) Make(name string, e Entry) error {

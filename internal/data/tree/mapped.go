@@ -27,6 +27,8 @@ const (
 	syncEach
 	// neverShown is a filesystem in memory, which has neither step. None of its files may be open for writing.
 	neverShown
+	// unwatched is for a copy that does not look for later writes.
+	unwatched
 )
 
 // prepareMappings comes before the calls of expose.
@@ -45,23 +47,14 @@ func (d Dir) prepareMappings() (mappings, error) {
 }
 
 // expose makes the next write through a mapping move the file's change time, or returns ErrHidesWrites.
-func (m mappings) expose(fd int, size int64) error {
+func (m mappings) expose(fd int) error {
 	switch m {
 	case syncEach:
-		return writeBack(fd, size)
+		return writeBack(fd)
 	case neverShown:
-		return checkNoWriter(fd, size)
+		return checkNoWriter(fd)
 	}
 	return nil
-}
-
-// expect starts the writeback that expose will wait for.
-func (m mappings) expect(parent Dir, name string) {
-	if m == syncEach {
-		_, _ = onFiles(func(fd int, _ int64) error {
-			return unix.SyncFileRange(fd, 0, 0, unix.SYNC_FILE_RANGE_WRITE)
-		})(parent, name)
-	}
 }
 
 // ExposeMappedWrites makes the next write through any shared mapping in the tree move its file's change time.
@@ -70,12 +63,7 @@ func (d Dir) ExposeMappedWrites(ctx context.Context, name string) error {
 	if err != nil || m == syncAll {
 		return err
 	}
-	return d.walk(ctx, name, visitor{expect: m.expect, enter: onFiles(m.expose)})
-}
-
-// onFiles returns a visitor's enter function, which opens each regular file for reading.
-func onFiles(visit func(fd int, size int64) error) func(Dir, string) (bool, error) {
-	return func(parent Dir, name string) (bool, error) {
+	return d.walk(ctx, name, visitor{concurrent: true, enter: func(parent Dir, name string) (bool, error) {
 		pinned, stat, err := parent.Pin(name)
 		if err != nil {
 			return false, IgnoreMissing(err)
@@ -89,13 +77,13 @@ func onFiles(visit func(fd int, size int64) error) func(Dir, string) (bool, erro
 			return false, err
 		}
 		defer file.Close()
-		return false, failed("copy", name, visit(int(file.Fd()), stat.Size))
-	}
+		return false, failed("copy", name, m.expose(int(file.Fd())))
+	}})
 }
 
 // writeBack cleans a file's pages by asking for its block map. Unlike sync_file_range, that reaches through an overlay.
 // Unlike fdatasync, it flushes no disk cache, and leaves a write error for the pod's own next sync to report.
-func writeBack(fd int, _ int64) error {
+func writeBack(fd int) error {
 	const ioctlFiemap, syncFirst = 0xc020660b, 0x1 // FS_IOC_FIEMAP and FIEMAP_FLAG_SYNC
 	request := struct {
 		start, length  int64
@@ -109,7 +97,7 @@ func writeBack(fd int, _ int64) error {
 }
 
 // checkNoWriter asks for a read lease, which the kernel refuses while the file is open or mapped for writing.
-func checkNoWriter(fd int, _ int64) error {
+func checkNoWriter(fd int) error {
 	if _, err := unix.FcntlInt(uintptr(fd), unix.F_SETLEASE, unix.F_RDLCK); err != nil {
 		return fmt.Errorf("the file is open for writing, and %w; stop its writer", ErrHidesWrites)
 	}

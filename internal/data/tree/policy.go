@@ -121,6 +121,10 @@ func (p Policy) Apply(file *os.File, e Entry) error {
 			return blame(err, "the mode %o", mode)
 		}
 	}
+	return setTimes(file, e)
+}
+
+func setTimes(file *os.File, e Entry) error {
 	times := []unix.Timespec{{Sec: e.Accessed[0], Nsec: e.Accessed[1]}, {Sec: e.Modified[0], Nsec: e.Modified[1]}}
 	return blame(unix.UtimesNanoAt(int(file.Fd()), "", times, unix.AT_EMPTY_PATH), "the time of access or modification")
 }

@@ -115,7 +115,7 @@ func TestAnSELinuxLabelIsNeitherReadNorWritten(t *testing.T) {
 	}
 	must(t, unix.Fsetxattr(int(file.Fd()), name, []byte(label), 0))
 	var e tree.Entry
-	if err := e.ReadExtras(file, value); err != nil || len(e.Xattrs) > 0 {
+	if err := e.ReadExtras(file); err != nil || len(e.Xattrs) > 0 {
 		t.Errorf("read %q, error %v", e.Xattrs, err)
 	}
 }

@@ -24,6 +24,7 @@ func (d Dir) RemoveAll(ctx context.Context, name string) error {
 		return IgnoreMissing(err)
 	}
 	return d.walk(ctx, name, visitor{
+		concurrent: true,
 		enter: func(parent Dir, name string) (bool, error) {
 			if err := remove(parent, name, 0); !errors.Is(err, unix.EISDIR) {
 				return false, err

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"hash/maphash"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -98,11 +99,16 @@ const (
 type pass struct {
 	*Replica
 	PassResult
-	source   sender
+	tally    tally
 	number   uint32
 	mappings mappings
+	steps    *pipeline
 	builder  *Builder
 	open     []openDirectory
+	// writing is held while a worker calls Options.BeforeWrite.
+	writing sync.Mutex
+	// lost is why the walk lost its way, if it did.
+	lost error
 	// firstNames has the receipts of the files that have hard links, which all their names share.
 	firstNames map[Inode]receipt
 }
@@ -122,35 +128,56 @@ func (r *Replica) Pass(ctx context.Context, top Dir, times PassTimes) (PassResul
 	} else if times.Clock < r.passes[len(r.passes)-1].Clock {
 		r.trusted = len(r.passes)
 	}
-	p := &pass{
-		Replica: r, number: uint32(len(r.passes)), builder: top.NewBuilder(r.To, r.Options),
-		firstNames: map[Inode]receipt{},
+	m, err := top.prepareMappings()
+	if err != nil {
+		return PassResult{}, err
 	}
-	defer p.builder.Close() // a walk that ends has left every entry
-	p.source = sender{to: p.builder, linked: map[Inode]linked{}, buffer: make([]byte, XattrMax)}
 	r.passes = append(r.passes, times)
-	v := visitor{
-		enter: func(parent Dir, name string) (bool, error) { return p.enter(ctx, parent, name) },
-		leave: func(Dir, string) error { return p.leave(ctx) },
-	}
-	var err error
-	if p.mappings, err = top.prepareMappings(); p.number == 0 {
-		v.expect = p.mappings.expect
-	}
-	if err == nil {
-		err = top.walk(ctx, r.From, v)
-	}
-	if r.interrupted = errors.Is(err, ErrMoved) || errors.Is(err, unix.ESTALE); r.interrupted || err == nil {
-		_, err = top.Lstat(r.From)
-	}
+	p := r.newPass(ctx, top, m)
+	err = p.run(ctx)
+	r.interrupted = p.lost != nil
 	// Only the digest shows an entry that vanished before the pass could look at it.
-	p.Changed = p.Changed || r.interrupted || p.source.digest != r.digest
-	r.digest = p.source.digest
+	p.Changed = p.Changed || r.interrupted || p.tally.digest != r.digest
+	r.digest = p.tally.digest
 	return p.PassResult, err
+}
+
+// newPass returns the pass whose times are the last in passes.
+func (r *Replica) newPass(ctx context.Context, top Dir, m mappings) *pass {
+	steps := newPipeline(ctx)
+	return &pass{
+		Replica: r, tally: newTally(), number: uint32(len(r.passes) - 1), mappings: m, steps: steps,
+		builder: top.newBuilder(r.To, r.Options, steps), firstNames: map[Inode]receipt{},
+	}
+}
+
+func (p *pass) run(ctx context.Context) error {
+	top := p.builder.top
+	err := top.walk(ctx, p.From, visitor{
+		steps:   p.steps,
+		enter:   func(parent Dir, name string) (bool, error) { return p.enter(ctx, parent, name) },
+		leaving: func() error { return p.leave(ctx) },
+	})
+	if errors.Is(err, ErrMoved) || errors.Is(err, unix.ESTALE) { // the files that were begun still need their receipts
+		p.lost, err = err, nil
+	}
+	p.builder.trail.close()
+	if err := p.steps.finish(err); err != nil {
+		return err
+	}
+	_, err = top.Lstat(p.From)
+	return err
 }
 
 // Digest returns the digest of the copy, after a pass that found no change.
 func (r *Replica) Digest() Digest { return r.digest }
+
+// keep stores a receipt, unless no pass will follow.
+func (p *pass) keep(key receiptKey, r receipt) {
+	if p.receipts != nil {
+		p.receipts[key] = r
+	}
+}
 
 func (p *pass) key(name string) receiptKey {
 	if len(p.open) == 0 {

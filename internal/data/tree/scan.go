@@ -3,6 +3,7 @@ package tree
 import (
 	"context"
 	"os"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -39,7 +40,8 @@ func (d Dir) ScanBlocks(ctx context.Context, name string) (Summary, error) {
 }
 
 func (d Dir) scan(ctx context.Context, name string, blockMaps bool) (summary Summary, err error) {
-	err = d.walk(ctx, name, visitor{enter: func(parent Dir, name string) (bool, error) {
+	var mu sync.Mutex
+	err = d.walk(ctx, name, visitor{concurrent: true, enter: func(parent Dir, name string) (bool, error) {
 		stat, err := parent.Lstat(name)
 		if err != nil {
 			return false, IgnoreMissing(err)
@@ -56,6 +58,8 @@ func (d Dir) scan(ctx context.Context, name string, blockMaps bool) (summary Sum
 			defer file.Close()
 			shared = changes.SharedOnDisk(file)
 		}
+		mu.Lock()
+		defer mu.Unlock()
 		summary.Add(Summary{
 			Stamp:  mix(stat.Ino, name, stat.Size, stat.Ctim.Nano(), stat.Mtim.Nano()),
 			Newest: stat.Ctim.Nano(), Shared: shared, Entries: 1,

@@ -18,38 +18,46 @@ type update struct {
 	state   state
 	receipt receipt
 	found   facts
+	// hidden is an ErrHidesWrites, if reading the entry met one.
+	hidden error
 }
 
 // vanished reports whether the source's entry has gone. An NFS server keeps no file for the clients that have it open.
-func vanished(err error) bool { return errors.Is(err, os.ErrNotExist) || errors.Is(err, unix.ESTALE) }
+// Another file may have the name by then, so that is a failure unless a later pass will look again.
+func (p *pass) vanished(err error) bool {
+	return errors.Is(err, os.ErrNotExist) || errors.Is(err, unix.ESTALE) && p.receipts != nil
+}
 
-// look is Pin, but returns no file for an entry that is current. A pod waits for this at every entry of the last passes.
-func (p *pass) look(parent Dir, name string, key receiptKey) (*os.File, Stat, error) {
-	if _, known := p.receipts[key]; known && len(p.open) > 0 {
-		if stat, err := statx(parent.Fd(), name, 0); err == nil {
-			if _, state := p.judge(key, stat); state == current {
-				return nil, stat, nil
-			}
-		}
-	}
-	return parent.Pin(name)
+// needsCopy reports whether an entry that is not a directory must be made anew.
+func (u *update) needsCopy() bool {
+	return u.state < modified || u.state == modified && (!u.HasData() || u.receipt.reflinked)
 }
 
 func (p *pass) enter(ctx context.Context, parent Dir, name string) (descend bool, err error) {
-	key := p.key(name)
-	pinned, stat, err := p.look(parent, name, key)
-	if vanished(err) {
+	key, u := p.key(name), update{}
+	// A pod waits for each entry of the last passes, so one that is current is not even opened.
+	stat, err := parent.peek(name)
+	if err == nil {
+		u.Entry = stat.Entry
+		u.receipt, u.state = p.judge(key, stat)
+		if u.needsCopy() && !stat.IsDir() && !stat.Linked && len(p.open) > 0 {
+			return false, p.copyLater(ctx, parent, name, u)
+		} else if u.state != current {
+			u.pinned, stat, err = parent.Pin(name)
+		}
+	}
+	if p.vanished(err) {
 		p.Changed = true
 		return false, nil
 	} else if err != nil {
 		return false, err
 	}
-	defer pinned.Close()
-	u := update{pinned: pinned}
-	u.receipt, u.state = p.judge(key, stat)
-	u.Entry, u.found = p.source.describe(name, stat)
+	if u.pinned != nil {
+		defer u.pinned.Close()
+		u.receipt, u.state = p.judge(key, stat)
+	}
+	u.Entry, u.found = p.tally.describe(name, stat)
 	p.Changed = p.Changed || u.state < doubtful
-	outer := p.builder.place
 	switch {
 	case u.Again:
 		err, u.receipt = p.link(ctx, &u), p.firstNames[stat.Inode]
@@ -58,21 +66,54 @@ func (p *pass) enter(ctx context.Context, parent Dir, name string) (descend bool
 	default:
 		err = p.updateFile(ctx, &u)
 	}
-	if vanished(err) && !u.IsDir() {
-		if p.builder.place != outer {
-			_ = p.builder.file.Close() // it is removed next
-			p.builder.moveOut()
-		}
+	if p.vanished(err) && !u.IsDir() {
 		delete(p.receipts, key)
 		return false, p.makeRoom(ctx, update{Entry: u.Entry, state: replaced})
 	} else if err != nil {
 		return false, err
 	}
-	if p.receipts[key] = u.receipt; stat.Linked {
+	if p.keep(key, u.receipt); stat.Linked {
 		p.firstNames[stat.Inode] = u.receipt
 	}
-	p.source.count(stat, u.Entry, u.found)
+	p.tally.count(stat, u.Entry, u.found)
 	return u.IsDir(), nil
+}
+
+// copyLater has a worker copy whatever has the name by then, unless that is a directory.
+func (p *pass) copyLater(ctx context.Context, parent Dir, name string, u update) error {
+	if err := p.makeRoom(ctx, u); err != nil {
+		return err
+	}
+	key, path, dir, here := p.key(name), p.tally.pathOf(name), p.builder.trail.here(), p.builder.placeOf(u.Entry)
+	p.keep(key, u.receipt) // or prune would remove the copy
+	var stat Stat
+	var gone bool
+	work := func(ctx context.Context) (err error) {
+		if u.pinned, stat, err = parent.Pin(name); err == nil {
+			defer u.pinned.Close()
+			if u.Entry, gone = stat.Entry, stat.IsDir(); !gone {
+				err = p.copyFile(ctx, &u, dir, here)
+			}
+			u.Xattrs = nil // which the step's weight does not allow for
+		}
+		if p.vanished(err) {
+			gone, err = true, dir.RemoveAll(ctx, name)
+		}
+		return err
+	}
+	return p.steps.add(step{weight: u.Size, work: work, then: func() error {
+		if gone {
+			delete(p.receipts, key)
+			return nil
+		}
+		hidden := u.receipt.hidden
+		u.receipt, _ = p.judge(key, stat)
+		u.receipt.hidden = hidden
+		p.record(&u)
+		p.keep(key, u.receipt)
+		p.tally.digest.add(path, u.found)
+		return nil
+	}})
 }
 
 // makeRoom readies the open directory for a new entry.
@@ -92,7 +133,7 @@ func (p *pass) touch() error {
 	}
 	open, dir := &p.open[len(p.open)-1], p.builder.trail.here()
 	if open.touched = true; open.state == current { // the source's attributes have not been read
-		if err := p.builder.place.entry.ReadExtras(dir.file, p.source.buffer); err != nil {
+		if err := p.builder.place.entry.ReadExtras(dir.file); err != nil {
 			return err
 		}
 	}
@@ -104,7 +145,7 @@ func (p *pass) touch() error {
 
 func (p *pass) enterDirectory(ctx context.Context, u *update) (err error) {
 	if u.state != current {
-		if err := u.ReadExtras(u.pinned, p.source.buffer); err != nil {
+		if err := u.ReadExtras(u.pinned); err != nil {
 			return err
 		}
 	}
@@ -126,10 +167,10 @@ func (p *pass) leave(ctx context.Context) error {
 			return err
 		}
 	}
+	p.tally.up()
 	if p.open = p.open[:len(p.open)-1]; open.state != current || open.touched {
-		return p.source.leave(Dir{}, "")
+		return p.builder.Leave()
 	}
-	p.source.paths = p.source.paths[:len(p.source.paths)-1]
 	p.builder.moveOut()
 	return p.builder.trail.up()
 }
@@ -167,43 +208,96 @@ func (p *pass) link(ctx context.Context, u *update) error {
 
 // updateFile is for an entry of any type but a directory.
 func (p *pass) updateFile(ctx context.Context, u *update) (err error) {
-	r := &u.receipt
+	b, r := p.builder, &u.receipt
+	here := b.placeOf(u.Entry)
 	if u.state == doubtful {
 		err = p.readAgain(ctx, u)
 	}
 	switch {
 	case err != nil:
-		return err
 	case u.state >= doubtful:
 		u.found.checksum, u.found.crosscheck, u.found.unread = r.checksum, r.crosscheck, r.reflinked
 		u.found.size += int64(r.targetSize)
-		err = p.builder.moveTo(p.builder.placeOf(u.Entry))
-		p.builder.moveOut()
-		return err
-	case u.state == modified && u.HasData() && !r.reflinked:
-		err = p.patch(ctx, u)
+	case !u.needsCopy():
+		err = p.patch(ctx, u, here)
 	default:
-		p.source.beforeRead = func(file *os.File) error { return p.expose(file, u) }
 		if err = p.makeRoom(ctx, *u); err == nil {
-			err = p.source.send(ctx, u.pinned, u.Entry, &u.found)
-		}
-		if err == nil {
-			err = p.builder.Leave()
+			err = p.copyFile(ctx, u, b.trail.here(), here)
 		}
 	}
+	if p.record(u); err != nil {
+		return err
+	}
+	err = b.moveTo(here)
+	b.moveOut()
+	return err
+}
+
+// record puts what was found in a file into its receipt, and into the result of the pass.
+func (p *pass) record(u *update) {
+	r := &u.receipt
 	r.checksum, r.crosscheck = u.found.checksum, u.found.crosscheck
 	if r.reflinked, r.targetSize = u.found.unread, 0; !u.HasData() {
 		r.targetSize = uint16(u.found.size)
 	}
-	return err
+	p.Hidden = cmp.Or(u.hidden, p.Hidden)
+}
+
+// copyFile makes a new entry of any type but a directory. It changes nothing in the pass, since workers run it.
+func (p *pass) copyFile(ctx context.Context, u *update, dir Dir, here *place) error {
+	if !u.HasData() {
+		if err := u.ReadExtras(u.pinned); err != nil {
+			return err
+		}
+		u.found = factsOf(u.Entry)
+		return here.explain(dir.write(here.name, &held{Entry: u.Entry}))
+	}
+	from, err := p.openSource(u)
+	if err != nil {
+		return err
+	}
+	defer from.Close()
+	if err := u.ReadExtras(from); err != nil {
+		return err
+	}
+	to, err := dir.create(here.name, u.Entry)
+	if err != nil {
+		return here.explain(err)
+	}
+	if here.parent == nil {
+		p.builder.removeInheritedACLs()
+	}
+	shared := p.Options.Reflink && to.share(from)
+	u.found = factsOf(to.entry)
+	if u.found.unread = shared; !shared {
+		err = changes.CopyData(ctx, from, u.Size, u.found.reading(func(offset int64, data []byte) error {
+			if err := p.beforeWrite(int64(len(data))); err != nil {
+				return err
+			}
+			return here.explain(changes.Into(to)(offset, data))
+		}))
+	}
+	if err != nil {
+		return to.finish(err)
+	}
+	return here.explain(to.finish(nil))
+}
+
+func (p *pass) beforeWrite(bytes int64) error {
+	if p.Options.BeforeWrite == nil {
+		return nil
+	}
+	p.writing.Lock()
+	defer p.writing.Unlock()
+	return p.Options.BeforeWrite(bytes)
 }
 
 // expose comes before a read. It notes a file whose next write through a mapping may not show in its times.
 func (p *pass) expose(file *os.File, u *update) error {
-	err := failed("copy", file.Name(), p.mappings.expose(int(file.Fd()), u.Size))
+	err := failed("copy", file.Name(), p.mappings.expose(int(file.Fd())))
 	hides := errors.Is(err, ErrHidesWrites)
 	if u.receipt.hidden = hides || p.mappings == neverShown; hides {
-		p.Hidden = err
+		u.hidden = err
 		return nil
 	}
 	return err
@@ -240,8 +334,8 @@ func (p *pass) readAgain(ctx context.Context, u *update) error {
 }
 
 // patch changes a regular file of the copy in place.
-func (p *pass) patch(ctx context.Context, u *update) error {
-	if err := u.ReadExtras(u.pinned, p.source.buffer); err != nil {
+func (p *pass) patch(ctx context.Context, u *update, here *place) error {
+	if err := u.ReadExtras(u.pinned); err != nil {
 		return err
 	}
 	from, err := p.openSource(u)
@@ -249,19 +343,15 @@ func (p *pass) patch(ctx context.Context, u *update) error {
 		return err
 	}
 	defer from.Close()
-	b, here := p.builder, p.builder.placeOf(u.Entry)
-	to, err := b.trail.here().Open(here.name, os.O_RDWR)
+	to, err := p.builder.trail.here().Open(here.name, os.O_RDWR)
 	if err != nil {
 		return err
 	}
-	b.file, b.end = to, u.Size
-	if err = cmp.Or(b.moveTo(here), u.Blame(to.Truncate(u.Size)), u.RemoveOtherXattrs(to)); err == nil {
-		err = changes.Update{
-			From: from, To: to, Size: u.Size, Read: u.found.read, BeforeGrowth: p.Options.BeforeWrite,
-		}.Apply(ctx)
+	if err = cmp.Or(u.Blame(to.Truncate(u.Size)), u.RemoveOtherXattrs(to)); err == nil {
+		err = changes.Update{From: from, To: to, Size: u.Size, Read: u.found.read, BeforeGrowth: p.beforeWrite}.Apply(ctx)
 	}
-	if err != nil {
-		return err
+	if err == nil {
+		err = here.explain(Policy{}.Apply(to, u.Entry))
 	}
-	return b.Leave()
+	return cmp.Or(err, to.Close())
 }

@@ -1,9 +1,13 @@
 package tree
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"io"
+	"os"
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -15,7 +19,11 @@ var ErrMoved = errors.New("a directory was moved meanwhile")
 const keptOpen = 64
 
 // trail is the stack of directories that a walk is in. At any depth, it needs few descriptors and no path.
-type trail struct{ levels []level }
+// A directory stays open for the steps that were added while the trail was in it.
+type trail struct {
+	levels []level
+	steps  *pipeline
+}
 
 type level struct {
 	dir Dir
@@ -23,7 +31,7 @@ type level struct {
 	closed *Inode
 }
 
-func trailFrom(top Dir) *trail { return &trail{[]level{{dir: top}}} }
+func trailFrom(top Dir, steps *pipeline) *trail { return &trail{[]level{{dir: top}}, steps} }
 
 func (t *trail) here() Dir { return t.levels[len(t.levels)-1].dir }
 
@@ -35,7 +43,7 @@ func (t *trail) down(name string) error {
 	}
 	if len(t.levels) > keptOpen {
 		last.closed = new(last.dir.inode())
-		err = last.dir.Close()
+		err = cmp.Or(t.steps.drain(), last.dir.Close())
 	}
 	t.levels = append(t.levels, level{dir: dir})
 	return err
@@ -43,7 +51,7 @@ func (t *trail) down(name string) error {
 
 func (t *trail) up() error {
 	dir := t.here()
-	defer dir.Close()
+	defer t.release(dir)
 	t.levels = t.levels[:len(t.levels)-1]
 	last := &t.levels[len(t.levels)-1]
 	if last.closed == nil {
@@ -64,9 +72,14 @@ func (t *trail) up() error {
 func (t *trail) close() {
 	for _, l := range t.levels[1:] {
 		if l.closed == nil {
-			l.dir.Close()
+			t.release(l.dir)
 		}
 	}
+	t.levels = t.levels[:1]
+}
+
+func (t *trail) release(dir Dir) {
+	_ = t.steps.add(step{weight: releaseWeight, release: dir}) // the pipeline keeps its failure
 }
 
 func (d Dir) inode() Inode {
@@ -78,79 +91,131 @@ func (d Dir) inode() Inode {
 type visitor struct {
 	// enter reports whether the entry is a directory to go into.
 	enter func(parent Dir, name string) (bool, error)
-	// leave, if set, follows each enter that returned true, even if the directory has gone meanwhile.
-	leave func(parent Dir, name string) error
-	// expect, if set, is told of an entry up to lookAhead entries before it is entered.
-	expect func(parent Dir, name string)
+	// concurrent has workers call enter for the entries that were listed as something other than a directory.
+	// The walk goes into none of those, even if it has been replaced by a directory since.
+	concurrent bool
+	// leaving or leave, if set, follows each enter that returned true, even if the directory has gone meanwhile.
+	// leaving comes before the next enter. leave waits for the steps that were added before it.
+	leaving func() error
+	leave   func(parent Dir, name string) error
+	// steps is set by a visitor that adds steps of its own, and which must then finish the pipeline.
+	steps *pipeline
 }
 
-// lookAhead is enough reads at once to keep a disk busy.
-const lookAhead = 64
+// walker does not recurse, since a pod chooses the depth.
+type walker struct {
+	visitor
+	trail  *trail
+	frames []frame
+}
 
-// walk visits name and all that is in it. It does not recurse, since a pod chooses the depth.
-func (d Dir) walk(ctx context.Context, name string, v visitor) error {
-	type frame struct {
-		name string
-		todo []string
-		// expected is how many of todo the visitor has been told of.
-		expected int
+// frame is a directory that a walk is in.
+type frame struct {
+	name string
+	todo []listed
+}
+
+// walk visits name and all that is in it.
+func (d Dir) walk(ctx context.Context, name string, v visitor) (err error) {
+	if v.steps == nil {
+		v.steps = newPipeline(ctx)
+		defer func() { err = v.steps.finish(err) }()
 	}
-	t, frames := trailFrom(d), []frame{{todo: []string{name}}}
-	defer t.close()
-	leave := func(name string) error {
-		if v.leave == nil {
-			return nil
-		}
-		return v.leave(t.here(), name)
-	}
-	visit := func(name string) error {
-		if descend, err := v.enter(t.here(), name); err != nil || !descend {
-			return err
-		}
-		if err := t.down(name); errors.Is(err, unix.ELOOP) || errors.Is(err, unix.ENOTDIR) { // replaced meanwhile
-			return leave(name)
-		} else if err != nil {
-			return errors.Join(IgnoreMissing(err), leave(name))
-		}
-		names, err := t.here().List()
-		frames = append(frames, frame{name: name, todo: names})
-		return IgnoreMissing(err)
-	}
-	for {
-		top, err := &frames[len(frames)-1], ctx.Err()
-		switch {
+	w := walker{v, trailFrom(d, v.steps), []frame{{todo: []listed{{name: name, mayBeDir: true}}}}}
+	defer w.trail.close()
+	for err == nil {
+		top := &w.frames[len(w.frames)-1]
+		switch err = cmp.Or(ctx.Err(), v.steps.err()); {
 		case err != nil:
 		case len(top.todo) > 0:
-			for ; v.expect != nil && top.expected < min(lookAhead, len(top.todo)); top.expected++ {
-				v.expect(t.here(), top.todo[top.expected])
-			}
 			next := top.todo[0]
-			top.todo, top.expected = top.todo[1:], top.expected-1
-			err = visit(next)
-		case len(frames) == 1:
+			top.todo = top.todo[1:]
+			err = w.visit(next)
+		case len(w.frames) == 1:
 			return nil
 		default:
-			frames = frames[:len(frames)-1]
-			if err = t.up(); err == nil {
-				err = leave(top.name)
+			w.frames = w.frames[:len(w.frames)-1]
+			if err = w.trail.up(); err == nil {
+				err = w.left(top.name)
 			}
 		}
-		if err != nil {
-			return err
-		}
 	}
+	return err
 }
 
-// List returns the names in a newly opened directory, in no order.
+func (w *walker) visit(entry listed) error {
+	parent, name, enter := w.trail.here(), entry.name, w.enter
+	if w.concurrent && !entry.mayBeDir {
+		return w.steps.add(step{work: func(context.Context) error {
+			_, err := enter(parent, name)
+			return err
+		}})
+	}
+	if descend, err := enter(parent, name); err != nil || !descend {
+		return err
+	}
+	switch err := w.trail.down(name); {
+	case errors.Is(err, os.ErrNotExist), errors.Is(err, unix.ELOOP), errors.Is(err, unix.ENOTDIR): // gone or replaced
+		return cmp.Or(w.steps.err(), w.left(name))
+	case err != nil:
+		return err
+	}
+	entries, err := w.trail.here().list()
+	w.frames = append(w.frames, frame{name, entries})
+	return IgnoreMissing(err)
+}
+
+func (w *walker) left(name string) error {
+	if w.leaving != nil {
+		return w.leaving()
+	} else if w.leave == nil {
+		return nil
+	}
+	parent := w.trail.here()
+	return w.steps.add(step{then: func() error { return w.leave(parent, name) }})
+}
+
+// listed is a name in a directory.
+type listed struct {
+	name     string
+	mayBeDir bool
+}
+
+// List returns the names in a newly opened directory, sorted.
 // It leaves out the views of their own snapshots that NetApp and ZFS servers show there.
 func (d Dir) List() ([]string, error) {
-	names, err := d.file.Readdirnames(0)
-	return slices.DeleteFunc(names, func(name string) bool {
-		if name != ".snapshot" && name != ".zfs" {
-			return false
+	entries, err := d.list()
+	names := make([]string, len(entries))
+	for i, entry := range entries {
+		names[i] = entry.name
+	}
+	return names, err
+}
+
+// list sorts, so that copies of one tree are read in one order, however their files came to be made.
+func (d Dir) list() (entries []listed, err error) {
+	const atOnce = 1024
+	for err == nil {
+		var some []os.DirEntry
+		some, err = d.file.ReadDir(atOnce)
+		for _, entry := range some {
+			if !d.isSnapshotView(entry.Name()) {
+				entries = append(entries, listed{entry.Name(), entry.IsDir()})
+			}
 		}
-		var stat unix.Statx_t
-		err := unix.Statx(d.Fd(), name, unix.AT_SYMLINK_NOFOLLOW|unix.AT_NO_AUTOMOUNT, 0, &stat)
-		return err == nil && stat.Attributes&(unix.STATX_ATTR_AUTOMOUNT|unix.STATX_ATTR_MOUNT_ROOT) != 0
-	}), err
+	}
+	slices.SortFunc(entries, func(a, b listed) int { return strings.Compare(a.name, b.name) })
+	if errors.Is(err, io.EOF) {
+		return entries, nil
+	}
+	return entries, err
+}
+
+func (d Dir) isSnapshotView(name string) bool {
+	if name != ".snapshot" && name != ".zfs" {
+		return false
+	}
+	var stat unix.Statx_t
+	err := unix.Statx(d.Fd(), name, unix.AT_SYMLINK_NOFOLLOW|unix.AT_NO_AUTOMOUNT, 0, &stat)
+	return err == nil && stat.Attributes&(unix.STATX_ATTR_AUTOMOUNT|unix.STATX_ATTR_MOUNT_ROOT) != 0
 }

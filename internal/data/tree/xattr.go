@@ -23,14 +23,22 @@ type Xattr struct {
 // XattrMax is the kernel's limit on a list of extended attributes, and on one value.
 const XattrMax = 64 << 10
 
+// listXattrs goes through /proc only for a pinned file, since that lookup takes longer than the listing itself.
+func listXattrs(file *os.File, list []byte) (int, error) {
+	if size, err := unix.Flistxattr(int(file.Fd()), list); !errors.Is(err, unix.EBADF) {
+		return size, err
+	}
+	return unix.Listxattr(pathOf(file), list)
+}
+
 func xattrNames(file *os.File) ([]string, error) {
 	var list []byte
-	size, err := unix.Listxattr(pathOf(file), nil) // far cheaper than with a buffer, and most files have none
+	size, err := listXattrs(file, nil) // far cheaper than with a buffer, and most files have none
 	if err == nil && size > 0 {
 		list = make([]byte, size)
-		if size, err = unix.Listxattr(pathOf(file), list); errors.Is(err, unix.ERANGE) { // the list has grown
+		if size, err = listXattrs(file, list); errors.Is(err, unix.ERANGE) { // the list has grown
 			list = make([]byte, XattrMax)
-			size, err = unix.Listxattr(pathOf(file), list)
+			size, err = listXattrs(file, list)
 		}
 	}
 	switch {
@@ -83,7 +91,7 @@ func (d Dir) SetAttribute(ctx context.Context, attribute string, value []byte) e
 	label := func(parent Dir, name string) error {
 		return IgnoreMissing(failed("label", name, unix.Lsetxattr(procPath(parent.Fd())+"/"+name, attribute, value, 0)))
 	}
-	return d.walk(ctx, ".", visitor{leave: label, enter: func(parent Dir, name string) (bool, error) {
+	return d.walk(ctx, ".", visitor{leave: label, concurrent: true, enter: func(parent Dir, name string) (bool, error) {
 		dir, err := parent.Open(name, unix.O_PATH|unix.O_DIRECTORY)
 		switch {
 		case err == nil:

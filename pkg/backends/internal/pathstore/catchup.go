@@ -116,6 +116,11 @@ func (i *imageCopy) patch(ctx context.Context, to changes.Patcher) error {
 // look adds the latest writes to the stale blocks. If those have just been copied, it keeps only the ones that were
 // being written meanwhile, and reports whether there were none.
 func (c *catchUp) look(copied bool) (clean bool) {
+	return c.lookAfter(func(*imageCopy) bool { return copied })
+}
+
+// lookAfter is look for images of which only some have just been copied.
+func (c *catchUp) lookAfter(copied func(*imageCopy) bool) (clean bool) {
 	logs := make([]*writelog.Log, len(c.images))
 	for i, image := range c.images {
 		logs[i] = image.log
@@ -130,7 +135,7 @@ func (c *catchUp) look(copied bool) (clean bool) {
 		if image.debt != nil {
 			image.debt.add(w)
 		}
-		if copied {
+		if copied(image) {
 			busy := changes.Union(changes.BlockSize, image.Size, w.Completed, w.InFlight)
 			image.stale, image.lost = changes.Common(image.stale, busy), false
 		}

@@ -26,6 +26,8 @@ const (
 	maxPauses  = 200
 	// smallPatch is not worth sending ahead of the cut.
 	smallPatch = 256 << 10
+	// A sweep looks at the logs about sweepSteps times, and reads a multiple of sweepStep between two looks.
+	sweepSteps, sweepStep = 16, 8 << 20
 )
 
 var errTrailBroken = fault.Busy.Errorf("the record of writes was broken during the pass, as it is when a volume " +
@@ -179,11 +181,31 @@ func (p standbyPass) sendAhead(ctx context.Context) error {
 		}
 		last = bytes
 		for i, image := range p.images {
-			if err := image.patch(ctx, p.To[i]); err != nil {
+			if err := p.sweep(ctx, image, p.To[i]); err != nil {
 				return err
 			}
 		}
-		p.look(true)
+	}
+	return nil
+}
+
+// sweep sends an image's stale blocks in ascending steps, and looks at the logs after each. A block that is written
+// before its step is then sent once, which halves what a random writer leaves for the next round.
+func (c *catchUp) sweep(ctx context.Context, image *imageCopy, to changes.Patcher) error {
+	step := (changes.Covered(image.stale)/sweepSteps/sweepStep + 1) * sweepStep
+	for at, more := int64(0), len(image.stale) > 0; more; {
+		if image.lost {
+			return errTrailBroken
+		}
+		behind := changes.Common(image.stale, []changes.Extent{{Length: at}})
+		ahead := changes.Common(image.stale, []changes.Extent{changes.Between(at, image.Size)})
+		image.stale, ahead = splitExtents(ahead, step)
+		at, more = image.stale[len(image.stale)-1].End(), len(ahead) > 0
+		if err := image.patch(ctx, to); err != nil {
+			return err
+		}
+		c.lookAfter(func(other *imageCopy) bool { return other == image })
+		image.stale = changes.Union(changes.BlockSize, image.Size, behind, image.stale, ahead)
 	}
 	return nil
 }

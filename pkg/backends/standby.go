@@ -35,6 +35,9 @@ type Trail interface {
 	// Idle reports that nothing was written since the instant of the last delivered pass. It does no I/O on the
 	// store and starts no process. In doubt it returns false.
 	Idle() bool
+	// Progress is the same at two calls only if no write completed between them. It costs no more than Idle.
+	// In doubt it is empty.
+	Progress() string
 	// Pass gives what brings copies of the last delivered pass to one instant, which lies within the call.
 	// The copies are then what a power cut at that instant could have left. A store that can find such an instant
 	// by itself need not call Pause, unless it is given SetWriters. The time returned is no later than the instant.

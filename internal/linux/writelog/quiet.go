@@ -1,6 +1,10 @@
 package writelog
 
-import "golang.org/x/sys/unix"
+import (
+	"fmt"
+
+	"golang.org/x/sys/unix"
+)
 
 // Quiet reports that no write has completed since the last Take, and that there is no gap. Unlike Recheck, it does not
 // search the node's loop devices, so its cost does not grow with the node.
@@ -14,4 +18,15 @@ func (l *Log) Quiet() bool {
 	}
 	var stat unix.Stat_t
 	return unix.Stat(l.image, &stat) == nil && stat.Ctim == at.changed
+}
+
+// Progress is the same at two calls only if no write completed between them, or a Take between them reported a gap.
+// It is empty while the log has a gap.
+func (l *Log) Progress() string {
+	shared.mu.Lock()
+	defer shared.mu.Unlock()
+	if update([]*Log{l}); l.gap {
+		return ""
+	}
+	return fmt.Sprintln(l.attachment, l.accounted)
 }

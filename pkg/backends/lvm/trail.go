@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -53,6 +54,17 @@ func (t *trail) unchanged(m *member, since cut) bool {
 
 func (t *trail) Idle() bool {
 	return !slices.ContainsFunc(t.members, func(m *member) bool { return !t.unchanged(m, m.base) })
+}
+
+func (t *trail) Progress() (all string) {
+	for _, m := range t.members {
+		now := t.activityOf(m.volume, m.next.before.device)
+		if now.writes == "" || now.device != m.next.before.device { // the kernel may not count that device's writes
+			return ""
+		}
+		all += fmt.Sprint(now)
+	}
+	return all
 }
 
 func (t *trail) Delivered() {

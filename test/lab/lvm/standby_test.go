@@ -38,27 +38,33 @@ func TestStormOfStandbys(t *testing.T) { conformance.StandbyStorm(t, inTwoGuests
 
 func TestStandbysOfIdleVolumesChangeNothingInThePool(t *testing.T) {
 	s := inTwoGuests(t)
-	s.Parameters = map[string]string{"standbyEvery": "1s"}
+	s.Config += "  disk: {backend: local, path: /var/lib/standbys}\n"
+	s.Parameters = map[string]string{"standbyEvery": "1s", "store": "thin"}
 	d, pod := harness.Start(t, s), harness.PodWithUID("db")
 	files, raw := d.Volume(t, harness.Claim{}).MountIn(t, pod), d.Volume(t, harness.Claim{Block: true}).MountIn(t, pod)
 	files.Write(t, "files")
 	raw.Write(t, "first")
+	set := []*harness.Volume{files.Volume, raw.Volume}
 	changes := func() string { return harness.Shell(t, d.Node.Machine, "vgs --noheadings -o vg_seqno lab") }
-	harness.Eventually(t, func() error {
-		d.AwaitSet(t, files.Volume, raw.Volume)
+	idle := func() error {
+		d.AwaitSet(t, set...)
 		before := changes()
 		for range 3 {
-			d.AwaitSet(t, files.Volume, raw.Volume)
+			d.AwaitSet(t, set...)
 		}
 		if after := changes(); after != before {
 			return fmt.Errorf("the volume group has gone from change %s to %s", before, after)
 		}
 		return nil
-	})
+	}
+	harness.Eventually(t, idle)
+	image := d.Volume(t, harness.Claim{Parameters: map[string]string{"store": "disk"}}).MountIn(t, pod)
+	set = append(set, image.Volume)
+	harness.Eventually(t, idle)
 	// A write ends the rest, also one that comes and goes between two passes.
 	raw.Write(t, "second")
 	raw.Unmount(t)
-	on := d.AwaitSet(t, files.Volume, raw.Volume)
+	on := d.AwaitSet(t, set...)
 	d.Volume(t, raw.Volume.FromStandby(on)).Mount(t, on).Want(t, "second")
 	d.Volume(t, files.Volume.FromStandby(on)).Mount(t, on).Want(t, "files")
 }

@@ -25,6 +25,8 @@ type feed struct {
 	trails []storeTrail
 	// delivered is the instant that the standbys are known to hold, and sent is one that they may hold.
 	delivered, sent string
+	// rested is the progress of a set in several stores at the end of its last pass.
+	rested string
 }
 
 type storeTrail struct {
@@ -101,7 +103,7 @@ func (f *feed) forget() {
 	for _, trail := range f.trails {
 		trail.Close()
 	}
-	f.trails, f.delivered, f.sent = nil, "", ""
+	f.trails, f.delivered, f.sent, f.rested = nil, "", "", ""
 }
 
 // learn takes the standbys' word for the instant that they hold.
@@ -121,6 +123,21 @@ func (f *feed) learn(has string) {
 func (f *feed) idle() bool {
 	return f.delivered != "" && !slices.ContainsFunc(f.trails, func(t storeTrail) bool { return !t.Idle() })
 }
+
+// progress is backends.Trail.Progress for a set in several stores, and empty for any other.
+func (f *feed) progress() (all string) {
+	for i := 0; i < len(f.trails) && len(f.trails) > 1; i++ {
+		one := f.trails[i].Progress()
+		if one == "" {
+			return ""
+		}
+		all += one
+	}
+	return all
+}
+
+// still reports that no write has completed since the end of the last pass.
+func (f *feed) still() bool { return f.rested != "" && f.rested == f.progress() }
 
 // follow starts the trails, unless they run.
 func (f *feed) follow(ctx context.Context, volumes []followed) error {

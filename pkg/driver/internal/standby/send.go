@@ -133,14 +133,17 @@ func (s *sender) send(ctx context.Context) error {
 	})
 }
 
-// pass runs the passes of all the stores, which meet for their cuts if there are several.
+// pass runs the passes of all the stores, which meet in one pause for their cuts if there are several. The thaw itself
+// writes to a filesystem, so a set falls idle only by a pass with no pause. While nothing is written, the stores'
+// own instants are as good as one.
 func (s *sender) pass(ctx context.Context, targets []*target) (time.Time, error) {
 	stores, ctx := errgroup.WithContext(ctx)
 	cut := newJointCut(ctx, s.writers, len(s.feed.trails))
+	still := s.feed.still()
 	instants := make([]time.Time, len(s.feed.trails))
 	for n, trail := range s.feed.trails {
-		req := backends.PassRequest{Writers: s.writers}
-		if len(s.feed.trails) > 1 {
+		req := backends.PassRequest{Writers: new(*s.writers)}
+		if len(s.feed.trails) > 1 && !still {
 			req.Writers = &party{jointCut: cut}
 		}
 		for _, i := range trail.members {
@@ -156,6 +159,12 @@ func (s *sender) pass(ctx context.Context, targets []*target) (time.Time, error)
 	err := stores.Wait()
 	if s.hasTurn {
 		s.patching.Release(1)
+	}
+	if err == nil && still && !s.feed.still() {
+		err = fault.Busy.Errorf("the volumes were written to during a pass that paused nothing; the next pass pauses them")
+	}
+	if s.feed.rested = ""; err == nil {
+		s.feed.rested = s.feed.progress()
 	}
 	return slices.MinFunc(instants, time.Time.Compare), err
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"google.golang.org/grpc/codes"
 
@@ -190,6 +191,9 @@ func TestASealedStandbyIsKeptFromANodeThatHasLostWrites(t *testing.T) {
 		t.Error("the last copy is listed as one whose volume exists")
 	}
 	c.discard(v)
+	if c.awaitRound(c.a); len(c.standbys(v).Copies) > 0 {
+		t.Error("a volume whose data is lost has got a new standby, which its deletion would leave behind")
+	}
 }
 
 func TestARestoreWaitsForTheStandbyThatWasSealed(t *testing.T) {
@@ -246,4 +250,134 @@ func TestARestoreTakesOnlyTheStandbyThatItsIDNames(t *testing.T) {
 	c.want(c.Volume(t, claim), heir, "newest")
 	c.discard(v)
 	c.revive(c.a)
+}
+
+func TestThePassesOfANewStandbyDoNotHideThatItsVolumeHasGoneBack(t *testing.T) {
+	s := withStandbys(t, 3)
+	s.PeerKeys = "replaceStandbyAfter: 1s"
+	c := start(t, s)
+	v := c.written(c.a, "data")
+	write := func(texts ...string) {
+		pod := v.Mount(t, c.a)
+		for _, text := range texts {
+			pod.Write(t, text)
+			c.AwaitSet(t, v)
+		}
+		pod.Unmount(t)
+	}
+	away, earlier := c.AwaitSet(t, v), t.TempDir()
+	c.shell(`cp "$1"/.hawser/stamps/* "$2"`, c.disk(c.a), earlier)
+	write("lost")
+	c.kill(away)
+	c.a.Stop(t)
+	c.shell(`cp "$2"/* "$1"/.hawser/stamps`, c.disk(c.a), earlier)
+	c.revive(c.a)
+	c.AwaitSet(t, v)
+	write("1", "2", "3", "4", "5")
+	c.revive(away)
+	judged := func(all adminapi.Standbys) bool { return len(all.Copies) < 2 || all.Copies[0].Diverged }
+	if all := c.AwaitStandbys(t, judged, v); all.Copies[0].Node != away.Name {
+		t.Fatalf("the standby on %s had what the volume has lost, and there are only %+v", away.Name, all.Copies)
+	}
+	c.discard(v)
+}
+
+func TestADeletionTakesAStandbyThatNeverSawItsVolumeGoBack(t *testing.T) {
+	c := start(t, withStandbys(t, 2))
+	v := c.written(c.a, "data")
+	c.AwaitSet(t, v)
+	c.kill(c.b)
+	c.turnBack(c.a)
+	harness.Must(t, v.Delete(t.Context()))
+	c.revive(c.b)
+	c.awaitNone(v)
+}
+
+func TestAPlainIDStandsForTheNewestStandby(t *testing.T) {
+	s := withStandbys(t, 3)
+	s.PeerKeys = "replaceStandbyAfter: 1s"
+	c := start(t, s)
+	pod := c.volume(c.a).Mount(t, c.a)
+	v := pod.Volume
+	stale := c.AwaitSet(t, v)
+	c.kill(stale)
+	pod.Write(t, "newest")
+	pod.Unmount(t)
+	heir := c.AwaitSet(t, v)
+	c.kill(c.a)
+	c.revive(stale)
+	request := harness.StandbyRequest(v)
+	request.Node = stale.Name
+	harness.Must(t, second(c.AskStandbys(t.Context(), adminapi.SealStandbys, request)))
+	claim := v.FromStandby(heir)
+	claim.Parameters = map[string]string{"standbyEvery": "0"}
+	c.want(c.Volume(t, claim), heir, "newest")
+	if ids := idsOn(stale, c.inventory().Items); !slices.Equal(ids, []string{csiid.OnKeeper(claim.FromSnapshot, stale.Name)}) {
+		t.Errorf("the older standby is listed as %q", ids)
+	}
+	c.discard(v)
+	c.revive(c.a)
+}
+
+func TestAVolumeWhosePodRunsOnOutlastsAnAbandonedPromotion(t *testing.T) {
+	s := withStandbys(t, 2)
+	s.PeerKeys = "replaceStandbyAfter: 1s"
+	api := withKubernetes(t, &s)
+	c := start(t, s)
+	pod := c.volume(c.a).MountIn(t, harness.PodWithUID("db"))
+	v := pod.Volume
+	pod.Write(t, "first")
+	c.AwaitSet(t, v)
+	harness.Must(t, second(c.AskStandbys(t.Context(), adminapi.SealStandbys, harness.StandbyRequest(v))))
+	c.AwaitStandbys(t, func(all adminapi.Standbys) bool { return all.Copies[0].Lag > 3*time.Second }, v)
+	if c.awaitRound(c.a); !c.standbys(v).Copies[0].Sealed {
+		t.Fatal("the seal has ended, though the pod was deleted by force")
+	}
+	api.Set("pods/shop/db", `{"metadata": {"uid": "db"}, "spec": {"nodeName": "node1"}}`)
+	c.AwaitSet(t, v)
+
+	claim := v.FromStandby(c.b)
+	claim.Parameters = map[string]string{"standbyEvery": "0"}
+	promoted := c.Volume(t, claim)
+	pod.Write(t, "second")
+	c.AwaitSet(t, v)
+	c.want(promoted, c.b, "first")
+	pod.Unmount(t)
+	c.want(c.Volume(t, claim), c.b, "second")
+	c.discard(v)
+}
+
+func TestAStandbyMovesOnIfItsNodeLacksRoomForAPass(t *testing.T) {
+	const size = 32 * harness.MiB
+	s := withStandbys(t, 3)
+	harness.MountSmall(t, diskOf(t, "node2"), "56M")
+	harness.MountSmall(t, diskOf(t, "node3"), "56M")
+	c := start(t, s)
+	pod := c.Volume(t, harness.Claim{Block: true, Size: size}).Mount(t, c.a)
+	v := pod.Volume
+	// The whole volume changes while its standby's node can ask for no pass.
+	overwrite := func(label string) {
+		on := c.AwaitSet(t, v)
+		resume := c.hang(on)
+		harness.Must(t, c.a.Machine.WriteAt(pod.Path, 0, harness.Pattern(label, size)))
+		resume()
+	}
+	for _, label := range []string{"there", "and back"} {
+		overwrite(label)
+	}
+
+	// With no other node the standby keeps its instant.
+	last := c.AwaitSet(t, v)
+	other := map[bool]*harness.Server{true: c.Nodes[2], false: c.b}[last == c.b]
+	c.kill(other)
+	overwrite("last")
+	all := c.AwaitStandbys(t, func(all adminapi.Standbys) bool { return len(all.Missing) == 1 }, v)
+	if !strings.Contains(all.Missing[0].Why, "room") || !all.Copies[0].Whole {
+		t.Errorf("a standby that cannot follow is listed as %+v", all)
+	}
+	c.revive(other)
+	c.AwaitSet(t, v)
+	claim := v.FromStandby(c.a)
+	claim.Parameters = map[string]string{"standbyEvery": "0"}
+	harness.WantData(t, c.a.Machine, c.Volume(t, claim).Mount(t, c.a).Path, 0, harness.Pattern("last", size))
 }

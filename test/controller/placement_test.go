@@ -143,7 +143,7 @@ func TestAStandbyOutlastsTheDeletionOfAVolumeThatHadGoneBack(t *testing.T) {
 	v := c.written(c.a, "the last copy")
 	c.AwaitSet(t, v)
 	c.a.Stop(t)
-	c.shell(`sed -i -E 's/\.[0-9]+"/.0"/' "$1"/.hawser/stamps/*`, c.disk(c.a))
+	c.shell(`sed -i -E 's/\.[0-9.]+"/.0"/' "$1"/.hawser/stamps/*`, c.disk(c.a))
 	c.revive(c.a)
 	c.AwaitStandbys(t, func(all adminapi.Standbys) bool { return len(all.Copies) == 1 && all.Copies[0].Diverged }, v)
 	harness.Must(t, v.Delete(t.Context()))
@@ -227,4 +227,31 @@ func TestOnlyTheControllersCertificateReachesStandbys(t *testing.T) {
 	awaitMetric("hawser_standby_lag_seconds" + label)
 	c.kill(c.b)
 	awaitMetric("hawser_standby_missing" + label + "1")
+}
+
+func TestAPodsStandbysAreMissingUntilTheyAreOneInstant(t *testing.T) {
+	c := start(t, withStandbys(t, 2))
+	data, log := c.volume(c.a), c.volume(c.a)
+	c.AwaitSet(t, data)
+	c.AwaitSet(t, log)
+	// The standbys' node gets no pass, though the controller's connection stands.
+	c.kill(c.b)
+	c.a.Link.RefuseNew()
+	c.revive(c.b)
+	data.MountIn(t, harness.PodWithUID("db"))
+	log.MountIn(t, harness.PodWithUID("db"))
+	all := c.AwaitStandbys(t, func(all adminapi.Standbys) bool {
+		return len(all.Copies) == 2 && all.Copies[0].Set == all.Copies[1].Set
+	}, data, log)
+	seal := func() error {
+		return second(c.AskStandbys(t.Context(), adminapi.SealStandbys, harness.StandbyRequest(data, log)))
+	}
+	harness.WantCode(t, seal(), codes.FailedPrecondition, "different instants")
+	if len(all.Missing) != 2 {
+		t.Errorf("standbys that cannot be promoted are listed as %+v", all)
+	}
+	c.a.Link.Mend(t)
+	c.AwaitSet(t, data, log)
+	harness.Must(t, seal())
+	harness.Must(t, second(c.AskStandbys(t.Context(), adminapi.UnsealStandbys, harness.StandbyRequest(data, log))))
 }

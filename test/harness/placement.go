@@ -40,14 +40,15 @@ func (d *Driver) AwaitStandbys(t testing.TB, check func(adminapi.Standbys) bool,
 }
 
 // AwaitSet waits until the volumes have one standby each, in one set that holds all that was synced before the call.
-// It returns their node.
+// The controller must report none of them as missing. It returns their node.
 func (d *Driver) AwaitSet(t testing.TB, volumes ...*Volume) *Server {
 	t.Helper()
 	called := time.Now()
 	all := d.AwaitStandbys(t, func(all adminapi.Standbys) bool {
-		return len(all.Copies) == len(volumes) && !slices.ContainsFunc(all.Copies, func(c adminapi.Standby) bool {
+		behind := func(c adminapi.Standby) bool {
 			return !c.Whole || c.Node != all.Copies[0].Node || c.Set != all.Copies[0].Set || c.Instant.Before(called)
-		})
+		}
+		return len(all.Copies) == len(volumes) && len(all.Missing) == 0 && !slices.ContainsFunc(all.Copies, behind)
 	}, volumes...)
 	return d.NodeNamed(all.Copies[0].Node)
 }

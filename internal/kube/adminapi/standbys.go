@@ -8,7 +8,7 @@ const (
 	// ListStandbys gives the standbys of the Volumes, or of all volumes if the request names none.
 	ListStandbys Method = "ListStandbys"
 	// SealStandbys stops the standbys of the Volumes from changing, all on one node and at one instant, or none.
-	// Until they are promoted or unsealed, the controller neither replaces nor deletes them.
+	// The controller then neither replaces nor deletes them, unless the Volumes' pod runs on for long after the call.
 	SealStandbys Method = "SealStandbys"
 	// UnsealStandbys lets the sealed standbys of the Volumes follow their volumes again.
 	UnsealStandbys Method = "UnsealStandbys"
@@ -39,15 +39,17 @@ type StandbyRequest struct {
 
 // Standbys is what the nodes that answer have.
 type Standbys struct {
-	// Copies has several entries for a volume whose standby is being replaced, and the one to promote comes first.
+	// Copies has several entries for a volume whose standby is being replaced. The whole ones come first: one that is
+	// sealed, then one that has diverged, and then the newest.
 	Copies []Standby `json:"copies"`
-	// Missing has the volumes that should have a whole standby, and have none on a node that answers.
+	// Missing has the volumes that should have a standby, and have none on a node that answers that is whole, follows
+	// them, and is one instant with those of their pods' other volumes.
 	Missing []MissingStandby `json:"missing,omitempty"`
 	// Unasked says why each of the other nodes gave no answer.
 	Unasked []string `json:"unasked,omitempty"`
 }
 
-// Of returns the standby that a promotion of the volume would use.
+// Of returns the first whole standby of the volume.
 func (s Standbys) Of(volume string) (_ Standby, found bool) {
 	for _, standby := range s.Copies {
 		if standby.Volume == volume && standby.Whole {
@@ -74,6 +76,8 @@ type Standby struct {
 	Whole bool `json:"whole"`
 	// Instant is by the controller's clock. The standby has every write that was synced before it.
 	Instant time.Time `json:"instant,omitzero"`
+	// InstantID is the same for standbys that hold one instant. Those of a Set do once they have had a pass together.
+	InstantID string `json:"instantID,omitempty"`
 	// Lag is the age of the Instant. It goes on growing after the volume's node is lost.
 	Lag time.Duration `json:"lag"`
 	// LagInDoubt means that the standby's node has booted since the Instant, so that the Lag rests on its wall clock.

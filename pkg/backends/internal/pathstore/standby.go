@@ -176,7 +176,7 @@ func (s StandbyImages) Followed(ctx context.Context, volume string) (backends.Fo
 		found = backends.Followed{Size: e.Size, SectorSize: e.SectorSize, Format: e.Format}
 		var kept volumeStamp
 		if err = load(in.top, stampFile(volume), &kept); errors.Is(err, os.ErrNotExist) {
-			_, err = in.find(volume) // one that has just been deleted must not pass for another
+			_, _, err = in.findImage(volume) // one that is being deleted must not pass for another
 		}
 		if valid.Stamp = kept.Stamp; kept == valid {
 			found.Stamp = kept.Stamp

@@ -106,6 +106,15 @@ func (k *kubernetes) podsOf(ctx context.Context, source string, g group) (pods [
 	return pods, err
 }
 
+// hasPod reports that a pod has the volume, and has not been deleted by force. In doubt it returns false.
+func (k *kubernetes) hasPod(ctx context.Context, source string, want Want) bool {
+	if k == nil {
+		return len(want.Pods) > 0
+	}
+	pods, err := k.podsOf(ctx, source, group{want})
+	return err == nil && len(pods) > 0
+}
+
 // claimState is what has become of a volume's claim.
 type claimState int
 

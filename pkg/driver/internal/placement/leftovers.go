@@ -16,15 +16,18 @@ func (p *Placer) Leftovers(ctx context.Context) (items []adminapi.Item) {
 	for volume, copies := range v.copies {
 		for _, c := range copies {
 			source := v.sources[volume]
-			if source != nil && !c.Sealed && !c.Diverged {
+			if source != nil && !c.Sealed && !c.Diverged && !c.NoRoom {
 				continue
 			}
 			// The node's record of a volume outlasts the disk that had it.
 			exists := source != nil && source.has(ctx, volume)
 			store, handle, _ := csiid.Volume.Parse(volume)
-			described := v.describeCopy(c)
+			id, described := csiid.Standby.Encode(store, handle), v.describeCopy(c)
+			if len(copies) > 1 { // the plain id stands for the newest
+				id = csiid.OnKeeper(id, c.on.Name)
+			}
 			items = append(items, adminapi.Item{
-				ID: csiid.Standby.Encode(store, handle), Snapshot: true, Size: c.Size, Created: described.Instant,
+				ID: id, Snapshot: true, Size: c.Size, Created: described.Instant,
 				Node: c.on.Name, Topology: catalog.Topology(c.on.Name), Claim: described.Claim,
 				Owner: adminapi.ThisCluster, Detached: exists,
 			})

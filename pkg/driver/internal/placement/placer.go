@@ -16,6 +16,7 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/base/flight"
 	"github.com/hawser-csi/hawser/internal/base/poll"
+	"github.com/hawser-csi/hawser/internal/kube/adminapi"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/peers"
 )
 
@@ -43,8 +44,8 @@ type Placer struct {
 	touched map[string]bool
 	// notes are by node, and then by volume.
 	notes map[string]map[string]note
-	// sealed has, by volume, the node whose standby was sealed when that node last answered.
-	sealed map[string]string
+	// sealed has, by volume, the newest standby that was sealed when its node last answered.
+	sealed map[string]adminapi.Standby
 }
 
 // note is what the controller remembers of a volume. Losing it only delays a replacement, or repeats a check.
@@ -67,7 +68,7 @@ func New(nodes *peers.Nodes, serviceAccountDir string, replaceAfter time.Duratio
 	return &Placer{
 		nodes: nodes, kube: newKubernetes(serviceAccountDir), replaceAfter: replaceAfter, wake: make(chan struct{}, 1),
 		latest: &view{}, touched: map[string]bool{}, notes: map[string]map[string]note{},
-		sealed: map[string]string{},
+		sealed: map[string]adminapi.Standby{},
 	}
 }
 

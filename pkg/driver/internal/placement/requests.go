@@ -36,9 +36,7 @@ func (p *Placer) checked(work func(context.Context, *view, adminapi.StandbyReque
 		}
 		v := p.everything(ctx)
 		copies, err := work(ctx, v, req)
-		for _, c := range copies {
-			p.noteSealed(c.on.Name, []standby.Copy{c.Copy})
-		}
+		p.noteSealed(v, copies)
 		copies = slices.DeleteFunc(copies, func(c held) bool { return !slices.Contains(req.Volumes, c.Volume) })
 		return adminapi.Standbys{Copies: mapped(copies, v.describeCopy)}, err
 	}
@@ -73,7 +71,7 @@ func seal(ctx context.Context, v *view, req adminapi.StandbyRequest) ([]held, er
 			continue
 		}
 		whole = cmp.Or(whole, first.on)
-		if !slices.ContainsFunc(all, func(c held) bool { return c.Instant != first.Instant }) {
+		if v.oneInstant(first.on, req.Volumes) {
 			oneInstant = cmp.Or(oneInstant, first.on)
 		}
 	}

@@ -41,7 +41,9 @@ func (t *task) run(ctx context.Context) (err error) {
 			err = errors.Join(err, t.dropDeleted(ctx, want.Volume))
 		case t.frozen(want.Volume) != nil:
 			for _, c := range t.copies[want.Volume] {
-				if c.Diverged { // it follows again if the right disk returns, perhaps at another address
+				if c.Sealed {
+					err = errors.Join(err, t.endStaleSeal(ctx, want, c))
+				} else if c.Diverged { // it follows again if the right disk returns, perhaps at another address
 					err = errors.Join(err, t.reconnect(ctx, c))
 				}
 			}
@@ -74,6 +76,24 @@ func (v *view) frozen(volume string) error {
 	return nil
 }
 
+// endStaleSeal lets a volume have a standby again after a promotion that was abandoned. A promotion stops the volume's
+// pod soon after the seal, so a pod that runs on shows that none is under way.
+func (t *task) endStaleSeal(ctx context.Context, want Want, c held) error {
+	if c.SealedFor < t.replaceAfter || !t.kube.hasPod(ctx, t.source.Name, want) {
+		return nil
+	} else if c.PromotedTo != "" { // the volume that was made of it may have written to it
+		return t.dropHeld(ctx, group{want}, []held{c}, true, "its promotion was abandoned")
+	}
+	err := t.vouch(ctx, []held{c})
+	if err == nil {
+		err = c.on.client().UnsealAfter(ctx, t.replaceAfter, c.Volume)
+	}
+	if err == nil {
+		klog.InfoS("Unsealed a standby whose promotion was abandoned", "volume", c.Volume, "node", c.on.Name)
+	}
+	return err
+}
+
 // unwanted is also true of the old volume that a move, a restore or a promotion has left.
 func (t *task) unwanted(ctx context.Context, want Want) bool {
 	return want.Every == 0 && want.Place.OneOff == "" ||
@@ -98,9 +118,10 @@ func (t *task) tendAndNote(ctx context.Context, g group) (err error) {
 	return err
 }
 
-// tend reports whether the group's standbys are kept at one place, and work.
+// tend reports whether the group's standbys are kept at one place, so that older ones elsewhere may go.
 func (t *task) tend(ctx context.Context, g group, n *note) (_ Place, kept bool) {
 	place, trouble := g.place(), error(nil)
+	outgrown := t.outgrown(g, place.Node)
 	if place.Node != "" {
 		if trouble = t.keep(ctx, g, place); trouble == nil {
 			trouble = t.failure(g, place.Node)
@@ -112,22 +133,32 @@ func (t *task) tend(ctx context.Context, g group, n *note) (_ Place, kept bool) 
 		if n.failingOn != place.Node {
 			n.failing, n.failingOn = time.Now(), place.Node
 		}
-		full := fault.Of(trouble) == fault.NoSpace && place.OneOff == ""
+		full := (outgrown || fault.Of(trouble) == fault.NoSpace) && place.OneOff == ""
 		if !full && time.Since(n.failing) < t.replaceAfter || g.every() == 0 {
 			n.trouble = trouble
 			return place, false
 		}
 	}
 	if time.Now().After(n.retry) {
-		n.trouble = t.choose(ctx, g, n, func(c candidate) bool { return c.Name != place.Node })
-		if n.trouble != nil {
-			n.trouble, n.retry = errors.Join(trouble, n.trouble), time.Now().Add(retryAfter)
+		n.trouble = t.choose(ctx, g, n, func(c candidate) bool { return c.Name != place.Node && !t.outgrown(g, c.Name) })
+		if n.trouble == nil {
+			return place, false
 		}
+		n.trouble, n.retry = errors.Join(trouble, n.trouble), time.Now().Add(retryAfter)
 	}
 	if n.apart = n.trouble != nil && place.Node == "" && g.placed(); n.apart {
 		t.keepApart(ctx, g)
 	}
-	return place, false
+	// An older standby may have the room that a new one needs.
+	return place, outgrown && slices.ContainsFunc(t.copies[g[0].Volume], func(c held) bool {
+		return c.Whole && c.on.Name != place.Node
+	})
+}
+
+// outgrown reports that a node lacks the room for the group's next pass. Waiting only makes that pass larger, while
+// the first copy to another node needs no journal.
+func (t *task) outgrown(g group, node string) bool {
+	return slices.ContainsFunc(g, func(w Want) bool { c, _ := t.copyOn(node, w.Volume); return c.NoRoom })
 }
 
 // keepApart is for a group that fits on no one node. Standbys of different instants are better than none.
@@ -176,6 +207,14 @@ func (t *task) keep(ctx context.Context, g group, place Place) error {
 	target := t.answering(place.Node)
 	if target == nil {
 		return fmt.Errorf("its standby's node %s does not answer", place.Node)
+	}
+	// The node's record of a volume outlasts its disk, and nothing would delete the empty standby of such a volume.
+	for _, want := range g {
+		if _, kept := t.copyOn(place.Node, want.Volume); kept {
+			continue
+		} else if err := t.source.client().Vouch(ctx, standby.Copy{Volume: want.Volume}); err != nil {
+			return fmt.Errorf("%w: %w", errSource, err)
+		}
 	}
 	// A member that has yet to be copied joins the others when it is whole, or their passes would wait for its first.
 	sets := partition(g, func(w Want) bool {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/hawser-csi/hawser/internal/base/csiid"
 	"github.com/hawser-csi/hawser/internal/base/fault"
+	"github.com/hawser-csi/hawser/internal/kube/adminapi"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/catalog"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/peers"
 	"github.com/hawser-csi/hawser/pkg/driver/internal/standby"
@@ -31,7 +32,7 @@ type view struct {
 	silent []error
 	// names has the node at each address that answers.
 	names map[string]string
-	// copies are by volume, with the one to promote first.
+	// copies are by volume, with the whole ones first. Of those, one that is sealed or has diverged precedes a newer one.
 	copies map[string][]held
 	// sources has the node that has a record of each volume.
 	sources map[string]*seen
@@ -103,24 +104,24 @@ func (p *Placer) survey(ctx context.Context, known func(*peers.Node) *seen) *vie
 		}
 	}
 	v.index()
-	for name, s := range v.nodes {
-		p.noteSealed(name, s.Copies)
-	}
 	p.mu.Lock()
-	defer p.mu.Unlock()
-	maps.DeleteFunc(p.sealed, func(volume, node string) bool {
-		c, _ := v.copyOn(node, volume)
-		return !c.Sealed && v.answering(node) != nil
+	maps.DeleteFunc(p.sealed, func(volume string, was adminapi.Standby) bool {
+		c, _ := v.copyOn(was.Node, volume)
+		return !c.Sealed && v.answering(was.Node) != nil
 	})
+	p.mu.Unlock()
+	for _, copies := range v.copies {
+		p.noteSealed(v, copies)
+	}
 	return v
 }
 
-func (p *Placer) noteSealed(node string, copies []standby.Copy) {
+func (p *Placer) noteSealed(v *view, copies []held) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, c := range copies {
-		if c.Sealed {
-			p.sealed[c.Volume] = node
+		if c.Sealed && v.began.Add(-c.Lag).After(p.sealed[c.Volume].Instant) {
+			p.sealed[c.Volume] = v.describeCopy(c)
 		}
 	}
 }

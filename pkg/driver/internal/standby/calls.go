@@ -44,6 +44,8 @@ type Copy struct {
 	Lag        time.Duration `json:"lag,omitempty"`
 	LagInDoubt bool          `json:"lagInDoubt,omitempty"`
 	Sealed     bool          `json:"sealed,omitempty"`
+	// SealedFor is at most the time since a Seal or a promotion last asked for the seal.
+	SealedFor time.Duration `json:"sealedFor,omitempty"`
 	// PromotedTo is the id of the last volume that was made of the standby. That volume may have been deleted.
 	PromotedTo string `json:"promotedTo,omitempty"`
 	// Diverged means that the volume, or another of its set, is missing, is another, or is older than its standby.
@@ -80,7 +82,7 @@ type call struct {
 	Keep   *Set          `json:"keep,omitempty"`
 	Pass   []string      `json:"pass,omitempty"`
 	Seal   *Seal         `json:"seal,omitempty"`
-	Unseal []string      `json:"unseal,omitempty"`
+	Unseal *unsealing    `json:"unseal,omitempty"`
 	Drop   *drop         `json:"drop,omitempty"`
 	Vouch  *wantedMember `json:"vouch,omitempty"`
 }
@@ -88,6 +90,11 @@ type call struct {
 type allowance struct {
 	Volume  string   `json:"volume"`
 	Readers []string `json:"readers"`
+}
+
+type unsealing struct {
+	Volumes []string      `json:"volumes"`
+	After   time.Duration `json:"after,omitempty"`
 }
 
 type drop struct {
@@ -137,7 +144,12 @@ func (c Client) Seal(ctx context.Context, seal Seal) ([]Copy, error) {
 
 // Unseal undoes Seal. It is a fault.Precondition if a member of the sets was promoted.
 func (c Client) Unseal(ctx context.Context, volumes ...string) error {
-	_, err := c.call(ctx, call{Unseal: volumes})
+	return c.UnsealAfter(ctx, 0, volumes...)
+}
+
+// UnsealAfter is Unseal, and also a fault.Precondition if a seal has been asked for within this time.
+func (c Client) UnsealAfter(ctx context.Context, after time.Duration, volumes ...string) error {
+	_, err := c.call(ctx, call{Unseal: &unsealing{volumes, after}})
 	return err
 }
 

@@ -104,3 +104,57 @@ func TestAJournalGivesItsRoomBack(t *testing.T) {
 	wantFault(t, p.tryPass(v), fault.NoSpace, "journal")
 	wantUsual("after a pass that had no room,")
 }
+
+func TestASetIsReportedAsOneInstantWhileItsRecordsAreSaved(t *testing.T) {
+	t.Parallel()
+	p := start(t, disks{})
+	pod, other := p.raw(8, 1), p.raw(8, 1).Volume
+	first, last := pod.Volume, other
+	if first.ID > last.ID {
+		first, last = last, first
+	}
+	p.keep(0, first, last)
+	p.scribble(pod, 1, 1)
+	shell(t, `rm "$1"; mkdir "$1"`, p.recordOf(last))
+	failure := second(p.on(p.b).PassNow(t.Context(), first.ID))
+	if a, b := p.copyOf(first), p.copyOf(last); failure == nil || a.Instant != b.Instant {
+		t.Errorf("after the error %v the standbys are %+v and %+v", failure, a, b)
+	}
+	shell(t, `rmdir "$1"`, p.recordOf(last))
+	p.seal(first, last)
+}
+
+func TestASetThatLosesAMemberIsNotMadeAnew(t *testing.T) {
+	t.Parallel()
+	p := start(t, disks{})
+	a, b, gone := p.raw(8, 1).Volume, p.raw(8, 1).Volume, p.raw(8, 1).Volume
+	p.keep(0, a, b, gone)
+	harness.Must(t, p.on(p.b).Drop(t.Context(), gone.ID, false))
+	last := p.recordOf(b)
+	shell(t, `rm "$1"; mkdir "$1"`, last)
+	_, failure := p.on(p.b).Keep(t.Context(), p.setOf(time.Hour, a, b))
+	if failure == nil || p.copyOf(a).Set != p.copyOf(b).Set {
+		t.Errorf("after the error %v the standbys are %+v and %+v", failure, p.copyOf(a), p.copyOf(b))
+	}
+	shell(t, `rmdir "$1"`, last)
+}
+
+// A thaw writes to a filesystem, so a pause at each pass would keep the set from ever being idle.
+func TestASetInTwoStoresFallsIdle(t *testing.T) {
+	t.Parallel()
+	p := start(t, disks{})
+	first, other := p.Volume(t, harness.Claim{}), p.Volume(t, harness.Claim{Parameters: inOther})
+	first.Mount(t, p.a).Write(t, "first")
+	other.Mount(t, p.a).Write(t, "other")
+	p.keep(often, first, other)
+	for passes, before := 0, ""; p.copyOf(first).Instant != before; passes++ {
+		if passes == 20 {
+			t.Fatal("each pass finds changes")
+		}
+		before = p.copyOf(first).Instant
+		p.awaitFresh(first)
+		p.awaitFresh(first)
+	}
+	p.wantEqual(first)
+	p.wantEqual(other)
+}

@@ -40,12 +40,24 @@ func (s Set) check() error {
 	return nil
 }
 
+// nameSet leaves its name to a set that has only lost members. A power cut during a change of name would leave the
+// others in two sets, with passes of their own.
+func (m *Manager) nameSet(volumes []string) (name, journalStore string) {
+	first := m.get(volumes[0])
+	if first.Set != "" && slices.EqualFunc(m.members(first.Set), volumes, func(r record, id string) bool {
+		return r.Volume == id
+	}) {
+		return first.Set, first.JournalStore
+	}
+	return digest(volumes...), storeOf(volumes[0])
+}
+
 func (m *Manager) keep(ctx context.Context, set Set) error {
 	if err := set.check(); err != nil {
 		return err
 	}
 	volumes := set.volumes()
-	name, journalStore := digest(volumes...), storeOf(volumes[0])
+	name, journalStore := m.nameSet(volumes)
 	// A repeated call must not interrupt a pass.
 	if !slices.ContainsFunc(set.Members, func(member Member) bool {
 		r := m.get(member.Volume)

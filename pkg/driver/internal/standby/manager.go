@@ -8,6 +8,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"sync"
@@ -73,7 +74,7 @@ func (m *Manager) Start(ctx context.Context) error {
 	m.life = ctx
 	err := errors.Join(
 		loadAll(m, recordsFolder, func(volume string, r record, err error) {
-			r.Volume, r.unreadable = volume, err
+			r.Volume, r.unreadable, r.sealedAt = volume, err, time.Now()
 			m.records[volume] = r
 		}),
 		loadAll(m, commitsFolder, func(set string, c commit, err error) {
@@ -121,7 +122,7 @@ func (m *Manager) Control(ctx context.Context, request json.RawMessage) (any, er
 	case c.Seal != nil:
 		volumes, err = c.Seal.Volumes, m.seal(ctx, *c.Seal)
 	case c.Unseal != nil:
-		err = m.unseal(ctx, c.Unseal)
+		err = m.unseal(ctx, *c.Unseal)
 	case c.Drop != nil:
 		err = m.drop(ctx, *c.Drop)
 	case c.Vouch != nil:
@@ -145,10 +146,33 @@ func (m *Manager) report() Report {
 }
 
 func (m *Manager) describe(match func(record) bool) (copies []Copy) {
-	for _, r := range m.where(match) {
-		copies = append(copies, r.describe(now()))
+	records, at := m.committedRecords(), now()
+	for _, volume := range slices.Sorted(maps.Keys(records)) {
+		if r := records[volume]; match(r) {
+			copies = append(copies, r.describe(at))
+		}
 	}
 	return copies
+}
+
+// committedRecords gives a pass to all of a set's members as soon as one has it. The records are saved one by one, and
+// a controller that saw only some of them whole would split the set into different instants.
+func (m *Manager) committedRecords() map[string]record {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	records := maps.Clone(m.records)
+	for _, c := range m.commits {
+		begun := slices.ContainsFunc(c.Members, func(member committed) bool {
+			return records[member.Volume].Holds.Instant == member.To.Instant
+		})
+		for _, member := range c.Members {
+			if r := records[member.Volume]; begun && digest(r.Token) == member.Reader && r.Holds.Instant == member.From {
+				r.take(member.To)
+				records[member.Volume] = r
+			}
+		}
+	}
+	return records
 }
 
 func digest(parts ...string) string {

@@ -62,22 +62,35 @@ func (m *Manager) allow(req allowance) (err error) {
 
 // A stamp is a random lineage, a dot, and a count of the passes that have left the volume. It is written after a pass's
 // instant and before the pass can count, so a volume whose stamp is behind its standby's has lost writes.
+//
+// A new standby's first pass skips many counts, and the stamp then ends with the last one before that gap. Otherwise
+// its passes would bring a volume that has gone back up to the count of an earlier standby, whose node is away.
 type stamp struct {
-	lineage string
-	count   uint64
+	lineage          string
+	count, beforeGap uint64
 }
+
+// gap is more passes than a standby can be ahead by.
+const gap = 1 << 32
 
 func parseStamp(text string) stamp {
 	lineage, digits, _ := strings.Cut(text, ".")
+	digits, before, _ := strings.Cut(digits, ".")
 	count, _ := strconv.ParseUint(digits, 10, 64)
-	return stamp{lineage, count}
+	beforeGap, _ := strconv.ParseUint(before, 10, 64)
+	return stamp{lineage, count, beforeGap}
+}
+
+// lacks reports that a standby of the same lineage has a count which the volume has not had.
+func (s stamp) lacks(standby stamp) bool {
+	return standby.count > s.count || s.beforeGap > 0 && standby.count > s.beforeGap && standby.count <= s.beforeGap+gap
 }
 
 func (s stamp) next() string {
 	if s.lineage == "" {
 		s.lineage = strings.ToLower(rand.Text())
 	}
-	return fmt.Sprintf("%s.%d", s.lineage, s.count+1)
+	return fmt.Sprintf("%s.%d.%d", s.lineage, s.count+1, s.beforeGap)
 }
 
 // followed is one of this node's volumes.
@@ -98,6 +111,9 @@ func (m *Manager) advance(ctx context.Context, v followed, standby wantedMember)
 	ours := parseStamp(found.Stamp)
 	if standby.Stamp != "" && ours.lineage != parseStamp(standby.Stamp).lineage {
 		return "", divergence{v.id, "was replaced during the pass"}
+	}
+	if standby.Stamp == "" && ours.count > 0 {
+		ours.beforeGap, ours.count = ours.count, ours.count+gap
 	}
 	next := ours.next()
 	return next, v.SetStamp(ctx, v.handle, next)
@@ -126,7 +142,7 @@ func (m *Manager) check(ctx context.Context, v followed, standby wantedMember) (
 	case err != nil:
 	case ours.lineage != theirs.lineage, found.Size < standby.Size:
 		err = divergence{v.id, "is not the one that was copied"}
-	case ours.count < theirs.count:
+	case ours.lacks(theirs):
 		// The passes for another standby must not bring the count up to this one's.
 		allowed := m.readersOf(v.id)
 		allowed.writing.Lock()

@@ -48,6 +48,8 @@ type record struct {
 	problem, unreadable error
 	// unsaved means that idle passes have advanced Holds.AsOf.
 	unsaved bool
+	// sealedAt is when the seal was last asked for, or else when the driver started.
+	sealedAt time.Time
 }
 
 // contents describes the instant that a standby holds.
@@ -74,6 +76,9 @@ func (r record) describe(at moment) Copy {
 	}
 	if r.Token != "" {
 		c.Reader = digest(r.Token)
+	}
+	if r.Sealed {
+		c.SealedFor = time.Since(r.sealedAt)
 	}
 	if c.Whole {
 		c.Lag, c.LagInDoubt = r.Holds.AsOf.age(at)

@@ -90,19 +90,22 @@ func (m *Manager) openWhole(ctx context.Context, volume string) (sizedFile, erro
 // setSealed may be cut short. A set has no passes while any of its members is sealed.
 func (m *Manager) setSealed(members []record, sealed bool) error {
 	for _, member := range members {
-		if member.Sealed == sealed || member.Set == "" {
+		r := m.get(member.Volume)
+		r.sealedAt = time.Now()
+		if m.remember(r); r.Sealed == sealed || r.Set == "" {
 			continue
 		}
-		if err := m.update(member.Volume, func(r *record) { r.Sealed = sealed }); err != nil {
+		if err := m.update(r.Volume, func(r *record) { r.Sealed = sealed }); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (m *Manager) unseal(ctx context.Context, volumes []string) error {
-	return m.hold(ctx, "UnsealStandbys", volumes, func(_ context.Context, members []record) error {
-		if i := slices.IndexFunc(members, func(r record) bool { return r.PromotedTo != "" }); i >= 0 {
+func (m *Manager) unseal(ctx context.Context, req unsealing) error {
+	return m.hold(ctx, "UnsealStandbys", req.Volumes, func(_ context.Context, members []record) error {
+		needed := func(r record) bool { return r.PromotedTo != "" || r.Sealed && time.Since(r.sealedAt) < req.After }
+		if i := slices.IndexFunc(members, needed); i >= 0 {
 			return errSealed(members[i])
 		}
 		return m.setSealed(members, false)

@@ -108,6 +108,15 @@ func (s *Standbys) answer(method adminapi.Method, r adminapi.StandbyRequest) (an
 	if err := s.Refuse[method]; err != nil {
 		return answer, err
 	}
+	instants := map[string]bool{}
+	for _, standby := range s.Copies {
+		if method == adminapi.SealStandbys && slices.Contains(r.Volumes, standby.Volume) {
+			instants[standby.InstantID] = true
+		}
+	}
+	if len(instants) > 1 {
+		return answer, errors.New("the standbys hold different instants")
+	}
 	for _, id := range r.Volumes {
 		if err := s.change(method, strings.TrimPrefix(id, volumePrefix), r); err != nil {
 			return answer, err

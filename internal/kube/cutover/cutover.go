@@ -56,6 +56,9 @@ type Engine struct {
 
 	// Copier fills the drafts that have no data source.
 	Copier Copier
+	// Alone refuses a new unit whose claims have a cutover with its journal in another place. It runs before the
+	// journal is first saved, and again after, so that of two which begin at once at most one goes on.
+	Alone Hook
 	// Prepare runs once the journal is saved, and Cleanup before the journal is deleted.
 	Prepare, Cleanup Hook
 	// BeforeStop may delay or refuse the stopping of the pods.

@@ -304,18 +304,29 @@ func (u *Unit) Begin(ctx context.Context) error {
 			delete(pv.Annotations, markKey)
 		})
 	}
-	if err := steps(ctx, u.checkAlone, u.forAll(forget), u.Save); err != nil {
+	if err := steps(ctx, u.CheckAlone, u.forAll(forget), u.Save); err != nil {
 		return err
 	}
 	// Two units that share a claim may have journals of different names, so both could have been saved.
-	err := u.checkAlone(ctx)
-	if errors.Is(err, errOvertaken) {
+	if err := u.CheckAlone(ctx); err != nil {
 		return errors.Join(err, u.deleteJournal(ctx))
 	}
-	return err
+	return nil
 }
 
-func (u *Unit) checkAlone(ctx context.Context) error {
+// CheckAlone refuses a planned unit if another has any of its claims, or has swapped their volumes since the plan.
+func (u *Unit) CheckAlone(ctx context.Context) error {
+	unchanged := func(ctx context.Context, m *Member) error {
+		claim, err := kube.Find(ctx, u.claims(), m.Name())
+		if err == nil && !m.IsSaved(claim) {
+			return fmt.Errorf("the claim %s has been deleted or made again since the plan", m.Name())
+		}
+		return err
+	}
+	return steps(ctx, u.checkJournals, u.hook(u.Alone), u.forAll(unchanged))
+}
+
+func (u *Unit) checkJournals(ctx context.Context) error {
 	units, err := u.journals(ctx, u.Namespace)
 	if slices.ContainsFunc(units, func(other *Unit) bool { return other.ID != u.ID && other.hasAny(u.Claims()) }) {
 		return errOvertaken

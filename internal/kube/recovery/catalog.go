@@ -42,6 +42,8 @@ type Point struct {
 	unread bool
 	// doubt ends a sentence for the plan of any claim that has a copy here.
 	doubt string
+	// instants has each standby's, by volume. Those of a set differ until its first pass together.
+	instants map[string]string
 }
 
 // Catalog is all that claims can be restored from.

@@ -192,6 +192,10 @@ func (c *Catalog) whyNot(point *Point, picks []Pick, claims []lineage) string {
 		return fmt.Sprintf("the copy of %s is damaged: %s", picks[i].Claim, picks[i].Copy.Damage)
 	} else if point.Time.After(c.Now.Add(ClockSlack)) {
 		return "it is dated in the future"
+	} else if slices.ContainsFunc(picks, func(p Pick) bool {
+		return point.instants[p.Copy.Volume] != point.instants[picks[0].Copy.Volume]
+	}) {
+		return "its members have had no pass together, and so hold different instants"
 	} else if len(picks) == len(claims) {
 		return ""
 	} else if set := picks[0].Copy.Set; set != nil && set.Mixed != "" {

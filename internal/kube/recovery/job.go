@@ -97,8 +97,15 @@ func (c *Catalog) source(
 }
 
 // Run does the job. The imports come before the journal, which then needs no id of a backup. A tenant can write the
-// journal, and could otherwise have an administrator's next run import another tenant's backup.
+// journal, and could otherwise have an administrator's next run import another tenant's backup. The operator cannot
+// read the journal, and tells by the imports that it must not promote the claims.
 func (j *Job) Run(ctx context.Context) error {
+	promoted, err := PromotedOf(ctx, j.Unit)
+	if err := cmp.Or(err, j.CheckAlone(ctx)); err != nil {
+		return err
+	} else if err := promoted.Import(ctx, j.Unit); err != nil {
+		return err
+	}
 	for _, imported := range j.imports {
 		if err := imported.Make(ctx, j.catalog.api, j.catalog.contents); err != nil {
 			return fmt.Errorf("no claim was changed, since %s could not be imported: %w", imported.Of.ID, err)
@@ -125,15 +132,30 @@ func Cleanup(api kube.Client) func(context.Context, *cutover.Unit) error {
 	}
 }
 
+// importsFor returns what unfinished Jobs have imported for these claims.
+func importsFor(ctx context.Context, api kube.Client, namespace string, claims []string) ([]snapshots.Content, error) {
+	contents, err := snapshots.ListContents(ctx, api)
+	return slices.DeleteFunc(contents, func(content snapshots.Content) bool {
+		return content.Dynamic() || content.Spec.VolumeSnapshotRef.Namespace != namespace ||
+			!slices.Contains(claims, content.Annotations[restoringKey])
+	}), err
+}
+
+// ImportFor names a VolumeSnapshot that an unfinished restore of any of these claims has imported, if there is one.
+func ImportFor(ctx context.Context, api kube.Client, namespace string, claims []string) (string, error) {
+	contents, err := importsFor(ctx, api, namespace, claims)
+	if len(contents) == 0 {
+		return "", err
+	}
+	return contents[0].Spec.VolumeSnapshotRef.Name, err
+}
+
 // RemoveImports deletes what any Job has imported for these claims, so that schedules can prune those backups again.
 func RemoveImports(ctx context.Context, api kube.Client, namespace string, claims []string) error {
-	contents, err := snapshots.ListContents(ctx, api)
+	contents, err := importsFor(ctx, api, namespace, claims)
 	for _, content := range contents {
-		if !content.Dynamic() && content.Spec.VolumeSnapshotRef.Namespace == namespace &&
-			slices.Contains(claims, content.Annotations[restoringKey]) {
-			if err := snapshots.Dispose(ctx, api, content, snapshots.Retain); err != nil {
-				return err
-			}
+		if err := snapshots.Dispose(ctx, api, content, snapshots.Retain); err != nil {
+			return err
 		}
 	}
 	return err

@@ -74,17 +74,6 @@ func (c *Catalog) joinStandbySets(ctx context.Context, groups []workload.Group) 
 	return joined, nil
 }
 
-// ImportFor names a VolumeSnapshot that an unfinished restore of any of these claims has imported, if there is one.
-func (c *Catalog) ImportFor(namespace string, claims []string) string {
-	for _, content := range c.contents {
-		if ref := content.Spec.VolumeSnapshotRef; !content.Dynamic() && ref.Namespace == namespace &&
-			slices.Contains(claims, content.Annotations[restoringKey]) {
-			return ref.Name
-		}
-	}
-	return ""
-}
-
 // Exceptions are what a person has said of a recovery. Claims are named NAMESPACE/NAME.
 type Exceptions struct {
 	Mixed bool

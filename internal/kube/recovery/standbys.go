@@ -78,11 +78,11 @@ func (c *Catalog) AddStandbys(ctx context.Context, s Standbys) (unasked []string
 				ID: standbyID(standby.Volume), Volume: standby.Volume, SizeBytes: standby.Size,
 				Created: c.Now.Add(-standby.Lag),
 			}
-			like := Point{Kind: Standby, Driver: wellknown.LocalDriver, Node: standby.Node}
+			like := Point{Kind: Standby, Driver: wellknown.LocalDriver, Node: standby.Node, instants: map[string]string{}}
 			key := instant{target: standby.Node, set: cmp.Or(standby.Set, member.ID)}
 			c.join(indexes, key, like, member)
 			point := &c.Points[indexes[key]]
-			point.doubt = cmp.Or(point.doubt, doubtOf(standby))
+			point.doubt, point.instants[standby.Volume] = cmp.Or(point.doubt, doubtOf(standby)), standby.InstantID
 		}
 	}
 	isLost := func(why string) bool { return slices.Contains(strings.Fields(why), s.Lost) }
@@ -145,7 +145,7 @@ func copyStandbys(targets []cutover.Target) (found bool) {
 // Promoted is the members of a unit that are made of their standbys.
 type Promoted struct {
 	Members []*cutover.Member
-	// Request names their old volumes, in the same order, and the node that has the standbys.
+	// Request names their old volumes, in the same order, and the node that has the standbys, unless several do.
 	Request adminapi.StandbyRequest
 }
 
@@ -161,18 +161,37 @@ func PromotedOf(ctx context.Context, u *cutover.Unit) (p Promoted, _ error) {
 			return Promoted{}, err
 		}
 		p.Members, p.Request.Volumes = append(p.Members, m), append(p.Request.Volumes, handleOf(old))
-		if p.Request.Node = m.SourceNode; m.Late {
-			p.Request.Node = m.To.Node
-		}
+		p.Request.Node = keeperOf(m)
+	}
+	if slices.ContainsFunc(p.Members, func(m *cutover.Member) bool { return keeperOf(m) != p.Request.Node }) {
+		p.Request.Node = ""
 	}
 	return p, nil
+}
+
+func keeperOf(m *cutover.Member) string {
+	if m.Late {
+		return m.To.Node
+	}
+	return m.SourceNode
+}
+
+// sealRequests has one for each standby if they need not be of one instant.
+func (p Promoted) sealRequests(mixed bool) (requests []adminapi.StandbyRequest) {
+	if !mixed {
+		return []adminapi.StandbyRequest{p.Request}
+	}
+	for i, m := range p.Members {
+		requests = append(requests, adminapi.StandbyRequest{Volumes: p.Request.Volumes[i : i+1], Node: keeperOf(m)})
+	}
+	return requests
 }
 
 // Import makes the members' VolumeSnapshots, which Cleanup removes. Their ids name the standbys' node, so that no
 // other standby of a volume can take the place of the one that is sealed.
 func (p Promoted) Import(ctx context.Context, u *cutover.Unit) error {
 	for i, m := range p.Members {
-		id := csiid.OnKeeper(standbyID(p.Request.Volumes[i]), p.Request.Node)
+		id := csiid.OnKeeper(standbyID(p.Request.Volumes[i]), keeperOf(m))
 		imported := snapshots.Import{Driver: wellknown.LocalDriver, Of: backup.Backup{ID: id}}
 		imported.Namespace, imported.Name = u.Namespace, m.Source.Name
 		imported.Annotations = map[string]string{restoringKey: m.Name()}
@@ -203,6 +222,8 @@ type Sealing struct {
 	// IfCutOff and MaxLag are as in adminapi.StandbyRequest.
 	IfCutOff bool
 	MaxLag   time.Duration
+	// Mixed accepts standbys of different instants.
+	Mixed bool
 	// Judge, if set, may refuse a standby once it is sealed.
 	Judge func(*cutover.Unit, adminapi.Standby) error
 	// Sealed is told what the promotion gives up, before any pod is stopped.
@@ -222,9 +243,15 @@ func (s Standbys) Promote(engine *cutover.Engine, how Sealing) {
 		} else if err := p.Import(ctx, u); err != nil {
 			return err
 		}
-		if !slices.ContainsFunc(u.Members, func(m *cutover.Member) bool { return m.Locked }) {
-			if err := s.seal(ctx, u, p.Request, how); err != nil {
-				return fmt.Errorf("%w: %w", ErrNotSealed, err)
+		held := slices.ContainsFunc(u.Members, func(m *cutover.Member) bool { return m.Locked })
+		for _, request := range p.sealRequests(how.Mixed) {
+			if held { // the conditions were met, but the controller ends the seal if the pod runs on for long
+				_, err = s.Call(ctx, adminapi.SealStandbys, request)
+			} else if err = s.seal(ctx, u, request, how); err != nil {
+				err = fmt.Errorf("%w: %w", ErrNotSealed, err)
+			}
+			if err != nil {
+				return err
 			}
 		}
 		return p.AwaitImports(ctx, u)

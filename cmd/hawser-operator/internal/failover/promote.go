@@ -134,7 +134,7 @@ func (c *Controller) promoteLoss(
 		return err
 	} else if len(silent) > 0 {
 		return fmt.Errorf("the claim %s of the same pod lacks the annotation %s", silent[0], wellknown.PromoteStandby)
-	} else if err := cmp.Or(checkPods(loss), c.checkNoCommand(ctx, catalog, loss)); err != nil {
+	} else if err := cmp.Or(checkPods(loss), c.checkNoCommand(ctx, loss.Namespace, loss.Claims)); err != nil {
 		return err
 	}
 	choice, err := catalog.Choose(ctx, loss.Namespace, loss.Claims, recovery.Criteria{})
@@ -181,13 +181,15 @@ func checkPods(loss recovery.Loss) error {
 }
 
 // checkNoCommand refuses claims on which a person's command has begun. The operator cannot read its journal.
-func (c *Controller) checkNoCommand(ctx context.Context, catalog *recovery.Catalog, loss recovery.Loss) error {
-	if name := catalog.ImportFor(loss.Namespace, loss.Claims); name != "" {
+func (c *Controller) checkNoCommand(ctx context.Context, namespace string, names []string) error {
+	if name, err := recovery.ImportFor(ctx, c.client, namespace, names); err != nil {
+		return err
+	} else if name != "" {
 		return fmt.Errorf("a command is giving them new volumes, from the VolumeSnapshot %s", name)
 	}
-	claims, err := kube.All[corev1.PersistentVolumeClaim](ctx, c.client.Claims(loss.Namespace))
+	claims, err := kube.All[corev1.PersistentVolumeClaim](ctx, c.client.Claims(namespace))
 	for _, claim := range claims {
-		if of := mover.ClaimOf(claim.Name, nil); of != claim.Name && slices.Contains(loss.Claims, of) &&
+		if of := mover.ClaimOf(claim.Name, nil); of != claim.Name && slices.Contains(names, of) &&
 			claim.Labels[wellknown.NameLabel] == mover.Name {
 			return fmt.Errorf("a command is giving them new volumes, through the claim %s", claim.Name)
 		}
@@ -205,6 +207,9 @@ func (c *Controller) engine(node string) *cutover.Engine {
 		API: c.client, Stdout: logWriter{}, Stderr: logWriter{}, Command: "kubectl hawser recover " + node,
 		Home: wellknown.PromotionsNamespace, Evict: true, Lost: node,
 		BeforeStop: c.checkStillLost,
+		Alone: func(ctx context.Context, u *cutover.Unit) error {
+			return c.checkNoCommand(ctx, u.Namespace, u.Claims())
+		},
 	}
 	c.standbys(node).Promote(engine, recovery.Sealing{
 		IfCutOff: true, MaxLag: c.MaxLag, Judge: c.judge,

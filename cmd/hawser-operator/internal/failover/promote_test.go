@@ -189,6 +189,7 @@ func TestAPromotionThatIsNotSafeIsRefused(t *testing.T) {
 		"in doubt":                       func(s *site) { s.Copies[s.old[1]].LagInDoubt = true },
 		"has whole standbys":             func(s *site) { s.Copies[s.old[1]].Whole = false },
 		"as one instant":                 func(s *site) { s.Copies[s.old[1]].Node = "node2" },
+		"of them all, as one instant":    func(s *site) { s.Copies[s.old[1]].InstantID = "another" },
 		"annotation csi.hawser.io/failover": func(s *site) {
 			s.Set("pods/ns/db-0", `{metadata: {annotations: {%s: "false"}}}`, optOutKey)
 		},
@@ -320,11 +321,16 @@ func TestClaimsWhosePodHasGoneArePromotedTogetherOrNotAtAll(t *testing.T) {
 	})
 }
 
+// beginRecovery makes the first write of kubectl hawser recover.
+func (s *site) beginRecovery() {
+	s.Set("volumesnapshotcontents/import", `{metadata: {annotations: {csi.hawser.io/restoring: data-db-0}},
+		spec: {driver: %s, source: {snapshotHandle: "r1:local:x"}, volumeSnapshotRef: {namespace: ns, name: import}}}`,
+		wellknown.LocalDriver)
+}
+
 func TestAPersonsRecoveryIsLeftAlone(t *testing.T) {
 	inSite(t, func(s *site) {
-		s.Set("volumesnapshotcontents/import", `{metadata: {annotations: {csi.hawser.io/restoring: data-db-0}},
-			spec: {driver: %s, source: {snapshotHandle: "r1:local:x"}, volumeSnapshotRef: {namespace: ns, name: import}}}`,
-			wellknown.LocalDriver)
+		s.beginRecovery()
 		s.lose()
 		s.leadFor(gracePeriod + 10*time.Second)
 		s.wantEvent("db-0", reasonSkipped, "a command is giving them new volumes")
@@ -371,4 +377,21 @@ func TestAnotherLeaderFinishesAPromotionFromAnyWrite(t *testing.T) {
 			s.want("node1")
 		})
 	}
+}
+
+func TestAPromotionYieldsToARecoveryThatBeginsAtTheSameTime(t *testing.T) {
+	inSite(t, func(s *site) {
+		s.intercept = func(r fakeapi.Request) error {
+			if r.Verb == "create" && r.Resource == "secrets" {
+				s.beginRecovery()
+			}
+			return nil
+		}
+		s.lose()
+		s.leadFor(gracePeriod + 10*time.Second)
+		s.wantEvent("db-0", reasonSkipped, "a command is giving them new volumes")
+		if s.Sealed() > 0 || len(s.Keys("secrets")) > 0 || len(s.Keys("volumesnapshotcontents")) != 1 {
+			t.Errorf("the operator has left %v and %v", s.Keys("secrets"), s.Keys("volumesnapshotcontents"))
+		}
+	})
 }

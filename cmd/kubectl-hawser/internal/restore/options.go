@@ -8,11 +8,13 @@ import (
 	"io"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/release"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/cutover"
 	"github.com/hawser-csi/hawser/internal/kube/recovery"
+	"github.com/hawser-csi/hawser/internal/kube/wellknown"
 )
 
 // Options are common to both commands.
@@ -37,8 +39,21 @@ type Options struct {
 func (o Options) engine(command string) *cutover.Engine {
 	return &cutover.Engine{
 		API: o.API, Stdout: o.Stdout, Stderr: o.Stderr, Terminal: o.Terminal,
-		Command: command, Evict: true, Cleanup: recovery.Cleanup(o.API), Progress: o.Progress,
+		Command: command, Evict: true, Cleanup: recovery.Cleanup(o.API), Progress: o.Progress, Alone: checkNoPromotion,
 	}
+}
+
+// checkNoPromotion cannot help a user who may not read the operator's journals.
+func checkNoPromotion(ctx context.Context, u *cutover.Unit) error {
+	operator := cutover.Engine{API: u.API, Home: wellknown.PromotionsNamespace}
+	promotion, err := operator.Find(ctx, u.Namespace, u.Claims()...)
+	if promotion != nil {
+		return fmt.Errorf("the operator is promoting the standby of %s; kubectl hawser recover %s shows how far it has got",
+			promotion.Claims()[0], promotion.Node)
+	} else if apierrors.IsForbidden(err) {
+		return nil
+	}
+	return err
 }
 
 func (o Options) readCatalog(ctx context.Context) (*recovery.Catalog, error) {

@@ -106,6 +106,7 @@ func (r Recover) newEngine(lost bool) *cutover.Engine {
 	engine := r.engine("kubectl hawser recover " + r.Node)
 	r.forceOff(engine, r.Node, lost)
 	r.standbys.Promote(engine, recovery.Sealing{
+		Mixed:  r.Mixed,
 		Sealed: func(_ context.Context, u *cutover.Unit, loss string) { u.Say("%s.", loss) },
 	})
 	return engine

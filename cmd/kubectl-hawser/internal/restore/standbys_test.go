@@ -9,9 +9,14 @@ import (
 	"testing/synctest"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/hawser-csi/hawser/internal/base/csiid"
 	"github.com/hawser-csi/hawser/internal/kube/adminapi"
 	"github.com/hawser-csi/hawser/internal/kube/snapshots"
+	"github.com/hawser-csi/hawser/internal/kube/wellknown"
+	"github.com/hawser-csi/hawser/test/fakeapi"
 	"github.com/hawser-csi/hawser/test/fakecluster"
 )
 
@@ -125,4 +130,85 @@ func TestRecoverImportsOnlyTheStandbysOfItsPlan(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestStandbysOfDifferentInstantsAreTakenOnlyIfAsked(t *testing.T) {
+	t.Parallel()
+	for _, mixed := range []bool{false, true} {
+		synctest.Test(t, func(t *testing.T) {
+			w := newWorld(t, 1)
+			standbys := w.AddStandbys("n1", "data-db-0", "wal-db-0")
+			standbys.Copies[w.VolumeOf("wal-db-0")].InstantID = "another"
+			w.Lose("n0")
+			out := w.run(func(ctx context.Context, o Options) error {
+				o.Ask, o.Mixed = standbys.Ask, mixed
+				return Recover{Options: o, Node: "n0"}.Run(ctx)
+			})
+			if moved := w.NodeOf("db-0") == "n1"; moved != mixed || !mixed && !strings.Contains(out, "--mixed") {
+				t.Errorf("with mixed %t, the pod is on %s:\n%s", mixed, w.NodeOf("db-0"), out)
+			}
+		})
+	}
+}
+
+func TestRecoverYieldsToAPromotionThatBeginsAtTheSameTime(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		w, standbys := lostWithStandbys(t, time.Minute)
+		standbys.Refuse[adminapi.SealStandbys] = errors.New("no") // which leaves a journal to pass off as the operator's
+		w.recoverWith(standbys)
+		clear(standbys.Refuse)
+		key := w.Keys("secrets")[0]
+		journal := fakeapi.Get[corev1.Secret](w.Server, key)
+		w.Remove(key)
+		journal.ObjectMeta = metav1.ObjectMeta{Namespace: wellknown.PromotionsNamespace, Name: "promotion"}
+		w.Before = func(r fakeapi.Request) error {
+			if r.Verb == "create" && r.Resource == "secrets" {
+				w.Put(journal)
+			}
+			return nil
+		}
+		out := w.recoverWith(standbys)
+		if !strings.Contains(out, "operator is promoting") || standbys.Sealed() > 0 || len(w.Keys("secrets")) != 1 {
+			t.Errorf("the journals are %v:\n%s", w.Keys("secrets"), out)
+		}
+	})
+}
+
+// The operator sees the imports, and cannot read the journal.
+func TestRecoverImportsStandbysBeforeItSavesItsJournal(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		w, standbys := lostWithStandbys(t, time.Minute)
+		w.Before = func(r fakeapi.Request) error {
+			if r.Verb == "create" && r.Resource == "secrets" && len(w.Keys("volumesnapshotcontents")) == 0 {
+				t.Error("the journal comes first")
+			}
+			return nil
+		}
+		if out := w.recoverWith(standbys); w.NodeOf("db-0") != "n1" {
+			t.Error(out)
+		}
+	})
+}
+
+func TestARecoveryThatGoesOnRenewsItsSeal(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		w, standbys := lostWithStandbys(t, time.Minute)
+		w.Before = func(r fakeapi.Request) error {
+			if r.Verb == "delete" && r.Resource == "pods" && !r.DryRun {
+				return errors.New("killed")
+			}
+			return nil
+		}
+		w.recoverWith(standbys)
+		w.Before = nil
+		for _, standby := range standbys.Copies {
+			standby.Sealed = false
+		}
+		if out := w.recoverWith(standbys); w.NodeOf("db-0") != "n1" || standbys.Sealed() != 2 {
+			t.Errorf("%d standbys are sealed:\n%s", standbys.Sealed(), out)
+		}
+	})
 }

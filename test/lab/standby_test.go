@@ -3,6 +3,7 @@
 package lab_test
 
 import (
+	"errors"
 	"testing"
 
 	"github.com/hawser-csi/hawser/test/conformance"
@@ -27,5 +28,8 @@ func TestStandbyOfAnEncryptedImage(t *testing.T) {
 }
 
 func TestStormOfStandbysWithPowerCuts(t *testing.T) {
+	t.Setenv("KERNEL_OPTIONS", "bare=1") // most of the storm's time goes into boots
+	guests := lab.Nodes(t, 1, 2)
+	t.Cleanup(func() { harness.Must(t, errors.Join(guests[0].PowerOff(), guests[1].PowerOff())) })
 	conformance.StandbyStorm(t, imagesInTwoGuests(t), 8)
 }

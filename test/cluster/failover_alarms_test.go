@@ -3,6 +3,7 @@
 package cluster
 
 import (
+	"strings"
 	"testing"
 	"time"
 )
@@ -37,6 +38,13 @@ func TestANodeThatIsNotLostKeepsItsPods(t *testing.T) {
 	})
 	endure(node, "stall", "resume", func() {})
 	endure("control", "stop-api", "start-api", func() {})
+	// The node's lease is overdue and the operators get no answer from it, as if it were lost.
+	for _, unreachable := range []string{"10.0.0.0/24", "10.0.0.0/8"} { // the nodes, and then the API server too
+		awaitWatchfulOperators(t)
+		rejoin := cutOffOperators(t, unreachable)
+		endure(node, "stop-kubelet", "start-kubelet", func() {})
+		rejoin()
+	}
 	awaitWatchfulOperators(t)
 	now, _ := db.writer(t)
 	expect(t, "the pod", now, pod)
@@ -45,4 +53,25 @@ func TestANodeThatIsNotLostKeepsItsPods(t *testing.T) {
 	volume := ns.volume("data")
 	ns.remove("pvc/data")
 	ns.kubectl("wait", "--for=delete", volume, timeoutFlag)
+}
+
+// cutOffOperators has the operators' pods drop all that they send to some addresses.
+func cutOffOperators(t *testing.T, addresses string) (rejoin func()) {
+	t.Helper()
+	pods := map[string][]string{}
+	for _, node := range []string{"node1", "node2"} {
+		pods[node] = strings.Fields(onNode(t, node, "for pid in $(pidof hawser-operator); do ip netns identify $pid; done"))
+		if len(pods[node]) == 0 {
+			t.Fatal("no operator runs on", node)
+		}
+	}
+	route := func(verb string) {
+		for node, namespaces := range pods {
+			for _, namespace := range namespaces {
+				onNode(t, node, "ip -n "+namespace+" route "+verb+" "+addresses+" dev lo")
+			}
+		}
+	}
+	route("add")
+	return func() { route("delete") }
 }

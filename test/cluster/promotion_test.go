@@ -55,7 +55,7 @@ func startGuarded(t testing.TB, size string) guarded {
 	return db
 }
 
-// awaitStandbys waits until both claims have standbys of an instant after the call, and the pod's sets have formed.
+// awaitStandbys waits until both claims have standbys of one instant, which is after the call.
 func (db guarded) awaitStandbys() {
 	t, since := db.ns.t, time.Now()
 	t.Helper()
@@ -73,7 +73,7 @@ func (db guarded) awaitStandbys() {
 		check(t, json.Unmarshal([]byte(text), &all))
 		data, _ := all.Of(volumes[0])
 		wal, _ := all.Of(volumes[1])
-		if !data.Instant.After(since) || !wal.Instant.After(since) || data.Set != wal.Set {
+		if !data.Instant.After(since) || !wal.Instant.After(since) || data.InstantID != wal.InstantID {
 			return fmt.Errorf("the standbys are not up to date: %s", text)
 		}
 		return nil

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
@@ -62,7 +63,7 @@ func (f Finder) Find(ctx context.Context, only string) (Found, error) {
 	found := Found{Orphans: []Orphan{}, Unsearched: []string{}}
 	for _, s := range searches {
 		s.items = slices.DeleteFunc(s.items, func(h adminapi.Item) bool {
-			return refs.refersTo(h, only != "") || only != "" && h.ID != only
+			return refs.refersTo(h, only != "") || only != "" && h.ID != only && csiid.AnyKeeper(h.ID) != only
 		})
 		f.describe(ctx, s, refs.pending)
 		found.Unsearched = append(found.Unsearched, s.unsearched...)
@@ -88,8 +89,12 @@ func (f Finder) Named(ctx context.Context, id string) (Orphan, error) {
 	switch {
 	case err != nil:
 		return Orphan{}, err
-	case len(found.Orphans) > 1 && csiid.KindOf(id) == csiid.Standby: // a deletion takes the oldest of a volume's
-		return slices.MinFunc(found.Orphans, func(a, b Orphan) int { return a.Created.Compare(b.Created) }), nil
+	case len(found.Orphans) > 1 && csiid.KindOf(id) == csiid.Standby:
+		err = fmt.Errorf("%s stands for several standbys; give the id of one", id)
+		for _, o := range found.Orphans {
+			err = fmt.Errorf("%w\n%s, on %s, of %s", err, o.ID, o.Node, o.Created.Format(time.RFC3339))
+		}
+		return Orphan{}, err
 	case len(found.Orphans) > 1:
 		return Orphan{}, fmt.Errorf("%s is on several nodes, which must share the store's disk; give each its own", id)
 	case len(found.Orphans) == 1:

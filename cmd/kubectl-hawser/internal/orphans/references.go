@@ -62,7 +62,7 @@ func handleOf(id string) string {
 // has parted from a volume which exists. No list has that one, since it may hold writes that the volume has lost.
 func (r *references) refersTo(h adminapi.Item, named bool) bool {
 	if h.Detached && named {
-		return r.snapshots[h.ID]
+		return r.snapshots[csiid.AnyKeeper(h.ID)]
 	}
 	return r.handles[handleOf(h.ID)]
 }

@@ -7,7 +7,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"os"
-	"runtime/debug"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
@@ -22,7 +21,7 @@ import (
 const pipeSize = 1 << 20
 
 func main() {
-	debug.SetMemoryLimit(repository.MemoryGoal)
+	repository.LimitMemory()
 	root := &cobra.Command{
 		Use: "hawser-backup", Short: "List and verify Hawser's backups", Version: version.String(), SilenceUsage: true,
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},

@@ -31,7 +31,7 @@ var distances = []string{"near", "far"}
 func startWithBucket(b *testing.B) (node, bucket) {
 	server := s3.Start(b)
 	at := map[string]string{"near": server.Address, "far": server.Delayed(b, 30*time.Millisecond)}
-	config := "backups:\n"
+	config := "backups:\n  warm: " + s3Target(b, server.Address, s3.Bucket, s3Secret()) + "\n"
 	for distance, address := range at {
 		for i := range *rounds {
 			name, target := fmt.Sprint(distance, i), s3Target(b, address, s3.Bucket, s3Secret())
@@ -39,13 +39,17 @@ func startWithBucket(b *testing.B) (node, bucket) {
 		}
 	}
 	mountXFS(b)
-	return startNode(b, "n", config, "--v", "0"), bucket{server, at}
+	n := startNode(b, "n", config, "--v", "0")
+	backUp(b, n.Volume(b, harness.Claim{}), "warm") // a new server stalls the first backup for several seconds
+	return n, bucket{server, at}
 }
 
 func BenchmarkBackup(b *testing.B) {
 	var s3s bucket
 	start := func(b *testing.B) (n node) { n, s3s = startWithBucket(b); return n }
 	eachSample(b, start, func(b *testing.B, n node, s sample) {
+		b.Cleanup(func() { harness.Must(b, os.RemoveAll(n.dir+"/restic")) })
+		shell(b, `sync -f "$1"`, n.dir)
 		for _, distance := range distances {
 			var id string
 			var restic s3.Restic
@@ -83,11 +87,13 @@ func BenchmarkBackup(b *testing.B) {
 }
 
 // BenchmarkLaterBackup changes a thousandth of an image before each backup, in pieces of one size at random places.
+// The image repeats itself, which shortens only the first backups.
 func BenchmarkLaterBackup(b *testing.B) {
 	n, s3s := startWithBucket(b)
 	size := int64(scaled(5120)) * harness.MiB
 	pod := n.Volume(b, harness.Claim{Block: true, Size: size}).Mount(b, n.Node)
-	shell(b, halfText, pod.Path, fmt.Sprint(size/harness.MiB))
+	shell(b, `head -c 64M /dev/urandom >"$3"; for i in $(seq $(($2 / 64))); do cat "$3"; done |
+		dd of="$1" bs=4M iflag=fullblock oflag=direct status=none`, pod.Path, fmt.Sprint(size/harness.MiB), harness.Dir(b)+"/noise")
 	restic, image := s3.NewRestic(b, s3s.Address, "restic"), n.dir+"/disk/"+strings.TrimPrefix(pod.Volume.ID, "v1:disk:")
 	backUp(b, pod.Volume, "near0")
 	restic(`restic -q init; restic -q backup "$1"`, image)
@@ -112,6 +118,35 @@ func BenchmarkLaterBackup(b *testing.B) {
 			for who, sizes := range added {
 				sub.ReportMetric(harness.Median(sizes), who+"-MiB")
 			}
+		})
+	}
+}
+
+// BenchmarkSparseBackup has the same 64 MiB of data in images of two sizes.
+func BenchmarkSparseBackup(b *testing.B) {
+	config, _ := directoryTarget(b)
+	mountXFSOf(b, "2400G")
+	n := startNode(b, "n", config, "--v", "0")
+	for _, size := range []int64{harness.GiB, 1024 * harness.GiB} {
+		b.Run(fmt.Sprint(size/harness.GiB, "GiB"), func(sub *testing.B) {
+			pod := n.Volume(b, harness.Claim{Block: true, Size: size}).Mount(b, n.Node)
+			write := func(pieces int64) {
+				for i := range pieces {
+					data := harness.Pattern(harness.NewName("piece"), harness.MiB)
+					harness.Must(b, machine.Local.WriteAt(pod.Path, size/pieces*i, data))
+				}
+			}
+			var id string
+			measure := func(name string, work func()) {
+				sub.ReportMetric(peakOfChild(b, func() { sub.ReportMetric(settled(b, work), name+"-ms") }), name+"-MiB")
+			}
+			sub.ReportMetric(0, "ns/op")
+			write(64)
+			measure("backup", func() { backUp(b, pod.Volume, "nas") })
+			write(4)
+			measure("later", func() { id = backUp(b, pod.Volume, "nas") })
+			measure("restore", func() { n.Volume(b, sample{Volume: pod.Volume}.from(id)) })
+			sub.ReportMetric(settled(b, func() { _, err := n.hawserBackup(b, "verify", id); harness.Must(b, err) }), "verify-ms")
 		})
 	}
 }

@@ -220,8 +220,14 @@ func TestBackupInProgressIsOneInstantAndCanBeCancelled(t *testing.T) {
 // mountXFS puts the stores of the node n on a filesystem with reflinks. It comes before startNode.
 func mountXFS(t testing.TB) {
 	t.Helper()
+	mountXFSOf(t, "30G")
+}
+
+func mountXFSOf(t testing.TB, size string) {
+	t.Helper()
 	dir := filepath.Join(harness.Dir(t), "disks-n")
-	shell(t, `mkdir "$1"; truncate -s 30G "$1.img"; mkfs.xfs -q "$1.img"; mount -o loop "$1.img" "$1"`, dir)
+	shell(t, `mkdir "$1"; truncate -s "$2" "$1.img"; mkfs.xfs -q -l size=64m "$1.img"; mount -o loop "$1.img" "$1"`,
+		dir, size)
 	t.Cleanup(func() { harness.Must(t, machine.Local.Unmount(dir)) })
 }
 

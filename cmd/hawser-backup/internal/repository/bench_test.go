@@ -10,7 +10,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime/debug"
 	"strings"
 	"syscall"
 	"testing"
@@ -202,7 +201,7 @@ func (p program) maintain(name string, ahead time.Duration) {
 }
 
 func maintainAsChild(encoded string) {
-	debug.SetMemoryLimit(MemoryGoal)
+	LimitMemory()
 	var request maintenanceRequest
 	_ = json.Unmarshal([]byte(encoded), &request)
 	t, err := NewTarget(request.Target, request.Dir)

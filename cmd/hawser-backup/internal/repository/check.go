@@ -46,6 +46,10 @@ func (s *session) GetContent(ctx context.Context, id content.ID) ([]byte, error)
 	if _, err := s.locate(ctx, id); err != nil {
 		return nil, err
 	}
+	return s.readLocated(ctx, id)
+}
+
+func (s *session) readLocated(ctx context.Context, id content.ID) ([]byte, error) {
 	data, err := s.ContentReader().GetContent(ctx, id)
 	if err != nil && ctx.Err() == nil {
 		s.rotten.Store(&id)

@@ -116,10 +116,17 @@ func (t *Target) list(ctx context.Context, repository string) (backups []backup.
 // recentCount is how many of the latest backups Prepare checks. Store checks a base of any age.
 const recentCount = 3
 
-// recent also reports whether the repository can take a new backup.
+// recent also reports whether the repository can take a new backup. A summary that is current answers for it,
+// unless that would make the id's own backup ready.
 func (t *Target) recent(
 	ctx context.Context, repository string, id backup.ID,
 ) (backups []backup.Backup, usable bool, err error) {
+	last, err := t.summaryOf(ctx, repository, []string{t.secrets[passphraseKey]})
+	if fault.Of(err) == fault.Unavailable {
+		return nil, false, err
+	} else if last != nil && !has(last.Backups, id.String()) {
+		return last.Backups, true, nil
+	}
 	err = t.withSession(ctx, repository, reading, func(ctx context.Context, s *session) error {
 		usable = s.passphrase == t.secrets[passphraseKey] && !s.shared()
 		records, err := t.records(ctx, s, nil)

@@ -90,8 +90,10 @@ func (u *uploader) buffer(size int64) []byte {
 }
 
 // chunk uploads data, which the caller must not use again.
-func (u *uploader) chunk(data []byte) future {
-	return u.start(func() (object.ID, error) {
+func (u *uploader) chunk(data []byte) future { return u.start(u.chunkWriter(data)) }
+
+func (u *uploader) chunkWriter(data []byte) func() (object.ID, error) {
+	return func() (object.ID, error) {
 		return u.put(object.WriterOptions{}, func(w io.Writer) error {
 			_, err := w.Write(data)
 			if len(data) == chunkSize {
@@ -100,7 +102,7 @@ func (u *uploader) chunk(data []byte) future {
 			data = nil // so that the future does not keep it in memory
 			return err
 		})
-	})
+	}
 }
 
 // list writes what kopia calls an indirect object.

@@ -74,6 +74,7 @@ type session struct {
 	deleted map[string]bool
 	// repaired says that the session has set aside indexes that it could not read.
 	repaired bool
+	vouched  vouched
 	sharing
 }
 

@@ -127,22 +127,27 @@ func (t *Target) justChanged() error {
 		t.Where())
 }
 
-// withNewest runs work in the repository that Prepare chose for a volume's new backups.
-func (t *Target) withNewest(ctx context.Context, id backup.ID, work func(context.Context, *session) error) error {
+// newest returns the repository that Prepare chose for a volume's new backups.
+func (t *Target) newest(ctx context.Context, id backup.ID) (string, error) {
 	all, err := t.repositoriesOf(ctx, id.Repository)
 	if err != nil {
-		return err
+		return "", err
 	}
 	for len(all) > 1 && errors.Is(t.refuseClosed(ctx, all[0]), errRetired) {
 		all = all[1:]
 	}
 	changes, err := t.changes(ctx)
-	if err != nil {
-		return err
-	} else if placeOf(all[0]).generation < changes.latest() {
-		return t.justChanged()
+	if err == nil && placeOf(all[0]).generation < changes.latest() {
+		err = t.justChanged()
 	}
-	return t.withSession(ctx, all[0], writing, func(ctx context.Context, s *session) error {
+	return all[0], err
+}
+
+// withBackupSession runs work that adds a backup, and then renews the spare of the repository's keys.
+func (t *Target) withBackupSession(
+	ctx context.Context, repository string, work func(context.Context, *session) error,
+) error {
+	return t.withSession(ctx, repository, writing, func(ctx context.Context, s *session) error {
 		if s.passphrase != t.secrets[passphraseKey] { // the Secret has changed since Prepare
 			return t.justChanged()
 		}

@@ -12,7 +12,6 @@ import (
 
 	"github.com/kopia/kopia/repo/content"
 	"github.com/kopia/kopia/repo/object"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/hawser-csi/hawser/internal/data/backup"
 	"github.com/hawser-csi/hawser/internal/data/changes"
@@ -83,46 +82,44 @@ func (s *session) download(ctx context.Context, r record, to *transfer.Writer) e
 	if err := to.Begin(r.Header); err != nil {
 		return err
 	}
-	group, ctx := errgroup.WithContext(ctx)
-	outputs := make(chan func() error, readsAhead)
-	group.Go(func() error {
-		defer close(outputs)
-		return s.planReads(ctx, dataBatch, func(plan queue) error {
-			d := download{s, to, r.Zeros, plan, outputs}
-			if r.Files {
-				return d.tree(ctx, r.Root)
-			}
-			return d.object(ctx, r.Root, 0, r.Header.Size)
-		})
-	})
-	group.Go(func() error {
-		for output := range outputs {
-			if err := output(); err != nil {
-				return err
-			}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	d := &download{from: s, to: to, zeros: r.Zeros}
+	err := s.planReads(ctx, dataBatch, func(plan queue) error {
+		if d.plan = plan; r.Files {
+			return d.tree(ctx, r.Root)
 		}
-		return nil
+		return d.object(ctx, r.Root, 0, r.Header.Size)
 	})
-	return group.Wait()
+	if err != nil {
+		return err
+	}
+	return d.passOn(0)
 }
 
 // download has three stages, each in the order of the stream. It reads the lists and plans the reads of their chunks,
 // decodes the chunks in parallel as they arrive, and passes them on.
 type download struct {
-	from    *session
-	to      tree.Receiver
-	zeros   []object.ID
-	plan    queue
-	outputs chan func() error
+	from  *session
+	to    tree.Receiver
+	zeros []object.ID
+	plan  queue
+	// outputs wait to be passed on, while their chunks are decoded. Only the plan's steps add to them.
+	outputs []func() error
 }
 
-func (d download) output(ctx context.Context, output func() error) error {
-	select {
-	case d.outputs <- output:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
+func (d *download) output(output func() error) error {
+	d.outputs = append(d.outputs, output)
+	return d.passOn(readsAhead)
+}
+
+// passOn runs all outputs but the last few.
+func (d *download) passOn(keep int) (err error) {
+	for len(d.outputs) > keep && err == nil {
+		err = d.outputs[0]()
+		d.outputs = slices.Delete(d.outputs, 0, 1)
 	}
+	return err
 }
 
 func isList(id object.ID) bool {
@@ -130,7 +127,7 @@ func isList(id object.ID) bool {
 	return is
 }
 
-func (d download) object(ctx context.Context, id object.ID, offset, size int64) error {
+func (d *download) object(ctx context.Context, id object.ID, offset, size int64) error {
 	if size == 0 || slices.Contains(d.zeros, id) {
 		return nil
 	} else if !isList(id) {
@@ -160,12 +157,18 @@ func (d download) object(ctx context.Context, id object.ID, offset, size int64) 
 	return err
 }
 
-func (d download) chunk(ctx context.Context, id object.ID, offset, size int64) error {
-	return d.plan(step{place: d.from.placeOf(ctx, id), run: func(ctx context.Context) error {
-		contentID, _, _ := id.ContentID()
-		fetch := sync.OnceValues(func() ([]byte, error) { return d.from.GetContent(ctx, contentID) })
-		go func() { _, _ = fetch() }()
-		return d.output(ctx, func() error {
+func (d *download) chunk(ctx context.Context, id object.ID, offset, size int64) error {
+	contentID, _, _ := id.ContentID()
+	place, err := d.from.locate(ctx, contentID)
+	if err != nil {
+		return err
+	}
+	return d.plan(step{place: place, run: func(ctx context.Context) error {
+		fetch := sync.OnceValues(func() ([]byte, error) { return d.from.readLocated(ctx, contentID) })
+		if size > smallFile {
+			go func() { _, _ = fetch() }()
+		}
+		return d.output(func() error {
 			data, err := fetch()
 			if err != nil {
 				return err
@@ -177,7 +180,7 @@ func (d download) chunk(ctx context.Context, id object.ID, offset, size int64) e
 	}})
 }
 
-func (d download) tree(ctx context.Context, id object.ID) error {
+func (d *download) tree(ctx context.Context, id object.ID) error {
 	index, err := d.from.openObject(ctx, id)
 	if err != nil {
 		return err
@@ -204,14 +207,14 @@ func (d download) tree(ctx context.Context, id object.ID) error {
 	})
 }
 
-func (d download) line(ctx context.Context, l line, length int64) error {
-	leave := step{run: func(ctx context.Context) error { return d.output(ctx, d.to.Leave) }}
+func (d *download) line(ctx context.Context, l line, length int64) error {
+	leave := step{run: func(context.Context) error { return d.output(d.to.Leave) }}
 	e := l.Entry
 	if e == nil {
 		return d.plan(leave)
 	}
-	err := d.plan(step{holds: length, run: func(ctx context.Context) error {
-		return d.output(ctx, func() error { return d.to.Enter(*e) })
+	err := d.plan(step{holds: length, run: func(context.Context) error {
+		return d.output(func() error { return d.to.Enter(*e) })
 	}})
 	if err == nil && e.HasData() {
 		err = d.object(ctx, l.Data, 0, e.Size)

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/kopia/kopia/repo/blob"
+	"github.com/kopia/kopia/repo/format"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
 )
@@ -68,6 +69,9 @@ func (r *retrying) call(
 // between. A proxy whose server has gone may answer 404 to everything, and a disk that is cut off fails every read.
 func (r *retrying) read(ctx context.Context, id blob.ID, work func(ctx context.Context, alive func()) error) error {
 	err := r.call(ctx, 0, work)
+	if id == format.KopiaBlobCfgBlobID && errors.Is(err, blob.ErrBlobNotFound) { // it is optional, and usually absent
+		return err
+	}
 	for range tries - 1 {
 		switch {
 		case errors.Is(err, errUnreadable) && r.writer: // a listing could come from the kernel's cache

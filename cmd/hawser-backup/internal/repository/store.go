@@ -31,11 +31,22 @@ func (t *Target) Store(ctx context.Context, request backup.Request, stream io.Re
 	if err != nil {
 		return err
 	}
-	err = t.withNewest(ctx, request.ID, func(ctx context.Context, s *session) error {
+	repository, err := t.newest(ctx, request.ID)
+	if err != nil {
+		return err
+	}
+	last := t.readSummaryEarly(ctx, repository)
+	defer last()
+	err = t.withBackupSession(ctx, repository, func(ctx context.Context, s *session) error {
 		if err := t.refuseClosed(ctx, s.name); err != nil {
 			return err
-		} else if err := s.discardLostContents(ctx, false); err != nil {
+		} else if err := s.trust(ctx, last); err != nil {
 			return err
+		}
+		if s.vouched.listed == nil {
+			if err := s.discardLostContents(ctx, false); err != nil {
+				return err
+			}
 		}
 		err := s.write(ctx, func(ctx context.Context, w repo.DirectRepositoryWriter) error {
 			u := newUploader(ctx, w)
@@ -56,6 +67,10 @@ func (t *Target) Store(ctx context.Context, request backup.Request, stream io.Re
 	})
 	if errors.Is(err, errRetired) {
 		return retiredMeanwhile()
+	}
+	// Rot changes no listing. Without the summary, the next try looks at all that this one took on trust.
+	if kind := fault.Of(err); (kind == fault.Busy || kind == fault.Precondition || kind == fault.Denied) && last() != nil {
+		t.dropSummary(ctx, repository)
 	}
 	return err
 }
@@ -113,10 +128,8 @@ func (t *Target) store(s *session, u *uploader, request backup.Request, from *tr
 			return err
 		}
 	}
-	s.blobs.expire()
-	if s.suspects, err = s.blobs.notes(u.ctx, suspectNote); err != nil { // readers may have added notes
-		return err
-	} else if err := newChecker(s).damageOf(u.ctx, top.ObjectID); err != nil {
+	r.top = top.ObjectID
+	if err := s.vouchFor(u.ctx, r); err != nil {
 		return err
 	} else if err := t.admit(u.ctx, s, request.ID.Name); err != nil {
 		return err

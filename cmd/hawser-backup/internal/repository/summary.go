@@ -42,6 +42,11 @@ type summary struct {
 	passphrase string
 }
 
+// matches reports whether there is a summary, and it is current.
+func (s *summary) matches(listed map[blob.ID]blob.Metadata) bool {
+	return s != nil && s.Listing == fingerprint(listed, summarized...)
+}
+
 // fingerprint changes when a blob with one of the prefixes is added, replaced, cut short or lost.
 func fingerprint(listed map[blob.ID]blob.Metadata, prefixes ...string) string {
 	sum := sha256.New()
@@ -85,23 +90,30 @@ func (t *Target) summarize(ctx context.Context, s *session, patience time.Durati
 	}
 	checking, stop := context.WithTimeout(ctx, patience)
 	defer stop()
-	if s.check(checking, records) != nil || s.lostManifests || slices.ContainsFunc(backupsOf(records), isDamaged) {
+	if !s.vouched.describe(listed, records) && s.check(checking, records) != nil {
+		return
+	} else if s.lostManifests || slices.ContainsFunc(backupsOf(records), isDamaged) {
 		return
 	}
 	_ = t.writeSummary(ctx, storage, summary{fingerprint(listed, summarized...), backupsOf(records), s.passphrase})
 }
 
-func (t *Target) writeSummary(ctx context.Context, storage blob.Storage, s summary) (err error) {
-	sealed := change{Version: summaryVersion}
-	if sealed.Salt, err = t.salt(ctx); err != nil {
+// summaryCipher returns an empty summary with the target's salt, whose knownCipher it has derived.
+func (t *Target) summaryCipher(ctx context.Context, passphrase string) (sealed change, err error) {
+	sealed.Version = summaryVersion
+	if sealed.Salt, err = t.salt(ctx); err == nil && sealed.knownCipher(passphrase) == nil {
+		err = errPassphrase
+	}
+	return sealed, err
+}
+
+func (t *Target) writeSummary(ctx context.Context, storage blob.Storage, s summary) error {
+	sealed, err := t.summaryCipher(ctx, s.passphrase)
+	if err != nil {
 		return err
 	}
-	sealer := sealed.knownCipher(s.passphrase)
-	if sealer == nil {
-		return errPassphrase
-	}
 	plain, _ := json.Marshal(s)
-	sealed.Sealed = sealer.Seal(nil, nil, plain, []byte(summaryBlob))
+	sealed.Sealed = sealed.knownCipher(s.passphrase).Seal(nil, nil, plain, []byte(summaryBlob))
 	data, _ := json.Marshal(sealed)
 	return storage.PutBlob(ctx, summaryBlob, text(data), blob.PutOptions{})
 }
@@ -167,7 +179,7 @@ func (t *Target) summaryOf(ctx context.Context, repository string, passphrases [
 		return nil, err
 	}
 	s, err := t.readSummary(ctx, repository, passphrases)
-	if s == nil || s.Listing != fingerprint(listed, summarized...) {
+	if !s.matches(listed) {
 		return nil, err
 	}
 	for i := range s.Backups {

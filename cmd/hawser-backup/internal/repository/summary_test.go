@@ -1,7 +1,6 @@
 package repository
 
 import (
-	"errors"
 	"io"
 	"os"
 	"reflect"
@@ -76,11 +75,7 @@ func TestRotThatAReaderHasMetEndsTheSummary(t *testing.T) {
 			t.Run(name+pattern, func(t *testing.T) {
 				r := startInMemory(t)
 				r.backUp('a', chunks(1))
-				each(t, r.blobs(pattern), func(file string) error {
-					info, err := os.Stat(file)
-					must(t, err)
-					return errors.Join(flip(file), os.Chtimes(file, info.ModTime(), info.ModTime()))
-				})
+				each(t, r.blobs(pattern), flipUnseen)
 				read(r)
 				if all, _ := r.List(t.Context()); len(all) > 0 && all[0].Damage == "" {
 					t.Errorf("the target lists %+v", all)

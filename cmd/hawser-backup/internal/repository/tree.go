@@ -9,6 +9,8 @@ import (
 	"fmt"
 	"io"
 	"net/url"
+	"slices"
+	"sync"
 	"time"
 	"unicode/utf8"
 
@@ -39,12 +41,19 @@ type treeUpload struct {
 	// entry is the open entry, unless that is a directory.
 	entry *tree.Entry
 	file  *file
-	steps chan func(*lister) error
+	// batch has the steps that are not yet in batches. Its small files are written in one goroutine.
+	batch   []listerStep
+	small   []future
+	batches chan []listerStep
 	// flushed is kopia's revision, which counts new contents, when it last wrote an index for this upload.
 	flushed int64
 }
 
+type listerStep func(*lister) error
+
 const (
+	// A file of up to smallFile takes less time to write than a goroutine takes to start and to grow its stack.
+	smallFile, stepsPerBatch = 16 << 10, 128
 	// contentsPerIndex bounds kopia's memory, which is about 500 bytes for each content until it has written an index.
 	contentsPerIndex = 100_000
 	// byContent splits an object so that the next backup can reuse the parts that have not changed.
@@ -58,19 +67,20 @@ func (u *uploader) storeTree(from *transfer.Reader, root *snapshotfs.DirManifest
 		l := &lister{
 			uploader: u, index: json.NewEncoder(out), open: []*directoryWriter{{}}, linked: map[int]linkedFile{},
 		}
-		t, listed := &treeUpload{uploader: u, steps: make(chan func(*lister) error, 256)}, make(chan struct{})
+		t, listed := &treeUpload{uploader: u, batches: make(chan []listerStep, writers)}, make(chan struct{})
 		go func() {
 			defer close(listed)
-			for step := range t.steps {
-				if u.ctx.Err() != nil {
-					continue
-				} else if err := step(l); err != nil {
-					u.failed(err)
+			for batch := range t.batches {
+				for i := 0; i < len(batch) && u.ctx.Err() == nil; i++ {
+					if err := batch[i](l); err != nil {
+						u.failed(err)
+					}
 				}
 			}
 		}()
 		err := from.Tree(t)
-		close(t.steps)
+		t.endBatch()
+		close(t.batches)
 		<-listed
 		for _, files := range l.open[0].run.Build(0, "").Entries {
 			root.AddEntry(files)
@@ -93,7 +103,7 @@ func (t *treeUpload) Enter(e tree.Entry) error {
 	case t.entry != nil:
 		return tree.ErrMalformed
 	case e.IsDir():
-		t.steps <- func(l *lister) error { return l.enter(&e) }
+		t.queue(func(l *lister) error { return l.enter(&e) })
 		return context.Cause(t.ctx)
 	case e.HasData():
 		t.file = t.newFile(e.Size, object.EmptyID)
@@ -120,16 +130,45 @@ func (t *treeUpload) Leave() error {
 	e, data := t.entry, known(object.EmptyID, nil)
 	switch {
 	case e == nil:
-		t.steps <- (*lister).leave
+		t.queue((*lister).leave)
 		return nil
+	case t.file != nil && t.file.data != nil && e.Size <= smallFile:
+		data = t.chunkInBatch(t.file.data)
 	case t.file != nil:
 		data = t.file.write()
 	case e.Type() == unix.S_IFLNK && !e.Again:
-		data = t.chunk(e.Target)
+		data = t.chunkInBatch(e.Target)
 	}
 	t.entry, t.file = nil, nil
-	t.steps <- func(l *lister) error { return l.add(e, data) }
+	t.queue(func(l *lister) error { return l.add(e, data) })
 	return nil
+}
+
+func (t *treeUpload) chunkInBatch(data []byte) future {
+	written := sync.OnceValues(t.chunkWriter(data))
+	t.small = append(t.small, written)
+	return written
+}
+
+func (t *treeUpload) queue(next listerStep) {
+	if t.batch = append(t.batch, next); len(t.batch) == stepsPerBatch {
+		t.endBatch()
+	}
+}
+
+func (t *treeUpload) endBatch() {
+	small := t.small
+	written := t.start(func() (id object.ID, err error) {
+		for i := 0; i < len(small) && err == nil; i++ {
+			id, err = small[i]()
+		}
+		return id, err
+	})
+	t.batches <- slices.Insert(t.batch, 0, func(*lister) error {
+		_, err := written()
+		return err
+	})
+	t.batch, t.small = nil, nil
 }
 
 // lister writes the index, and the directories through which kopia sees the files and keeps their objects.

@@ -174,11 +174,37 @@ func (t *Targets) Store(
 
 // Restore returns a backup's contents as a stream of package transfer.
 func (t *Targets) Restore(ctx context.Context, id backup.ID) io.ReadCloser {
-	return transfer.Pipe(ctx, func(ctx context.Context, out io.Writer) error {
+	input, output, err := os.Pipe()
+	return childStream{input, transfer.Pipe(ctx, func(ctx context.Context, _ io.Writer) error {
+		if err != nil {
+			return err
+		}
+		defer output.Close()
 		_, err := t.run(ctx, backup.Request{Verb: backup.Restore, ID: id},
-			command.Command{Output: out, Limit: operation.LongLimit})
+			command.Command{Output: output, Limit: operation.LongLimit})
+		if err != nil {
+			_ = input.Close() // a child that is stuck in the kernel would keep the reader waiting
+		}
 		return err
-	})
+	})}
+}
+
+// childStream reads a child's output straight from its pipe, and ends with the result of its run.
+type childStream struct {
+	pipe *os.File
+	run  io.ReadCloser
+}
+
+func (c childStream) Read(data []byte) (int, error) {
+	if n, err := c.pipe.Read(data); err == nil {
+		return n, nil
+	}
+	return c.run.Read(data)
+}
+
+func (c childStream) Close() error {
+	defer c.pipe.Close()
+	return c.run.Close()
 }
 
 // Maintain frees the space of deleted backups.

@@ -1,10 +1,13 @@
 package local
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/hawser-csi/hawser/pkg/backends"
 	"github.com/hawser-csi/hawser/pkg/backends/internal/pathstore"
@@ -108,5 +111,57 @@ func TestTheReserveOfAStoreThatIsNotOnThisDiskTakesNoRoom(t *testing.T) {
 	room, err := open("root", map[string]string{}).Available(t.Context(), params.New(nil), nil)
 	if err != nil || room < 400*mib {
 		t.Errorf("an empty disk of 512 MiB has room for %d bytes: %v", room, err)
+	}
+}
+
+// A snapshot is admitted while its volume is frozen, so the pause must not grow with the snapshots in the store.
+func TestOlderSnapshotsAreNotReadToFindTheRoom(t *testing.T) {
+	f := openAt(t, "node1", map[string]string{"path": mountDisk(t, "xfs")})
+	volume, full := f.image(10*mib), f.image(300*mib) // more is promised than will be free
+	harness.Shell(t, machine.Local, `fallocate --length 300M "$1"`, f.file(full))
+	take := func(offset int64) string {
+		write(t, f.file(volume), offset, "data")
+		snapshot, err := f.snapshot(volume, writers{})
+		must(t, err)
+		return snapshot
+	}
+	older := take(0)
+	take(mib)
+	opens, err := unix.InotifyInit1(unix.IN_NONBLOCK | unix.IN_CLOEXEC)
+	must(t, err)
+	defer unix.Close(opens)
+	_, err = unix.InotifyAddWatch(opens, f.file(".hawser/snapshots/"+older+"/0"), unix.IN_OPEN)
+	must(t, err)
+
+	take(2 * mib)
+	f.available()
+	f.image(mib)
+	if _, err := unix.Read(opens, make([]byte, 4096)); !errors.Is(err, unix.EAGAIN) {
+		t.Errorf("the older snapshot was opened (%v)", err)
+	}
+}
+
+func TestBlocksThatOnlyAnOlderSnapshotHoldsAreCountedExactly(t *testing.T) {
+	f := openAt(t, "node1", map[string]string{"path": mountDisk(t, "xfs")})
+	original := f.image(50 * mib)
+	fill := func() {
+		harness.Shell(t, machine.Local, `dd if=/dev/zero of="$1" bs=1M count=50 conv=notrunc,fsync`, f.file(original))
+	}
+	fill()
+	older, err := f.snapshot(original, writers{})
+	must(t, err)
+	fill()
+	_, err = f.snapshot(original, writers{})
+	must(t, err)
+
+	before, restore := f.available(), f.request("image", 50*mib)
+	restore.Origin.Snapshot = older
+	restored := f.create(restore)
+	if cost := before - f.available(); cost < 49*mib || cost > 52*mib {
+		t.Errorf("a restored volume of 50 MiB costs %d bytes", cost)
+	}
+	f.image((f.available()/mib - 5) * mib)
+	if _, err := f.snapshot(restored, writers{}); err != nil {
+		t.Errorf("a snapshot of blocks that another snapshot holds needs no room: %v", err)
 	}
 }

@@ -2,7 +2,9 @@ package pathstore
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"maps"
 	"slices"
 
 	"github.com/hawser-csi/hawser/internal/base/fault"
@@ -94,7 +96,7 @@ func (fs filesystem) roomLeft(ctx context.Context) (int64, error) {
 	if err != nil || left >= 0 {
 		return left, err
 	}
-	held := fs.heldAtLeast(headroom - left)
+	held := fs.heldAtLeast(ctx, headroom-left)
 	after, err := fs.free()
 	if left = fs.unpromised(usage{free: min(free, after), held: held}, promised); err != nil || left >= 0 {
 		return left, err
@@ -116,7 +118,7 @@ func (s openStore) admitCopy(
 	case reflinked && !slices.ContainsFunc(transfers, transfer.isImage) && !quota.Enforced(s.top.Fd()):
 		return nil // such a directory counts as empty, so the blocks that it comes to share are paid for
 	case s.promisesCopy(handle) && reflinked:
-		return s.promise(ctx, handle, "snapshot", bytes-s.heldBySnapshots(ctx, transfers))
+		return s.promiseReflinks(ctx, handle, transfers, bytes)
 	case s.promisesCopy(handle):
 		return s.promise(ctx, handle, "snapshot", bytes)
 	case reflinked:
@@ -135,23 +137,36 @@ func (s *Store) promisesCopy(handle string) bool {
 	return s.Sizing == FitsUnpromised && kindOf(handle) != volumeKind
 }
 
-// heldBySnapshots returns how much of the source images other snapshots hold, which costs nothing to hold again.
-func (s openStore) heldBySnapshots(ctx context.Context, transfers []transfer) int64 {
-	var shared sharedBlocks
+// promiseReflinks sets room aside for a snapshot of these bytes, less those that other snapshots hold already.
+// The writers are paused meanwhile, so it reads only the newest snapshot of each source, unless it would then refuse.
+func (s openStore) promiseReflinks(ctx context.Context, handle string, transfers []transfer, bytes int64) error {
+	own, err := onFilesystem(s, func(fs filesystem) (accountCopy, error) {
+		fs.mu.Lock()
+		defer fs.mu.Unlock()
+		_, err := fs.promised(false) // brings the account up to date
+		return fs.copyAccounts()[0], err
+	})
+	if err != nil {
+		return err
+	}
+	newest, older := own.snapshotImages()
+	var shared []changes.Extent
+	var ofSources []string
 	for _, t := range transfers {
-		s.measureImages(ctx, &record{Path: t.path, Shape: t.Shape}, &shared)
-	}
-	if len(shared.volumes) == 0 {
-		return 0
-	}
-	handles, _ := s.handles(snapshotKind, groupKind) // without them the copy is charged in full
-	for _, handle := range handles {
-		if r, err := s.read(handle); err == nil && !s.IsTemporary(handle) {
-			s.measureImages(ctx, &r, &shared)
+		_, extents := s.measureImage(ctx, &record{Path: t.path, Shape: t.Shape})
+		shared = append(shared, extents...)
+		if image, ok := newest[t.path]; ok {
+			ofSources = append(ofSources, image)
 		}
 	}
-	either := changes.Covered(shared.volumes, shared.snapshots)
-	return changes.Covered(shared.volumes) + changes.Covered(shared.snapshots) - either
+	promiseBeside := func(images []string) error {
+		held := s.heldByImages(ctx, images, slices.Clone(shared))
+		return s.promise(ctx, handle, "snapshot", bytes-changes.Covered(held))
+	}
+	if err := promiseBeside(ofSources); !errors.Is(err, fault.NoSpace) {
+		return err
+	}
+	return promiseBeside(slices.AppendSeq(older, maps.Values(newest)))
 }
 
 // checkRoom fails unless these bytes could be written now, or once the temporary snapshots are deleted.

@@ -117,15 +117,19 @@ func (fs filesystem) copyAccounts() (all []accountCopy) {
 	return all
 }
 
-// heldAtLeast adds up held bytes until there are enough, and skips stores that would need a block map.
+// heldAtLeast adds up held bytes until there are enough. It counts no shared block, and so reads no snapshot.
 // Pods write and discard at any time, so an earlier measurement cannot back a promise. The caller holds mu.
-func (fs filesystem) heldAtLeast(enough int64) (held int64) {
+func (fs filesystem) heldAtLeast(ctx context.Context, enough int64) (held int64) {
 	for _, b := range fs.copyAccounts() {
-		if b.sharesBlocks() {
-			continue
-		}
+		shares := b.sharesBlocks()
 		for _, r := range b.records {
-			if held += b.held(r); held >= enough {
+			if shares {
+				alone, _ := b.measureImage(ctx, r)
+				held += alone
+			} else {
+				held += b.held(r)
+			}
+			if held >= enough {
 				return held
 			}
 		}
@@ -133,7 +137,7 @@ func (fs filesystem) heldAtLeast(enough int64) (held int64) {
 	return held
 }
 
-// measure looks at every volume and snapshot.
+// measure looks at every volume, and at the snapshots that may share its blocks.
 func (fs filesystem) measure(ctx context.Context, all []accountCopy) (u usage, err error) {
 	before, err := fs.free()
 	if err != nil {
@@ -158,14 +162,18 @@ func (b accountCopy) measure(ctx context.Context, u *usage) {
 		}
 		return
 	}
-	var shared sharedBlocks
+	var shared []changes.Extent
 	for _, r := range b.records {
-		u.held += b.measureImages(ctx, r, &shared)
+		alone, extents := b.measureImage(ctx, r)
+		u.held, shared = u.held+alone, append(shared, extents...)
 	}
+	newest, older := b.snapshotImages()
+	images := append(slices.Collect(maps.Values(newest)), older...)
+	inSnapshots := b.heldByImages(ctx, images, slices.Concat(shared, temporary))
 	// A shared block is paid for once, by the last volume to hold it, unless a snapshot holds it too.
-	lasting := changes.Covered(shared.volumes, shared.snapshots)
-	u.held += lasting - changes.Covered(shared.snapshots) + b.heldByDirectories()
-	u.borrowed += changes.Covered(shared.volumes, shared.snapshots, temporary) - lasting
+	lasting := changes.Covered(shared, inSnapshots)
+	u.held += lasting - changes.Covered(inSnapshots) + b.heldByDirectories()
+	u.borrowed += changes.Covered(shared, inSnapshots, temporary) - lasting
 }
 
 // blocks counts nothing for what is missing, since a copy may not have begun, or may be going.
@@ -177,9 +185,6 @@ func (s openStore) blocks(ctx context.Context, path string) tree.Summary {
 	summary, _ := scan(ctx, path)
 	return summary
 }
-
-// sharedBlocks are those that several files hold, by who holds them.
-type sharedBlocks struct{ volumes, snapshots []changes.Extent }
 
 // sharesBlocks reports whether the store has a copy that may be a reflink.
 func (b accountCopy) sharesBlocks() bool {
@@ -204,19 +209,43 @@ func (s openStore) held(r *record) (bytes int64) {
 	return min(bytes, withIndex(r.Size))
 }
 
-// measureImages returns what an image volume holds alone, and notes the blocks that it or a snapshot shares.
-func (s openStore) measureImages(ctx context.Context, r *record, shared *sharedBlocks) (held int64) {
-	for i, m := range r.Members {
-		if m.Layout == Image {
-			shared.snapshots = append(shared.snapshots, s.blocks(ctx, memberPath(r.Path, i)).Shared...)
-		}
-	}
+// measureImage returns what an image volume holds alone, and the blocks that it shares.
+func (s openStore) measureImage(ctx context.Context, r *record) (alone int64, shared []changes.Extent) {
 	if r.Layout != Image {
-		return 0
+		return 0, nil
 	}
 	blocks := s.blocks(ctx, r.Path)
-	shared.volumes = append(shared.volumes, blocks.Shared...)
-	return min(blocks.Bytes, withIndex(r.Size))
+	return min(blocks.Bytes, withIndex(r.Size)), blocks.Shared
+}
+
+// snapshotImages returns the path of each volume's newest snapshot, and the paths of the other snapshots of images.
+// A block that a volume shares with an older snapshot was in the volume all along, so the newest holds it too.
+func (b accountCopy) snapshotImages() (newest map[string]string, older []string) {
+	newest = map[string]string{}
+	newestFirst := func(x, y *record) int { return y.Created.Compare(x.Created) }
+	for _, r := range slices.SortedFunc(slices.Values(b.records), newestFirst) {
+		for i, m := range r.Members {
+			if m.Layout == Image && newest[m.Volume] == "" {
+				newest[m.Volume] = memberPath(r.Path, i)
+			} else if m.Layout == Image {
+				older = append(older, memberPath(r.Path, i))
+			}
+		}
+	}
+	return newest, older
+}
+
+// heldByImages returns the parts of the blocks that any of the images holds. It stops reading once it has found all.
+func (s openStore) heldByImages(ctx context.Context, images []string, blocks []changes.Extent) (held []changes.Extent) {
+	blocks = changes.Join(blocks)
+	var batch []changes.Extent
+	for ; len(images) > 0 && !slices.Equal(held, blocks); images = images[1:] {
+		// A comparison takes time for each of the blocks, so it waits for a batch of as many.
+		if batch = append(batch, s.blocks(ctx, images[0]).Shared...); len(batch) >= len(blocks) || len(images) == 1 {
+			held, batch = changes.Common(blocks, changes.Join(append(batch, held...))), nil
+		}
+	}
+	return held
 }
 
 // heldByDirectories leaves out all that directories may share, since to know would take a look at each of their files.

@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/hawser-csi/hawser/test/harness"
+	"github.com/hawser-csi/hawser/test/harness/machine"
 )
 
 // BenchmarkImageBesideHost compares small random I/O on an image volume with that on the filesystem beneath it,
@@ -44,4 +45,15 @@ func setQueue(b *testing.B, mount, setting, value string) (restore func()) {
 	file := shell(b, `echo "/sys/dev/block/$(mountpoint -d "$1")/queue/$2"`, mount, setting)
 	old := shell(b, `sed 's/.*\[\(.*\)\].*/\1/' "$1"; echo "$2" >"$1"`, file, value)
 	return func() { shell(b, `echo "$2" >"$1"`, file, old) }
+}
+
+// BenchmarkPgbench compares a database's commits on an image volume with those on the filesystem beneath it.
+func BenchmarkPgbench(b *testing.B) {
+	for _, fsType := range []string{"ext4", "xfs"} {
+		b.Run(fsType, func(b *testing.B) {
+			d := start(b, "")
+			pod := d.Volume(b, harness.Claim{Size: 4 * harness.GiB, FsType: fsType}).Mount(b, d.Node)
+			harness.ComparePgbench(b, machine.Local, 10, 11, pod.Path, scratch(b, "host"))
+		})
+	}
 }

@@ -52,6 +52,17 @@ func MainWithVault(m *testing.M) {
 	})
 }
 
+// MainWithPostgres is Main for a package whose guests unpack this machine's PostgreSQL from /lab/postgres.tar.
+func MainWithPostgres(m *testing.M) {
+	run(m, func(scratch string) error {
+		if err := prepare(scratch, nil); err != nil {
+			return err
+		}
+		_, err := script(filepath.Join(scratch, "lab/scripts/postgres.sh"), filepath.Join(scratch, "lab/postgres.tar"))
+		return err
+	})
+}
+
 func run(m *testing.M, prepare func(scratch string) error) {
 	harness.Sandbox{
 		Namespaces: unix.CLONE_NEWNET | unix.CLONE_NEWUTS | unix.CLONE_NEWIPC, Prepare: prepare, Enter: enter,

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"encoding/binary"
 	"encoding/json"
+	"errors"
 	"hash/crc32"
 	"io"
 	"slices"
@@ -26,9 +27,10 @@ type Reader struct {
 	buffer []byte
 }
 
-func damaged(how string) error {
-	return fault.Unavailable.Errorf("the data was damaged on its way: %s", how)
-}
+// ErrDamaged means that the Reader was given something other than what a Writer writes.
+var ErrDamaged = errors.New("the data was damaged on its way")
+
+func damaged(how string) error { return fault.Unavailable.Errorf("%w: %s", ErrDamaged, how) }
 
 // NewReader reads the header.
 func NewReader(in io.Reader) (*Reader, error) {

@@ -13,6 +13,7 @@ import (
 )
 
 // Version is the format version of the stream, and of the header that a backup keeps.
+// Packed snapshots are stored streams, so every later release must read this version.
 const Version = 1
 
 // Header says what a stream holds.

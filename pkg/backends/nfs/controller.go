@@ -7,6 +7,7 @@ import (
 	"path"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -34,8 +35,8 @@ type caching string
 const (
 	// noCache sees at once what other clients did.
 	noCache caching = "actimeo=0"
-	// ownCache keeps what this one mount has seen.
-	ownCache caching = "nosharecache"
+	// ownCache keeps what this one mount has seen for an hour, which saves asking again at each open.
+	ownCache caching = "nosharecache,nocto,actimeo=3600"
 )
 
 // controller is the pathstore.Host for an export.
@@ -82,7 +83,7 @@ func mountDetached(ctx context.Context, e export, cache caching, point string) (
 		return tree.Dir{}, err
 	}
 	var top tree.Dir
-	options := slices.Concat(controllerOptions, e.options, []string{string(cache)})
+	options := slices.Concat(controllerOptions, e.options, strings.Split(string(cache), ","))
 	err := mounter.MountShare(ctx, "nfs", e.address(""), options, point)
 	if err = explainMount(err); err == nil {
 		top, err = tree.OpenDir(point)

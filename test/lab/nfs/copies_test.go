@@ -14,16 +14,19 @@ import (
 func TestCopiesKeepMetadataAndHoles(t *testing.T) {
 	// Ganesha does not keep the times of a symlink.
 	const describe = `cd "$1"; find . -printf '%p %y %m %U:%G %n ' -type l -printf '%l\n' -o -printf '%T@\n' | sort
-		cksum file holes; test "$(stat -c %b holes)" -lt 100`
-	for _, version := range []string{"3", "4.2"} {
-		t.Run("v"+version, func(t *testing.T) {
+		cksum file holes dir/*; test "$(stat -c %b holes)" -lt 100`
+	// The snapshot of many files is packed.
+	for _, c := range [][2]string{{"3", "1"}, {"4.2", "1"}, {"3", "200"}, {"4.2", "200"}} {
+		version, files := c[0], c[1]
+		t.Run("v"+version+"/"+files, func(t *testing.T) {
 			e := newExport(t)
 			d := start(t, e.setup(t, version))
 			source := d.Volume(t, harness.Claim{Parameters: keys{"subDir": "source"}})
 			e.shell(t, `cd source; mkdir dir; echo text >file; ln file dir/hard; ln -s /etc/passwd link; mkfifo fifo
+				for i in $(seq $1); do echo $i >dir/$i; done
 				truncate -s 2M holes; echo end >>holes
 				chown -hR 1234:5678 .; chmod 4750 file; chmod 2770 .
-				find . -exec touch -hd '2001-02-03 04:05:06.789' {} +`)
+				find . -exec touch -hd '2001-02-03 04:05:06.789' {} +`, files)
 			snapshot, err := source.Snapshot(t.Context(), "")
 			must(t, err)
 			d.Volume(t, harness.Claim{Parameters: keys{"subDir": "restored"}, FromSnapshot: snapshot.GetSnapshotId()})

@@ -28,6 +28,7 @@ type source struct {
 	fuzzy bool
 	// digest is what a snapshot's record says of its data. Snapshots that release 0.1.0 took have none.
 	digest *tree.Digest
+	packed bool
 }
 
 // verify compares a snapshot with what a reader has found in it.
@@ -46,8 +47,9 @@ func damagedSnapshot(from source, how string) error {
 type transfer struct {
 	source
 	to string
-	// copyDigest is set once the copy is made.
+	// copyDigest and copyPacked are set once the copy is made.
 	copyDigest tree.Digest
+	copyPacked bool
 	// instant, of the first transfer, is the last pause of the writers. A long copy may come before that.
 	instant time.Time
 }

@@ -21,6 +21,15 @@ func (s *Store) Export(ctx context.Context, req backends.ExportRequest) error {
 		if err != nil {
 			return from, err
 		}
+		if from.packed {
+			return from, in.unpack(ctx, from, func(contents *backends.Contents) error {
+				to, err := req.Begin(contents.Shape)
+				if err != nil {
+					return err
+				}
+				return contents.CopyFiles(to)
+			})
+		}
 		return from, in.readingAllOf(ctx, from, func(in openStore) error { return in.export(ctx, from, req) })
 	})
 	return err

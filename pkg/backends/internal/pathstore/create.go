@@ -136,11 +136,20 @@ func (s openStore) fillVolume(
 		}
 		return err
 	}
+	receive := func(contents *backends.Contents) error {
+		if err := prepare(); err != nil || contents == nil {
+			return err
+		}
+		return s.receive(ctx, r.Handle, work, contents)
+	}
 	var err error
-	if from != nil {
+	switch {
+	case from == nil:
+		err = receive(req.Contents)
+	case from.packed:
+		err = s.unpack(ctx, *from, receive)
+	default:
 		err = s.capture(ctx, r.Handle, req.Writers, prepare, []transfer{{source: *from, to: work}})
-	} else if err = prepare(); err == nil && req.Contents != nil {
-		err = s.receive(ctx, r.Handle, work, req.Contents)
 	}
 	if err == nil {
 		err = s.resize(*r, work)

@@ -106,8 +106,16 @@ func (c *treeCapture) run(ctx context.Context, handle string, prepare func() err
 	if err := prepare(); err != nil {
 		return err
 	}
-	if err := c.copyAll(ctx, handle); err != nil {
+	// A set has only one cut, which a pack that fails would use up.
+	err := c.copyAll(ctx, handle, c.remote && !c.inSet && kindOf(handle) == snapshotKind)
+	if errors.Is(err, errSourceChanged) {
+		err = c.copyAll(ctx, handle, false)
+	}
+	if err != nil {
 		return err
+	} else if transfers[0].copyPacked {
+		c.refusals.forget(transfers)
+		return nil
 	}
 	if err := c.finish(ctx); err != nil {
 		return err
@@ -119,10 +127,14 @@ func (c *treeCapture) run(ctx context.Context, handle string, prepare func() err
 	return c.syncCopies(transfers[slices.IndexFunc(transfers, transfer.isDirectory):]) // which syncs the filesystem
 }
 
-// copyAll is the first pass.
-func (c *treeCapture) copyAll(ctx context.Context, handle string) error {
+// copyAll is the first pass, or the whole capture if it packs the source.
+func (c *treeCapture) copyAll(ctx context.Context, handle string, mayPack bool) (err error) {
+	var clock int64
 	if c.remote {
 		c.flush()
+		if clock, err = c.top.Touch(workDir); err != nil {
+			return err
+		}
 	}
 	return c.withFreshCache(ctx, func(in openStore) error {
 		before, err := in.scan(ctx, c.transfers)
@@ -132,11 +144,21 @@ func (c *treeCapture) copyAll(ctx context.Context, handle string) error {
 		if err != nil {
 			return err
 		}
+		// The cache has what the scan saw. That may lack a second change in the same tick, which no later look would show.
+		stale := c.remote && before.Newest >= clock
+		if mayPack && !stale && suitsPacking(before) {
+			return c.pack(ctx, in, handle, before)
+		}
 		options := tree.CopyOptions{Reflink: true, BeforeWrite: c.roomWatch(ctx, handle, before.Bytes)}
 		for _, t := range c.transfers {
 			c.replicas = append(c.replicas, &tree.Replica{From: t.path, To: t.to, Options: options})
 		}
-		if err := c.passIn(ctx, in, before.Newest, verifying); err != nil {
+		if stale {
+			err = c.pass(ctx, before.Newest, verifying)
+		} else {
+			err = c.passIn(ctx, in, before.Newest, verifying)
+		}
+		if err != nil {
 			return err
 		}
 		c.firstTook = c.took

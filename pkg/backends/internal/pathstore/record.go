@@ -103,6 +103,8 @@ type member struct {
 	Volume string `json:"volume"`
 	Shape
 	Digest *tree.Digest `json:"seal,omitempty"`
+	// Packed means that the copy of a directory is one file.
+	Packed bool `json:"packed,omitempty"`
 }
 
 func (s *Store) newRecord(handle, path string) record {

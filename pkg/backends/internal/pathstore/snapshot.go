@@ -57,11 +57,15 @@ func (s openStore) snapshotSource(handle string) (source, error) {
 	if err != nil {
 		return source{}, err
 	}
-	from := source{Shape: r.Members[i].Shape, path: memberPath(r.Path, i), digest: r.Members[i].Digest}
+	m := r.Members[i]
+	from, stored := source{Shape: m.Shape, path: memberPath(r.Path, i), digest: m.Digest, packed: m.Packed}, m.Layout
+	if m.Packed {
+		stored = Image // which is any regular file
+	}
 	switch stat, err := s.top.Lstat(from.path); {
 	case tree.IgnoreMissing(err) != nil:
 		return from, err
-	case layoutOf(&stat) != from.Layout:
+	case layoutOf(&stat) != stored:
 		return from, damagedSnapshot(from, "the data is missing")
 	case from.Layout == Image && stat.Size < from.Size:
 		return from, damagedSnapshot(from, fmt.Sprintf("the image has %d of its %d bytes", stat.Size, from.Size))
@@ -126,7 +130,7 @@ func (s openStore) takeNew(
 		}
 		r.Created = transfers[0].instant.UTC()
 		for i := range transfers {
-			r.Members[i].Digest = &transfers[i].copyDigest
+			r.Members[i].Digest, r.Members[i].Packed = &transfers[i].copyDigest, transfers[i].copyPacked
 		}
 		return s.top.Sync(work)
 	})

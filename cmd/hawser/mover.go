@@ -32,6 +32,7 @@ func moverCommand() *cobra.Command {
 			if receiver.From != "" {
 				receiver.Path, receiver.TLS = args[0], config
 				if gate != "" {
+					receiver.Memory = &mirror.Memory{}
 					if err := catchUp(cmd.Context(), receiver.Options, gate, cmd.OutOrStdout()); err != nil {
 						return err
 					}

@@ -62,6 +62,7 @@ func (r *Receiver) prune(ctx context.Context, path string) (self tree.Entry, cha
 			return self, nil, err
 		}
 	}
+	changed = sources[:0] // a second listing would double the memory that a large directory takes
 	for i, source := range sources {
 		if !tree.ValidName(string(source.Name)) {
 			return self, nil, fmt.Errorf("the old volume lists the name %q", source.Name)
@@ -168,10 +169,15 @@ func (r *Receiver) writeRegular(ctx context.Context, path string, source tree.St
 		return false, source.Blame(err)
 	}
 	defer file.Close()
-	if source.Xattrs, changed, err = r.fill(ctx, file, path, source); err != nil {
+	filled, err := r.fill(ctx, file, path, source)
+	if err != nil {
 		return false, err
 	}
-	return changed, r.apply(file, source.Entry)
+	source.Xattrs = filled.xattrs
+	if err = r.apply(file, source.Entry); err == nil && len(filled.sums) > 0 {
+		err = r.Memory.keep(file, filled.sums)
+	}
+	return filled.changed.Load(), err
 }
 
 func (r *Receiver) writeSpecial(_ context.Context, path string, source tree.Stat) (changed bool, err error) {

@@ -21,20 +21,26 @@ type filling struct {
 	// oldSize is the size up to which the file may have data from an earlier pass.
 	oldSize int64
 
+	// oldSums are what Memory had of the file, and sums what it is to have. sums is nil if it is to have nothing.
+	oldSums, sums windowSums
+
+	// xattrs are the source's, and changed means that the source has changed since it was listed.
 	xattrs  []tree.Xattr
 	changed atomic.Bool
 }
 
-// fill gives a file or device the source's data. It returns the source's extended attributes,
-// and whether the source has changed since it was listed.
-func (r *Receiver) fill(ctx context.Context, file *os.File, path string, source tree.Stat) ([]tree.Xattr, bool, error) {
+// fill gives a file or device the source's data.
+func (r *Receiver) fill(ctx context.Context, file *os.File, path string, source tree.Stat) (*filling, error) {
 	f := &filling{Receiver: r, file: file, path: path, source: source}
+	if r.Memory != nil && !r.device && source.Size >= windowSize { // a device has no change time
+		f.oldSums, f.sums = r.Memory.take(file), windowSums{}
+	}
 	var err error
 	if f.oldSize, err = file.Seek(0, io.SeekEnd); err == nil && !r.device && f.oldSize != source.Size {
 		err = source.Blame(file.Truncate(source.Size))
 	}
 	if err != nil {
-		return nil, false, err
+		return nil, err
 	}
 	var group sync.WaitGroup
 	for from := int64(segmentSize); from < source.Size; from += segmentSize {
@@ -42,7 +48,7 @@ func (r *Receiver) fill(ctx context.Context, file *os.File, path string, source 
 	}
 	err = f.segment(0)
 	group.Wait()
-	return f.xattrs, f.changed.Load(), errors.Join(err, context.Cause(ctx))
+	return f, errors.Join(err, context.Cause(ctx))
 }
 
 // segment copies segmentSize bytes, and skips the ranges that are holes in both volumes.
@@ -77,15 +83,13 @@ func (f *filling) window(offset, length int64) (answer reply, err error) {
 	c := <-f.idle
 	defer func() { f.idle <- c }()
 	question := request{Verb: read, Path: f.path, Offset: offset, Length: length}
-	if offset < f.oldSize {
-		if err := changes.ReadPadded(f.file, c.window[:length], offset); err != nil {
-			return answer, err
-		}
-		question.Sums = changes.Sums(c.window[:length])
+	if question.Sums, err = f.sumsAt(offset, c.window[:length]); err != nil {
+		return answer, err
 	}
 	if answer, err = c.ask(question); err != nil {
 		return answer, err
 	}
+	remember := f.sums != nil && length == windowSize
 	for _, r := range answer.Runs {
 		if r.Offset < offset || r.Length < 0 || r.Length > offset+length-r.Offset {
 			err = errors.New("the old volume sent what was not asked for")
@@ -99,6 +103,32 @@ func (f *filling) window(offset, length int64) (answer reply, err error) {
 			return answer, err
 		}
 		f.copied.Add(r.Length)
+		if remember {
+			patchSums(question.Sums[(r.Offset-offset)/changes.BlockSize:], r, c.window)
+		}
+	}
+	if remember {
+		f.Memory.note(f.sums, offset, question.Sums)
 	}
 	return answer, nil
+}
+
+// sumsAt returns the checksums of what the file has in a window.
+func (f *filling) sumsAt(offset int64, window []byte) ([]uint64, error) {
+	if known := f.oldSums[offset]; known != nil && len(window) == windowSize {
+		return known, nil
+	} else if offset >= f.oldSize {
+		return make([]uint64, len(window)/changes.BlockSize), nil
+	}
+	err := changes.ReadPadded(f.file, window, offset)
+	return changes.Sums(window), err
+}
+
+// patchSums is given the sums from the run's first block on, and a buffer that starts with the run's data.
+func patchSums(sums []uint64, r changes.Run, data []byte) {
+	if r.Zero {
+		clear(sums[:r.Length/changes.BlockSize])
+	} else {
+		copy(sums, changes.Sums(data[:r.Length]))
+	}
 }

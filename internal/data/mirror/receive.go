@@ -35,6 +35,8 @@ type Options struct {
 	More bool
 	// Checksum compares the data of every file, whatever its times say.
 	Checksum bool
+	// Memory is shared by the passes of one process.
+	Memory *Memory
 	tree.Policy
 }
 
@@ -65,8 +67,12 @@ func (r *Receiver) Run(ctx context.Context) (err error) {
 		return err
 	}
 	defer r.Close()
+	if r.Checksum {
+		r.Memory = nil
+	}
 	if err = r.attempt(ctx); isFull(err) && !r.device {
 		r.full = true
+		r.Memory.forget()
 		err = r.attempt(ctx)
 	}
 	if isFull(err) {
@@ -138,7 +144,7 @@ func (r *Receiver) pass(ctx context.Context) error {
 	defer r.ledger.close()
 	if r.device {
 		source := tree.Stat{Entry: tree.Entry{Size: start.Device.Size}, Allocated: start.Device.Size}
-		if _, _, err := r.fill(ctx, r.File, "", source); err != nil {
+		if _, err := r.fill(ctx, r.File, "", source); err != nil {
 			return err
 		}
 		return r.ledger.commit()

@@ -43,6 +43,8 @@ type pipeline struct {
 	next    []step
 	weight  int64
 	running []batch
+	// endGarbage is set once there has been a worker.
+	endGarbage func()
 }
 
 type batch struct {
@@ -66,12 +68,15 @@ func (p *pipeline) add(s step) error {
 	if p.weight += stepWeight + s.weight; p.weight < batchWeight {
 		return p.err()
 	}
+	if p.endGarbage == nil {
+		p.endGarbage = allowGarbage()
+	}
 	started := batch{p.take(), make(chan struct{})}
 	go func() {
 		defer close(started.done)
 		p.run(started.steps)
 	}()
-	p.running = append(p.running, started)
+	p.running, p.next = append(p.running, started), make([]step, 0, len(started.steps))
 	for len(p.running) > width || len(p.running) > 0 && p.running[0].isDone() {
 		p.concludeOldest()
 	}
@@ -92,6 +97,10 @@ func (p *pipeline) drain() error {
 // finish ends the pipeline. If it is given a failure, it drops the steps that have not run.
 func (p *pipeline) finish(failure error) error {
 	defer p.cancel()
+	if p.endGarbage != nil {
+		defer p.endGarbage()
+		p.endGarbage = nil
+	}
 	p.fail(failure)
 	return p.drain()
 }

@@ -75,21 +75,24 @@ func (f *newFile) lacksOnlyTimes() bool {
 // held is an entry that is not a directory, with its data in memory.
 type held struct {
 	Entry
-	pieces []piece
+	pieces
 }
+
+// pieces are the parts of a file that are not zeros.
+type pieces []piece
 
 type piece struct {
 	offset int64
 	data   []byte
 }
 
-func (h *held) keep(offset int64, data []byte) error {
-	h.pieces = append(h.pieces, piece{offset, bytes.Clone(data)})
+func (all *pieces) keep(offset int64, data []byte) error {
+	*all = append(*all, piece{offset, bytes.Clone(data)})
 	return nil
 }
 
-func (h *held) replay(to changes.Sink) error {
-	for _, p := range h.pieces {
+func (all *pieces) replay(to changes.Sink) error {
+	for _, p := range *all {
 		if err := to(p.offset, p.data); err != nil {
 			return err
 		}

@@ -58,7 +58,7 @@ type options struct {
 
 func main() {
 	if os.Getenv("GOGC") == "" {
-		debug.SetGCPercent(40) // most of the heap is caches, which the default would let garbage double
+		debug.SetGCPercent(25) // most of the heap is caches, which the default would let garbage double
 	}
 	var o options
 	cmd := &cobra.Command{

@@ -4,6 +4,9 @@ import (
 	"context"
 	"slices"
 	"sync"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 )
 
 type planningKey struct{}
@@ -37,4 +40,26 @@ func Recall[T any](ctx context.Context, scope string, read func() ([]T, error)) 
 		lists.Store(listKey[T]{scope}, items)
 	}
 	return slices.Clone(items), nil
+}
+
+// Matching returns the objects for which keep is true. Outside a Planning context it never holds the others all at
+// once, since the operator may be reading one large namespace for many pods together.
+func Matching[T any, L runtime.Object](ctx context.Context, client lister[L], keep func(*T) bool) (kept []T, _ error) {
+	visit := func(item *T) error {
+		if keep(item) {
+			kept = append(kept, *item)
+		}
+		return nil
+	}
+	if ctx.Value(planningKey{}) != nil {
+		all, err := All[T](ctx, client)
+		for i := range all {
+			_ = visit(&all[i])
+		}
+		return kept, err
+	}
+	if err := Each(ctx, client, metav1.ListOptions{Limit: 250}, visit); err != nil {
+		return nil, err
+	}
+	return kept, nil
 }

@@ -23,8 +23,7 @@ func StatefulSets(ctx context.Context, api kube.Client, namespace string) ([]app
 
 // Users returns the pods that name a claim, whatever their phase.
 func Users(ctx context.Context, api kube.Client, namespace, claim string) ([]corev1.Pod, error) {
-	pods, err := kube.All[corev1.Pod](ctx, api.Pods(namespace))
-	return slices.DeleteFunc(pods, func(pod corev1.Pod) bool { return !uses(&pod, claim) }), err
+	return kube.Matching(ctx, api.Pods(namespace), func(pod *corev1.Pod) bool { return uses(pod, claim) })
 }
 
 func uses(pod *corev1.Pod, claim string) bool { return slices.Contains(kube.ClaimsOf(pod), claim) }
@@ -71,11 +70,10 @@ func Erases(ctx context.Context, api kube.Client, pods []corev1.Pod, scaled bool
 			return pod.Name == user.Name || scaled && a != nil && b != nil && a.UID == b.UID
 		})
 	}
-	claims, err := kube.All[corev1.PersistentVolumeClaim](ctx, api.Claims(pods[0].Namespace))
+	claims, err := kube.Matching(ctx, api.Claims(pods[0].Namespace), func(c *corev1.PersistentVolumeClaim) bool {
+		return c.DeletionTimestamp != nil && c.Spec.VolumeName != "" && !slices.ContainsFunc(c.OwnerReferences, IsPod)
+	})
 	for _, claim := range claims {
-		if claim.DeletionTimestamp == nil || claim.Spec.VolumeName == "" || slices.ContainsFunc(claim.OwnerReferences, IsPod) {
-			continue
-		}
 		volume, volumeErr := kube.Find(ctx, api.Volumes(), claim.Spec.VolumeName)
 		if volumeErr != nil {
 			return "", volumeErr
@@ -109,11 +107,13 @@ func statefulSetOf(ctx context.Context, api kube.Client, pod *corev1.Pod) (*apps
 	if owner == nil || !isApps(owner, "StatefulSet") {
 		return nil, nil
 	}
-	sets, err := StatefulSets(ctx, api, pod.Namespace)
-	if i := slices.IndexFunc(sets, func(set appsv1.StatefulSet) bool { return set.Name == owner.Name }); i >= 0 {
-		return &sets[i], nil
+	sets, err := kube.Matching(ctx, api.AppsV1().StatefulSets(pod.Namespace), func(set *appsv1.StatefulSet) bool {
+		return set.Name == owner.Name
+	})
+	if len(sets) == 0 {
+		return nil, err
 	}
-	return nil, err
+	return &sets[0], nil
 }
 
 func deletesClaims(set *appsv1.StatefulSet) bool {

@@ -82,12 +82,19 @@ func (f Filter) superseded(all, chosen List) List {
 	if !f.Latest {
 		return nil
 	}
-	all = all.namedFor(f.Claim)
+	all, bySource := all.namedFor(f.Claim), chosen.bySource()
 	earlier, _ := f.latest(all, func(b backup.Backup) bool {
-		return slices.ContainsFunc(chosen, func(latest backup.Backup) bool {
-			return latest.Volume != b.Volume && latest.Draft == "" && latest.Source() == b.Source() &&
-				!b.Created.After(latest.Created)
+		return slices.ContainsFunc(bySource[b.Source()], func(latest backup.Backup) bool {
+			return latest.Volume != b.Volume && latest.Draft == "" && !b.Created.After(latest.Created)
 		})
 	})
 	return slices.DeleteFunc(all, func(b backup.Backup) bool { return !earlier(b) })
+}
+
+func (l List) bySource() map[string]List {
+	sources := map[string]List{}
+	for _, b := range l {
+		sources[b.Source()] = append(sources[b.Source()], b)
+	}
+	return sources
 }

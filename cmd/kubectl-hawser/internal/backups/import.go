@@ -77,8 +77,9 @@ func (c Client) Import(ctx context.Context, filter Filter, className, namespace 
 // checkNoneLeftOut fails if nothing was chosen for a claim that has an undamaged backup.
 func checkNoneLeftOut(skipped []backup.Skipped, chosen List) error {
 	var without []string
+	served := chosen.bySource()
 	for _, b := range skipped {
-		if b.Damage == "" && !slices.ContainsFunc(chosen, func(o backup.Backup) bool { return o.Source() == b.Source() }) {
+		if b.Damage == "" && served[b.Source()] == nil {
 			without = append(without, claimOf(b.Backup))
 		}
 	}

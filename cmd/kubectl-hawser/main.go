@@ -20,6 +20,7 @@ import (
 )
 
 func main() {
+	kube.PageSize = 5000
 	root := &cobra.Command{
 		Use:               "kubectl-hawser",
 		Short:             "Work with the Hawser CSI driver",

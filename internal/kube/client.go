@@ -16,6 +16,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
 	storageclient "k8s.io/client-go/kubernetes/typed/storage/v1"
+	"k8s.io/client-go/metadata"
 	"k8s.io/client-go/rest"
 )
 
@@ -23,6 +24,8 @@ import (
 type Client struct {
 	kubernetes.Interface
 	Snapshots snapshotclient.SnapshotV1Interface
+	// Metadata lists objects without their spec and status, which is much faster for custom resources.
+	Metadata metadata.Interface
 
 	http *http.Client
 }
@@ -45,7 +48,11 @@ func NewClient(config *rest.Config) (Client, error) {
 		return Client{}, err
 	}
 	snapshots, err := snapshotclient.NewForConfigAndClient(config, httpClient)
-	return Client{clientset, snapshots, httpClient}, err
+	if err != nil {
+		return Client{}, err
+	}
+	metadataOnly, err := metadata.NewForConfigAndClient(config, httpClient)
+	return Client{clientset, snapshots, metadataOnly, httpClient}, err
 }
 
 // Pods returns the client for the Pods of a namespace, or of all namespaces.

@@ -28,13 +28,17 @@ type (
 	}
 )
 
+// PageSize is how many objects a list asks for at a time. Small pages save memory, but where the API server reads
+// them from etcd, they make a long list several times slower. A program may change it before its first request.
+var PageSize int64 = 500
+
 // Each visits the objects that the options select, a page at a time.
 func Each[T any, L runtime.Object](
 	ctx context.Context, client lister[L], selected metav1.ListOptions, visit func(*T) error,
 ) error {
 	page := func(ctx context.Context, o metav1.ListOptions) (runtime.Object, error) { return client.List(ctx, o) }
 	pages := pager.New(page)
-	pages.PageBufferSize = 1 // the default holds ten pages in memory
+	pages.PageSize, pages.PageBufferSize = PageSize, 1 // the default buffer holds ten pages in memory
 	return pages.EachListItem(ctx, selected, func(item runtime.Object) error {
 		typed, ok := any(item).(*T)
 		if !ok {

@@ -58,7 +58,7 @@ func Matching[T any, L runtime.Object](ctx context.Context, client lister[L], ke
 		}
 		return kept, err
 	}
-	if err := Each(ctx, client, metav1.ListOptions{Limit: 250}, visit); err != nil {
+	if err := Each(ctx, client, metav1.ListOptions{Limit: PageSize / 2}, visit); err != nil {
 		return nil, err
 	}
 	return kept, nil

@@ -6,6 +6,7 @@ package scale
 
 import (
 	"bufio"
+	"context"
 	"encoding/pem"
 	"errors"
 	"flag"
@@ -86,7 +87,6 @@ func newCluster(b *testing.B, claims int) *cluster {
 	w.objects = nil
 	c.api, err = kube.NewClient(config)
 	harness.Must(b, err)
-	renewLeases(b.Context(), c.api, w.nodes)
 	const account = "/var/run/secrets/kubernetes.io/serviceaccount"
 	authority := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: c.Certificate().Raw})
 	write(b, account, map[string]string{"token": token, "ca.crt": string(authority)})
@@ -225,7 +225,6 @@ func (c *cluster) timeOperator(b *testing.B) {
 	w := c.world
 	refreshed := c.awaitRequests("PATCH pods", w.nodes+1)
 	c.restart(b, c.notDue(), 2, "--failover", "--after=0s", "--probe-port=9", "--max-standby-lag=2m")
-	began := time.Now()
 	c.measure(b, "start", func(b *testing.B) {
 		await(b, "the first pass", func() bool { return strings.Contains(fetch(backupsURL+"/metrics"), "backup_overdue_s") })
 		refreshed(b) // each of the driver's pods is told of the new certificates
@@ -237,6 +236,11 @@ func (c *cluster) timeOperator(b *testing.B) {
 		})
 	})
 	c.timePlugin(b)
+	// The heartbeats start only now, since they would take a fifth of a small machine from the API server's other work.
+	beating, stop := context.WithCancel(b.Context())
+	defer stop()
+	renewLeases(beating, c.api, w.nodes)
+	began := time.Now()
 	c.measure(b, "idle", func(b *testing.B) {
 		for range 2 {
 			time.Sleep(30 * time.Second)
@@ -247,7 +251,7 @@ func (c *cluster) timeOperator(b *testing.B) {
 	})
 	var promoted func(*testing.B)
 	b.Run("failover", func(b *testing.B) {
-		time.Sleep(time.Until(began.Add(45 * time.Second))) // a new operator trusts no silence, and then clears lostNode
+		time.Sleep(time.Until(began.Add(45 * time.Second))) // the operator must first trust the network again
 		c.measure(b, "fence", func(b *testing.B) {
 			moved := c.awaitRequests("DELETE pods", w.toMove)
 			promoted = c.awaitRequests("POST secrets", w.toPromote)

@@ -36,15 +36,13 @@ func (g Grouping) Link(claims ...string) {
 	}
 }
 
-// podsPerPage is small, since a namespace's users decide how large its pods are.
-const podsPerPage = 50
-
 // LinkByPods groups the claims of each pod, and so those of pods that share a claim. It returns the claims that pods
 // use now. It lists the pods, since a cache of all of a cluster's pods would be the largest thing in the operator.
 func (g Grouping) LinkByPods(ctx context.Context, client kube.Client, namespace string) (map[string]bool, error) {
 	inUse := map[string]bool{}
 	var ofIdlePods [][]string
-	err := kube.Each(ctx, client.Pods(namespace), metav1.ListOptions{Limit: podsPerPage}, func(pod *corev1.Pod) error {
+	small := metav1.ListOptions{Limit: kube.PageSize / 10} // a namespace's users decide how large its pods are
+	err := kube.Each(ctx, client.Pods(namespace), small, func(pod *corev1.Pod) error {
 		var claims []string
 		// An ephemeral claim is left out. It goes with its pod, and would then hold the others' backups for ever.
 		for _, volume := range pod.Spec.Volumes {

@@ -5,12 +5,15 @@ package snapshots
 import (
 	"cmp"
 	"context"
+	"maps"
 	"slices"
 	"strings"
 
 	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
+	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/utils/ptr"
 
 	"github.com/hawser-csi/hawser/internal/base/csiid"
@@ -135,6 +138,33 @@ func SelectContents(ctx context.Context, client kube.Client, selected metav1.Lis
 func GetSnapshot(ctx context.Context, client kube.Client, namespace, name string) (Snapshot, error) {
 	s, err := kube.Get(ctx, client.Snapshots.VolumeSnapshots(namespace), name)
 	return Snapshot{orZero(s)}, err
+}
+
+// FindSnapshots returns those of these VolumeSnapshots that exist, in no order.
+func FindSnapshots(ctx context.Context, client kube.Client, names map[types.NamespacedName]bool) ([]Snapshot, error) {
+	const few, atOnce = 500, 16
+	var found []Snapshot
+	if len(names) > few { // one list of them all is then faster
+		all := client.Snapshots.VolumeSnapshots("")
+		err := kube.Each(ctx, all, metav1.ListOptions{}, func(s *snapshotv1.VolumeSnapshot) error {
+			if names[types.NamespacedName{Namespace: s.Namespace, Name: s.Name}] {
+				found = append(found, Snapshot{*s})
+			}
+			return nil
+		})
+		return found, err
+	}
+	found = make([]Snapshot, len(names))
+	var reading errgroup.Group
+	reading.SetLimit(atOnce)
+	for i, name := range slices.Collect(maps.Keys(names)) {
+		reading.Go(func() (err error) {
+			found[i], err = GetSnapshot(ctx, client, name.Namespace, name.Name)
+			return kube.IgnoreMissing(err)
+		})
+	}
+	err := reading.Wait()
+	return slices.DeleteFunc(found, func(s Snapshot) bool { return s.Name == "" }), err
 }
 
 // GetContent reads a VolumeSnapshotContent.

@@ -12,7 +12,6 @@ import (
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/adminapi"
 	"github.com/hawser-csi/hawser/internal/kube/driverpod"
-	"github.com/hawser-csi/hawser/internal/kube/snapshots"
 )
 
 // lateAfter is the threshold of the chart's alert HawserBackupOverdue.
@@ -21,8 +20,7 @@ const lateAfter = 3 * time.Hour
 // checkSnapshots reports failing snapshots, mixed sets and damaged backups.
 // No cure deletes one before its claim has a newer one, since even a part of a backup may be all that is left.
 func (s *collector) checkSnapshots() {
-	for _, object := range s.snapshots {
-		snapshot := snapshots.Snapshot{VolumeSnapshot: object}
+	for _, snapshot := range s.unfinished {
 		about := nameOfClaim(snapshot.Namespace, snapshot.SourceClaim())
 		if snapshot.Failing() && !snapshot.Ready() && !s.busy[about] && isOurs(s.volumeOf[about]) {
 			s.add(about, "SnapshotFailing", s.cureOfCall(snapshot.Failure(), "snapshotter")+"; once a newer one is "+

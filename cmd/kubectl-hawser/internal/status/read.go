@@ -1,6 +1,7 @@
 package status
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
@@ -24,9 +25,9 @@ type objects struct {
 	claims      []corev1.PersistentVolumeClaim
 	nodes       []*corev1.Node
 	attachments []storagev1.VolumeAttachment
-	// A cluster without the snapshot CRDs has neither of these.
-	snapshots []snapshotv1.VolumeSnapshot
-	contents  []snapshots.Content
+	// A cluster without the snapshot CRDs has neither of these. unfinished has the snapshots with no ready content.
+	unfinished []snapshots.Snapshot
+	contents   []snapshots.Content
 
 	homes kube.NodeIndex
 	// bound has the claims of Hawser's volumes, and volumeOf the volume of every bound claim, by nameOfClaim.
@@ -43,7 +44,7 @@ type boundClaim struct {
 
 // cached lets the API server answer from memory, which takes it a fraction of the time. The answer may be a moment old,
 // which is why no command that changes anything reads so.
-var cached = metav1.ListOptions{ResourceVersion: "0", Limit: 5000}
+var cached = metav1.ListOptions{ResourceVersion: "0"}
 
 // read lists the objects, and meanwhile asks the servers and the operator.
 func (s *collector) read(ctx context.Context, ask release.Asker) error {
@@ -73,8 +74,10 @@ func (s *collector) read(ctx context.Context, ask release.Asker) error {
 		s.attachments, err = kube.List[storagev1.VolumeAttachment](listing, api.StorageV1().VolumeAttachments(), cached)
 		return err
 	})
+	var made []metav1.PartialObjectMetadata
 	group.Go(func() (err error) {
-		s.snapshots, err = kube.List[snapshotv1.VolumeSnapshot](listing, api.Snapshots.VolumeSnapshots(""), cached)
+		resource := snapshotv1.SchemeGroupVersion.WithResource("volumesnapshots")
+		made, err = kube.List[metav1.PartialObjectMetadata](listing, api.Metadata.Resource(resource), cached)
 		return kube.IgnoreMissing(err)
 	})
 	group.Go(func() (err error) {
@@ -85,7 +88,25 @@ func (s *collector) read(ctx context.Context, ask release.Asker) error {
 		return err
 	}
 	s.join()
-	return s.readWarnings(ctx)
+	return cmp.Or(s.readUnfinished(ctx, made), s.readWarnings(ctx))
+}
+
+// readUnfinished reads in full only the VolumeSnapshots that may be failing.
+func (s *collector) readUnfinished(ctx context.Context, made []metav1.PartialObjectMetadata) (err error) {
+	ready, names := map[types.UID]bool{}, map[types.NamespacedName]bool{}
+	for _, content := range s.contents {
+		if content.Ready() {
+			ready[content.Spec.VolumeSnapshotRef.UID] = true
+		}
+	}
+	for _, snapshot := range made {
+		if !ready[snapshot.UID] {
+			names[types.NamespacedName{Namespace: snapshot.Namespace, Name: snapshot.Name}] = true
+		}
+	}
+	s.unfinished, err = snapshots.FindSnapshots(ctx, s.api, names)
+	slices.SortFunc(s.unfinished, func(a, b snapshots.Snapshot) int { return cmp.Compare(a.Name, b.Name) })
+	return err
 }
 
 func (o *objects) join() {

@@ -8,16 +8,17 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"slices"
 	"time"
 
-	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
+	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/utils/ptr"
 
 	"github.com/hawser-csi/hawser/internal/data/backup"
 	"github.com/hawser-csi/hawser/internal/kube"
+	"github.com/hawser-csi/hawser/internal/kube/cutover"
 	"github.com/hawser-csi/hawser/internal/kube/snapshots"
 )
 
@@ -57,7 +58,7 @@ type Catalog struct {
 
 	api      kube.Client
 	nodes    kube.NodeIndex
-	volumes  []corev1.PersistentVolume
+	volumes  map[string]*corev1.PersistentVolume
 	contents []snapshots.Content
 	// asked has, by a copy's id, when its content was made. That is by the API server's clock, and not by a node's.
 	asked map[string]time.Time
@@ -71,41 +72,61 @@ type Lister func(context.Context) ([]backup.Backup, error)
 // Read finds the cluster's plain snapshots, and the backups that list gives. list may be nil.
 func Read(ctx context.Context, api kube.Client, list Lister) (_ *Catalog, err error) {
 	c := &Catalog{api: api, asked: map[string]time.Time{}}
-	if c.volumes, err = kube.All[corev1.PersistentVolume](ctx, api.Volumes()); err != nil {
-		return nil, err
-	}
-	var nodes []*corev1.Node
-	err = kube.Each(ctx, api.CoreV1().Nodes(), metav1.ListOptions{}, func(node *corev1.Node) error {
-		nodes = append(nodes, node)
-		return nil
+	group, reading := errgroup.WithContext(ctx)
+	group.Go(func() error { return c.readBackups(reading, list) })
+	group.Go(func() error {
+		volumes, volumesErr := kube.All[corev1.PersistentVolume](reading, api.Volumes())
+		nodes, err := kube.All[corev1.Node](reading, api.CoreV1().Nodes())
+		c.volumes, c.nodes = byName(volumes), kube.IndexNodes(kube.Pointers(nodes))
+		return cmp.Or(volumesErr, err)
 	})
-	if err != nil {
+	if err := group.Wait(); err != nil {
+		return nil, err
+	} else if err := c.addSnapshots(ctx); err != nil {
 		return nil, err
 	}
-	c.nodes = kube.IndexNodes(nodes)
-	if c.contents, err = snapshots.ListContents(ctx, api); err != nil {
-		return nil, fmt.Errorf("a restore needs the snapshot CRDs and controller: %w", err)
+	c.Now, err = api.Now(ctx)
+	return c, err
+}
+
+// ReadNode returns a catalog with no Points, which serves only for the standbys of one node's volumes.
+// It reads far less than Read, which holds all of a cluster's volumes and backups in memory.
+func ReadNode(ctx context.Context, api kube.Client, node string) (*Catalog, error) {
+	volumes, volumesErr := cutover.LocalVolumes(ctx, api, node)
+	now, err := api.Now(ctx)
+	return &Catalog{Now: now, api: api, volumes: byName(volumes)}, cmp.Or(volumesErr, err)
+}
+
+func byName(volumes []corev1.PersistentVolume) map[string]*corev1.PersistentVolume {
+	named := make(map[string]*corev1.PersistentVolume, len(volumes))
+	for _, pv := range kube.Pointers(volumes) {
+		named[pv.Name] = pv
+	}
+	return named
+}
+
+// readBackups reads the contents before the targets, so that a backup which is being deleted has its content here.
+func (c *Catalog) readBackups(ctx context.Context, list Lister) (err error) {
+	if c.contents, err = snapshots.ListContents(ctx, c.api); err != nil {
+		return fmt.Errorf("a restore needs the snapshot CRDs and controller: %w", err)
 	}
 	for _, content := range c.contents {
 		if content.Dynamic() {
 			c.asked[content.ID()] = content.CreationTimestamp.Time
 		}
 	}
-	if list != nil {
-		if system, err := kube.Find(ctx, api.CoreV1().Namespaces(), metav1.NamespaceSystem); err != nil {
-			return nil, err
-		} else if system != nil {
-			c.cluster = string(system.UID)
-		}
-		var listed []backup.Backup
-		listed, c.Unread = list(ctx)
-		c.addBackups(listed)
+	if list == nil {
+		return nil
 	}
-	if err := c.addSnapshots(ctx); err != nil {
-		return nil, err
+	if system, err := kube.Find(ctx, c.api.CoreV1().Namespaces(), metav1.NamespaceSystem); err != nil {
+		return err
+	} else if system != nil {
+		c.cluster = string(system.UID)
 	}
-	c.Now, err = api.Now(ctx)
-	return c, err
+	var listed []backup.Backup
+	listed, c.Unread = list(ctx)
+	c.addBackups(listed)
+	return nil
 }
 
 // instant is the same for the copies that make up one Point.
@@ -159,17 +180,22 @@ func (c *Catalog) addBackups(listed []backup.Backup) {
 
 // addSnapshots adds the plain snapshots that still have their VolumeSnapshots, and whose nodes are not lost.
 func (c *Catalog) addSnapshots(ctx context.Context) error {
-	made, err := kube.All[snapshotv1.VolumeSnapshot](ctx, c.api.Snapshots.VolumeSnapshots(""))
+	plain, named := map[types.NamespacedName]bool{}, map[string]snapshots.Snapshot{}
+	for _, content := range c.contents {
+		if ref := content.Spec.VolumeSnapshotRef; content.Dynamic() && content.Ready() && snapshots.TargetOf(content.ID()) == "" {
+			plain[types.NamespacedName{Namespace: ref.Namespace, Name: ref.Name}] = true
+		}
+	}
+	made, err := snapshots.FindSnapshots(ctx, c.api, plain)
 	if err != nil {
 		return err
 	}
-	named := map[string]snapshots.Snapshot{}
 	for _, s := range made {
-		named[s.Namespace+"/"+s.Name] = snapshots.Snapshot{VolumeSnapshot: s}
+		named[s.Namespace+"/"+s.Name] = s
 	}
 	away := map[string]bool{}
 	for _, pv := range c.volumes {
-		away[handleOf(&pv)] = c.nodes.HomeOf(&pv).Lost()
+		away[handleOf(pv)] = away[handleOf(pv)] || c.nodes.HomeOf(pv).Lost()
 	}
 	indexes := map[instant]int{}
 	for _, content := range c.contents {
@@ -214,13 +240,10 @@ func (c *Catalog) volumeOf(claim *corev1.PersistentVolumeClaim) *corev1.Persiste
 		return nil
 	}
 	// A claim can name any volume, so the volume must name the claim too.
-	i := slices.IndexFunc(c.volumes, func(pv corev1.PersistentVolume) bool {
-		return pv.Name == claim.Spec.VolumeName && pv.Spec.ClaimRef != nil && pv.Spec.ClaimRef.UID == claim.UID
-	})
-	if i < 0 {
-		return nil
+	if pv := c.volumes[claim.Spec.VolumeName]; pv != nil && pv.Spec.ClaimRef != nil && pv.Spec.ClaimRef.UID == claim.UID {
+		return pv
 	}
-	return &c.volumes[i]
+	return nil
 }
 
 // HomeOf returns the node that has a claim's volume, if that is a local one.

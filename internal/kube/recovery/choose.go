@@ -96,9 +96,9 @@ func (c *Catalog) choose(claims []lineage, want Criteria) (Choice, error) {
 func (c *Catalog) newest(claims []lineage, at time.Time, inherited bool) (choice Choice, _ error) {
 	var later *Point
 	seen := map[string]bool{}
-	for _, point := range c.newestFirst() {
+	for _, point := range c.pointsOf(claims...) {
 		picks := picksIn(point, claims)
-		if len(picks) == 0 || inherited != slices.ContainsFunc(picks, func(p Pick) bool { return p.Inherited }) {
+		if inherited != slices.ContainsFunc(picks, func(p Pick) bool { return p.Inherited }) {
 			continue
 		}
 		unwanted := cmp.Or(whyUndone(picks, claims, at), c.whyTooLate(point, at))
@@ -145,9 +145,12 @@ func (p *Point) isAfter(at time.Time) bool {
 // maxSkipped bounds the notes on a claim whose every set is mixed.
 const maxSkipped = 3
 
-func (c *Catalog) newestFirst() (points []*Point) {
+// pointsOf returns the points that have a copy of any of the claims, the newest first.
+func (c *Catalog) pointsOf(claims ...lineage) (points []*Point) {
 	for i := range c.Points {
-		points = append(points, &c.Points[i])
+		if point := &c.Points[i]; picksIn(point, claims) != nil {
+			points = append(points, point)
+		}
 	}
 	slices.SortStableFunc(points, func(a, b *Point) int { return b.Time.Compare(a.Time) })
 	return points

@@ -66,10 +66,9 @@ func (c *Catalog) Companions(
 
 // newestSet returns the members of the claim's newest set or group, whether or not they are of one instant.
 func (c *Catalog) newestSet(l lineage, want Criteria) (members []backup.Backup) {
-	points := c.newestFirst()
-	for _, point := range points {
+	for _, point := range c.pointsOf(l) {
 		picks := picksIn(point, []lineage{l})
-		if len(picks) == 0 || picks[0].Inherited && !want.Inherit || point.isAfter(want.At) {
+		if picks[0].Inherited && !want.Inherit || point.isAfter(want.At) {
 			continue
 		}
 		set := picks[0].Copy.Set
@@ -78,8 +77,8 @@ func (c *Catalog) newestSet(l lineage, want Criteria) (members []backup.Backup) 
 		} else if set == nil {
 			continue
 		}
-		for _, other := range points {
-			if first := other.Members[0]; first.Set != nil && first.Set.ID == set.ID {
+		for _, other := range c.Points {
+			if first := &other.Members[0]; first.Set != nil && first.Set.ID == set.ID {
 				members = append(members, other.Members...)
 			}
 		}

@@ -134,7 +134,7 @@ func Cleanup(api kube.Client) func(context.Context, *cutover.Unit) error {
 
 // importsFor returns what unfinished Jobs have imported for these claims.
 func importsFor(ctx context.Context, api kube.Client, namespace string, claims []string) ([]snapshots.Content, error) {
-	contents, err := snapshots.ListContents(ctx, api)
+	contents, err := snapshots.ListImports(ctx, api)
 	return slices.DeleteFunc(contents, func(content snapshots.Content) bool {
 		return content.Dynamic() || content.Spec.VolumeSnapshotRef.Namespace != namespace ||
 			!slices.Contains(claims, content.Annotations[restoringKey])

@@ -58,11 +58,11 @@ func (c *Catalog) findEarlier(l lineage, since metav1.Time) {
 	for _, pv := range c.volumes {
 		if ref := pv.Spec.ClaimRef; ref != nil && ref.Namespace == l.namespace && ref.Name == l.name &&
 			wasClaim(string(ref.UID)) && !pv.CreationTimestamp.Before(&since) {
-			l.earlier[handleOf(&pv)] = true
+			l.earlier[handleOf(pv)] = true
 		}
 	}
-	for _, content := range c.contents {
-		if content.Dynamic() && content.Spec.VolumeSnapshotRef.Namespace == l.namespace &&
+	for i := range c.contents {
+		if content := &c.contents[i]; content.Spec.VolumeSnapshotRef.Namespace == l.namespace && content.Dynamic() &&
 			wasClaim(content.Labels[snapshots.ClaimLabel]) && !content.CreationTimestamp.Before(&since) {
 			l.earlier[content.SourceVolume()] = true
 		}

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
@@ -70,15 +71,15 @@ func (c *Controller) promoteSoon(node string, heartbeat time.Time) {
 // promote begins the promotions that the claims on the lost node ask for, with the planning of kubectl hawser recover.
 // Their journals are their only record.
 func (c *Controller) promote(ctx context.Context, node string, heartbeat time.Time) error {
+	ctx = kube.Planning(ctx) // each promotion runs in a context of its own
 	asking, err := c.askingClaims(ctx, node)
 	if err != nil || len(asking) == 0 {
 		return err
 	}
-	catalog, err := recovery.Read(ctx, c.client, nil)
+	catalog, err := recovery.ReadNode(ctx, c.client, node) // only a person may go back to a snapshot
 	if err != nil {
 		return err
 	}
-	catalog.Points = nil // only a person may go back to a snapshot
 	if _, err := catalog.AddStandbys(ctx, c.standbys(node)); err != nil {
 		return err
 	}
@@ -187,10 +188,10 @@ func (c *Controller) checkNoCommand(ctx context.Context, namespace string, names
 	} else if name != "" {
 		return fmt.Errorf("a command is giving them new volumes, from the VolumeSnapshot %s", name)
 	}
-	claims, err := kube.All[corev1.PersistentVolumeClaim](ctx, c.client.Claims(namespace))
+	drafts := metav1.ListOptions{LabelSelector: wellknown.NameLabel + "=" + mover.Name}
+	claims, err := kube.List[corev1.PersistentVolumeClaim](ctx, c.client.Claims(namespace), drafts)
 	for _, claim := range claims {
-		if of := mover.ClaimOf(claim.Name, nil); of != claim.Name && slices.Contains(names, of) &&
-			claim.Labels[wellknown.NameLabel] == mover.Name {
+		if of := mover.ClaimOf(claim.Name, nil); of != claim.Name && slices.Contains(names, of) {
 			return fmt.Errorf("a command is giving them new volumes, through the claim %s", claim.Name)
 		}
 	}

@@ -323,7 +323,8 @@ func TestClaimsWhosePodHasGoneArePromotedTogetherOrNotAtAll(t *testing.T) {
 
 // beginRecovery makes the first write of kubectl hawser recover.
 func (s *site) beginRecovery() {
-	s.Set("volumesnapshotcontents/import", `{metadata: {annotations: {csi.hawser.io/restoring: data-db-0}},
+	s.Set("volumesnapshotcontents/import", `{metadata: {annotations: {csi.hawser.io/restoring: data-db-0},
+		labels: {csi.hawser.io/imported: "true"}},
 		spec: {driver: %s, source: {snapshotHandle: "r1:local:x"}, volumeSnapshotRef: {namespace: ns, name: import}}}`,
 		wellknown.LocalDriver)
 }

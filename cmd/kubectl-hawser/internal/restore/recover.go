@@ -73,24 +73,25 @@ func (r Recover) Run(ctx context.Context) error {
 		return err
 	}
 	var stranded []string
+	planning := kube.Planning(ctx)
 	switch {
 	case r.Abort:
 		err = r.removeImports(ctx)
 	case alive == nil:
-		tasks, stranded, err = r.plan(ctx, tasks)
+		tasks, stranded, err = r.plan(planning, tasks)
 	case len(tasks) == 0 || !errors.Is(alive, errAlive): // a swap that has begun can be finished on a node that is back
 		err = alive
 	}
 	if err != nil {
 		return err
 	}
-	idle, err := r.idleVolumes(ctx, tasks)
+	idle, err := r.idleVolumes(planning, tasks)
 	if err != nil {
 		return err
 	}
 	for _, t := range tasks {
 		if !r.Abort {
-			err = cmp.Or(err, t.Describe(ctx))
+			err = cmp.Or(err, t.Describe(planning))
 		}
 	}
 	if err != nil {

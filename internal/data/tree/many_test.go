@@ -41,9 +41,9 @@ func fillWithMany(t *testing.T, root string) {
 	}
 }
 
-func sendTree(t testing.TB, top tree.Dir, from, to string, options tree.CopyOptions) (tree.Digest, error) {
+func sendTree(t *testing.T, top tree.Dir, from, to string, options tree.CopyOptions) (tree.Digest, error) {
 	builder := top.NewBuilder(to, options)
-	digest, err := top.Send(t.Context(), from, builder)
+	digest, err := top.SendSealed(t.Context(), from, builder)
 	return digest, cmp.Or(err, builder.Close())
 }
 

@@ -1,8 +1,11 @@
 package tree
 
 import (
+	"cmp"
 	"context"
 	"os"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/hawser-csi/hawser/internal/data/changes"
 )
@@ -10,7 +13,16 @@ import (
 // Send reads the file or tree name, and gives each directory's entries in the order of their names.
 // Entries that vanish meanwhile are left out, but name itself must last.
 func (d Dir) Send(ctx context.Context, name string, to Receiver) (Digest, error) {
-	s := sender{to: to, steps: newPipeline(ctx), tally: newTally()}
+	return d.send(ctx, name, sender{to: to})
+}
+
+// SendSealed is a quicker Send for a tree in which nobody can replace a file, such as a snapshot.
+func (d Dir) SendSealed(ctx context.Context, name string, to Receiver) (Digest, error) {
+	return d.send(ctx, name, sender{to: to, sealed: true})
+}
+
+func (d Dir) send(ctx context.Context, name string, s sender) (Digest, error) {
+	s.steps, s.tally = newPipeline(ctx), newTally()
 	err := d.walk(ctx, name, visitor{steps: s.steps, enter: s.enter, leave: s.leave})
 	if err := s.steps.finish(err); err != nil {
 		return Digest{}, err
@@ -21,8 +33,9 @@ func (d Dir) Send(ctx context.Context, name string, to Receiver) (Digest, error)
 
 // sender reads small entries ahead, and passes all entries on in order.
 type sender struct {
-	to    Receiver
-	steps *pipeline
+	to     Receiver
+	sealed bool
+	steps  *pipeline
 	tally
 }
 
@@ -31,26 +44,28 @@ type reading struct {
 	stat Stat
 	// file is nil unless the entry has data that is still to be read.
 	file *os.File
-	data held
+	data pieces
 }
 
-// read describes an entry in full. It returns nil if the entry has gone, or if isDir no longer holds.
-func (d Dir) read(name string, isDir bool) (*reading, error) {
-	pinned, stat, err := d.Pin(name)
-	if err != nil {
+// read describes in full an entry that was seen a moment ago.
+// It returns nil if the entry has gone, or has become or ceased to be a directory.
+func (s *sender) read(parent Dir, name string, seen Stat) (r *reading, err error) {
+	r = &reading{stat: seen}
+	var pinned *os.File
+	if s.sealed && seen.HasData() {
+		r.file, err = parent.Open(name, os.O_RDONLY|unix.O_NOATIME)
+	} else if pinned, r.stat, err = parent.Pin(name); err == nil {
+		defer pinned.Close()
+	}
+	if err != nil || r.stat.IsDir() != seen.IsDir() {
 		return nil, IgnoreMissing(err)
 	}
-	defer pinned.Close()
-	r, described := &reading{stat: stat}, pinned
-	if stat.IsDir() != isDir {
-		return nil, nil
-	} else if stat.HasData() {
+	if r.file == nil && r.stat.HasData() {
 		if r.file, err = OpenPinned(pinned); err != nil {
 			return nil, err
 		}
-		described = r.file
 	}
-	if err := r.stat.ReadExtras(described); err != nil {
+	if err := r.stat.ReadExtras(cmp.Or(r.file, pinned)); err != nil {
 		r.close()
 		return nil, err
 	}
@@ -73,13 +88,13 @@ func (r *reading) copyData(ctx context.Context, to changes.Sink) error {
 }
 
 // readAhead returns nil for an entry that would take more memory than its step allows for.
-func (d Dir) readAhead(ctx context.Context, name string, size int64) (*reading, error) {
-	r, err := d.read(name, false)
+func (s *sender) readAhead(ctx context.Context, parent Dir, name string, seen Stat) (*reading, error) {
+	r, err := s.read(parent, name, seen)
 	if r == nil {
 		return nil, err
 	}
 	defer r.close()
-	if r.stat.Size > size || r.stat.extrasSize() > stepWeight {
+	if r.stat.Size > seen.Size || r.stat.extrasSize() > stepWeight {
 		return nil, nil
 	}
 	return r, r.copyData(ctx, r.data.keep)
@@ -92,23 +107,23 @@ func (s *sender) enter(parent Dir, name string) (descend bool, err error) {
 	}
 	var r *reading
 	if stat.IsDir() {
-		if r, err = parent.read(name, true); r == nil {
+		if r, err = s.read(parent, name, stat); r == nil {
 			return false, err
 		}
 		return true, s.steps.add(step{weight: r.stat.extrasSize(), then: func() error { return s.send(name, r) }})
 	}
 	next := step{then: func() (err error) {
 		if r == nil {
-			if r, err = parent.read(name, false); r == nil {
+			if r, err = s.read(parent, name, stat); r == nil {
 				return err
 			}
 		}
 		defer r.close()
 		return s.send(name, r)
 	}}
-	if size := stat.Size; size <= smallFile && !stat.Linked { // only one of a file's names comes with its data
-		next.weight, next.work = size, func(ctx context.Context) (err error) {
-			r, err = parent.readAhead(ctx, name, size)
+	if stat.Size <= smallFile && !stat.Linked { // only one of a file's names comes with its data
+		next.weight, next.work = stat.Size, func(ctx context.Context) (err error) {
+			r, err = s.readAhead(ctx, parent, name, stat)
 			return err
 		}
 	}

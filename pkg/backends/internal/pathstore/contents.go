@@ -49,7 +49,7 @@ func (s openStore) export(ctx context.Context, from source, req backends.ExportR
 	if from.Layout == Image {
 		to = dataOnly{to}
 	}
-	found, err := s.top.Send(ctx, from.path, to)
+	found, err := s.top.SendSealed(ctx, from.path, to)
 	if err != nil {
 		return err
 	}

@@ -371,8 +371,10 @@ func TestAStandbyMovesOnIfItsNodeLacksRoomForAPass(t *testing.T) {
 	other := map[bool]*harness.Server{true: c.Nodes[2], false: c.b}[last == c.b]
 	c.kill(other)
 	overwrite("last")
-	all := c.AwaitStandbys(t, func(all adminapi.Standbys) bool { return len(all.Missing) == 1 }, v)
-	if !strings.Contains(all.Missing[0].Why, "room") || !all.Copies[0].Whole {
+	all := c.AwaitStandbys(t, func(all adminapi.Standbys) bool {
+		return len(all.Copies) == 1 && len(all.Missing) == 1 && strings.Contains(all.Missing[0].Why, "room")
+	}, v)
+	if !all.Copies[0].Whole {
 		t.Errorf("a standby that cannot follow is listed as %+v", all)
 	}
 	c.revive(other)

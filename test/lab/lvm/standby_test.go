@@ -58,13 +58,13 @@ func TestStandbysOfIdleVolumesChangeNothingInThePool(t *testing.T) {
 		return nil
 	}
 	harness.Eventually(t, idle)
-	image := d.Volume(t, harness.Claim{Parameters: map[string]string{"store": "disk"}}).MountIn(t, pod)
-	set = append(set, image.Volume)
-	harness.Eventually(t, idle)
 	// A write ends the rest, also one that comes and goes between two passes.
 	raw.Write(t, "second")
 	raw.Unmount(t)
 	on := d.AwaitSet(t, set...)
+	// A set in two stores falls idle too. Its raw volume must have no pod, since this one has no cgroup to pause.
+	set = append(set, d.Volume(t, harness.Claim{Parameters: map[string]string{"store": "disk"}}).MountIn(t, pod).Volume)
+	harness.Eventually(t, idle)
 	d.Volume(t, raw.Volume.FromStandby(on)).Mount(t, on).Want(t, "second")
 	d.Volume(t, files.Volume.FromStandby(on)).Mount(t, on).Want(t, "files")
 }

@@ -16,7 +16,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/data/tree"
 )
 
-// timeResolution is how old a change must be for the next change to get another time, on any filesystem.
+// timeResolution is how old a change must be for the next change to get another time, on a filesystem that keeps change times.
 var timeResolution = 2 * time.Second
 
 const handshakeLimit = 30 * time.Second
@@ -99,7 +99,7 @@ func (s *sender) answer(ctx context.Context, q request, window []byte) (answer r
 
 // begin writes out dirty pages, since a store through mmap changes a file's times only if its page was clean.
 func (s *sender) begin() (answer reply, err error) {
-	answer.StableBefore = time.Now().Add(-timeResolution)
+	answer.StableBefore = s.stableBefore()
 	if err := s.flush(); err != nil && !errors.Is(err, unix.EROFS) {
 		return answer, err
 	}

@@ -27,9 +27,22 @@ const (
 	syncEach
 	// neverShown is a filesystem in memory, which has neither step. None of its files may be open for writing.
 	neverShown
+	// untimed is a filesystem that is not known to set the change time at each write, such as SMB, FUSE or 9p.
+	// Every pass reads all of its files.
+	untimed
 	// unwatched is for a copy that does not look for later writes.
 	unwatched
 )
+
+const zfsMagic = 0x2fc12fc1
+
+// knownFilesystems is by the type that statfs gives.
+var knownFilesystems = map[int64]mappings{
+	unix.TMPFS_MAGIC: neverShown, unix.RAMFS_MAGIC: neverShown,
+	unix.EXT4_SUPER_MAGIC: syncEach, unix.XFS_SUPER_MAGIC: syncEach, unix.BTRFS_SUPER_MAGIC: syncEach,
+	unix.OVERLAYFS_SUPER_MAGIC: syncEach,
+	unix.NFS_SUPER_MAGIC:       syncAll, unix.F2FS_SUPER_MAGIC: syncAll, zfsMagic: syncAll,
+}
 
 // prepareMappings comes before the calls of expose.
 func (d Dir) prepareMappings() (mappings, error) {
@@ -37,13 +50,13 @@ func (d Dir) prepareMappings() (mappings, error) {
 	if err := unix.Fstatfs(d.Fd(), &fs); err != nil {
 		return 0, err
 	}
-	switch fs.Type {
-	case unix.TMPFS_MAGIC, unix.RAMFS_MAGIC:
-		return neverShown, nil
-	case unix.EXT4_SUPER_MAGIC, unix.XFS_SUPER_MAGIC, unix.BTRFS_SUPER_MAGIC, unix.OVERLAYFS_SUPER_MAGIC:
-		return syncEach, nil
+	m, known := knownFilesystems[fs.Type]
+	if !known {
+		m = untimed
+	} else if m != syncAll {
+		return m, nil
 	}
-	return syncAll, os.NewSyscallError("syncfs", unix.Syncfs(d.Fd()))
+	return m, os.NewSyscallError("syncfs", unix.Syncfs(d.Fd()))
 }
 
 // expose makes the next write through a mapping move the file's change time, or returns ErrHidesWrites.
@@ -60,7 +73,7 @@ func (m mappings) expose(fd int) error {
 // ExposeMappedWrites makes the next write through any shared mapping in the tree move its file's change time.
 func (d Dir) ExposeMappedWrites(ctx context.Context, name string) error {
 	m, err := d.prepareMappings()
-	if err != nil || m == syncAll {
+	if err != nil || m == syncAll || m == untimed {
 		return err
 	}
 	return d.walk(ctx, name, visitor{concurrent: true, enter: func(parent Dir, name string) (bool, error) {

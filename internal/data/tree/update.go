@@ -267,7 +267,7 @@ func (p *pass) copyFile(ctx context.Context, u *update, dir Dir, here *place) er
 	if here.parent == nil {
 		p.builder.removeInheritedACLs()
 	}
-	shared := p.Options.Reflink && to.share(from)
+	shared := p.Options.Reflink && p.mappings != untimed && to.share(from) // a reflink has no checksum to compare
 	u.found = factsOf(to.entry)
 	if u.found.unread = shared; !shared {
 		err = changes.CopyData(ctx, from, u.Size, u.found.reading(func(offset int64, data []byte) error {
@@ -296,7 +296,7 @@ func (p *pass) beforeWrite(bytes int64) error {
 func (p *pass) expose(file *os.File, u *update) error {
 	err := failed("copy", file.Name(), p.mappings.expose(int(file.Fd())))
 	hides := errors.Is(err, ErrHidesWrites)
-	if u.receipt.hidden = hides || p.mappings == neverShown; hides {
+	if u.receipt.hidden = hides || p.mappings == neverShown || p.mappings == untimed; hides {
 		u.hidden = err
 		return nil
 	}

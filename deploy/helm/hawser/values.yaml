@@ -90,6 +90,7 @@ peers:
 #     endpoint: https://s3.example
 #     bucket: hawser
 #     secretName: cloud
+#     readOnly: false          # true if this cluster only restores from the target
 #     addressing: auto         # path for HOST/BUCKET, virtual for BUCKET.HOST
 #     webIdentity:             # in place of S3 keys in the Secret
 #       endpoint: https://sts.example

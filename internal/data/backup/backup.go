@@ -78,6 +78,8 @@ const GivenUp = "its temporary snapshot was given up"
 type Target struct {
 	Name, SecretDir string
 	Path            string
+	// ReadOnly means that this cluster only restores from the target.
+	ReadOnly bool
 
 	// Host may have a port. Prefix is empty or ends in a slash.
 	Host, Bucket, Prefix, Region string
@@ -123,7 +125,7 @@ const (
 	Maintain Verb = "maintain"
 	// List gives every backup in the target, and says whether the target is confirmed.
 	List Verb = "list"
-	// Reach tries the target's keys and passphrase.
+	// Reach tries the target's keys and passphrase, and whether it can be written.
 	Reach Verb = "reach"
 )
 

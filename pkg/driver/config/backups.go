@@ -38,6 +38,7 @@ var (
 func readTarget(name string, keys *params.Set) backup.Target {
 	keys.Required("secretDir", "the directory with the passphrase")
 	t := backup.Target{Name: name, SecretDir: filepath.Clean(keys.Path("secretDir", ""))}
+	t.ReadOnly = keys.Bool("readOnly", false)
 	if keys.Has("path") {
 		t.Path = filepath.Clean(keys.Path("path", ""))
 		return t

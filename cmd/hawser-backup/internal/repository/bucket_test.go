@@ -93,6 +93,7 @@ func TestBuckets(t *testing.T) {
 		"PagesItsListings":            pagesItsListings,
 		"LosesALaterPage":             losesALaterPage,
 		"HasItsOwnAuthority":          hasItsOwnAuthority,
+		"HasReadOnlyKeys":             hasReadOnlyKeys,
 		"IgnoresRanges":               ignoresRanges,
 		"KeepsVersions":               keepsVersions,
 		"AWSHidesMissingObjects":      hidesMissingObjects,

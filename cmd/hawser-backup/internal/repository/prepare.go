@@ -7,6 +7,7 @@ import (
 
 	"github.com/kopia/kopia/repo/blob"
 
+	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/data/backup"
 )
 
@@ -14,6 +15,9 @@ import (
 // not grow with their number, it looks for damage only in those that a new backup could be or build on: the id's own,
 // and the latest.
 func (t *Target) Prepare(ctx context.Context, id backup.ID) ([]backup.Backup, error) {
+	if t.ReadOnly {
+		return nil, fault.Precondition.Errorf("the target has readOnly: true; remove that to make backups in it")
+	}
 	c, err := t.catalog(ctx)
 	if err != nil {
 		return nil, err

@@ -15,15 +15,18 @@ import (
 // samplePrefix starts the name of about one repository in a thousand.
 const samplePrefix = "aa"
 
-// Reach fails if the target does not answer, or would refuse a backup for its keys or its passphrase.
-// It writes nothing, so a path whose disk is not mounted stays empty.
+// Reach fails if the target does not answer, or would refuse a backup for its keys, its passphrase or being
+// read-only. It stores nothing, so a path whose disk is not mounted stays empty.
 func (t *Target) Reach(ctx context.Context) error {
 	t.hasty = true
 	err := t.reach(ctx)
 	if fault.Of(err) == fault.Unavailable && poll.Sleep(ctx, time.Second/2) {
 		err = t.reach(ctx)
 	}
-	return err
+	if err != nil {
+		return err
+	}
+	return t.checkWritable(ctx)
 }
 
 // reach first tries a sample of the repositories, so that a large target that works is never listed whole.

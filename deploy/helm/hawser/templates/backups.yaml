@@ -3,6 +3,8 @@
   {{- with $schedule }}
     {{- if not (get ($.Values.backups | default dict) .target) }}
       {{- fail (printf "backupSchedules.%s.target is %s, which backups does not have" $name .target) }}
+    {{- else if (get $.Values.backups .target).readOnly }}
+      {{- fail (printf "backupSchedules.%s.target is %s, which has readOnly: true; remove that, or the schedule" $name .target) }}
     {{- end }}
     {{- if and (not .offered) (not (hasKey . "selector")) }}
       {{- fail (printf "backupSchedules.%s needs a selector of claims, in which {} selects all, or offered: true" $name) }}

@@ -12,7 +12,6 @@ import (
 	"github.com/hawser-csi/hawser/internal/data/mover"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/adminapi"
-	"github.com/hawser-csi/hawser/internal/kube/cutover"
 	"github.com/hawser-csi/hawser/internal/kube/driverpod"
 	"github.com/hawser-csi/hawser/internal/kube/rebind"
 	"github.com/hawser-csi/hawser/internal/kube/snapshots"
@@ -48,7 +47,7 @@ func (s *collector) checkClaims() {
 				"command again with --apply; to give it up, kubectl hawser move -n "+claim.Namespace+" "+claim.Name+
 				" --abort; do not remove the claim's finalizer",
 				"pods have been kept off it for %s, while it gets another volume", age(claim.DeletionTimestamp.Time))
-		case claim.Status.Phase == corev1.ClaimLost && claim.DeletionTimestamp == nil && madeByHawser(&claim):
+		case claim.Status.Phase == corev1.ClaimLost && claim.DeletionTimestamp == nil && s.hadOurVolume(&claim):
 			s.add(about, "ClaimLost", "if kubectl hawser orphans lists its volume, make the PersistentVolume that "+
 				"--adopt ID prints, and make the claim again as that says; otherwise restore a backup of "+
 				"kubectl hawser backup list", "its PersistentVolume %s is deleted, or bound to another claim",
@@ -128,23 +127,17 @@ func (s *collector) checkDeleted(users podsByClaim) {
 
 // addDeleted has the volume reserved before the pod stops, or else a StatefulSet would make an empty claim at once.
 func (s *collector) addDeleted(c boundClaim, pods []string) {
-	const patch = `kubectl patch pv %s -p '{"spec":{"persistentVolumeReclaimPolicy":"Retain"%s}}'`
-	reserve := fmt.Sprintf(patch, c.volume.Name, `,"claimRef":{"uid":null,"resourceVersion":null}`)
+	reserve := fmt.Sprintf(retainPatch, c.volume.Name, `,"claimRef":{"uid":null,"resourceVersion":null}`)
 	cure := fmt.Sprintf("when its pods can restart, reserve the volume for the next claim of that name: %s; "+
 		"do so for each such claim of theirs, and then: kubectl -n %s delete pod %s; a StatefulSet makes the claim "+
 		"again, and otherwise apply its manifest again", reserve, c.Namespace, strings.Join(pods, " "))
 	if c.volume.DeletionTimestamp != nil { // it would go the moment that it was no longer bound
-		again := "its manifest"
-		if id := cutover.ProvisionedID(c.volume); id != "" {
-			again = "what kubectl hawser orphans --adopt " + id + " prints"
-		}
 		cure = "its PersistentVolume is deleted too, so when its pods can stop, and the volume of each such claim of " +
-			"theirs has the policy Retain, scale their workload to 0; once the PersistentVolume has gone, apply " +
-			again + ", make the claim again on that volume, and scale back"
+			"theirs has the policy Retain, scale their workload to 0; " + howToReplaceVolume(c.volume)
 	}
 	fate := "it goes, and its pods do not get its data back unless the volume is reserved"
 	if !rebind.Retained(c.volume) {
-		cure, fate = "keep the data now: "+fmt.Sprintf(patch, c.volume.Name, "")+"; "+cure, "it goes, AND ITS DATA TOO"
+		cure, fate = "keep the data now: "+fmt.Sprintf(retainPatch, c.volume.Name, "")+"; "+cure, "it goes, AND ITS DATA TOO"
 	}
 	s.add(c.about(), claimDeleted, cure, "it was deleted %s ago; when the pod %s is replaced or deleted, %s",
 		age(c.DeletionTimestamp.Time), driverpod.Some(pods), fate)

@@ -101,6 +101,7 @@ func Gather(ctx context.Context, api kube.Client, ask release.Asker) (_ Report, 
 	s.checkTargets()
 	s.checkAttachments()
 	s.checkClaims()
+	s.checkDeletedVolumes()
 	s.checkSpace()
 	s.checkSnapshots()
 	s.checkSnapshotHomes()

@@ -12,6 +12,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/fit"
 	"github.com/hawser-csi/hawser/internal/kube/snapshots"
+	"github.com/hawser-csi/hawser/internal/kube/wellknown"
 	"github.com/hawser-csi/hawser/internal/kube/workload"
 )
 
@@ -41,6 +42,9 @@ func (c *Catalog) PlanClaim(
 			StorageClassName: &class, AccessModes: model.Spec.AccessModes, VolumeMode: model.Spec.VolumeMode,
 			Resources: model.Spec.Resources,
 		},
+	}
+	if from == to {
+		claim.Annotations = map[string]string{wellknown.RestoredAt: Stamp(c.Now)}
 	}
 	if class == ptr.Deref(model.Spec.StorageClassName, "") {
 		claim.Spec.VolumeAttributesClassName = model.Spec.VolumeAttributesClassName

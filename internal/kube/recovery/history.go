@@ -12,6 +12,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/base/statefile"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/cutover"
+	"github.com/hawser-csi/hawser/internal/kube/wellknown"
 )
 
 const historyKey, historyVersion = "csi.hawser.io/undone", 1
@@ -90,7 +91,7 @@ func (c Choice) Outdates(u *cutover.Unit) *Pick {
 	return nil
 }
 
-// noteHistory gives the volume that a claim has just got its history.
+// noteHistory gives the volume that a claim has just got its history, and tells the claim's schedules of a restore.
 func noteHistory(ctx context.Context, u *cutover.Unit, m *cutover.Member) error {
 	claim, err := kube.Find(ctx, u.API.Claims(u.Namespace), m.Name())
 	if claim == nil || claim.Spec.VolumeName != m.To.Volume {
@@ -103,6 +104,14 @@ func noteHistory(ctx context.Context, u *cutover.Unit, m *cutover.Member) error 
 	since, restored := asOf(u, m.Name())
 	if !restored && !m.Back && undoneOf(old) == nil {
 		return nil
+	}
+	if restored || m.Back {
+		err := u.Binding(m).EditClaim(ctx, claim.Name, func(claim *corev1.PersistentVolumeClaim) {
+			metav1.SetMetaDataAnnotation(&claim.ObjectMeta, wellknown.RestoredAt, Stamp(claim.CreationTimestamp.Time))
+		})
+		if err != nil {
+			return err
+		}
 	}
 	return u.Binding(m).EditVolume(ctx, m.To.Volume, func(pv *corev1.PersistentVolume) {
 		// The claim was made again for the swap, so a repeated call finds the same time.

@@ -71,7 +71,8 @@ func (c *claim) mayRepeat(s Schedule) bool {
 //
 // Nothing shows who made a VolumeSnapshot, so it takes only a backup that the schedule would have made: of this volume,
 // to this target, and at a time when one was due. A forged backup then only replaces one of the schedule's own.
-// A member of a set may also come when none is due. It shares the number of the backup before it, and pushes out none.
+// A member of a set, or the first backup after a restore, may also come when none is due. It shares the number of the
+// backup before it, and pushes out none.
 // Release 0.2.0 labelled no content, and its schedule may have had other times. Its backups, whose classes said Delete,
 // are taken whenever they were made, but only as a claim's first.
 func (v *view) adopt(ctx context.Context, c *claim, s Schedule) error {
@@ -86,7 +87,8 @@ func (v *view) adopt(ctx context.Context, c *claim, s Schedule) error {
 		}
 		inherited := first && b.MadeUnprotected()
 		repeats := !inherited && b.started().Before(v.due(c, s))
-		if !inherited && (b.target != s.target || v.future(b.started())) || repeats && (b.set == nil || !c.mayRepeat(s)) {
+		allowed := b.set != nil && c.mayRepeat(s) || v.owes(c, s, b.CreationTimestamp.Time)
+		if !inherited && (b.target != s.target || v.future(b.started())) || repeats && !allowed {
 			continue
 		}
 		volume, err := kube.Get(ctx, v.client.Volumes(), c.Spec.VolumeName)

@@ -14,6 +14,7 @@ import (
 	"github.com/hawser-csi/hawser/internal/data/mover"
 	"github.com/hawser-csi/hawser/internal/kube"
 	"github.com/hawser-csi/hawser/internal/kube/snapshots"
+	"github.com/hawser-csi/hawser/internal/kube/wellknown"
 )
 
 // caches are what a pass works from. Each may lag behind the others, so whatever makes or deletes a backup first
@@ -44,7 +45,9 @@ func startCaches(
 }
 
 func trimClaim(c *corev1.PersistentVolumeClaim) {
-	maps.DeleteFunc(c.Annotations, func(key, _ string) bool { return key != choiceKey && key != mover.FormerUIDs })
+	maps.DeleteFunc(c.Annotations, func(key, _ string) bool {
+		return key != choiceKey && key != mover.FormerUIDs && key != wellknown.RestoredAt
+	})
 	if len(c.Annotations) == 0 {
 		c.Annotations = nil
 	}

@@ -63,7 +63,9 @@ func (c *claim) unfinished(s Schedule) []*backup {
 // idle reports whether a backup of the claim may start.
 func (c *claim) idle(s Schedule) bool { return !c.unadopted && len(c.unfinished(s)) == 0 }
 
-func (v *view) isDue(c *claim, s Schedule) bool { return !v.now.Before(v.due(c, s)) }
+func (v *view) isDue(c *claim, s Schedule) bool {
+	return !v.now.Before(v.due(c, s)) || v.owes(c, s, v.now.Add(-afterRestore))
+}
 
 // wants reports whether the claim needs a backup now: one is due, or its set has just turned out mixed.
 // The cause is often gone by then. If the set before was mixed too it is not, and the claim waits for its next time.
@@ -97,7 +99,7 @@ func (v *view) start(ctx context.Context, s Schedule, group []*claim) error {
 		if errors.Is(err, snapshots.ErrNoClass) {
 			size--
 		}
-		if err == nil && c.idle(s) && (v.isDue(c, s) || c.mayRepeat(s)) {
+		if err == nil && c.idle(s) && (v.isDue(c, s) || c.mayRepeat(s) || v.owes(c, s, v.now)) {
 			members = append(members, m)
 		} else if err != nil && v.wants(c, s) {
 			failures = append(failures, v.notStarted(c, s, err))

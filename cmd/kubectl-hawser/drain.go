@@ -30,6 +30,7 @@ By default nothing is changed, and the plan is printed. A drain can be interrupt
 	flags.StringVar(&run.ToNode, "to-node", "", "the `node` for every volume (default: one is chosen for each pod)")
 	flags.StringVar(&run.Class, "to-class", "", "the `class` of every new volume (default: the old one's)")
 	flags.BoolVar(&run.AllowPlaintext, "allow-plaintext", false, "move encrypted volumes to a class that is not")
+	emptyDirFlag(cmd, &run.DeleteEmptyDirs)
 	copyFlags(cmd, &run.Pods)
 	cmd.MarkFlagsMutuallyExclusive("apply", "abort")
 	runOnCluster(cmd, false, func(c cluster, args []string) error {

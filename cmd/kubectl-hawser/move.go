@@ -41,18 +41,24 @@ By default nothing is changed, and the plan is printed. A move can be interrupte
 	flags.BoolVar(&run.AllowOwnerLoss, "allow-owner-loss", false, "move to an export that keeps no file's owner")
 	flags.BoolVar(&run.Apply, "apply", false, "make the move, or go on with it")
 	flags.BoolVar(&run.Abort, "abort", false, "give up the move that is under way")
+	emptyDirFlag(cmd, &run.DeleteEmptyDirs)
 	copyFlags(cmd, &run.Pods)
 	for _, other := range []string{"to-class", "to-node", "size", "attributes-class", "from-node"} {
 		cmd.MarkFlagsMutuallyExclusive("back-to", other)
 	}
 	runOnCluster(cmd, true, func(c cluster, args []string) error {
-		run.API, run.Namespace = c.api, c.namespace
+		run.API, run.Namespace, run.FollowUp = c.api, c.namespace, c.followUp()
 		for _, arg := range args {
 			run.Claims = append(run.Claims, strings.TrimPrefix(strings.TrimPrefix(arg, "pvc/"), "persistentvolumeclaim/"))
 		}
 		return run.Run(untilSignal(cmd))
 	})
 	return cmd
+}
+
+// emptyDirFlag adds the flag that kubectl drain has for the same purpose.
+func emptyDirFlag(cmd *cobra.Command, allowed *bool) {
+	cmd.Flags().BoolVar(allowed, "delete-emptydir-data", false, "evict pods that have emptyDir volumes, and lose that data")
 }
 
 // copyFlags adds the options of the pods that copy.

@@ -7,10 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/backups"
-	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/release"
 	"github.com/hawser-csi/hawser/cmd/kubectl-hawser/internal/restore"
-	"github.com/hawser-csi/hawser/internal/data/backup"
 )
 
 func restoreCommand() *cobra.Command {
@@ -76,18 +73,13 @@ func runRestoring(
 	flags.BoolVar(&options.Mixed, "mixed", false, "if there is no backup of one instant, take each claim's newest")
 	flags.BoolVar(&options.Apply, "apply", false, "do it, or go on with it")
 	flags.BoolVar(&options.Abort, "abort", false, "give up what is under way, and keep the old volumes")
+	emptyDirFlag(cmd, &options.DeleteEmptyDirs)
 	cmd.MarkFlagsMutuallyExclusive("apply", "abort")
 	runOnCluster(cmd, namespaced, func(c cluster, args []string) error {
 		options.API, options.Ask = c.api, c.exec.Ask
 		options.Progress = (&restore.Progress{API: c.api, Ask: c.exec.Ask}).Of
 		options.Stdout, options.Stderr, options.Terminal = os.Stdout, os.Stderr, onTerminal()
-		options.Backups = func(ctx context.Context) (_ []backup.Backup, err error) {
-			client := backups.Client{API: c.api, Exec: c.exec, Out: os.Stderr}
-			if client.Installed, err = release.Find(ctx, c.api); err != nil || !client.HasTargets() {
-				return nil, err
-			}
-			return client.List(ctx, "", backups.Filter{})
-		}
+		options.Backups, options.FollowUp = c.listBackups, c.followUp()
 		return work(untilSignal(cmd), c.namespace, args[0])
 	})
 }

@@ -51,6 +51,8 @@ type Engine struct {
 	Evict bool
 	// OverrideBudget deletes the pods, whatever their PodDisruptionBudgets allow.
 	OverrideBudget bool
+	// DeleteEmptyDirs allows evicting pods that have emptyDir volumes, whose data goes with them.
+	DeleteEmptyDirs bool
 	// Lost names a node whose pods are removed without waiting for its kubelet.
 	Lost string
 

@@ -67,6 +67,7 @@ func (u *Unit) describeStop(ctx context.Context) (string, error) {
 		default:
 			text += "; evict the pod " + pod.Name
 		}
+		text += u.describeLoss(pod)
 	}
 	return text, err
 }

@@ -101,7 +101,7 @@ func (u *Unit) awaitStoppable(ctx context.Context) error {
 	})
 }
 
-// checkEviction refuses pods that nothing would replace, and tries the eviction as a dry run.
+// checkEviction refuses pods that nothing would replace or that would lose data, and tries the eviction as a dry run.
 func (u *Unit) checkEviction(ctx context.Context) error {
 	users, err := u.Users(ctx)
 	if err != nil {
@@ -112,6 +112,9 @@ func (u *Unit) checkEviction(ctx context.Context) error {
 	users = slices.DeleteFunc(users, func(pod corev1.Pod) bool {
 		return kube.Finished(&pod) || pod.DeletionTimestamp != nil
 	})
+	if err := u.checkEmptyDirs(users); err != nil {
+		return err
+	}
 	for i := range users {
 		pod := &users[i]
 		if err := workload.CheckReplaced(ctx, u.API, pod); err != nil {

@@ -33,7 +33,7 @@ type Command struct {
 	Node          string
 	ToNode, Class string
 	move.Pods
-	Apply, Abort, OverrideBudget, AllowPlaintext bool
+	Apply, Abort, OverrideBudget, DeleteEmptyDirs, AllowPlaintext bool
 
 	Stdout, Stderr io.Writer
 	// Terminal means that Stderr can redraw a line.
@@ -54,7 +54,8 @@ func (c Command) Run(ctx context.Context) error {
 	d := &drain{Command: c, chosen: map[string]string{}}
 	d.engine = &cutover.Engine{
 		API: c.API, Stdout: c.Stdout, Stderr: c.Stderr, Terminal: c.Terminal, Command: d.command(),
-		Evict: true, OverrideBudget: c.OverrideBudget, Copier: &d.Pods, BeforeStop: d.beforeStop,
+		Evict: true, OverrideBudget: c.OverrideBudget, DeleteEmptyDirs: c.DeleteEmptyDirs,
+		Copier: &d.Pods, BeforeStop: d.beforeStop,
 		Prepare: d.handover.prepare, LastPass: d.handover.lastPass, Cleanup: d.handover.cleanup,
 	}
 	node, err := kube.Get(ctx, c.API.CoreV1().Nodes(), c.Node)
@@ -103,7 +104,7 @@ func (d *drain) command() string {
 	if d.AllowPlaintext {
 		command += " --allow-plaintext"
 	}
-	return command + d.Flags()
+	return command + cutover.EmptyDirFlag(d.DeleteEmptyDirs) + d.Flags()
 }
 
 // underway returns this node's units. A tenant can write a journal, so only its volumes show that it is about this node.

@@ -28,10 +28,11 @@ type Command struct {
 	Claims    []string
 	Target
 	Pods
-	Apply, Abort          bool
-	Evict, OverrideBudget bool
+	Apply, Abort                           bool
+	Evict, OverrideBudget, DeleteEmptyDirs bool
 	// AllowOwnerLoss holds for the rest of the move, once it is given.
 	AllowOwnerLoss bool
+	FollowUp       recovery.FollowUp
 
 	Stdout, Stderr io.Writer
 	// Terminal means that Stderr can redraw a line.
@@ -55,13 +56,14 @@ type Target struct {
 func (c Command) Run(ctx context.Context) error {
 	engine := &cutover.Engine{
 		API: c.API, Stdout: c.Stdout, Stderr: c.Stderr, Terminal: c.Terminal, Copier: &c.Pods,
-		Evict: c.Evict, OverrideBudget: c.OverrideBudget, Cleanup: recovery.Cleanup(c.API),
+		Evict: c.Evict, OverrideBudget: c.OverrideBudget, DeleteEmptyDirs: c.DeleteEmptyDirs,
+		Cleanup: c.FollowUp.After(recovery.Cleanup(c.API)),
 		Command: fmt.Sprintf("kubectl hawser move -n %s %s", c.Namespace, strings.Join(c.Claims, " ")),
 	}
-	if c.OverrideBudget && !c.Evict {
-		return errors.New("--override-budget needs --evict")
+	if (c.OverrideBudget || c.DeleteEmptyDirs) && !c.Evict {
+		return errors.New("--override-budget and --delete-emptydir-data need --evict")
 	} else if c.Evict {
-		engine.Command += " --evict"
+		engine.Command += " --evict" + cutover.EmptyDirFlag(c.DeleteEmptyDirs)
 	}
 	engine.Command += c.Flags()
 	u, err := engine.Find(ctx, c.Namespace, c.Claims...)

@@ -25,7 +25,9 @@ type Options struct {
 	// Progress may be nil.
 	Progress func(context.Context, *corev1.PersistentVolumeClaim) string
 
-	Apply, Abort bool
+	FollowUp recovery.FollowUp
+
+	Apply, Abort, DeleteEmptyDirs bool
 	// Mixed allows backups of different instants where there are none of one.
 	Mixed bool
 	// Keep names claims that stay as they are.
@@ -39,7 +41,8 @@ type Options struct {
 func (o Options) engine(command string) *cutover.Engine {
 	return &cutover.Engine{
 		API: o.API, Stdout: o.Stdout, Stderr: o.Stderr, Terminal: o.Terminal,
-		Command: command, Evict: true, Cleanup: recovery.Cleanup(o.API), Progress: o.Progress, Alone: checkNoPromotion,
+		Command: command + cutover.EmptyDirFlag(o.DeleteEmptyDirs), Evict: true, DeleteEmptyDirs: o.DeleteEmptyDirs,
+		Cleanup: o.FollowUp.After(recovery.Cleanup(o.API)), Progress: o.Progress, Alone: checkNoPromotion,
 	}
 }
 

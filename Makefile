@@ -6,7 +6,7 @@ BIN := bin
 HOST_PACKAGES := util-linux mount e2fsprogs xfsprogs
 
 .PHONY: build image run test lint bench bench-lab lab test-lab test-lab-brief manifests cluster-setup cluster-up cluster-test cluster-down test-cluster test-e2e
-.PHONY: test-recovery test-tutorial test-standbys bench-standbys
+.PHONY: test-recovery test-tutorial test-standbys bench-standbys bench-scale
 .PHONY: pods-up pods-test test-pods test-two-clusters bench-cluster test-arm64 bench-copies test-backups test-chart test-cluster-brief
 
 # gRPC's tracing page is never served, and its templates keep the linker from dropping 3 MB of unused methods.
@@ -49,8 +49,8 @@ lint:
 	dead=$$(go tool deadcode ./cmd/... ./deploy/...) && echo "$$dead" && test -z "$$dead"
 
 bench:
-	@scripts/need-packages "make bench" $(HOST_PACKAGES) fio rsync util-linux-extra
-	go test ./test/bench -run '^$$' -bench . -benchtime 1x -timeout 30m
+	@scripts/need-packages "make bench" $(HOST_PACKAGES) fio rsync util-linux-extra postgresql-15
+	go test ./test/bench -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x -timeout 30m
 
 bench-copies:
 	@scripts/need-packages "make bench-copies" $(HOST_PACKAGES) rsync openssh-server openssh-client
@@ -70,16 +70,20 @@ test-recovery: cluster-setup
 test-standbys: cluster-setup
 	@scripts/need-packages "make test-standbys" $(HOST_PACKAGES) util-linux-extra postgresql-15
 	go test -tags long -p 1 -timeout 1h ./pkg/driver/internal/standby
-	go test -tags long -p 1 -timeout 1h ./test/controller ./test/mobility -run 'Standby|EmptyDisk'
+	go test -tags long -p 1 -timeout 1h ./test/controller ./test/mobility -run 'Standby|EmptyDisk|AbandonedPromotion'
 	$(CLUSTER)/with-cluster.sh $(MAKE) --no-print-directory cluster-test \
-		TESTFLAGS="-tags cluster,long -run 'PostgresOutlivesIts|NodeThatIsNotLost'"
+		TESTFLAGS="-tags cluster,long -run 'PostgresOutlivesIts|RecoverStartsPostgres|NodeThatIsNotLost'"
 
 bench-standbys:
 	@scripts/need-packages "make bench-standbys" $(HOST_PACKAGES) util-linux-extra postgresql-15
 	go test ./pkg/driver/internal/standby -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x -timeout 1h
 
+bench-scale: cluster-setup
+	go test -tags cluster ./test/scale -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x -timeout 1h
+
 bench-lab: lab
-	go test -tags lab -p 1 ./test/lab/... -run '^$$' -bench . -benchtime 1x -timeout 30m
+	@scripts/need-packages "make bench-lab" postgresql-15
+	go test -tags lab -p 1 ./test/lab/... -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x -timeout 30m
 
 lab:
 	test/lab/scripts/build.sh

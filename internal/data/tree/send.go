@@ -3,6 +3,7 @@ package tree
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -21,6 +22,18 @@ func (d Dir) SendSealed(ctx context.Context, name string, to Receiver) (Digest, 
 	return d.send(ctx, name, sender{to: to, sealed: true})
 }
 
+// SendInUse is Send for a caller that will look for changes afterwards. A write through a mapping that comes after
+// a file was read moves the file's change time, or else the result is an ErrHidesWrites.
+func (d Dir) SendInUse(ctx context.Context, name string, to Receiver) (Digest, error) {
+	m, err := d.prepareMappings()
+	if err != nil {
+		return Digest{}, err
+	} else if m == neverShown {
+		return Digest{}, fmt.Errorf("%w; keep the store on a disk", ErrHidesWrites)
+	}
+	return d.send(ctx, name, sender{to: to, writesBack: m == syncEach})
+}
+
 func (d Dir) send(ctx context.Context, name string, s sender) (Digest, error) {
 	s.steps, s.tally = newPipeline(ctx), newTally()
 	err := d.walk(ctx, name, visitor{steps: s.steps, enter: s.enter, leave: s.leave})
@@ -35,7 +48,9 @@ func (d Dir) send(ctx context.Context, name string, s sender) (Digest, error) {
 type sender struct {
 	to     Receiver
 	sealed bool
-	steps  *pipeline
+	// writesBack cleans the pages of each file before it is read.
+	writesBack bool
+	steps      *pipeline
 	tally
 }
 
@@ -65,7 +80,10 @@ func (s *sender) read(parent Dir, name string, seen Stat) (r *reading, err error
 			return nil, err
 		}
 	}
-	if err := r.stat.ReadExtras(cmp.Or(r.file, pinned)); err != nil {
+	if s.writesBack && r.file != nil {
+		err = failed("copy", name, writeBack(int(r.file.Fd())))
+	}
+	if err = cmp.Or(err, r.stat.ReadExtras(cmp.Or(r.file, pinned))); err != nil {
 		r.close()
 		return nil, err
 	}

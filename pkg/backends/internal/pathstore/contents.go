@@ -71,9 +71,11 @@ type dataOnly struct{ io.WriterAt }
 func (dataOnly) Enter(tree.Entry) error { return nil }
 func (dataOnly) Leave() error           { return nil }
 
+var noReceiver = dataOnly{changes.Sink(func(int64, []byte) error { return nil })}
+
 // digestOf reads all the data at path.
 func (s openStore) digestOf(ctx context.Context, path string) (tree.Digest, error) {
-	return s.top.Send(ctx, path, dataOnly{changes.Sink(func(int64, []byte) error { return nil })})
+	return s.top.Send(ctx, path, noReceiver)
 }
 
 // Abandon implements backends.Importer.

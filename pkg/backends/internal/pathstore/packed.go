@@ -9,8 +9,10 @@ import (
 	"os"
 	"time"
 
+	"github.com/cespare/xxhash/v2"
 	"golang.org/x/sys/unix"
 
+	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/base/poll"
 	stream "github.com/hawser-csi/hawser/internal/data/transfer"
 	"github.com/hawser-csi/hawser/internal/data/tree"
@@ -19,24 +21,35 @@ import (
 
 // On a Remote, each file that is made or read costs several requests. So the snapshot of many small files is packed:
 // it is one file, which holds a stream of package transfer with its version and checksums.
+// A local store packs its temporary snapshots, since making and removing a file takes longer than reading it.
 // A stream cannot be brought up to date in passes, so a source that changes meanwhile is copied as a tree instead.
 const (
 	leastPacked = 200
 	// largestPacked is a mean size. Larger files gain little, and a server may be able to clone them.
 	largestPacked = 128 << 10
-	packBuffer    = 1 << 20
+	// largestPackedLocally is a mean size up to which a copy is quicker than a reflink.
+	largestPackedLocally = 16 << 10
+	packBuffer           = 1 << 20
 )
 
-func suitsPacking(scanned tree.Summary) bool {
+// suitsPacking is given the store's time before the scan. A local source that has just changed is likely to be in use.
+func (c *treeCapture) suitsPacking(scanned tree.Summary, clock int64) bool {
+	if !c.remote && (scanned.Bytes > scanned.Entries*largestPackedLocally ||
+		scanned.Newest >= clock-asyncWrite.Nanoseconds()) {
+		return false
+	}
 	return scanned.Entries >= leastPacked && scanned.Bytes <= scanned.Entries*largestPacked
 }
 
 // pack returns errSourceChanged, and leaves nothing, unless the source stayed as it was scanned.
 func (c *treeCapture) pack(ctx context.Context, in openStore, handle string, before tree.Summary) error {
-	t := &c.transfers[0]
+	t, sum := &c.transfers[0], xxhash.New()
 	began, err := c.awaitLanding(ctx, before)
+	if err == nil && !c.remote { // the copy may have been admitted as a reflink
+		err = c.admitCopy(ctx, handle, c.transfers, before.Bytes, false)
+	}
 	if err == nil {
-		err = in.writePack(ctx, t, before.Bytes, c.roomWatch(ctx, handle, before.Bytes))
+		err = in.writePack(ctx, t, sum, before.Bytes, c.roomWatch(ctx, handle, before.Bytes))
 		if err != nil {
 			err = cmp.Or(c.checkStamp(ctx, c.transfers, before), err) // a change explains most failures
 		}
@@ -44,23 +57,24 @@ func (c *treeCapture) pack(ctx context.Context, in openStore, handle string, bef
 	if err == nil {
 		pauseErr := c.writers.Pause(func() error {
 			t.instant = time.Now()
-			err = c.checkStill(ctx, before, began)
+			err = c.checkStill(ctx, before, began, sum.Sum64())
 			return nil
 		})
 		err = cmp.Or(err, pauseErr)
 	}
-	if errors.Is(err, errSourceChanged) || errors.Is(err, tree.ErrMoved) || errors.Is(err, unix.ESTALE) {
+	if errors.Is(err, errSourceChanged) || errors.Is(err, tree.ErrMoved) || errors.Is(err, unix.ESTALE) ||
+		errors.Is(err, tree.ErrHidesWrites) || errors.Is(err, fault.NoSpace) && !c.remote {
 		return cmp.Or(c.top.RemoveAll(ctx, t.to), errSourceChanged)
 	}
 	t.copyPacked = err == nil
 	return err
 }
 
-// awaitLanding returns the store's time once every write that a scan has seen must have ended.
+// awaitLanding returns the store's time. On a Remote it waits until every write that a scan has seen must have ended.
 // A source that was written so lately is likely to be in use, so it is scanned again before any copy is wasted on it.
 func (c *treeCapture) awaitLanding(ctx context.Context, before tree.Summary) (int64, error) {
 	now, err := c.top.Touch(workDir)
-	if err != nil || before.Newest < c.landed(now) {
+	if err != nil || !c.remote || before.Newest < c.landed(now) {
 		return now, err
 	}
 	if err := c.checkStamp(ctx, c.transfers, before); err != nil {
@@ -73,9 +87,19 @@ func (c *treeCapture) awaitLanding(ctx context.Context, before tree.Summary) (in
 	return now, err
 }
 
-// checkStill first has the nodes write out what they cache.
-func (c *treeCapture) checkStill(ctx context.Context, before tree.Summary, began int64) error {
-	c.flush()
+// checkStill first has the nodes of a Remote write out what they cache. No pod of a local store has been paused,
+// so its source is read again if a write that the scan saw may have landed after the first read.
+func (c *treeCapture) checkStill(ctx context.Context, before tree.Summary, began int64, packed uint64) error {
+	if t, sum := c.transfers[0], xxhash.New(); c.remote {
+		c.flush()
+	} else if before.Newest >= began-longestWrite.Nanoseconds() {
+		found, err := c.top.SendInUse(ctx, t.path, summed{noReceiver, sum})
+		if err != nil {
+			return cmp.Or(c.checkStamp(ctx, c.transfers, before), err)
+		} else if found != t.copyDigest || sum.Sum64() != packed {
+			return errSourceChanged
+		}
+	}
 	if now, err := c.top.Touch(workDir); err != nil {
 		return err
 	} else if now < began { // a clock that steps back may give a file the time that it had
@@ -84,7 +108,20 @@ func (c *treeCapture) checkStill(ctx context.Context, before tree.Summary, began
 	return c.checkStamp(ctx, c.transfers, before)
 }
 
-func (s openStore) writePack(ctx context.Context, t *transfer, bytes int64, watch func(int64) error) error {
+// summed hashes the data that it passes on. A digest's CRC would miss a change to a record that ends in its own CRC.
+type summed struct {
+	tree.Receiver
+	sum *xxhash.Digest
+}
+
+func (s summed) WriteAt(data []byte, offset int64) (int, error) {
+	_, _ = s.sum.Write(data) // it never fails
+	return s.Receiver.WriteAt(data, offset)
+}
+
+func (s openStore) writePack(
+	ctx context.Context, t *transfer, sum *xxhash.Digest, bytes int64, watch func(int64) error,
+) error {
 	file, err := s.top.Open(t.to, os.O_WRONLY|os.O_CREATE|os.O_EXCL)
 	if err != nil {
 		return err
@@ -92,7 +129,7 @@ func (s openStore) writePack(ctx context.Context, t *transfer, bytes int64, watc
 	out := bufio.NewWriterSize(io.NewOffsetWriter(watched(file, watch), 0), packBuffer)
 	err = stream.Write(out, func(w *stream.Writer) (err error) {
 		if err = w.Begin(stream.Header{Files: true, Size: t.Size, Bytes: bytes}); err == nil {
-			t.copyDigest, err = s.top.Send(ctx, t.path, w)
+			t.copyDigest, err = s.top.SendInUse(ctx, t.path, summed{w, sum})
 		}
 		return err
 	})

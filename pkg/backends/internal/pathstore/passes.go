@@ -107,7 +107,7 @@ func (c *treeCapture) run(ctx context.Context, handle string, prepare func() err
 		return err
 	}
 	// A set has only one cut, which a pack that fails would use up.
-	err := c.copyAll(ctx, handle, c.remote && !c.inSet && kindOf(handle) == snapshotKind)
+	err := c.copyAll(ctx, handle, (c.remote || c.IsTemporary(handle)) && !c.inSet && kindOf(handle) == snapshotKind)
 	if errors.Is(err, errSourceChanged) {
 		err = c.copyAll(ctx, handle, false)
 	}
@@ -128,13 +128,13 @@ func (c *treeCapture) run(ctx context.Context, handle string, prepare func() err
 }
 
 // copyAll is the first pass, or the whole capture if it packs the source.
-func (c *treeCapture) copyAll(ctx context.Context, handle string, mayPack bool) (err error) {
-	var clock int64
+func (c *treeCapture) copyAll(ctx context.Context, handle string, mayPack bool) error {
 	if c.remote {
 		c.flush()
-		if clock, err = c.top.Touch(workDir); err != nil {
-			return err
-		}
+	}
+	clock, err := c.top.Touch(workDir)
+	if err != nil {
+		return err
 	}
 	return c.withFreshCache(ctx, func(in openStore) error {
 		before, err := in.scan(ctx, c.transfers)
@@ -146,7 +146,7 @@ func (c *treeCapture) copyAll(ctx context.Context, handle string, mayPack bool) 
 		}
 		// The cache has what the scan saw. That may lack a second change in the same tick, which no later look would show.
 		stale := c.remote && before.Newest >= clock
-		if mayPack && !stale && suitsPacking(before) {
+		if mayPack && !stale && c.suitsPacking(before, clock) {
 			return c.pack(ctx, in, handle, before)
 		}
 		options := tree.CopyOptions{Reflink: true, BeforeWrite: c.roomWatch(ctx, handle, before.Bytes)}

@@ -74,7 +74,7 @@ func (f FollowUp) run(ctx context.Context, u *cutover.Unit) error {
 // backs it up. Other clusters' backups do not count, so that a drill never writes to the target that it restores from.
 func (c *Catalog) outdatedTargets(l lineage) (targets []string) {
 	seen, scheduled := map[string]bool{}, map[string]bool{}
-	for _, point := range c.newestFirst() {
+	for _, point := range c.pointsOf(l) {
 		for _, pick := range picksIn(point, []lineage{l}) {
 			b := pick.Copy
 			if point.Kind != Backup || b.Cluster != c.cluster && c.asked[b.ID].IsZero() {

@@ -54,7 +54,14 @@ func TestASweepLeavesOnlyWhatWasWrittenBehindIt(t *testing.T) {
 			}
 			return changes.Into(copied)(offset, data)
 		}}
-		harness.Must(t, (&catchUp{images: []*imageCopy{image}}).sweep(t.Context(), image, to))
+		waiting := &imageCopy{source: image.source, stale: image.whole()}
+		waiting.log, err = writelog.Follow(path)
+		harness.Must(t, err)
+		defer waiting.log.Close()
+		harness.Must(t, (&catchUp{images: []*imageCopy{image, waiting}}).sweep(t.Context(), image, to))
+		if !slices.Equal(waiting.stale, image.whole()) {
+			t.Errorf("of another image in the set, only %v is still to be sent", waiting.stale)
+		}
 		want := []changes.Extent{{Offset: 4096, Length: 4096}, {Offset: 2501 * 4096, Length: 4096}}
 		if !slices.Equal(image.stale, want) {
 			t.Errorf("the sweep left %v, want %v", image.stale, want)

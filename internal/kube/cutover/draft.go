@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -98,21 +99,30 @@ func (u *Unit) awaitDraft(ctx context.Context, m *Member) error {
 		if err != nil || draft.Status.Phase == corev1.ClaimBound {
 			return true, err
 		}
-		var progress string
-		if u.Progress != nil {
-			progress = u.Progress(ctx, draft)
-		}
-		if progress == "" {
-			u.Say("Making the new volume of %s%s", m.Name(), u.API.Obstacle(ctx, draft))
-		} else {
-			u.Say("Filling the new volume of %s: %s", m.Name(), progress)
-		}
+		u.reportDraft(ctx, m, draft)
 		if draft.Annotations[volumehelpers.AnnSelectedNode] == m.DraftNode || m.DraftNode == "" {
 			return false, nil
 		}
 		// A provisioner that finds no room removes the annotation, and waits for a scheduler to choose again.
 		return false, u.Binding(m).EditClaim(ctx, draft.Name, m.selectNode)
 	})
+}
+
+func (u *Unit) reportDraft(ctx context.Context, m *Member, draft *corev1.PersistentVolumeClaim) {
+	if u.Progress != nil {
+		if progress := u.Progress(ctx, draft); progress != "" {
+			u.Say("Filling the new volume of %s: %s", m.Name(), progress)
+			return
+		}
+	}
+	// The provisioner's first try nearly always comes before a new import is ready, and its warning reads as a failure.
+	obstacle := u.API.Obstacle(ctx, draft)
+	if m.Source != nil && (strings.HasSuffix(obstacle, m.Source.Name+" not bound") ||
+		strings.HasSuffix(obstacle, m.Source.Name+" is not Ready")) {
+		u.Say("Waiting for the VolumeSnapshot %s and the provisioner", m.Source.Name)
+	} else {
+		u.Say("Making the new volume of %s%s", m.Name(), obstacle)
+	}
 }
 
 // noteDraft records the name of the draft's volume, if it has one.

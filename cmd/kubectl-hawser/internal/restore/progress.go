@@ -27,7 +27,7 @@ type Progress struct {
 	work  []adminapi.Work
 }
 
-// Of returns nothing if the draft's last warning says more.
+// Of returns nothing unless a controller reports that the draft is being filled.
 func (p *Progress) Of(ctx context.Context, draft *corev1.PersistentVolumeClaim) string {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -38,11 +38,6 @@ func (p *Progress) Of(ctx context.Context, draft *corev1.PersistentVolumeClaim) 
 		if strings.Contains(work.Subject, "pvc-"+string(draft.UID)) && work.Progress != "" {
 			return work.Progress
 		}
-	}
-	// The provisioner's first try nearly always comes before a new import is ready, and its warning reads as a failure.
-	warning, _ := p.API.LastWarning(ctx, draft)
-	if source := draft.Spec.DataSource; source != nil && strings.HasSuffix(warning, source.Name+" is not Ready") {
-		return "waiting for the VolumeSnapshot " + source.Name + " and the provisioner"
 	}
 	return ""
 }

@@ -86,10 +86,7 @@ func New(t *testing.T, nodes ...string) *Cluster {
 	c.Set("namespaces/ns", `{metadata: {creationTimestamp: "1999-01-01T00:00:00Z"}}`)
 	c.Set("storageclasses/"+Class, "{provisioner: %s, volumeBindingMode: WaitForFirstConsumer}", wellknown.LocalDriver)
 	for _, node := range nodes {
-		c.Set("nodes/"+node, `{metadata: {labels: {%s: %s, %s: %[2]s}}, status: {allocatable: {pods: 99, cpu: 2},
-			conditions: [{type: Ready, status: "True"}]}}`, wellknown.TopologyKey, node, corev1.LabelHostname)
-		c.Set("csistoragecapacities/hawser/"+node, `{storageClassName: %s, capacity: 10Gi,
-			nodeTopology: {matchLabels: {%s: %s}}}`, Class, wellknown.TopologyKey, node)
+		c.AddNode(node)
 	}
 	c.Server.Before = func(r fakeapi.Request) error {
 		c.reconcile()
@@ -111,6 +108,14 @@ func New(t *testing.T, nodes ...string) *Cluster {
 	}
 	c.Proxy = http.HandlerFunc(c.serveSubresource)
 	return c
+}
+
+// AddNode adds one like those of New.
+func (c *Cluster) AddNode(node string) {
+	c.Set("nodes/"+node, `{metadata: {labels: {%s: %s, %s: %[2]s}}, status: {allocatable: {pods: 99, cpu: 2},
+		conditions: [{type: Ready, status: "True"}]}}`, wellknown.TopologyKey, node, corev1.LabelHostname)
+	c.Set("csistoragecapacities/hawser/"+node, `{storageClassName: %s, capacity: 10Gi,
+		nodeTopology: {matchLabels: {%s: %s}}}`, Class, wellknown.TopologyKey, node)
 }
 
 // StatefulSet starts one whose pods have a claim of 1Gi for each template. Each claim's data is its name.

@@ -30,6 +30,8 @@ type Standbys struct {
 	// Refuse has the error of each method that fails. Reachable means that a seal finds the volumes' node alive.
 	Refuse    map[adminapi.Method]error
 	Reachable bool
+	// Unasked is part of each answer.
+	Unasked []string
 
 	cluster *Cluster
 }
@@ -128,6 +130,7 @@ func (s *Standbys) answer(method adminapi.Method, r adminapi.StandbyRequest) (an
 		}
 	}
 	s.serveSnapshots()
+	answer.Unasked = s.Unasked
 	return answer, nil
 }
 
@@ -178,5 +181,12 @@ func (s *Standbys) serveSnapshots() {
 				c.t.Errorf("the claim %s is made of a standby that is not sealed", claim.Name)
 			}
 		}
+	}
+}
+
+// Follow ends the seals, as the controller does when a pod runs on, and gives each standby this data.
+func (s *Standbys) Follow(data string) {
+	for _, standby := range s.Copies {
+		standby.Sealed, standby.data, standby.Instant = false, data, time.Now()
 	}
 }

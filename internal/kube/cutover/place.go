@@ -76,7 +76,7 @@ func (u *Unit) placeGroup(ctx context.Context, group workload.Group, members []p
 		r.Only, r.Prefer = cmp.Or(r.Only, p.To.Node), cmp.Or(r.Prefer, NodeOf(p.old), p.Like.NodeName)
 		if p.Back {
 			r.Existing = append(r.Existing, p.earlier)
-		} else if !p.Late {
+		} else if !p.Late || p.To.Node == "" {
 			r.New = append(r.New, fit.Volume{Class: p.class, Size: p.To.Size.Value()})
 		}
 	}

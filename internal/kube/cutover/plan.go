@@ -55,7 +55,7 @@ type Target struct {
 	SourceNode string
 	// Empty asks for a volume with no data.
 	Empty bool
-	// Late makes the draft only after Engine.LastPass. Its room is taken to be set aside already.
+	// Late makes the draft only after Engine.LastPass. If Node is set, the room there is taken to be set aside already.
 	Late bool
 	// BackTo is a volume that an earlier cutover left. Nothing is copied to it.
 	BackTo string

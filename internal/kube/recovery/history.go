@@ -80,11 +80,14 @@ func asOf(u *cutover.Unit, claim string) (time.Time, bool) {
 func (c Choice) Outdates(u *cutover.Unit) *Pick {
 	for _, pick := range c.Picks {
 		chosen, found := asOf(u, pick.Claim)
-		promoted := slices.ContainsFunc(u.Members, func(m *cutover.Member) bool {
-			return m.Name() == pick.Claim && IsPromoted(m)
+		if !found || pick.Point == nil {
+			continue
+		}
+		// A unit takes its standby as it is when it is sealed, and not as it was when it was chosen.
+		own := pick.Point.Kind == Standby && slices.ContainsFunc(u.Members, func(m *cutover.Member) bool {
+			return m.Name() == pick.Claim && IsPromoted(m) && keeperOf(m) == pick.Point.Node
 		})
-		// A unit takes a standby as it is when it is sealed, and not as it was when it was chosen.
-		if found && pick.Point != nil && pick.Point.Time.After(chosen) && (!promoted || pick.Point.Kind != Standby) {
+		if pick.Point.Time.After(chosen) && !own {
 			return &pick
 		}
 	}

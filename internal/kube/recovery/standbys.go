@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"net"
 	"slices"
 	"strings"
 	"time"
@@ -85,8 +86,23 @@ func (c *Catalog) AddStandbys(ctx context.Context, s Standbys) (unasked []string
 			point.doubt, point.instants[standby.Volume] = cmp.Or(point.doubt, doubtOf(standby)), standby.InstantID
 		}
 	}
-	isLost := func(why string) bool { return slices.Contains(strings.Fields(why), s.Lost) }
-	return slices.DeleteFunc(found.Unasked, isLost), err
+	return s.withoutLost(ctx, found.Unasked), err
+}
+
+// withoutLost leaves out why the lost node gave no answer. A controller that never reached it knows only its address.
+func (s Standbys) withoutLost(ctx context.Context, unasked []string) []string {
+	names := []string{s.Lost}
+	if node, _ := kube.Find(ctx, s.API.CoreV1().Nodes(), s.Lost); node != nil { // without it there is one more warning
+		for _, address := range node.Status.Addresses {
+			names = append(names, address.Address)
+		}
+	}
+	return slices.DeleteFunc(unasked, func(why string) bool {
+		_, rest, _ := strings.Cut(why, "node ")
+		name, _, _ := strings.Cut(strings.TrimPrefix(rest, "at "), " ")
+		host, _, _ := net.SplitHostPort(name)
+		return slices.Contains(names, cmp.Or(host, name))
+	})
 }
 
 func doubtOf(standby adminapi.Standby) string {
@@ -132,11 +148,12 @@ func standbyTarget(pick Pick, claim *corev1.PersistentVolumeClaim, old *corev1.P
 }
 
 // copyStandbys is for a pod that cannot run on its standbys' node. It has them copied to any node that suits the pod,
-// and reports whether there are any.
+// and reports whether there are any. The copies stay late: until the claims are held, the node may return, and the
+// standbys may then follow their volumes again.
 func copyStandbys(targets []cutover.Target) (found bool) {
 	for i, target := range targets {
 		if target.Late {
-			targets[i].Late, targets[i].Node, found = false, "", true
+			targets[i].Node, found = "", true
 		}
 	}
 	return found
@@ -169,12 +186,7 @@ func PromotedOf(ctx context.Context, u *cutover.Unit) (p Promoted, _ error) {
 	return p, nil
 }
 
-func keeperOf(m *cutover.Member) string {
-	if m.Late {
-		return m.To.Node
-	}
-	return m.SourceNode
-}
+func keeperOf(m *cutover.Member) string { return cmp.Or(m.SourceNode, m.To.Node) }
 
 // sealRequests has one for each standby if they need not be of one instant.
 func (p Promoted) sealRequests(mixed bool) (requests []adminapi.StandbyRequest) {

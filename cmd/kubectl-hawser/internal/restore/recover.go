@@ -103,8 +103,16 @@ func (r Recover) Run(ctx context.Context) error {
 	return r.strandedError(stranded)
 }
 
+// command repeats --mixed, since a run that goes on seals the standbys again.
+func (r Recover) command() string {
+	if r.Mixed {
+		return "kubectl hawser recover " + r.Node + " --mixed"
+	}
+	return "kubectl hawser recover " + r.Node
+}
+
 func (r Recover) newEngine(lost bool) *cutover.Engine {
-	engine := r.engine("kubectl hawser recover " + r.Node)
+	engine := r.engine(r.command())
 	r.forceOff(engine, r.Node, lost)
 	r.standbys.Promote(engine, recovery.Sealing{
 		Mixed:  r.Mixed,
@@ -351,7 +359,7 @@ func (r Recover) runAll(ctx context.Context, tasks []task, stranded, volumes []s
 	switch {
 	case failure != nil:
 		return fmt.Errorf("%w\nThe recovery of some pods is unfinished. %s Go on with: "+
-			"kubectl hawser recover %s --apply   or give up with --abort", failure, data, r.Node)
+			"%s --apply   or give up with --abort", failure, data, r.command())
 	case len(stranded) > 0:
 		return fmt.Errorf("%w. %s", r.strandedError(stranded), data)
 	case r.Abort:

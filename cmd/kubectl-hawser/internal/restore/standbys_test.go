@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"maps"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -192,23 +193,81 @@ func TestRecoverImportsStandbysBeforeItSavesItsJournal(t *testing.T) {
 	})
 }
 
-func TestARecoveryThatGoesOnRenewsItsSeal(t *testing.T) {
+// interruptRecovery leaves a recovery whose standbys are sealed, and whose pod has not been deleted.
+func (w *world) interruptRecovery(standbys *fakecluster.Standbys) {
+	w.Before = func(r fakeapi.Request) error {
+		if r.Verb == "delete" && r.Resource == "pods" && !r.DryRun {
+			return errors.New("killed")
+		}
+		return nil
+	}
+	w.recoverWith(standbys)
+	w.Before = nil
+}
+
+func TestARecoveryThatGoesOnTakesWhatItsStandbysGotMeanwhile(t *testing.T) {
+	t.Parallel()
+	for _, copied := range []bool{false, true} {
+		synctest.Test(t, func(t *testing.T) {
+			w, standbys := lostWithStandbys(t, time.Minute)
+			if copied {
+				w.AddNode("n2")
+				w.Set("nodes/n1", "{spec: {unschedulable: true}}")
+			}
+			w.interruptRecovery(standbys)
+			standbys.Follow("later")
+			out := w.recoverWith(standbys)
+			if w.DataOf("wal-db-0") != "later" || (w.NodeOf("db-0") != "n1") != copied || standbys.Sealed() != 2 {
+				t.Errorf("the claim holds %q, and %d standbys are sealed:\n%s", w.DataOf("wal-db-0"), standbys.Sealed(), out)
+			}
+		})
+	}
+}
+
+func TestARecoveryDoesNotGoOnIfAnotherNodeHasNewerStandbys(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		w, standbys := lostWithStandbys(t, time.Minute)
-		w.Before = func(r fakeapi.Request) error {
-			if r.Verb == "delete" && r.Resource == "pods" && !r.DryRun {
-				return errors.New("killed")
+		w.interruptRecovery(standbys)
+		for volume, older := range maps.Clone(standbys.Copies) {
+			newer := *older
+			newer.Node, newer.Sealed, newer.Instant = "n2", false, time.Now()
+			standbys.Copies["newer "+volume] = &newer
+		}
+		if out := w.recoverWith(standbys); !strings.Contains(out, "newer than what its unfinished recovery began with") {
+			t.Error(out)
+		}
+	})
+}
+
+func TestTheWayToGoOnWithAMixedRecoveryIsMixedToo(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		w, standbys := lostWithStandbys(t, time.Minute)
+		standbys.Refuse[adminapi.SealStandbys] = errors.New("no")
+		out := w.run(func(ctx context.Context, o Options) error {
+			o.Ask, o.Mixed = standbys.Ask, true
+			return Recover{Options: o, Node: "n0"}.Run(ctx)
+		})
+		if !strings.Contains(out, "Go on with: kubectl hawser recover n0 --mixed --apply") {
+			t.Error(out)
+		}
+	})
+}
+
+func TestRecoverWarnsOnlyOfOtherNodesThatDoNotAnswer(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		w, standbys := lostWithStandbys(t, time.Minute)
+		w.Set("nodes/n0", `{status: {addresses: [{address: 10.0.0.1}, {address: "fd00::1"}]}}`)
+		for _, node := range []string{"n0", "at 10.0.0.1:9826", "at [fd00::1]:9826", "n01", "at 10.0.0.11:9826"} {
+			standbys.Unasked = append(standbys.Unasked, "the node "+node+" does not answer the controller")
+		}
+		out := w.recoverWith(standbys)
+		for i, why := range standbys.Unasked {
+			if strings.Contains(out, why) != (i > 2) {
+				t.Errorf("the warning that %s is wrong, or missing:\n%s", why, out)
 			}
-			return nil
-		}
-		w.recoverWith(standbys)
-		w.Before = nil
-		for _, standby := range standbys.Copies {
-			standby.Sealed = false
-		}
-		if out := w.recoverWith(standbys); w.NodeOf("db-0") != "n1" || standbys.Sealed() != 2 {
-			t.Errorf("%d standbys are sealed:\n%s", standbys.Sealed(), out)
 		}
 	})
 }

@@ -111,3 +111,13 @@ func drawEntry(t *rapid.T, place string) tree.Entry {
 		Link: rapid.IntRange(0, 1).Draw(t, "link"), Again: rapid.IntRange(0, 3).Draw(t, "again") == 0,
 	}
 }
+
+func TestNoFrameIsWrittenThatCouldNotBeRead(t *testing.T) {
+	huge := tree.Entry{Name: []byte("huge"), Xattrs: []tree.Xattr{{Value: make([]byte, maxFrame)}}}
+	var stream bytes.Buffer
+	err := Write(&stream, func(w *Writer) error { return w.Enter(huge) })
+	_, readErr := NewReader(&stream)
+	if !errors.Is(err, ErrEntryTooLarge) || fault.Of(readErr) != fault.Precondition {
+		t.Errorf("the writer got %v and the reader %v, want a final error for both", err, readErr)
+	}
+}

@@ -5,18 +5,23 @@ import (
 	"cmp"
 	"encoding/binary"
 	"encoding/json"
+	"errors"
 	"hash/crc32"
 	"io"
 	"slices"
 	"sync"
 	"time"
 
+	"github.com/hawser-csi/hawser/internal/base/fault"
 	"github.com/hawser-csi/hawser/internal/base/flight"
 	"github.com/hawser-csi/hawser/internal/data/tree"
 )
 
 // BeatEvery is how often a busy sender writes a heartbeat, to show that it is alive.
 const BeatEvery = 10 * time.Second
+
+// ErrEntryTooLarge means that no Reader would accept an entry.
+var ErrEntryTooLarge = errors.New("more extended attributes than a stream can hold")
 
 // Writer makes a stream. It is a tree.Receiver, and its WriteAt also takes a device's blocks, in order.
 type Writer struct {
@@ -67,7 +72,15 @@ func (w *Writer) Begin(header Header) error {
 }
 
 // Enter implements tree.Receiver.
-func (w *Writer) Enter(e tree.Entry) error { return w.document(enterFrame, e) }
+func (w *Writer) Enter(e tree.Entry) error {
+	text, err := json.Marshal(e)
+	if err != nil {
+		return err
+	} else if len(text) > maxFrame {
+		return fault.Precondition.Errorf("%q has %w; remove some", e.Name, ErrEntryTooLarge)
+	}
+	return w.frame(enterFrame, text)
+}
 
 // Leave implements tree.Receiver.
 func (w *Writer) Leave() error { return w.frame(leaveFrame) }

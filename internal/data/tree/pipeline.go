@@ -65,7 +65,7 @@ func (p *pipeline) add(s step) error {
 		return p.err()
 	}
 	p.next = append(p.next, s)
-	if p.weight += stepWeight + s.weight; p.weight < batchWeight {
+	if p.weight += stepWeight + min(s.weight, batchWeight); p.weight < batchWeight {
 		return p.err()
 	}
 	if p.endGarbage == nil {

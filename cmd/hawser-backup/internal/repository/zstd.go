@@ -13,7 +13,8 @@ import (
 )
 
 // wholeZstd takes the place of kopia's compressor, and has the same format. kopia's treats each content as a stream,
-// which costs two goroutines for each block, and a checksum that the encryption makes needless.
+// which costs two goroutines for each block.
+// The checksum is the only one of the data itself: kopia authenticates what was compressed, and hashes nothing again.
 type wholeZstd struct {
 	encoder *zstd.Encoder
 	decoder *zstd.Decoder
@@ -21,7 +22,7 @@ type wholeZstd struct {
 }
 
 func init() {
-	encoder, encoderErr := zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderCRC(false),
+	encoder, encoderErr := zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderCRC(true),
 		zstd.WithWindowSize(chunkSize), zstd.WithEncoderConcurrency(writers), zstd.WithZeroFrames(true))
 	decoder, err := zstd.NewReader(nil, zstd.WithDecoderConcurrency(readsAhead))
 	if err = cmp.Or(encoderErr, err); err != nil {

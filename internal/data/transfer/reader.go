@@ -144,6 +144,15 @@ func (r *Reader) frame() (frameKind, []byte, error) {
 	return frameKind(start[0]), r.buffer[:length], nil
 }
 
+// LastChecksum returns the checksum that ends a stored stream, and which covers all of it.
+func LastChecksum(stream io.ReaderAt, size int64) (_ uint32, err error) {
+	var sum [crc32.Size]byte
+	if size >= crc32.Size {
+		_, err = stream.ReadAt(sum[:], size-crc32.Size)
+	}
+	return binary.BigEndian.Uint32(sum[:]), err
+}
+
 func truncated(err error) error {
 	return cmp.Or(fault.Of(err), fault.Unavailable).Errorf("the source stopped before its end: %w", err)
 }

@@ -75,9 +75,13 @@ func TestManySmallFilesAreKeptAsOne(t *testing.T) {
 	}), builder.Close()))
 	f.wantLikeSource("exported")
 
+	_, otherData := newFixture(t).snapshotOfMany(func() {})
+	other, err := os.ReadFile(otherData)
+	must(t, err)
 	half := len(whole) / 2
 	for how, damaged := range map[string]string{
 		"empty": "", "cut short": string(whole[:len(whole)-9]), "rotten": string(whole[:half]) + "rot" + string(whole[half+3:]),
+		"another snapshot's": string(other),
 	} {
 		must(t, os.WriteFile(data, []byte(damaged), 0o600))
 		if err := f.restore(snapshot, "refused"); fault.Of(err) != fault.Precondition {

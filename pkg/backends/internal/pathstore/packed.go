@@ -7,6 +7,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/cespare/xxhash/v2"
@@ -41,6 +42,11 @@ func (c *treeCapture) suitsPacking(scanned tree.Summary, clock int64) bool {
 	return scanned.Entries >= leastPacked && scanned.Bytes <= scanned.Entries*largestPacked
 }
 
+// needTree are the failures of a pack after which the source is copied as a tree.
+var needTree = []error{
+	errSourceChanged, tree.ErrMoved, unix.ESTALE, tree.ErrHidesWrites, tree.ErrOwnerRefused, stream.ErrEntryTooLarge,
+}
+
 // pack returns errSourceChanged, and leaves nothing, unless the source stayed as it was scanned.
 func (c *treeCapture) pack(ctx context.Context, in openStore, handle string, before tree.Summary) error {
 	t, sum := &c.transfers[0], xxhash.New()
@@ -62,8 +68,11 @@ func (c *treeCapture) pack(ctx context.Context, in openStore, handle string, bef
 		})
 		err = cmp.Or(err, pauseErr)
 	}
-	if errors.Is(err, errSourceChanged) || errors.Is(err, tree.ErrMoved) || errors.Is(err, unix.ESTALE) ||
-		errors.Is(err, tree.ErrHidesWrites) || errors.Is(err, fault.NoSpace) && !c.remote {
+	if err == nil {
+		t.copyDigest, err = in.digestOfPack(t.to)
+	}
+	if slices.ContainsFunc(needTree, func(cause error) bool { return errors.Is(err, cause) }) ||
+		errors.Is(err, fault.NoSpace) && !c.remote {
 		return cmp.Or(c.top.RemoveAll(ctx, t.to), errSourceChanged)
 	}
 	t.copyPacked = err == nil
@@ -126,6 +135,10 @@ func (s openStore) writePack(
 	if err != nil {
 		return err
 	}
+	// On an export with root_squash, a pack could be made but never restored.
+	if err := (tree.Policy{}).SetOwner(file, tree.Entry{}); err != nil {
+		return errors.Join(err, file.Close())
+	}
 	out := bufio.NewWriterSize(io.NewOffsetWriter(watched(file, watch), 0), packBuffer)
 	err = stream.Write(out, func(w *stream.Writer) (err error) {
 		if err = w.Begin(stream.Header{Files: true, Size: t.Size, Bytes: bytes}); err == nil {
@@ -139,8 +152,27 @@ func (s openStore) writePack(
 	return cmp.Or(err, file.Close())
 }
 
+// digestOfPack ties a pack to its record. A stream's own checksums would pass for the pack of any other snapshot.
+func (s openStore) digestOfPack(path string) (tree.Digest, error) {
+	file, err := s.top.Open(path, os.O_RDONLY)
+	if err != nil {
+		return tree.Digest{}, err
+	}
+	defer file.Close()
+	size, err := file.Seek(0, io.SeekEnd)
+	if err != nil {
+		return tree.Digest{}, err
+	}
+	sum, err := stream.LastChecksum(file, size)
+	return tree.Digest{Shape: uint64(size), Contents: uint64(sum)}, err
+}
+
 // unpack gives the contents of a packed snapshot to use.
 func (s openStore) unpack(ctx context.Context, from source, use func(*backends.Contents) error) error {
+	found, err := s.digestOfPack(from.path)
+	if err := cmp.Or(err, from.verify(found)); err != nil {
+		return err
+	}
 	file, err := s.top.Open(from.path, os.O_RDONLY)
 	if err != nil {
 		return err

@@ -28,7 +28,7 @@ func (d Dir) SendInUse(ctx context.Context, name string, to Receiver) (Digest, e
 	m, err := d.prepareMappings()
 	if err != nil {
 		return Digest{}, err
-	} else if m == neverShown {
+	} else if m == neverShown || m == untimed {
 		return Digest{}, fmt.Errorf("%w; keep the store on a disk", ErrHidesWrites)
 	}
 	return d.send(ctx, name, sender{to: to, writesBack: m == syncEach})

@@ -1,6 +1,7 @@
 package tree
 
 import (
+	"errors"
 	"math"
 	"os"
 	"testing"
@@ -32,6 +33,9 @@ func TestAPassDoesNotTrustTheTimesOfAnUnknownFilesystem(t *testing.T) {
 	must(err)
 	defer func() { must(unix.Munmap(mapped)) }()
 
+	if _, err := top.SendInUse(t.Context(), "missing", nil); !errors.Is(err, ErrHidesWrites) {
+		t.Errorf("a single read, which only times would prove, got %v", err)
+	}
 	replica := &Replica{From: "from", To: "to"}
 	for _, write := range []bool{true, true, false} {
 		if write {

@@ -27,6 +27,12 @@ const (
 
 // Delete removes a backup's snapshot. Maintain frees its space later.
 func (t *Target) Delete(ctx context.Context, id backup.ID) error {
+	if t.ReadOnly {
+		if _, err := t.Find(ctx, id); err != nil {
+			return fault.NotFound.Ignore(err)
+		}
+		return fault.Precondition.Errorf("the target has readOnly: true; remove that to delete backups in it")
+	}
 	all, err := t.repositoriesOf(ctx, id.Repository)
 	if err != nil {
 		return err

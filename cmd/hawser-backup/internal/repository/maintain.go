@@ -34,6 +34,9 @@ const (
 // Maintain frees the space of deleted backups, in the repositories that fall to this server. kopia's safety margins
 // make that take several days.
 func (t *Target) Maintain(ctx context.Context) error {
+	if t.ReadOnly {
+		return nil
+	}
 	return t.withReserve(ctx, func() error { return t.round(ctx) })
 }
 

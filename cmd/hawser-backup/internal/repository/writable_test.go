@@ -48,3 +48,18 @@ func TestAReadOnlyPathFailsItsCheckUnlessItIsMeantToBe(t *testing.T) {
 	r.ReadOnly = true
 	must(t, r.Reach(t.Context()))
 }
+
+func TestAReadOnlyTargetLosesNothingEvenIfItCanBeWritten(t *testing.T) {
+	r := start(t)
+	r.backUp('a', chunks(1))
+	_, before := r.files()
+	r.ReadOnly = true
+	if err := r.Delete(t.Context(), idOf('a')); fault.Of(err) != fault.Precondition {
+		t.Error("the deletion gave", err)
+	}
+	must(t, r.Delete(t.Context(), idOf('b'))) // so that the content of a refused backup can go
+	must(t, r.Maintain(t.Context()))
+	if _, after := r.files(); after != before {
+		t.Errorf("the target had\n%s\nand has\n%s", before, after)
+	}
+}

@@ -22,7 +22,12 @@ func (v *view) owes(c *claim, s Schedule, by time.Time) bool {
 		return false
 	}
 	at, err := time.Parse(time.RFC3339, text)
-	return err == nil && !at.After(by) && !slices.ContainsFunc(c.history(), func(b *backup) bool {
+	// A claim that is made again from a saved manifest has the annotation too. It may be empty, and an early backup
+	// would hide the earlier claim's from a rebuild.
+	if err != nil || at.Before(c.CreationTimestamp.Time) && c.Spec.DataSource == nil {
+		return false
+	}
+	return !at.After(by) && !slices.ContainsFunc(c.history(), func(b *backup) bool {
 		return b.Labels[scheduleLabel] == s.name && b.target == s.target && !v.future(b.started()) &&
 			!b.CreationTimestamp.Time.Before(at)
 	})

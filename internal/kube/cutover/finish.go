@@ -51,7 +51,9 @@ func (u *Unit) finish(ctx context.Context) error {
 			kept = append(kept, old)
 		}
 	}
-	if err := steps(ctx, u.hook(u.Cleanup), u.deleteJournal); err != nil {
+	if err := u.Cleanup.call(ctx, u); err != nil {
+		return err
+	} else if err := u.deleteJournal(context.WithoutCancel(ctx)); err != nil { // nothing is left to resume
 		return err
 	}
 	u.endLine()

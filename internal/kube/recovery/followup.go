@@ -21,19 +21,20 @@ type FollowUp struct {
 	BackUp func(ctx context.Context, namespace, claim, target string) error
 }
 
-// After adds the backups to an engine's Cleanup, so that a run which is interrupted makes them when it is resumed.
+// After adds the backups to an engine's Cleanup, so that a run which is killed makes them when it is resumed.
 func (f FollowUp) After(cleanup cutover.Hook) cutover.Hook {
 	return func(ctx context.Context, u *cutover.Unit) error {
 		wentBack := u.Kind == cutover.Restore || slices.ContainsFunc(u.Members, func(m *cutover.Member) bool { return m.Back })
 		if err := cleanup(ctx, u); err != nil || f.BackUp == nil || !u.Copied || !wentBack {
 			return err
 		}
-		// The swap is over, and a target that is down must not keep its journal in the way of later commands.
-		if err := f.run(ctx, u); err != nil && ctx.Err() == nil {
+		// The swap is over. Neither a target that is down nor an interrupted upload may keep the journal in the way of
+		// later commands, since a person who has restored the wrong instant needs to restore again at once.
+		if err := f.run(ctx, u); err != nil {
 			fmt.Fprintf(u.Stderr, "Warning: %v\nA target's newest backup may still hold the writes that were undone. "+
 				"Make a new one with: kubectl hawser backup now -n %s CLAIM\n", err, u.Namespace)
 		}
-		return ctx.Err()
+		return nil
 	}
 }
 

@@ -51,3 +51,28 @@ func TestABackupFollowsARestoreThatUndoesTheNewestBackup(t *testing.T) {
 		})
 	}
 }
+
+// A person who has restored the wrong instant must not have to wait for its upload.
+func TestAnInterruptedBackupLeavesTheRestoreFinished(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w := newWorld(t, 1)
+		w.backUpPods("2h", "db-0")
+		w.backUpPods("1h", "db-0")
+		w.date()
+		said := w.run(func(ctx context.Context, o Options) error {
+			ctx, interrupt := context.WithCancel(ctx)
+			defer interrupt()
+			r := Restore{Options: o, Request: Request{Namespace: "ns", What: "sts/db"}}
+			at("100m")(&r)
+			r.FollowUp = recovery.FollowUp{List: r.Backups, BackUp: func(context.Context, string, string, string) error {
+				interrupt()
+				return ctx.Err()
+			}}
+			return r.Run(ctx)
+		})
+		if left := w.Keys("secrets"); len(left) > 0 {
+			t.Errorf("the journals %v are left", left)
+		}
+		w.expect(said, "--back-to")
+	})
+}

@@ -85,9 +85,8 @@ func (s *standbyStorm) startWriter() {
 	var writer sync.WaitGroup
 	s.stopWriter = func() { stopped.Store(true); writer.Wait() }
 	writer.Go(func() {
-		// The writer rests for as long as it wrote, or it would take all of an emulated processor.
-		for began := time.Now(); !stopped.Load(); time.Sleep(max(10*time.Millisecond, time.Since(began))) {
-			began = time.Now()
+		for !stopped.Load() {
+			began := time.Now()
 			offset, data := blockOf(len(s.synced) + 1)
 			for _, pod := range s.pods {
 				if err := pod.Node.Machine.WriteAt(pod.DataPath(), offset, data); err != nil {
@@ -98,6 +97,8 @@ func (s *standbyStorm) startWriter() {
 				}
 			}
 			s.synced = append(s.synced, time.Now())
+			// The writer rests for as long as it wrote, or it would take all of an emulated processor.
+			time.Sleep(max(10*time.Millisecond, time.Since(began)))
 		}
 	})
 }

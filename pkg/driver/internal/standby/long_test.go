@@ -77,3 +77,5 @@ func TestPostgresStartsFromItsStandbyWithAllThatIsOlderThanTheLag(t *testing.T) 
 		})
 	}
 }
+
+func TestAWriterThatIsNeverStillIsHeldForItsInstant(t *testing.T) { writeWithoutRest(t, true) }

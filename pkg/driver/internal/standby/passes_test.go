@@ -46,8 +46,14 @@ func TestAPodsVolumesArePromotedAtOneInstant(t *testing.T) {
 	}
 }
 
-func TestAWriterThatIsNeverStillIsHeldForItsInstant(t *testing.T) {
+func TestAWriterThatIsNeverStillGetsAnInstant(t *testing.T) {
 	t.Parallel()
+	writeWithoutRest(t, false)
+}
+
+// writeWithoutRest checks a pass under writers that keep returning to one block. With needFreeze it waits for a pass
+// that froze them. That needs an idle machine: on a busy one, the writers wait for a core while a round proves an instant.
+func writeWithoutRest(t *testing.T, needFreeze bool) {
 	p := start(t, disks{})
 	const size = 8 * harness.MiB
 	hot, pod := p.Volume(t, harness.Claim{}).Mount(t, p.a), p.raw(8, 0)
@@ -63,12 +69,13 @@ func TestAWriterThatIsNeverStillIsHeldForItsInstant(t *testing.T) {
 	}
 	t.Cleanup(func() { stop(); harness.Must(t, writers.Wait()) })
 	blocks := harness.StartSequence(t, pod.DataPath(), size)
+	p.awaitFresh(pod.Volume)
 	var count uint64
 	lastFreeze := func() string { return shell(t, `stat -c %y "$1/frozen"`, p.a.StateDir) }
 	harness.Eventually(t, func() error {
 		before := lastFreeze()
 		count = blocks.Count()
-		if p.awaitFresh(pod.Volume); lastFreeze() == before {
+		if p.awaitFresh(pod.Volume); needFreeze && lastFreeze() == before {
 			return errors.New("no pass has needed a freeze")
 		}
 		return nil

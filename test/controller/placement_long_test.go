@@ -196,19 +196,25 @@ func TestASealedStandbyIsKeptFromANodeThatHasLostWrites(t *testing.T) {
 	}
 }
 
-func TestARestoreWaitsForTheStandbyThatWasSealed(t *testing.T) {
+// loseANodeWithTwoStandbys leaves a volume's node dead. Only the standby on heir has the write "newest".
+func loseANodeWithTwoStandbys(t *testing.T) (c cluster, v *harness.Volume, stale, heir *harness.Server) {
 	s := withStandbys(t, 3)
 	s.PeerKeys = "replaceStandbyAfter: 1s"
-	c := start(t, s)
+	c = start(t, s)
 	pod := c.volume(c.a).Mount(t, c.a)
-	v := pod.Volume
-	stale := c.AwaitSet(t, v)
+	v = pod.Volume
+	stale = c.AwaitSet(t, v)
 	c.kill(stale)
 	pod.Write(t, "newest")
 	pod.Unmount(t)
-	heir := c.AwaitSet(t, v)
+	heir = c.AwaitSet(t, v)
 	c.kill(c.a)
 	c.revive(stale)
+	return c, v, stale, heir
+}
+
+func TestARestoreWaitsForTheStandbyThatWasSealed(t *testing.T) {
+	c, v, stale, heir := loseANodeWithTwoStandbys(t)
 	harness.Must(t, second(c.AskStandbys(t.Context(), adminapi.SealStandbys, harness.StandbyRequest(v))))
 	c.kill(heir)
 	claim := v.FromStandby(stale)
@@ -221,18 +227,7 @@ func TestARestoreWaitsForTheStandbyThatWasSealed(t *testing.T) {
 }
 
 func TestARestoreTakesOnlyTheStandbyThatItsIDNames(t *testing.T) {
-	s := withStandbys(t, 3)
-	s.PeerKeys = "replaceStandbyAfter: 1s"
-	c := start(t, s)
-	pod := c.volume(c.a).Mount(t, c.a)
-	v := pod.Volume
-	stale := c.AwaitSet(t, v)
-	c.kill(stale)
-	pod.Write(t, "newest")
-	pod.Unmount(t)
-	heir := c.AwaitSet(t, v)
-	c.kill(c.a)
-	c.revive(stale)
+	c, v, stale, heir := loseANodeWithTwoStandbys(t)
 	for _, node := range []*harness.Server{stale, heir} { // the first seal is that of a promotion that was given up
 		request := harness.StandbyRequest(v)
 		request.Node = node.Name
@@ -294,18 +289,7 @@ func TestADeletionTakesAStandbyThatNeverSawItsVolumeGoBack(t *testing.T) {
 }
 
 func TestAPlainIDStandsForTheNewestStandby(t *testing.T) {
-	s := withStandbys(t, 3)
-	s.PeerKeys = "replaceStandbyAfter: 1s"
-	c := start(t, s)
-	pod := c.volume(c.a).Mount(t, c.a)
-	v := pod.Volume
-	stale := c.AwaitSet(t, v)
-	c.kill(stale)
-	pod.Write(t, "newest")
-	pod.Unmount(t)
-	heir := c.AwaitSet(t, v)
-	c.kill(c.a)
-	c.revive(stale)
+	c, v, stale, heir := loseANodeWithTwoStandbys(t)
 	request := harness.StandbyRequest(v)
 	request.Node = stale.Name
 	harness.Must(t, second(c.AskStandbys(t.Context(), adminapi.SealStandbys, request)))
